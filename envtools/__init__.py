@@ -1,0 +1,27 @@
+"""The data path between any Gymnasium environment and any learner."""
+
+from envtools import returns
+from envtools._data.chunk import Chunk
+from envtools._data.transitions import Transitions
+from envtools._recording.collector import Collector
+from envtools._recording.policy import PolicyOutput
+from envtools.buffers import NStepBuffer
+from envtools.returns._steps import Steps
+from envtools.wrappers import RecordChunks, VectorRecordChunks
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "Chunk",
+    "Collector",
+    "NStepBuffer",
+    "PolicyOutput",
+    "RecordChunks",
+    "Steps",
+    "Transitions",
+    "VectorRecordChunks",
+    "returns",
+]
+
+# A pickle names its class by module, and this is the one path that will never move.
+Chunk.__module__ = Transitions.__module__ = __name__

@@ -1,0 +1,1 @@
+"""The two data types and their helpers. This layer needs NumPy alone."""

@@ -1,0 +1,74 @@
+"""Operations that work on NumPy arrays and torch tensors alike, without importing torch."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def is_tensor(value: object) -> bool:
+    """Tell whether `value` is a torch tensor. If torch was never imported, it cannot be one."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """Return `value` as an array, sharing its memory where possible."""
+    if type(value) is np.ndarray:
+        return value
+    if is_tensor(value):
+        if value.dtype is sys.modules["torch"].bfloat16:  # NumPy has no such type
+            value = value.float()
+        return value.numpy(force=True)
+    return np.asarray(value)
+
+
+def like(array: np.ndarray, model: Any) -> Any:
+    """Return `array` as a tensor on `model`'s device if `model` is a tensor, else unchanged."""
+    if type(model) is not np.ndarray and is_tensor(model):
+        return sys.modules["torch"].from_numpy(array).to(model.device)
+    return array
+
+
+def take(array: Any, index: np.ndarray, axis: int = 0) -> Any:
+    """Copy the entries at `index` along `axis` into a contiguous array or tensor."""
+    if isinstance(array, np.ndarray):
+        return array.take(index, axis)
+    return array[(slice(None),) * axis + (index,)]
+
+
+def cells(array: Any) -> Any:
+    """Merge the time and lane axes: `[T, N, ...]` becomes `[T * N, ...]`."""
+    shape = array.shape
+    return array.reshape(shape[0] * shape[1], *shape[2:])
+
+
+def differs(a: np.ndarray, b: np.ndarray, lead: int) -> np.ndarray:
+    """Mark the items that are not identical, where the first `lead` axes count items.
+
+    Numbers are compared by their bytes, so NaN equals itself and 0.0 is not -0.0.
+    """
+    shape = a.shape[:lead]
+    if a.size == 0:
+        return np.zeros(shape, bool)
+    if a.dtype == object:
+        unequal = np.array([not _same(x, y) for x, y in zip(a.flat, b.flat, strict=True)])
+    else:
+        unequal = np.ascontiguousarray(a).view(np.uint8) != np.ascontiguousarray(b).view(np.uint8)
+    return np.asarray(unequal.reshape(*shape, -1).any(axis=-1))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, np.ndarray):
+        return a.shape == b.shape and a.dtype == b.dtype and not differs(a[None], b[None], 1)[0]
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, (tuple, list)):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b)

@@ -1,0 +1,51 @@
+"""The one definition of where a run of steps ends, and of which chunks follow each other."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+def continues(valid: Any, terminated: Any, truncated: Any, next_valid: Any, next_reset: Any) -> Any:
+    """Tell whether the row after this one is the next step of the same episode.
+
+    It takes NumPy bools or arrays of them, and the kernels compile it as it stands.
+    """
+    return valid & next_valid & ~(terminated | truncated | next_reset)
+
+
+def links(
+    valid: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, reset: np.ndarray
+) -> np.ndarray:
+    """Apply `continues` to whole `[T, ...]` masks. The last row has no row after it."""
+    result = np.zeros(valid.shape, bool)
+    result[:-1] = continues(valid[:-1], terminated[:-1], truncated[:-1], valid[1:], reset[1:])
+    return result
+
+
+def new_stream() -> int:
+    """Return an id that no other stream has, in any process, however things were seeded."""
+    return int.from_bytes(os.urandom(16), "little")
+
+
+class Origin(NamedTuple):
+    """Where a chunk comes from.
+
+    Positions count valid steps, so neither padding nor a dropped all-filler chunk opens a gap.
+    """
+
+    stream: int
+    lanes: np.ndarray  # [N]: which of the stream's lanes each column is
+    position: np.ndarray  # [N]: the lane's valid steps before row 0
+    last: bool  # the stream ends with this chunk
+
+    @classmethod
+    def alone(cls, num_lanes: int) -> Origin:
+        """The origin of a chunk that is a whole stream by itself."""
+        return cls(new_stream(), np.arange(num_lanes), np.zeros(num_lanes, np.int64), True)
+
+    def follows(self, expected: np.ndarray, valid: np.ndarray, reset: np.ndarray) -> np.ndarray:
+        """Mark the lanes whose row 0 carries on an open episode that stopped at `expected`."""
+        return (self.position == expected) & valid[0] & ~reset[0]

@@ -1,0 +1,106 @@
+"""Argument checks. Each message holds the argument's name, its value and what would work."""
+
+from __future__ import annotations
+
+import importlib
+import numbers
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from envtools._data.arrays import as_numpy, is_tensor
+
+
+def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    """Return `value` as an int in `[low, high]`. A whole float, such as `1e6`, counts as one."""
+    if type(value) is not int:
+        number = _number(value)
+        if number is None or not float(number).is_integer():
+            kind = TypeError if number is None else ValueError
+            raise kind(f"{name} must be {_integers(low, high)}, got {value!r}")
+        value = int(number)
+    if value < low or (high is not None and value > high):
+        raise ValueError(f"{name} must be {_integers(low, high)}, got {value!r}")
+    return value
+
+
+def _integers(low: int, high: int | None) -> str:
+    return f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}"
+
+
+def real(name: str, value: Any, low: float = 0.0, high: float = 1.0) -> float:
+    """Return `value` as a float in `[low, high]`."""
+    number = value if type(value) is float else _number(value)
+    if number is None or not low <= number <= high:
+        kind = TypeError if number is None else ValueError
+        raise kind(f"{name} must be a number from {low:g} to {high:g}, got {value!r}")
+    return float(number)
+
+
+def _number(value: Any) -> Any:
+    if (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim == 0:
+        value = value.item()
+    return value if isinstance(value, numbers.Real) and not isinstance(value, bool) else None
+
+
+def seed(value: Any) -> int | None:
+    """Return a seed as a Python int, or None."""
+    return None if value is None else integer("seed", value, low=0)
+
+
+def callable_or_none(name: str, value: Any) -> None:
+    """Refuse anything but a function or None."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function or None, got {value!r}")
+
+
+def numeric(name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """Return `value` as an array of real numbers, of exactly `shape` if that is given."""
+    try:
+        array = as_numpy(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array, got {brief(value)}") from error
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"{name} must hold real numbers, got {brief(value)}")
+    if shape is not None and array.shape != shape:
+        hint = "; drop the last axis with .squeeze(-1)" if array.shape == (*shape, 1) else ""
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}{hint}")
+    return array
+
+
+def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Convert to `dtype`. Floats may be rounded; integers and flags must keep their values."""
+    if array.dtype == dtype:
+        return array
+    if dtype.kind == "f" or np.can_cast(array.dtype, dtype):
+        return array.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        result = array.astype(dtype)
+    changed = result != array
+    if changed.any():
+        wanted = "True, False, 0 or 1" if dtype.kind == "b" else f"whole numbers that fit {dtype}"
+        raise ValueError(f"{name} must hold {wanted}, got {array[changed].flat[0]} ({array.dtype})")
+    return result
+
+
+def flags(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Return `value` as a bool array of exactly `shape`."""
+    return cast(name, numeric(name, value, shape), np.dtype(bool))
+
+
+def brief(value: Any) -> str:
+    """Show a value on one short line."""
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this part of envtools needs {module}, from the '{extra}' extra: "
+            f'run pip install ".[{extra}]" in the envtools checkout'
+        ) from error

@@ -1,0 +1,210 @@
+"""Specs: the structure, shapes and dtypes that every step of a field must have.
+
+NumPy assignment broadcasts and casts in silence, so each value passes through a spec on its way
+into storage. `lead` is the batch shape in which values arrive: `(N,)`, or `()` from a single env.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from envtools._data import checks, nest
+from envtools._data.arrays import as_numpy
+from envtools._data.nest import Nest
+
+Shape = tuple[int, ...]
+
+
+class Spec(ABC):
+    """What one field looks like."""
+
+    @abstractmethod
+    def zeros(self, *lead: int) -> Nest:
+        """Allocate storage shaped `[*lead, ...]`."""
+
+    @abstractmethod
+    def convert(self, value: Any) -> Nest:
+        """Check `value` and return it as arrays, which may share its memory."""
+
+    @abstractmethod
+    def write(self, out: Nest, row: int, value: Any) -> None:
+        """Check `value` and copy it to `out[row]`."""
+
+    def copy(self, value: Any) -> Nest:
+        """Check `value` and return it as arrays of their own."""
+        return nest.apply(owned, self.convert(value))
+
+
+class ArraySpec(Spec):
+    """Numbers of a fixed shape."""
+
+    def __init__(self, name: str, lead: Shape, item: Shape, dtype: Any) -> None:
+        self.name, self.item, self.shape = name, item, lead + item
+        self.dtype = np.dtype(dtype)
+        self._scalars = () if self.shape else _lossless_scalars(self.dtype)
+
+    def zeros(self, *lead: int) -> np.ndarray:
+        return np.zeros(lead + self.item, self.dtype)
+
+    def convert(self, value: Any) -> np.ndarray:
+        if type(value) is np.ndarray and value.shape == self.shape:
+            if value.dtype is self.dtype:
+                return value
+            if value.dtype.kind == "f" == self.dtype.kind:
+                return value.astype(self.dtype)
+        return checks.cast(self.name, checks.numeric(self.name, value, self.shape), self.dtype)
+
+    def write(self, out: np.ndarray, row: int, value: Any) -> None:
+        kind = type(value)
+        if kind in self._scalars or (
+            kind is np.ndarray and value.dtype is self.dtype and value.shape == self.shape
+        ):
+            out[row] = value
+        else:
+            out[row] = self.convert(value)
+
+
+def _lossless_scalars(dtype: np.dtype) -> tuple[type, ...]:
+    if dtype.kind == "f":
+        return (float, np.float64, np.float32, int)
+    return (int, np.int64) if dtype == np.int64 else (dtype.type,)
+
+
+class ObjectSpec(Spec):
+    """Values of no fixed shape, such as text or graphs, one to a cell of an object array."""
+
+    def __init__(self, name: str, lead: Shape) -> None:
+        self.name, self.lead = name, lead
+
+    def zeros(self, *lead: int) -> np.ndarray:
+        return np.zeros(lead, object)
+
+    def convert(self, value: Any) -> np.ndarray:
+        array = np.empty(self.lead, object)
+        if not self.lead:
+            array[()] = value
+            return array
+        if not isinstance(value, (tuple, list, np.ndarray)) or len(value) != len(array):
+            raise ValueError(
+                f"{self.name} must hold one value for each of {len(array)} lanes, "
+                f"got {checks.brief(value)}"
+            )
+        for lane, item in enumerate(value):
+            array[lane] = item
+        return array
+
+    def write(self, out: np.ndarray, row: int, value: Any) -> None:
+        out[row, ...] = self.copy(value)
+
+
+class DictSpec(Spec):
+    """A dict with fixed keys."""
+
+    def __init__(self, name: str, items: dict[Any, Spec]) -> None:
+        self.name, self.items = name, items
+
+    def zeros(self, *lead: int) -> Nest:
+        return {key: spec.zeros(*lead) for key, spec in self.items.items()}
+
+    def convert(self, value: Any) -> Nest:
+        self._check(value)
+        return {key: spec.convert(value[key]) for key, spec in self.items.items()}
+
+    def write(self, out: Nest, row: int, value: Any) -> None:
+        self._check(value)
+        for key, spec in self.items.items():
+            spec.write(out[key], row, value[key])
+
+    def _check(self, value: Any) -> None:
+        is_mapping = isinstance(value, (dict, Mapping))
+        if not is_mapping or value.keys() != self.items.keys():
+            got = f"keys {list(value)}" if is_mapping else checks.brief(value)
+            raise ValueError(
+                f"{self.name} must have the keys {list(self.items)} on every step, got {got}"
+            )
+
+
+class TupleSpec(Spec):
+    """A tuple of fixed length."""
+
+    def __init__(self, name: str, items: Sequence[Spec], kind: type = tuple) -> None:
+        self.name, self.items, self.kind = name, items, kind
+
+    def zeros(self, *lead: int) -> Nest:
+        return nest.retuple(self.kind, [spec.zeros(*lead) for spec in self.items])
+
+    def convert(self, value: Any) -> Nest:
+        self._check(value)
+        return nest.retuple(self.kind, [s.convert(value[i]) for i, s in enumerate(self.items)])
+
+    def write(self, out: Nest, row: int, value: Any) -> None:
+        self._check(value)
+        for i, spec in enumerate(self.items):
+            spec.write(out[i], row, value[i])
+
+    def _check(self, value: Any) -> None:
+        # Gymnasium's Tuple space takes lists and arrays as well.
+        sized = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim)
+        if not sized or len(value) != len(self.items):
+            raise ValueError(
+                f"{self.name} must be a tuple of {len(self.items)}, got {checks.brief(value)}"
+            )
+
+
+def spec_of(name: str, value: Any, lead: Shape) -> Spec:
+    """Take a field's spec from its first value."""
+    if isinstance(value, Mapping):
+        return DictSpec(name, {k: spec_of(f"{name}[{k!r}]", v, lead) for k, v in value.items()})
+    if isinstance(value, tuple):
+        items = [spec_of(f"{name}[{i}]", item, lead) for i, item in enumerate(value)]
+        return TupleSpec(name, items, type(value))
+    array = as_leaf(name, value, lead)
+    if array.dtype == object:
+        return ObjectSpec(name, lead)
+    return ArraySpec(name, lead, array.shape[len(lead) :], array.dtype)
+
+
+def as_leaf(name: str, value: Any, lead: Shape) -> np.ndarray:
+    """Return `value` as an array that begins with the axes `lead`. Text becomes objects."""
+    try:
+        array = as_numpy(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular, got {checks.brief(value)}") from error
+    if array.shape[: len(lead)] != lead:
+        raise ValueError(f"{name} must have a shape that begins with {lead}, got {array.shape}")
+    return array if array.dtype.kind in "fiub" else array.astype(object)
+
+
+def owned(array: np.ndarray) -> np.ndarray:
+    """Return a contiguous copy that shares nothing with `array`, not even its objects."""
+    if array.dtype != object:
+        return array.copy()
+    result = np.empty(array.shape, object)
+    flat = result.reshape(-1)
+    for i, item in enumerate(array.flat):
+        flat[i] = deepcopy(item)
+    return result
+
+
+def owned_nest(name: str, value: Any, lead: Shape) -> Nest:
+    """Copy a user's nest of `[*lead, ...]` arrays. A list of dicts or tuples is stacked."""
+    if isinstance(value, list) and value and isinstance(value[0], Mapping | tuple) and lead:
+        rows = [owned_nest(f"{name}[{i}]", row, lead[1:]) for i, row in enumerate(value)]
+        for i, row in enumerate(rows):
+            if nest.shapes(row) != nest.shapes(rows[0]):
+                raise ValueError(
+                    f"{name}[{i}] must look like {name}[0], {nest.describe(rows[0], 0)}, "
+                    f"got {nest.describe(row, 0)}"
+                )
+        value = nest.apply(lambda *parts: np.stack(parts), *rows)
+    if isinstance(value, Mapping):
+        return {k: owned_nest(f"{name}[{k!r}]", v, lead) for k, v in value.items()}
+    if isinstance(value, tuple):
+        items = [owned_nest(f"{name}[{i}]", item, lead) for i, item in enumerate(value)]
+        return nest.retuple(type(value), items)
+    return owned(as_leaf(name, value, lead))

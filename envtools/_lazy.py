@@ -1,0 +1,20 @@
+"""Modules that load on first use, so that `import envtools` does not pay for Numba."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+
+class LazyModule:
+    """Stands in for a module. After the first look-up, a name costs no more than an attribute."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # tools probe for names such as __wrapped__
+            raise AttributeError(name)
+        value = getattr(importlib.import_module(self._name), name)
+        setattr(self, name, value)
+        return value

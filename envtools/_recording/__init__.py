@@ -1,0 +1,1 @@
+"""The recorder behind the wrappers and the collector."""

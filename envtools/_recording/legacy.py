@@ -1,0 +1,28 @@
+"""Accepting environments written for the old `gym` package."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import gymnasium
+
+from envtools._data import checks
+
+
+def as_gymnasium(env: Any, accepted: str) -> gymnasium.Env[Any, Any]:
+    """Return a Gymnasium env as it is, and convert a `gym.Env` through Shimmy."""
+    if isinstance(env, gymnasium.Env):
+        return env
+    ancestors = {f"{kind.__module__}.{kind.__name__}" for kind in type(env).__mro__}
+    if "gym.core.Env" not in ancestors or getattr(env, "is_vector_env", False):
+        raise TypeError(f"env must be {accepted}, got {checks.brief(env)}")
+    shimmy = checks.require("shimmy.openai_gym_compatibility", "gym")
+    version = tuple(int(part) for part in checks.require("gym", "gym").__version__.split(".")[:2])
+    # An env class written for the four-value step() may well run under a newer gym.
+    if version >= (0, 26) and inspect.signature(env.unwrapped.reset).parameters:
+        converted = shimmy.GymV26CompatibilityV0(env=env)
+    else:
+        converted = shimmy.GymV21CompatibilityV0(env=env)
+    converted.spec = None  # gym's spec is not one that Gymnasium can copy or build from
+    return converted
