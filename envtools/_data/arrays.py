@@ -26,8 +26,8 @@ def as_numpy(value: Any) -> np.ndarray:
 
 
 def like(array: np.ndarray, model: Any) -> Any:
-    """Return `array` as a tensor on `model`'s device if `model` is a tensor, else unchanged."""
-    if type(model) is not np.ndarray and is_tensor(model):
+    """Return `array` as a tensor on `model`'s device if `model` is a tensor. Objects stay."""
+    if type(model) is not np.ndarray and is_tensor(model) and not array.dtype.hasobject:
         return sys.modules["torch"].from_numpy(array).to(model.device)
     return array
 
@@ -37,6 +37,16 @@ def take(array: Any, index: np.ndarray, axis: int = 0) -> Any:
     if isinstance(array, np.ndarray):
         return array.take(index, axis)
     return array[(slice(None),) * axis + (index,)]
+
+
+def put(array: Any, index: Any, values: Any) -> None:
+    """Do `array[index] = values`, in an array or a tensor."""
+    if not isinstance(array, np.ndarray):
+        torch = sys.modules["torch"]
+        signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+        if array.dtype in signed:  # torch has no indexed assignment for these
+            array, values = array.view(signed[array.dtype]), values.view(signed[array.dtype])
+    array[index] = values
 
 
 def cells(array: Any) -> Any:

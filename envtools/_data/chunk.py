@@ -314,7 +314,13 @@ def _like_obs(obs: Nest, next_obs: Nest, lead: int) -> Nest:
             f"next_obs must look like obs, {nest.describe(obs, lead)}, "
             f"got {nest.describe(next_obs, lead)}"
         )
-    return nest.apply(lambda x, y: checks.cast("next_obs", y, x.dtype), obs, next_obs)
+
+    def convert(model: np.ndarray, leaf: np.ndarray) -> np.ndarray:
+        if not model.dtype.hasobject:
+            leaf = checks.numeric("next_obs", leaf)
+        return checks.cast("next_obs", leaf, model.dtype)
+
+    return nest.apply(convert, obs, next_obs)
 
 
 def _selection(key: Any, rows: int, num_lanes: int) -> tuple[int, int, np.ndarray | None]:

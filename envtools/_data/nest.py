@@ -60,7 +60,7 @@ def put(nest: Nest, index: Any, values: Nest) -> None:
     if type(nest) is np.ndarray:
         nest[index] = values
     else:
-        apply(lambda leaf, value: leaf.__setitem__(index, value), nest, values)
+        apply(lambda leaf, value: arrays.put(leaf, index, value), nest, values)
 
 
 def concatenate(nests: Sequence[Nest]) -> Nest:

@@ -41,10 +41,10 @@ class ScriptedEnv(gymnasium.Env[np.ndarray, Any]):
         rewards: float | Sequence[Sequence[float]] | Callable[[int, int], float] = 1.0,
     ) -> None:
         self._lengths = [checks.integer("lengths", n) for n in np.ravel(lengths).tolist()]
-        self._endings = [endings] if isinstance(endings, str) else list(endings)
+        self._endings = np.atleast_1d(np.array(endings, object)).tolist()
         if not self._lengths:
             raise ValueError(f"lengths must name at least one episode, got {lengths!r}")
-        if not self._endings or any(ending not in _ENDINGS for ending in self._endings):
+        if not self._endings or any(ending not in list(_ENDINGS) for ending in self._endings):
             raise ValueError(f"endings must be among {list(_ENDINGS)}, got {endings!r}")
         self._rewards: Any = rewards if callable(rewards) else _reward_table(rewards, self._lengths)
         self.metadata = {"render_modes": []}

@@ -34,8 +34,8 @@ def to_torch(data: Data, device: torch.device | str | None = None) -> Data:
                     "data must be a Chunk, Transitions, or a dict or tuple of arrays, "
                     f"got {checks.brief(data)}"
                 )
-            if not leaf.flags.writeable or any(stride < 0 for stride in leaf.strides):
-                leaf = leaf.copy()  # torch can share neither kind
+            if not _shareable(leaf):
+                leaf = leaf.astype(leaf.dtype.newbyteorder("="), order="C")
             leaf = torch.from_numpy(leaf)
         return leaf if device is None else leaf.to(device)
 
@@ -46,6 +46,12 @@ def to_torch(data: Data, device: torch.device | str | None = None) -> Data:
     if isinstance(data, Transitions):
         return Transitions(**nest.apply(convert, data.as_dict()))  # type: ignore[return-value]
     return nest.apply(convert, data)
+
+
+def _shareable(array: np.ndarray) -> bool:
+    """Tell whether a tensor can use the array's memory."""
+    plain = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    return plain and array.flags.writeable and array.dtype.isnative
 
 
 def masked_mean(x: torch.Tensor, valid: Any) -> torch.Tensor:

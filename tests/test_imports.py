@@ -1,0 +1,59 @@
+"""What a fresh interpreter loads, and what it can do without."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import envtools
+
+PACKAGE = Path(envtools.__file__).parent
+
+
+def python(code, cwd=PACKAGE.parent, **env):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
+    result = subprocess.run(
+        [sys.executable, "-c", code], cwd=cwd, env=inherited | env, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_import_loads_nothing_heavy():
+    loaded = set(python("import sys, envtools; print(*sys.modules)").split())
+    assert "envtools" in loaded
+    assert not loaded & {"torch", "numba", "ale_py", "ray", "matplotlib"}
+
+
+def test_a_missing_extra_is_named():
+    code = """
+import sys
+sys.modules["torch"] = None
+try:
+    import envtools.torch
+except ImportError as error:
+    print(error)
+"""
+    assert "'torch' extra" in python(code)
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_kernels_are_cached_if_possible_and_work_if_not(tmp_path, writable):
+    copy = tmp_path / "envtools"
+    shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    home = tmp_path / "home"
+    if not writable:  # a file in a folder's place stops even a user whom permissions do not
+        for path in (home, copy / "returns" / "__pycache__"):
+            path.touch()
+    code = """
+import envtools
+steps = envtools.Steps([1, 4], terminated=[0, 1], truncated=[0, 0])
+print(envtools.__file__)
+print(envtools.returns.td_lambda(steps, next_value=[0, 0], gamma=0.5, lam=1).tolist())
+"""
+    output = python(code, tmp_path, HOME=str(home), XDG_CACHE_HOME=str(home))
+    assert output.splitlines() == [str(copy / "__init__.py"), "[3.0, 4.0]"]
+    assert any(tmp_path.rglob("*.nbi")) == writable
