@@ -186,6 +186,11 @@ def test_next_value_evaluates_only_truncations_and_last_rows():
     assert_array_equal(ended.next_value([[3], [4]], pytest.fail)[:, 0], [4, 0])
 
 
+def test_next_value_evaluates_a_successor_that_is_not_the_next_row():
+    chunk = lane(truncated=[0, 0, 0, 0])
+    assert_array_equal(chunk.next_value(np.ones((4, 1)), np.negative)[:, 0], [1, -2, 1, -12])
+
+
 def test_next_value_gets_the_state_from_before_the_reset():
     chunk = recurrent_chunks(5).collect()
     for whole in (chunk, chunk[:, [0]]):
