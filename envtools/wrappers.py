@@ -102,12 +102,12 @@ class RecordChunks(_Recording, gymnasium.Wrapper[Any, Any, Any, Any], RecordCons
         if not self._running:
             raise ResetNeeded(
                 "call reset() before the first step, after an episode's end, and after a step "
-                "that could not be recorded"
+                "that raised"
             )
         recorder = self._recorder
         recorder.act(action)
+        self._running = False  # an env that raises may have moved
         result = self.env.step(action)
-        self._running = False
         obs, reward, terminated, truncated, info = result
         if recorder.info.keys:
             recorder.info.write(recorder.row, recorder.valid[recorder.row], [([info], _ONLY_LANE)])

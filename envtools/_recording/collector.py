@@ -149,7 +149,8 @@ class Collector:
         if not tap.in_sync:
             self._reset(None)
         elif tap.waiting is not None and tap.mode is AutoresetMode.DISABLED:
-            self._reset(MaskOptions(tap.waiting.copy()))
+            # The options reach the sub-envs, and many take any dict to mean more than None does.
+            self._reset(None if tap.waiting.all() else MaskOptions(tap.waiting.copy()))
 
         obs = recorder.obs_spec.convert(self._obs)
         if recurrent is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,13 @@ def find(info: Any, key: str, lanes: np.ndarray, path: Path = ()) -> Found:
         if array.ndim == 0:
             raise ValueError(f"info[{key!r}] must hold a value for each lane, got {value!r}")
         yield (*path, key), lanes, _typed(array[lanes])
+
+
+def only(info: Any, keys: Collection[str]) -> Any:
+    """Return the part of a vector env's info that holds `keys` and their masks."""
+    if isinstance(info, (list, tuple)):
+        return [only(item, keys) for item in info]
+    return {name: info[name] for key in keys for name in (key, f"_{key}") if name in info}
 
 
 def _flattened(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
@@ -80,6 +87,7 @@ class InfoColumns:
             for path, _, values in find([defaults], key, np.arange(1))
         }
         self._columns = {path: self._column(values) for path, values in self._defaults.items()}
+        self._chosen = {path[0] for path in self._defaults if len(path) > 1}
         self._settled = False
 
     def write(self, row: int, valid: np.ndarray, sources: list[tuple[Any, np.ndarray]]) -> None:
@@ -90,6 +98,8 @@ class InfoColumns:
         missing: dict[Path, np.ndarray] = {path: valid.copy() for path in columns}
         for path, lanes, values in [(p, everyone, v) for p, v in self._defaults.items()] + found:
             if path not in columns:
+                if len(path) > 1 and path[0] in self._chosen:
+                    continue  # a dict as the default names the inner keys to record
                 if self._settled:
                     raise ValueError(f"{_name(path)} was not there on earlier steps; {_ADVICE}")
                 columns[path], missing[path] = self._column(values), valid.copy()
@@ -98,8 +108,9 @@ class InfoColumns:
                 raise ValueError(
                     f"{_name(path)} must keep its shape {column.shape[2:]}, got {values.shape[1:]}"
                 )
-            # A key that starts as 0 and goes on as 0.7 must not be rounded.
-            if not np.can_cast(values.dtype, column.dtype, "same_kind"):
+            # A key that starts as 0 and goes on as 0.7 must not be rounded, nor an int8 wrap.
+            floats = values.dtype.kind == column.dtype.kind == "f"
+            if not floats and not np.can_cast(values.dtype, column.dtype):
                 column = columns[path] = column.astype(np.result_type(values, column))
             column[row, lanes] = values
             missing[path][lanes] = False

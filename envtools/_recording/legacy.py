@@ -23,6 +23,12 @@ def as_gymnasium(env: Any, accepted: str) -> gymnasium.Env[Any, Any]:
     if version >= (0, 26) and inspect.signature(env.unwrapped.reset).parameters:
         converted = shimmy.GymV26CompatibilityV0(env=env)
     else:
+        if not hasattr(env, "seed"):  # Shimmy calls it, and gym 0.26 dropped the inherited one
+            env.unwrapped.seed = _ignore_seed
         converted = shimmy.GymV21CompatibilityV0(env=env)
     converted.spec = None  # gym's spec is not one that Gymnasium can copy or build from
     return converted
+
+
+def _ignore_seed(seed: int | None = None) -> None:
+    """Do what the `seed` of an old `gym.Env` did unless it was overridden."""

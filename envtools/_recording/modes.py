@@ -41,7 +41,9 @@ def find_mode(env: VectorEnv, given: Any = None) -> AutoresetMode:
     """Return the mode that the user gave, or else the outermost trustworthy declaration."""
     if given is not None:
         mode = parse_mode(given)
-        if is_stock(env) and mode is not find_mode(env):
+        *wrappers, base = layers(env)
+        known = is_stock(base) and all(map(_is_stock_wrapper, wrappers))
+        if known and mode is not find_mode(env):
             raise ValueError(f"autoreset_mode is {mode}, but {env} runs in {find_mode(env)}")
         return mode
     for layer in layers(env):
@@ -61,6 +63,20 @@ def find_mode(env: VectorEnv, given: Any = None) -> AutoresetMode:
 def is_stock(env: Any) -> bool:
     """Tell whether `env` is known to keep its `autoreset_mode` and to honour `reset_mask`."""
     return type(env) in (SyncVectorEnv, AsyncVectorEnv) or is_ale(env)
+
+
+def _is_stock_wrapper(wrapper: VectorWrapper) -> bool:
+    return type(wrapper).__module__.startswith("gymnasium.wrappers.")
+
+
+def keys_from_wrappers(env: VectorEnv, keys: list[str]) -> list[str]:
+    """Return those of `keys` that a vector wrapper may put at the top level of the info."""
+    wrappers = layers(env)[:-1]
+    if not all(map(_is_stock_wrapper, wrappers)):
+        return keys
+    # Of Gymnasium's own wrappers, only RecordEpisodeStatistics adds one.
+    added = {getattr(wrapper, "_stats_key", None) for wrapper in wrappers}
+    return [key for key in keys if key in added]
 
 
 def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:

@@ -14,6 +14,7 @@ from envtools._data.nest import Nest
 from envtools._data.spec import ArraySpec
 from envtools._recording import ale, modes
 from envtools._recording.finals import FinalObservations, OverwriteWatch
+from envtools._recording.info import only
 from envtools._recording.recorder import Recorder
 
 
@@ -34,6 +35,7 @@ class VectorTap:
         modes.refuse_wrong_data(env, self.mode)
         lanes, space = int(env.num_envs), env.single_observation_space
         self.recorder = Recorder(space, env.single_action_space, length, lanes, info_keys)
+        self._added_keys = modes.keys_from_wrappers(env, self.recorder.info.keys)
         self._ale = None
         if ale.is_ale(self.base):
             self._ale = ale.AleGuard(self.base, self.mode, self.recorder.info.keys)
@@ -148,8 +150,9 @@ class VectorTap:
                 final = [item.get("final_info", item) for item in info]
             if final is not None:
                 # For these lanes the top level describes the reset, apart from any keys that a
-                # vector wrapper has added. So it is consulted only where there are wrappers.
-                if self.env is self.base:
-                    sources = [(info, np.setdiff1d(sources[0][1], ended))]
+                # vector wrapper has added.
+                sources = [(info, np.setdiff1d(sources[0][1], ended))]
+                if self._added_keys:
+                    sources.append((only(info, self._added_keys), ended))
                 sources.append((final, ended))
         recorder.info.write(recorder.row, valid, sources)
