@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium
-import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
@@ -16,12 +15,10 @@ from envtools._data.chunk import Chunk
 from envtools._recording.legacy import as_gymnasium
 from envtools._recording.notes import Note, with_lane_axis
 from envtools._recording.outbox import Outbox
-from envtools._recording.recorder import Recorder
+from envtools._recording.recorder import ONLY_LANE, Recorder
 from envtools._recording.tap import VectorTap
 
 __all__ = ["RecordChunks", "VectorRecordChunks"]
-
-_ONLY_LANE = np.arange(1)
 
 
 class _Recording:
@@ -110,9 +107,9 @@ class RecordChunks(_Recording, gymnasium.Wrapper[Any, Any, Any, Any], RecordCons
         result = self.env.step(action)
         obs, reward, terminated, truncated, info = result
         if recorder.info.keys:
-            recorder.info.write(recorder.row, recorder.valid[recorder.row], [([info], _ONLY_LANE)])
+            recorder.info.write(recorder.row, recorder.valid[recorder.row], [([info], ONLY_LANE)])
         if terminated or truncated:
-            recorder.record(obs, reward, (bool(terminated), bool(truncated)))
+            recorder.record_ending(obs, reward, bool(terminated), bool(truncated))
         else:
             recorder.record(obs, reward)
             self._running = True

@@ -14,6 +14,8 @@ Nest: TypeAlias = Any
 
 def apply(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """Call `fn` on each leaf of `nest`, with the matching leaves of `others`."""
+    if type(nest) is np.ndarray:
+        return fn(nest, *others)
     if isinstance(nest, dict):
         return {key: apply(fn, item, *[o[key] for o in others]) for key, item in nest.items()}
     if isinstance(nest, tuple):

@@ -28,7 +28,8 @@ class SparseBuilder:
     """Gathers a `Sparse` row by row."""
 
     def __init__(self, rows: int, num_lanes: int, empty: Nest) -> None:
-        self.slot = np.full((rows, num_lanes), -1, np.int32)
+        self.slot = np.empty((rows, num_lanes), np.int32)
+        self.slot.view(np.int8).fill(-1)  # filling bytes is several times quicker
         self._parts = [empty]
         self._count = 0
 

@@ -47,6 +47,7 @@ class ArraySpec(Spec):
         self.name, self.item, self.shape = name, item, lead + item
         self.dtype = np.dtype(dtype)
         self._scalars = () if self.shape else _lossless_scalars(self.dtype)
+        self._narrow = len(self.shape) == 2 and self.shape[0] >= 64 * self.shape[1]
 
     def zeros(self, *lead: int) -> np.ndarray:
         return np.zeros(lead + self.item, self.dtype)
@@ -61,12 +62,18 @@ class ArraySpec(Spec):
 
     def write(self, out: np.ndarray, row: int, value: Any) -> None:
         kind = type(value)
-        if kind in self._scalars or (
-            kind is np.ndarray and value.dtype is self.dtype and value.shape == self.shape
-        ):
+        if kind in self._scalars:
             out[row] = value
+            return
+        if not (kind is np.ndarray and value.dtype is self.dtype and value.shape == self.shape):
+            value = self.convert(value)
+        if self._narrow and value.strides[0] < value.strides[1]:
+            # Native envs often return a transpose, which NumPy would copy a few items at a time.
+            target = out[row]
+            for column in range(self.shape[1]):
+                target[:, column] = value[:, column]
         else:
-            out[row] = self.convert(value)
+            out[row] = value
 
 
 def _lossless_scalars(dtype: np.dtype) -> tuple[type, ...]:

@@ -17,6 +17,8 @@ from envtools._recording.info import InfoColumns
 from envtools._recording.notes import NO_NOTE, Note, checked_note, note_specs
 from envtools._recording.spaces import space_spec
 
+ONLY_LANE = np.arange(1)
+
 
 class Recorder:
     """Fills one chunk at a time, straight into the arrays that the chunk will own.
@@ -51,10 +53,15 @@ class Recorder:
         self._note = NO_NOTE  # for the open row
         self._last_state: Nest = None  # the state that followed the last recorded row
         self._open(self.obs_spec.zeros(self.length, self.num_lanes))
+        # glibc keeps freed memory for reuse only up to twice the largest block yet freed. Without
+        # this one, which is never touched, each new chunk would be faulted in page by page.
+        size = sum(leaf.nbytes for leaf in nest.leaves((self._obs, self._action, self._reward)))
+        np.empty(min(2 * size, 30 * 2**20), np.uint8)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copied env goes its own way, so its chunks must never be joined to the original's.
         self.__dict__.update(state, _stream=new_stream())
+        self._aim()
 
     def _open(self, obs: Nest) -> None:
         shape = (self.length, self.num_lanes)
@@ -69,6 +76,16 @@ class Recorder:
         self.valid = ~self.reset
         self._successors = SparseBuilder(*shape, self.obs_spec.zeros(0))
         self._open_notes()
+        self._aim()
+
+    def _aim(self) -> None:
+        """View the arrays in the shape in which values arrive, as writing scalars is quicker."""
+        self._into_obs = self._as_arriving(self._obs)
+        self._into_action = self._as_arriving(self._action)
+        self._into_reward = self._as_arriving(self._reward)
+
+    def _as_arriving(self, rows: Nest) -> Nest:
+        return rows if self._lead else nest.apply(lambda leaf: leaf[:, 0], rows)
 
     def _open_notes(self) -> None:
         extras, _, next_state = self._specs
@@ -98,7 +115,7 @@ class Recorder:
         """Check and copy the action. Call it before the env, which may change or reject it."""
         if self._note is NO_NOTE and self._specs is not NO_NOTE:
             checked_note(self._specs, NO_NOTE)  # raises if the annotation was forgotten
-        self.action_spec.write(self._action, self.row, action)
+        self.action_spec.write(self._into_action, self.row, action)
 
     def record(
         self,
@@ -106,7 +123,7 @@ class Recorder:
         reward: Any,
         flags: tuple[Any, Any] | None = None,
         *,
-        restarted: tuple[np.ndarray, Nest] | None = None,
+        restarted: tuple[Any, np.ndarray, Nest] | None = None,
         filler: np.ndarray | None = None,
     ) -> None:
         """Complete the open row.
@@ -114,20 +131,30 @@ class Recorder:
         Args:
             next_obs: What the env returned, which is the next row's `obs`.
             reward: What the env paid.
-            flags: Checked `(terminated, truncated)`, or None if no episode ended.
-            restarted: The lanes that the env has already reset, and their final observations.
+            flags: Checked `(terminated, truncated)`, or None if no episode ended. `truncated`
+                may be None if it is clear in all lanes.
+            restarted: The lanes that the env has already reset, as a mask and as an index, and
+                their final observations.
             filler: A mask of the lanes that will spend the next step on their reset.
         """
         row = self.row
         full = row + 1 == self.length
-        obs = self.obs_spec.zeros(self.length, self.num_lanes) if full else self._obs
-        self.obs_spec.write(obs, 0 if full else row + 1, next_obs)
-        self._reward_spec.write(self._reward, row, reward)
+        if full:
+            obs = self.obs_spec.zeros(self.length, self.num_lanes)
+            self.obs_spec.write(self._as_arriving(obs), 0, next_obs)
+        else:
+            self.obs_spec.write(self._into_obs, row + 1, next_obs)
+        if type(reward) is float and not self._lead:
+            self._into_reward[row] = reward
+        else:
+            self._reward_spec.write(self._into_reward, row, reward)
         if flags is not None:
-            self._terminated[row], self._truncated[row] = flags
+            self._terminated[row] = flags[0]
+            if flags[1] is not None:
+                self._truncated[row] = flags[1]
             if restarted is not None:
-                self._successors.keep(row, *restarted)
-                self.reset[row + 1][restarted[0]] = True
+                self.reset[row + 1], lanes, final = restarted
+                self._successors.keep(row, lanes, final)
             elif filler is not None:
                 self.valid[row + 1] = ~filler
                 self.reset[row + 2] = filler
@@ -137,6 +164,12 @@ class Recorder:
         if full:
             self._successors.keep_missing(row, nest.apply(lambda leaf: leaf[0], obs))
             self._finish(obs)
+
+    def record_ending(self, final: Any, reward: Any, terminated: bool, truncated: bool) -> None:
+        """Complete the open row of a single env whose episode ended, ready for its `restart`."""
+        kept = self.obs_spec.zeros(1)
+        self.obs_spec.write(kept, 0, final)
+        self.record(final, reward, (terminated, truncated), restarted=(True, ONLY_LANE, kept))
 
     def _record_note(self, row: int, ended: bool) -> None:
         (extras, state, self._last_state), self._note = self._note, NO_NOTE
@@ -158,27 +191,27 @@ class Recorder:
 
         `filler` marks the lanes among them that will reset once more on the next step.
         """
-        obs = self.obs_spec.convert(obs) if self._lead else obs
-        row, last = self.row, self.row - 1
-        lanes: Any = slice(None) if mask is None else mask
-        if row:
-            # The open row's obs is about to go, and it is the last row's successor.
-            cut = self.valid[last] & (self._successors.slot[last] < 0)
-            index = (cut if mask is None else cut & mask).nonzero()[0]
-            final = nest.apply(lambda leaf: leaf[row].take(index, 0), self._obs)
-        self.obs_spec.write(self._obs, row, obs)
-        if row:
-            self._successors.keep(last, index, final)
-            running = index[~(self._terminated[last] | self._truncated[last])[index]]
-            if len(running):
-                self._truncated[last, running] = True
-                self._keep_state(last, running)
+        row = self.row
+        if row and np.count_nonzero(self.reset[row]) < self.num_lanes:
+            self._cut(row - 1, mask)
+        self.obs_spec.write(self._into_obs, row, obs)
+        lanes: Any = ... if mask is None else mask
         self.valid[row, lanes] = self.reset[row, lanes] = True
         self.reset[row + 1, lanes] = False
         if filler is not None:
             self.valid[row, filler] = self.reset[row, filler] = False
             self.reset[row + 1, filler] = True
         self._note = NO_NOTE  # it was made for observations that are now gone
+
+    def _cut(self, last: int, mask: np.ndarray | None) -> None:
+        """Keep the successors of row `last` before a reset overwrites them, and end it there."""
+        cut = self.valid[last] & (self._successors.slot[last] < 0)
+        lanes = (cut if mask is None else cut & mask).nonzero()[0]
+        self._successors.keep(last, lanes, nest.take(self.obs(last + 1), lanes))
+        running = lanes[~(self._terminated[last] | self._truncated[last])[lanes]]
+        if len(running):
+            self._truncated[last, running] = True
+            self._keep_state(last, running)
 
     def flush(self) -> None:
         """Finish the open chunk early, if it has any rows."""
@@ -198,14 +231,14 @@ class Recorder:
         valid, reset = self.valid[:length], self.reset[:length]
         valid[rows:] = False
         extras = {**self._extras, **self.info.take()}
-        if valid.all():
-            counts: Any = length
-        else:
-            counts = np.count_nonzero(valid, axis=0)
+        total = np.count_nonzero(valid)
+        counts: Any = length
+        if total < valid.size:
+            counts = valid.sum(axis=0, dtype=np.int32)
             np.copyto(self._reward, 0, where=~valid)
             for flag in (self._terminated, self._truncated, reset):
                 flag &= valid
-        if np.any(counts):
+        if total:
             next_states = None
             if self._next_states is not None:
                 self._next_states.keep_missing(rows - 1, self._last_state)

@@ -17,6 +17,8 @@ from envtools._recording.finals import FinalObservations, OverwriteWatch
 from envtools._recording.info import only
 from envtools._recording.recorder import Recorder
 
+_NO_LANES = np.arange(0)
+
 
 class VectorTap:
     """Passes calls on to a vector env, and records their results.
@@ -41,6 +43,7 @@ class VectorTap:
             self._ale = ale.AleGuard(self.base, self.mode, self.recorder.info.keys)
         self._terminated = ArraySpec("the env's terminated", (lanes,), (), bool)
         self._truncated = ArraySpec("the env's truncated", (lanes,), (), bool)
+        self._clear = bytes(lanes)
         self._finals = FinalObservations(space, lanes)
         self._watch = OverwriteWatch(self.recorder.obs(0))
         if not isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv)):
@@ -99,13 +102,20 @@ class VectorTap:
         self.in_sync = False
         result = self.env.step(env_action)
         obs, reward, terminated, truncated, info = result
-        flags = self._terminated.convert(terminated), self._truncated.convert(truncated)
-        ended: Any = flags[0] | flags[1]
-        if filler is not None:
-            ended &= ~filler
-        lanes = ended.nonzero()[0]
-        if not len(lanes):
-            ended = None
+        flags: Any = self._terminated.convert(terminated), self._truncated.convert(truncated)
+        ended: Any = None
+        lanes = _NO_LANES
+        # Comparing bytes costs a fraction of any NumPy call, and most steps set few flags or none.
+        if flags[1].tobytes() != self._clear:
+            ended = flags[0] | flags[1]
+        elif flags[0].tobytes() != self._clear:
+            ended, flags = flags[0].copy(), (flags[0], None)
+        if ended is not None:
+            if filler is not None:
+                ended = ended > filler  # a filler's flags mean nothing
+            lanes = ended.nonzero()[0]
+            if not len(lanes):
+                ended = None
         if self._ale is not None:
             self._ale.after_step(info, ended, filler)
         if recorder.info.keys:
@@ -114,7 +124,8 @@ class VectorTap:
         if ended is None:
             recorder.record(obs, reward)
         elif self._same_step:
-            recorder.record(obs, reward, flags, restarted=(lanes, self._final(obs, info, lanes)))
+            final = self._final(obs, info, lanes)
+            recorder.record(obs, reward, flags, restarted=(ended, lanes, final))
         elif "final_obs" in (info[lanes[0]] if isinstance(info, list) else info):
             raise ValueError(
                 f"{self.env} reports info['final_obs'], as same-step envs do, but its mode is "

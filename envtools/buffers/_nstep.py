@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,7 +70,7 @@ class NStepBuffer:
         layout.check(chunk)
         stream = chunk._origin.stream
         held, column, cut, untouched = _sort_out(self._open.get(stream), chunk)
-        done, still_open = self._advance(chunk, held, column)
+        done, still_open = self._advance(chunk, layout, held, column)
 
         self._layout = layout
         self._open.pop(stream, None)
@@ -130,7 +131,7 @@ class NStepBuffer:
         return Transitions(**result)
 
     def _advance(
-        self, chunk: Chunk, held: Windows | None, column: np.ndarray
+        self, chunk: Chunk, layout: Layout, held: Windows | None, column: np.ndarray
     ) -> tuple[Windows, Windows | None]:
         """Return the windows that `chunk` completes, and those that it leaves open."""
         shape, origin = chunk.shape, chunk._origin
@@ -139,25 +140,27 @@ class NStepBuffer:
         _returns.windows(*steps, chunk.reset, chunk.valid, self._gamma, None, self._n, *window)
 
         most = len(column) + chunk.reward.size
-        done = _outputs(most, np.float32)
-        still_open = _outputs(min(most, (self._n - 1) * shape[1]), np.float64)
+        places, sums = np.empty((4, most), np.int64), np.empty((2, most))
         if held is None:
-            sums = np.zeros(0), np.zeros(0), column
+            carried = np.zeros(0), np.zeros(0), column
         else:
-            sums = held["reward"], held["discount"], held["num_steps"]
+            carried = held["reward"], held["discount"], held["num_steps"]
+        own, kept = chunk._successors
         num_done, num_open = _compiled.advance(
-            *steps, chunk.valid, origin.last, self._gamma, self._n, *window,
-            column, *sums, done, still_open, np.empty(shape[1], np.int64),
+            *steps, chunk.valid, origin.last, self._gamma, self._n, *window, column, *carried,
+            own, len(nest.leaves(kept)[0]), places, sums, np.empty(shape[1], np.int64),
         )  # fmt: skip
 
-        result = _gather(chunk, held, *(array[:num_done] for array in done))
+        data = {**stored_fields(chunk), "next_obs": chunk.obs}
+        other = {**(held or layout.empty), "next_obs": kept}
+        done = _gather(data, other, places[:, :num_done], sums[:, :num_done].astype(np.float32))
         if not num_open:
-            return result, None
-        waiting = _gather(chunk, held, *(array[:num_open] for array in still_open))
-        columns = still_open[1][:num_open] % shape[1]
-        waiting["lane"] = origin.lanes[columns]
-        waiting["position"] = (origin.position + chunk.valid.sum(axis=0))[columns]
-        return result, waiting
+            return done, None
+        places, sums = places[:, : -num_open - 1 : -1].copy(), sums[:, : -num_open - 1 : -1].copy()
+        waiting = _gather(data, other, places, sums)
+        waiting["lane"] = origin.lanes[places[3]]
+        waiting["position"] = (origin.position + chunk.valid.sum(axis=0))[places[3]]
+        return done, waiting
 
 
 def _sort_out(
@@ -188,26 +191,23 @@ def _sort_out(
     return part(carries_on), column[carries_on], part(cut), part(~(carries_on | cut))
 
 
-def _outputs(size: int, sums: type) -> tuple[np.ndarray, ...]:
-    return tuple(np.empty(size, dtype) for dtype in (np.int64, np.int64, sums, sums, np.int64))
+def _gather(data: Windows, other: Windows, places: np.ndarray, sums: np.ndarray) -> Windows:
+    """Copy out some windows' data, from the chunk's `data` or, at negative places, from `other`."""
+    result = {"reward": sums[0], "discount": sums[1], "num_steps": places[2].copy()}
+    for name, field in data.items():
+        index = places[1 if name == "next_obs" else 0]
+        result[name] = nest.apply(functools.partial(_copy_rows, index), field, other[name])
+    return result
 
 
-def _gather(
-    chunk: Chunk,
-    held: Windows | None,
-    source: np.ndarray,
-    last: np.ndarray,
-    reward: np.ndarray,
-    discount: np.ndarray,
-    num_steps: np.ndarray,
-) -> Windows:
-    """Copy out the data of some windows. The held ones come first, with negative sources."""
-    first = nest.apply(lambda x: arrays.cells(x).take(source, 0, mode="clip"), stored_fields(chunk))
-    if held is not None:
-        earlier = source[: source.searchsorted(0)]
-        nest.put(first, slice(len(earlier)), nest.take({k: held[k] for k in first}, earlier))
-    rest = {"reward": reward, "discount": discount, "num_steps": num_steps}
-    return {**first, **rest, "next_obs": chunk._next_obs_at(last)}
+def _copy_rows(index: np.ndarray, grid: np.ndarray, other: np.ndarray) -> np.ndarray:
+    if grid.dtype.hasobject:
+        return np.concatenate([arrays.cells(grid), other]).take(index, axis=0)
+    out = np.empty((len(index), *grid.shape[2:]), grid.dtype)
+    if out.size:
+        first, second, target = (x.ravel().view(np.uint8) for x in (grid, other, out))
+        _compiled.copy_rows(first, second, index, len(target) // len(index), target)
+    return out
 
 
 def _closed(windows: Windows) -> Windows:

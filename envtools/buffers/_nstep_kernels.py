@@ -14,14 +14,17 @@ def advance(
     reward: Array, terminated: Array, truncated: Array, valid: Array, ends_stream: bool,
     gamma: float, n: int, total: Array, discount: Array, size: Array,
     column: Array, held_total: Array, held_discount: Array, held_size: Array,
-    done: Array, still_open: Array, open_from: Array,
+    own: Array, kept: int, places: Array, sums: Array, open_from: Array,
 ) -> tuple[int, int]:  # fmt: skip
-    """Sort all windows into `done` and `still_open`, and return how many went to each.
+    """List the windows that are done from the front of the outputs, and open ones from the back.
 
     `total`, `discount` and `size` describe the window at each cell of the chunk, as far as the
     chunk goes. Held window `i` began in an earlier chunk and carries on in lane `column[i]`.
-    Both outputs are tuples of arrays: source, last cell, reward, discount and size. A source is
-    a cell, or `i - len(column)` for a held window.
+    `own` is the chunk's successor slots, of which `kept` are in use.
+
+    The rows of `places` are each window's source, successor, size and lane, and those of `sums`
+    its reward and discount. Sources and successors are cells of the chunk or, if negative, count
+    from the end of the held windows and of the kept successors. Returns the two counts.
     """
     rows, lanes = reward.shape
     for j in range(lanes):
@@ -55,13 +58,30 @@ def advance(
             if steps == 0:
                 continue
         if steps < n and last == open_from[lane]:
-            k = num_open
-            still_open[0][k], still_open[1][k] = source, last * lanes + lane
-            still_open[2][k], still_open[3][k], still_open[4][k] = value, weight, steps
             num_open += 1
+            k = places.shape[1] - num_open
         else:
             k = num_done
-            done[0][k], done[1][k] = source, last * lanes + lane
-            done[2][k], done[3][k], done[4][k] = value, weight, steps
             num_done += 1
+        places[0, k], places[2, k], places[3, k] = source, steps, lane
+        places[1, k] = own[last, lane] - kept if own[last, lane] >= 0 else (last + 1) * lanes + lane
+        sums[0, k], sums[1, k] = value, weight
     return num_done, num_open
+
+
+@kernel
+def copy_rows(first: Array, second: Array, index: Array, width: int, out: Array) -> None:
+    """Gather rows of `width` bytes from `first`, or from `second` where the index is negative.
+
+    Most windows are neighbours in the chunk too, so whole runs of them are copied at once.
+    """
+    start = 0
+    while start < len(index):
+        row, stop = index[start], start + 1
+        while stop < len(index) and index[stop] == row + stop - start and index[stop] != 0:
+            stop += 1
+        source = first[row * width :] if row >= 0 else second[len(second) + row * width :]
+        target = out[start * width : stop * width]
+        for i in range(len(target)):
+            target[i] = source[i]
+        start = stop

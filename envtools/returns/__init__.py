@@ -74,9 +74,9 @@ def gae(
     """
     lam = checks.real("lam", lam)
     call = Call(steps, gamma, {"value": value, "next_value": next_value})
-    advantage, target = call.empty(), call.empty()
-    _compiled.gae(*call.head, lam, *call.values, advantage, target, call.carry())
-    return call.result(advantage), call.result(target)
+    out = call.empty_pair()
+    _compiled.gae(*call.head, lam, *call.values, out, call.carry(out.dtype))
+    return call.result(out[0]), call.result(out[1])
 
 
 def vtrace(

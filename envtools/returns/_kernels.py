@@ -1,7 +1,10 @@
 """The return recursions, compiled. They trust their arguments: C-ordered `[T, N]` arrays.
 
 Each takes the same head: the reward, the four masks, and the discount as a number `gamma` or,
-unless it is None, the array `gammas`. Sums are carried in float64 whatever the arrays hold.
+unless it is None, the array `gammas`. Sums are carried in float64, except in `gae`.
+
+Numba's cache does not notice a change to a helper in another file, such as `boundary.continues`.
+After one, delete the `*.nbi` files.
 """
 
 from __future__ import annotations
@@ -105,24 +108,42 @@ def td_lambda(
             target[t, j] = result if live else 0.0
 
 
+@helper
+def gae_row(
+    reward: Array, terminated: Array, truncated: Array, valid: Array,
+    next_valid: Array, next_reset: Array, gamma: float, gammas: Array, lam: float,
+    value: Array, next_value: Array, advantage: Array, target: Array, carry: Array,
+) -> None:  # fmt: skip
+    """One row of GAE. As a function of its own, in one dtype, it compiles to vector code."""
+    zero = reward.dtype.type(0)
+    for j in range(len(reward)):
+        live, ended, here = valid[j], terminated[j], value[j]
+        linked = continues(live, ended, truncated[j], next_valid[j], next_reset[j])
+        g = gamma if gammas is None else reward.dtype.type(gammas[j])
+        trace = lam * carry[j]
+        ahead = g * (next_value[j] + (trace if linked & (lam != zero) else zero))
+        result = reward[j] + (zero if ended | (g == zero) else ahead)
+        carry[j] = result - here
+        advantage[j] = result - here if live else zero
+        target[j] = result if live else zero
+
+
 @kernel
 def gae(
     reward: Array, terminated: Array, truncated: Array, reset: Array, valid: Array,
-    gamma: float, gammas: Array, lam: float, value: Array, next_value: Array,
-    advantage: Array, target: Array, carry: Array,
+    gamma: float, gammas: Array, lam: float, value: Array, next_value: Array, out: Array,
+    carry: Array,
 ) -> None:  # fmt: skip
-    rows, lanes = reward.shape
+    """Write the advantage to `out[0]` and the target to `out[1]`."""
+    rows = len(reward)
+    real = reward.dtype.type
     for t in range(rows - 1, -1, -1):
-        u, inner = min(t + 1, rows - 1), t + 1 < rows
-        for j in range(lanes):
-            live, ended, here = valid[t, j], terminated[t, j], value[t, j]
-            linked = inner & continues(live, ended, truncated[t, j], valid[u, j], reset[u, j])
-            g = gamma if gammas is None else gammas[t, j]
-            ahead = next_value[t, j] + scaled(lam if linked else 0.0, carry[j])
-            result = reward[t, j] + scaled(0.0 if ended else g, ahead)
-            carry[j] = result - here
-            advantage[t, j] = result - here if live else 0.0
-            target[t, j] = result if live else 0.0
+        u = min(t + 1, rows - 1)
+        gae_row(
+            reward[t], terminated[t], truncated[t], valid[t], valid[u], reset[u],
+            real(gamma), None if gammas is None else gammas[t], real(lam if u > t else 0.0),
+            value[t], next_value[t], out[0, t], out[1, t], carry,
+        )  # fmt: skip
 
 
 @kernel

@@ -116,9 +116,13 @@ class Call:
         """Allocate a `[T, N]` output."""
         return np.empty(self._grid, dtype or self._dtype)
 
-    def carry(self) -> np.ndarray:
+    def empty_pair(self) -> np.ndarray:
+        """Allocate two outputs in one block, which the allocator reuses without page faults."""
+        return np.empty((2, *self._grid), self._dtype)
+
+    def carry(self, dtype: Any = np.float64) -> np.ndarray:
         """Allocate the sum that each lane carries from row to row."""
-        return np.zeros(self._grid[1])
+        return np.zeros(self._grid[1], dtype)
 
     def result(self, array: np.ndarray) -> Any:
         """Return an output in the shape, library and device of the inputs."""
