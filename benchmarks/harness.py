@@ -1,0 +1,55 @@
+"""Timing two functions in turn, and writing the result as a table row."""
+
+import statistics
+import time
+from importlib.metadata import version
+
+
+def race(ours, peer, *, rounds=21, seconds=0.1):
+    """Return the median seconds a call of each function, and the median ratio peer / ours.
+
+    The two take turns, so that a machine that speeds up or slows down affects both alike.
+    """
+    calls = []
+    for fn in (ours, peer):
+        fn()  # compile, and fill caches
+        once = _time(fn, 1)
+        calls.append(max(1, round(seconds / _time(fn, max(1, int(0.01 / once))))))
+    times = [(_time(ours, calls[0]), _time(peer, calls[1])) for _ in range(rounds)]
+    columns = zip(*((a, b, b / a) for a, b in times), strict=True)
+    return tuple(map(statistics.median, columns))
+
+
+def _time(fn, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        fn()
+    return (time.perf_counter() - start) / calls
+
+
+def speed_row(work, peer_name, ours, peer, target=None, *, per=1, **settings):
+    """Race two functions that each do `per` units of `work`. A ratio above 1 favours envtools."""
+    our_time, peer_time, ratio = race(ours, peer, **settings)
+    goal = "" if target is None else verdict(f"{target:g}x", ratio >= target)
+    times = duration(our_time / per), duration(peer_time / per)
+    return work, peer_name, *times, f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x", goal
+
+
+def verdict(target, met):
+    return target if met else f"{target}, **missed**"
+
+
+def duration(seconds):
+    value, unit = (seconds * 1e6, "us") if seconds < 1e-3 else (seconds * 1e3, "ms")
+    return f"{value:.3g} {unit}" if value < 999 else f"{value:,.0f} {unit}"
+
+
+def named(package, what):
+    """Name a peer with its installed version."""
+    return f"{package.replace('stable-baselines3', 'SB3')} {version(package)} {what}"
+
+
+def resident_bytes():
+    """The memory that this process occupies now. Linux only."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmRSS"))

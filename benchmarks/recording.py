@@ -1,0 +1,59 @@
+"""What recording costs: a wrapped env beside the same env unwrapped."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from benchmarks.harness import speed_row
+from envtools import RecordChunks, VectorRecordChunks
+
+LENGTH = 128
+
+
+def discard(chunk):
+    pass
+
+
+def vector_steps(envs):
+    actions = list(np.random.default_rng(0).integers(2, size=(LENGTH, envs.num_envs)))
+    envs.reset(seed=0)
+
+    def steps():
+        for action in actions:
+            envs.step(action)
+
+    return steps
+
+
+def single_steps(env):
+    actions = np.random.default_rng(0).integers(2, size=LENGTH).tolist()
+    env.reset(seed=0)
+
+    def steps():
+        for action in actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    return steps
+
+
+def sync(mode):
+    return lambda: gym.make_vec("CartPole-v1", 16, "sync", {"autoreset_mode": mode})
+
+
+def run():
+    for work, make, target in (
+        ("Sync CartPole x16, next-step", sync(AutoresetMode.NEXT_STEP), 0.93),
+        ("Sync CartPole x16, same-step", sync(AutoresetMode.SAME_STEP), 0.93),
+        ("native CartPole x1024", lambda: gym.make_vec("CartPole-v1", 1024), 0.8),
+    ):
+        ours = vector_steps(VectorRecordChunks(make(), LENGTH, on_chunk=discard))
+        yield row(work, ours, vector_steps(make()), target)
+    ours = single_steps(RecordChunks(gym.make("CartPole-v1"), LENGTH, on_chunk=discard))
+    yield row("one CartPole", ours, single_steps(gym.make("CartPole-v1")), 0.75)
+
+
+def row(work, ours, peer, target):
+    work = f"Recording a step, {work}"
+    return speed_row(work, "the unwrapped env", ours, peer, target, per=LENGTH, rounds=41)

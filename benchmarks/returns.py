@@ -1,0 +1,86 @@
+"""GAE beside SB3, rlax and Tianshou, and how the kernels' time grows."""
+
+import gymnasium as gym
+import jax
+import numpy as np
+import rlax
+import torch
+from stable_baselines3.common.buffers import RolloutBuffer
+from tianshou.algorithm.algorithm_base import Algorithm
+from tianshou.data import Batch, ReplayBuffer
+
+from benchmarks.harness import named, speed_row
+from envtools import Steps, returns
+
+GAMMA, LAM = 0.99, 0.95
+
+
+def rollout(rows, lanes):
+    rng = np.random.default_rng(0)
+    reward = rng.standard_normal((rows, lanes), np.float32)
+    values = rng.standard_normal((rows + 1, lanes), np.float32)
+    return reward, values, rng.random((rows, lanes)) < 0.03
+
+
+def envtools_gae(reward, values, done):
+    steps = Steps(reward, terminated=done, truncated=np.zeros_like(done))
+    value, next_value = values[:-1], values[1:]
+    return lambda: returns.gae(steps, value=value, next_value=next_value, gamma=GAMMA, lam=LAM)[0]
+
+
+def sb3_gae(reward, values, done):
+    rows, lanes = reward.shape
+    space = gym.spaces.Box(0, 1, (1,))
+    buffer = RolloutBuffer(rows, space, space, "cpu", LAM, GAMMA, lanes)
+    buffer.rewards[:], buffer.values[:], buffer.episode_starts[1:] = reward, values[:-1], done[:-1]
+    last = torch.from_numpy(values[-1])
+
+    def gae():
+        buffer.compute_returns_and_advantage(last, done[-1])
+        return buffer.advantages
+
+    return gae
+
+
+def rlax_gae(reward, values, done):
+    one = rlax.truncated_generalized_advantage_estimation
+    batched = jax.jit(jax.vmap(lambda r, d, v: one(r, d, LAM, v), in_axes=1, out_axes=1))
+    inputs = jax.device_put((reward, np.float32(GAMMA) * ~done, values))
+    return lambda: batched(*inputs).block_until_ready()
+
+
+def tianshou_gae(reward, values, done):
+    """Tianshou wants the lanes end to end, so each lane's last step is marked as truncated."""
+    cut = np.zeros_like(done)
+    cut[-1] = ~done[-1]
+    rew, term, trunc, value, next_value = (
+        x.T.ravel() for x in (reward, done, cut, values[:-1], values[1:])
+    )
+    buffer = ReplayBuffer.from_data(rew, rew, rew, term, trunc, term | trunc, rew)
+    batch, index = Batch(rew=rew, terminated=term, truncated=trunc), np.arange(len(rew))
+    compute = Algorithm.compute_episodic_return
+    shape = reward.shape[::-1]
+    return lambda: compute(batch, buffer, index, next_value, value, GAMMA, LAM)[1].reshape(shape).T
+
+
+def nstep(rows, n):
+    reward, values, done = rollout(rows, 8)
+    steps = Steps(reward, terminated=done & False, truncated=done & False)
+    return lambda: returns.nstep(steps, next_value=values[1:], gamma=GAMMA, n=n)
+
+
+def run():
+    for lanes, target in ((8, 50), (1024, 8)):
+        data = rollout(128, lanes)
+        ours = envtools_gae(*data)
+        for name, make, goal in (
+            (named("stable-baselines3", "`compute_returns_and_advantage`"), sb3_gae, target),
+            (named("rlax", "under `jit`"), rlax_gae, None),
+            (named("tianshou", "`compute_episodic_return`"), tianshou_gae, None),
+        ):
+            peer = make(*data)
+            np.testing.assert_allclose(ours(), peer(), atol=1e-4)
+            yield speed_row(f"`gae`, [128, {lanes}]", name, ours, peer, goal)
+    work = "`nstep`, [10000, 8]"
+    yield speed_row(f"{work}, n=5000", "itself with n=5", nstep(10_000, 5000), nstep(10_000, 5))
+    yield speed_row(f"{work}, n=5", "itself on [1000, 8]", nstep(10_000, 5), nstep(1000, 5))

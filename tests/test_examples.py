@@ -1,0 +1,40 @@
+"""The examples, run as a user runs them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(folder, *args):
+    done = subprocess.run([sys.executable, *args], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def score(output):
+    return float(re.search(r"Mean score of \d+ episodes: (\S+)", output.stdout)[1])
+
+
+def test_quickstart_needs_no_extra(tmp_path):
+    hide = "import sys; sys.modules.update(dict.fromkeys(['torch', 'ale_py', 'lz4', 'gym']))"
+    script = f"{hide}; import runpy; runpy.run_path({str(EXAMPLES / 'quickstart.py')!r})"
+    counts = re.search(r"(\d+) steps gave (\d+)", run(tmp_path, "-c", script).stdout)
+    assert counts[1] == counts[2]
+
+
+def test_a2c_learns_cartpole_and_saves(tmp_path):
+    output = run(tmp_path, EXAMPLES / "a2c.py", "--steps", "60000", "--seed", "1")
+    assert score(output) > 100  # random play scores about 22
+    assert "score=" in output.stderr
+    assert torch.load(tmp_path / "a2c.pt")
+
+
+def test_a2c_takes_continuous_actions(tmp_path):
+    output = run(tmp_path, EXAMPLES / "a2c.py", "--env", "Pendulum-v1", "--steps", "2000")
+    assert -2000 < score(output) < 0
+    assert torch.load(tmp_path / "a2c.pt")["log_std"].abs().sum() > 0
