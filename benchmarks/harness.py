@@ -1,7 +1,9 @@
 """Timing two functions in turn, and writing the result as a table row."""
 
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 
 
@@ -53,3 +55,9 @@ def resident_bytes():
     """The memory that this process occupies now. Linux only."""
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmRSS"))
+
+
+def in_new_process(fn, *args):
+    """Call `fn` where no earlier benchmark has left freed memory lying around."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *args).result()

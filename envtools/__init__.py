@@ -5,7 +5,7 @@ from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._recording.collector import Collector
 from envtools._recording.policy import PolicyOutput
-from envtools.buffers import NStepBuffer
+from envtools.buffers import NStepBuffer, ReplayBuffer
 from envtools.returns._steps import Steps
 from envtools.wrappers import RecordChunks, VectorRecordChunks
 
@@ -17,6 +17,7 @@ __all__ = [
     "NStepBuffer",
     "PolicyOutput",
     "RecordChunks",
+    "ReplayBuffer",
     "Steps",
     "Transitions",
     "VectorRecordChunks",
@@ -24,4 +25,4 @@ __all__ = [
 ]
 
 # A pickle names its class by module, and this is the one path that will never move.
-Chunk.__module__ = Transitions.__module__ = __name__
+Chunk.__module__ = Transitions.__module__ = ReplayBuffer.__module__ = __name__

@@ -38,3 +38,8 @@ def test_a2c_takes_continuous_actions(tmp_path):
     output = run(tmp_path, EXAMPLES / "a2c.py", "--env", "Pendulum-v1", "--steps", "2000")
     assert -2000 < score(output) < 0
     assert torch.load(tmp_path / "a2c.pt")["log_std"].abs().sum() > 0
+
+
+def test_dqn_learns_cartpole_and_saves(tmp_path):
+    assert score(run(tmp_path, EXAMPLES / "dqn.py", "--steps", "20000")) > 100
+    assert torch.load(tmp_path / "dqn.pt")

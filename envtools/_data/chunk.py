@@ -35,6 +35,8 @@ class Chunk:
         valid: `[T, N]` bool, False on padding and on next-step autoreset filler.
         extras: A dict of `[T, N, ...]`: the policy's other outputs, and chosen info keys.
         state: The policy's recurrent state on entering row 0, `[N, ...]`, or None.
+        index: `[N]` int64, for `update_priorities`. None unless from `sample_sequences`.
+        weight: `[N]` float32, the importance weights of such a sample.
     """
 
     obs: Nest
@@ -49,6 +51,8 @@ class Chunk:
     _successors: Sparse  # next_obs of each valid cell where that is not the next row's obs
     _next_states: Sparse | None  # the state that followed each cell that needs a bootstrap
     _origin: Origin
+    index: Any = None
+    weight: Any = None
 
     @classmethod
     def from_arrays(
@@ -158,7 +162,7 @@ class Chunk:
 
     def as_dict(self) -> dict[str, Any]:
         """Return every field as fixed-shape arrays, for `jax.jit` and `torch.compile`."""
-        return {**self._rows(), "next_obs": self.next_obs, "state": self.state}
+        return {**self._rows(), "next_obs": self.next_obs, "state": self.state, **self._sampled()}
 
     def flatten(self) -> dict[str, Any]:
         """Return the valid rows as a dict of `[B, ...]`, in the order of `x[chunk.valid]`."""
@@ -176,7 +180,9 @@ class Chunk:
         changes = nest.apply(lambda x: arrays.like(x, self.reward), changes)
         return dataclasses.replace(self, **changes)
 
-    def next_value(self, value: Any, value_fn: Callable[..., Any]) -> Any:
+    def next_value(
+        self, value: Any, value_fn: Callable[..., Any], *, next_state: Nest = None
+    ) -> Any:
         """Return `V(next_obs)` as `[T, N]`, with 0 where a row is terminated or invalid.
 
         Args:
@@ -184,12 +190,20 @@ class Chunk:
             value_fn: Called at most once, for the other rows: truncations and each lane's last
                 valid row. It gets a batch of `K` observations and returns `[K]` values. If the
                 chunk has `state`, it also gets the state that followed each of those rows.
+            next_state: `[T, N, ...]`, the state that followed every row, in place of the recorded
+                ones. Slices and sampled sequences of a recurrent policy need it.
 
         A tensor `value` gives a detached tensor on its device.
         """
         known = checks.numeric("value", value, self.shape)
         if not callable(value_fn):
             raise TypeError(f"value_fn must be a function, got {checks.brief(value_fn)}")
+        for name, leaf in () if next_state is None else nest.named_leaves(next_state, "next_state"):
+            if tuple(getattr(leaf, "shape", ())[:2]) != self.shape:
+                raise ValueError(
+                    f"{name} must be an array whose shape begins with {self.shape}, "
+                    f"got {getattr(leaf, 'shape', type(leaf))}"
+                )
         valid, terminated = as_numpy(self.valid), as_numpy(self.terminated)
         reuse = boundary.links(valid, terminated, as_numpy(self.truncated), as_numpy(self.reset))
         reuse &= self._successors.slot < 0
@@ -197,7 +211,10 @@ class Chunk:
         np.copyto(result[:-1], known[1:], where=reuse[:-1])
         index = np.flatnonzero(valid & ~(terminated | reuse))
         if len(index):
-            states = () if self.state is None else (self._next_states_at(index),)
+            if next_state is not None:
+                states = [nest.take_cells(next_state, index)]
+            else:
+                states = [] if self.state is None else [self._next_states_at(index)]
             fresh = value_fn(self._next_obs_at(index), *states)
             result.reshape(-1)[index] = checks.numeric("value_fn's result", fresh, index.shape)
         return arrays.like(result, value)
@@ -229,6 +246,7 @@ class Chunk:
         origin = Origin(stream, names[lanes], position[lanes], last and stop == self.shape[0])
         return Chunk(
             **rows,
+            **nest.take(self._sampled(), lanes),
             state=state,
             _successors=Sparse.at(own, self._next_obs_at(source[own])),
             _next_states=next_states,
@@ -264,6 +282,9 @@ class Chunk:
     def _rows(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ROW_FIELDS}
 
+    def _sampled(self) -> dict[str, Any]:
+        return {} if self.index is None else {"index": self.index, "weight": self.weight}
+
     def _next_obs_at(self, index: np.ndarray) -> Nest:
         """Build `next_obs` for the cells `index`, numbered `t * N + n`."""
         slot = self._successors.slot
@@ -278,14 +299,14 @@ class Chunk:
         if kept is None or (kept.slot.take(index) < 0).any():
             raise ValueError(
                 "this chunk has a recurrent state, but not the states that followed its last "
-                "steps. Call next_value on a whole recorded chunk and slice the result; "
-                "with a wrapper, pass next_state to annotate()"
+                "steps. Pass next_state, or call next_value on a whole recorded chunk and slice "
+                "the result; with a wrapper, pass next_state to annotate()"
             )
         return nest.take(kept.values, kept.slot.take(index))
 
     def _converted(self, fn: Callable[[Any], Any]) -> Chunk:
         """Return the chunk with `fn` applied to every array of data."""
-        changes = nest.apply(fn, self._rows())
+        changes = nest.apply(fn, {**self._rows(), **self._sampled()})
         if self.state is not None:
             changes["state"] = nest.apply(fn, self.state)
         for name in ("_successors", "_next_states"):

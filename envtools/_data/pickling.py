@@ -21,4 +21,4 @@ def load_fields(data: Any, saved: dict[str, Any]) -> None:
             f"envtools reads formats up to {VERSION}: upgrade envtools"
         )
     for field in fields(data):
-        object.__setattr__(data, field.name, saved[field.name])
+        object.__setattr__(data, field.name, saved.get(field.name))  # optional fields may be absent

@@ -21,6 +21,8 @@ class Transitions:
         next_obs: `[B, ...]`, the observation after the window's last step.
         num_steps: `[B]` int64, how many rewards were summed.
         extras: A dict of `[B, ...]`, from the window's first step.
+        index: `[B]` int64, for `update_priorities`. None unless sampled from a `ReplayBuffer`.
+        weight: `[B]` float32, the importance weights of such a sample.
     """
 
     obs: Nest
@@ -30,6 +32,8 @@ class Transitions:
     next_obs: Nest
     num_steps: Any
     extras: dict[str, Nest]
+    index: Any = None
+    weight: Any = None
 
     def __len__(self) -> int:
         return len(self.reward)

@@ -1,5 +1,6 @@
-"""Buffers that turn chunks into n-step transitions."""
+"""Buffers that turn chunks into n-step transitions, and keep them for replay."""
 
 from envtools.buffers._nstep import NStepBuffer
+from envtools.buffers._replay import ReplayBuffer
 
-__all__ = ["NStepBuffer"]
+__all__ = ["NStepBuffer", "ReplayBuffer"]
