@@ -1,6 +1,5 @@
 """`examples/a2c.py` beside SB3's A2C, and how reliably it solves CartPole-v1."""
 
-import gymnasium as gym
 import torch
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
@@ -12,13 +11,13 @@ ENV, STEPS = "CartPole-v1", 20_480
 
 
 def train(steps, seed):
-    return a2c.train(gym.make_vec(ENV, a2c.NUM_ENVS, "sync"), steps, seed, progress=False)
+    return a2c.train(ENV, steps, seed, progress=False)[0]
 
 
 def train_sb3():
     """SB3's default policy is the example's network: two tanh layers of 64 each, twice."""
     envs = make_vec_env(ENV, a2c.NUM_ENVS)
-    settings = {"n_steps": a2c.LENGTH, "gae_lambda": a2c.LAM, "learning_rate": a2c.LEARNING_RATE}
+    settings = {"n_steps": a2c.VECTORS.length, "learning_rate": a2c.VECTORS.learning_rate}
     A2C("MlpPolicy", envs, use_rms_prop=False, device="cpu", seed=0, **settings).learn(STEPS)
 
 

@@ -1,12 +1,13 @@
 """The data path between any Gymnasium environment and any learner."""
 
 from envtools import returns
+from envtools._collector import Collector
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
-from envtools._recording.collector import Collector
 from envtools._recording.policy import PolicyOutput
 from envtools.buffers import NStepBuffer, ReplayBuffer
 from envtools.returns._steps import Steps
+from envtools.vector import make_atari, make_vec
 from envtools.wrappers import RecordChunks, VectorRecordChunks
 
 __version__ = "0.1.0.dev0"
@@ -21,6 +22,8 @@ __all__ = [
     "Steps",
     "Transitions",
     "VectorRecordChunks",
+    "make_atari",
+    "make_vec",
     "returns",
 ]
 

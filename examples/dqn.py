@@ -3,12 +3,11 @@
 import argparse
 import copy
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
-from envtools import Collector, ReplayBuffer
+from envtools import Collector, ReplayBuffer, make_vec
 from envtools.torch import to_torch
 
 NUM_ENVS, BATCH_SIZE, WARM_UP, TARGET_EVERY, LEARNING_RATE = 4, 128, 1000, 100, 1e-3
@@ -17,7 +16,7 @@ NUM_ENVS, BATCH_SIZE, WARM_UP, TARGET_EVERY, LEARNING_RATE = 4, 128, 1000, 100, 
 def train(env_id, steps, seed, progress=True):
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
-    envs = gym.make_vec(env_id, NUM_ENVS, "sync")
+    envs = make_vec(env_id, NUM_ENVS)
     inputs, actions = envs.single_observation_space.shape[0], envs.single_action_space.n
     q = nn.Sequential(
         nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, actions)

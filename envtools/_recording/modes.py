@@ -62,7 +62,8 @@ def find_mode(env: VectorEnv, given: Any = None) -> AutoresetMode:
 
 def is_stock(env: Any) -> bool:
     """Tell whether `env` is known to keep its `autoreset_mode` and to honour `reset_mask`."""
-    return type(env) in (SyncVectorEnv, AsyncVectorEnv) or is_ale(env)
+    ours = type(env).__module__.startswith("envtools.vector.")
+    return ours or type(env) in (SyncVectorEnv, AsyncVectorEnv) or is_ale(env)
 
 
 def _is_stock_wrapper(wrapper: VectorWrapper) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks
 from envtools._data.arrays import as_numpy
@@ -20,6 +20,8 @@ from envtools._recording.policy import PolicyOutput, RecurrentState, random_poli
 from envtools._recording.scores import Episode, Scores
 from envtools._recording.spaces import action_for_env
 from envtools._recording.tap import VectorTap
+from envtools.vector._atari import AtariGames
+from envtools.vector._env import make_vec
 
 _EPISODES_KEPT = 10_000
 
@@ -110,7 +112,10 @@ class Collector:
         return self._recorder.finished.pop(0) if self._recorder.finished else None
 
     def pop_episodes(self) -> list[Episode]:
-        """Return `(lane, score, length)` for each episode that finished since the last call."""
+        """Return `(lane, score, length)` for each episode that finished since the last call.
+
+        On `make_atari`, these are whole games with their unclipped scores.
+        """
         return self._scores.pop()
 
     def close(self) -> None:
@@ -173,7 +178,10 @@ class Collector:
         self._obs, reward, *_ = tap.step(action, action_for_env(self._action_space, action))
         if recurrent is not None:
             recurrent.advance(next_state)
-        self._scores.step(as_numpy(reward), tap.ended)
+        if isinstance(tap.base, AtariGames):
+            self._scores.step(*tap.base._game_outcome)
+        else:
+            self._scores.step(as_numpy(reward), tap.ended)
         self.steps += recorder.num_lanes
         if filler is not None:
             self._scores.restart(filler)
@@ -198,6 +206,6 @@ def _as_vector_env(env: Any) -> VectorEnv:
     if isinstance(env, VectorEnv):
         return env
     if isinstance(env, str):
-        env = gymnasium.make(env)
+        return make_vec(env, 1, autoreset_mode=AutoresetMode.DISABLED)
     single = as_gymnasium(env, "an env id, a gymnasium.Env or a gymnasium.vector.VectorEnv")
-    return SyncVectorEnv([lambda: single], autoreset_mode=AutoresetMode.DISABLED)
+    return make_vec(lambda: single, 1, autoreset_mode=AutoresetMode.DISABLED)

@@ -1,0 +1,101 @@
+"""What the vector envs share: the arguments of `reset`, and the layout of infos."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ClosedEnvironmentError, ResetNeeded
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from envtools._data import checks
+
+Final = tuple[int, Any, dict[str, Any]]  # a lane that was reset, its final observation and info
+
+_WHOLE, _FLOATS = (int, np.integer), (float, np.floating)
+
+
+class BaseVectorEnv(VectorEnv):
+    """A `VectorEnv` with a metadata dict of its own, which therefore tells the truth."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        metadata: dict[str, Any],
+        autoreset_mode: AutoresetMode,
+    ) -> None:
+        self.num_envs, self.autoreset_mode = num_envs, autoreset_mode
+        self.metadata = {**metadata, "autoreset_mode": autoreset_mode}
+        self.single_observation_space, self.single_action_space = observation_space, action_space
+        self.observation_space = batch_space(observation_space, num_envs)
+        self.action_space = batch_space(action_space, num_envs)
+        self._ready = False  # every lane has been reset, and no call has failed since
+
+    def __enter__(self) -> Any:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError(f"{self} is closed")
+
+    def _check_ready(self) -> None:
+        self._check_open()
+        if not self._ready:
+            raise ResetNeeded("call reset() on all envs first, and again after a call that raised")
+
+    def _reset_arguments(
+        self, seed: Any, options: dict[str, Any] | None
+    ) -> tuple[dict[int, int | None], dict[str, Any] | None]:
+        """Return the lanes to reset with their seeds, and the options without the mask.
+
+        The caller's dict keeps its mask, so that it can be used again and wrappers still see it.
+        """
+        self._check_open()
+        seeds: list[int | None] = [None] * self.num_envs
+        if isinstance(seed, (list, tuple)) or np.ndim(seed):
+            if len(seed) != self.num_envs:
+                raise ValueError(
+                    f"seed must be one integer, or one for each of {self.num_envs} envs, "
+                    f"got {checks.brief(seed)}"
+                )
+            seeds = [checks.seed(item) for item in seed]
+        elif (first := checks.seed(seed)) is not None:
+            seeds = list(range(first, first + self.num_envs))
+        lanes = list(range(self.num_envs))
+        if options is not None and "reset_mask" in options:
+            mask = checks.flags("reset_mask", options["reset_mask"], (self.num_envs,))
+            if not mask.all():
+                self._check_ready()
+            lanes = mask.nonzero()[0].tolist()
+            options = {key: value for key, value in options.items() if key != "reset_mask"}
+        return {lane: seeds[lane] for lane in lanes}, options
+
+    def _add_finals(self, infos: dict[str, Any], finals: list[Final]) -> None:
+        """Add the four keys that same-step mode has on a step that ends an episode."""
+        final_obs, ended = np.empty(self.num_envs, object), np.zeros(self.num_envs, bool)
+        final_info: dict[str, Any] = {}
+        for lane, obs, info in finals:
+            final_obs[lane], ended[lane] = obs, True
+            if info:
+                self._add_info(final_info, info, lane)
+        infos["final_obs"], infos["_final_obs"] = final_obs, ended
+        infos["final_info"], infos["_final_info"] = final_info, ended.copy()
+
+    def _add_info(
+        self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
+    ) -> dict[str, Any]:
+        # Gymnasium takes a key's dtype from the first env, which turns [0, 0.7] into [0, 0].
+        for key, value in env_info.items():
+            array = vector_infos.get(key)
+            if isinstance(array, np.ndarray) and array.dtype.kind in "iub":
+                whole = isinstance(value, _WHOLE) and type(value) is not bool
+                if isinstance(value, _FLOATS) or (whole and array.dtype.kind == "b"):
+                    vector_infos[key] = array.astype(type(value))
+        return super()._add_info(vector_infos, env_info, env_num)

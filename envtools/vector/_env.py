@@ -1,0 +1,206 @@
+"""`make_vec`, and the vector env that it returns."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import iterate
+
+from envtools._data import arrays, checks, nest
+from envtools._recording.modes import parse_mode
+from envtools._recording.spaces import ARRAY_SPACES
+from envtools.vector._base import BaseVectorEnv
+from envtools.vector._block import Block, Description, Infos
+from envtools.vector._workers import Workers
+
+Factory = Callable[..., gymnasium.Env[Any, Any]]
+
+
+def make_vec(
+    env: str | Factory | Sequence[Factory],
+    num_envs: int,
+    *,
+    workers: int = 0,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+    step_timeout: float | None = None,
+    **env_kwargs: Any,
+) -> BlockVectorEnv:
+    """Make a `gymnasium.vector.VectorEnv` that gives the data and infos of `SyncVectorEnv`.
+
+    Args:
+        env: An env id, a function that returns a new env, or a list of one function for each env.
+        num_envs: How many envs to make.
+        workers: 0 steps the envs in this process. Otherwise they are shared out over this many
+            processes, and a failure there raises `envtools.vector.WorkerError`.
+        autoreset_mode: Same-step by default, so that every step is a real one.
+        step_timeout: The seconds that a `step` or `reset` may take. It needs `workers`.
+        **env_kwargs: Passed to `gymnasium.make`, or to the function.
+
+    >>> with make_vec("CartPole-v1", 4) as envs:
+    ...     envs.reset(seed=0)[0].shape
+    (4, 4)
+    """
+    num_envs = checks.integer("num_envs", num_envs)
+    workers = checks.integer("workers", workers, 0, num_envs)
+    mode = parse_mode(autoreset_mode)
+    if step_timeout is not None:
+        step_timeout = checks.real("step_timeout", step_timeout, 1e-3, math.inf)
+        if not workers:
+            raise ValueError(
+                f"step_timeout={step_timeout} needs workers of 1 or more: an env in this process "
+                "cannot be stopped"
+            )
+    factories = [functools.partial(make, **env_kwargs) for make in _factories(env, num_envs)]
+    if workers:
+        return BlockVectorEnv(Workers(factories, workers, mode, step_timeout), mode)
+    return BlockVectorEnv(Block(factories, 0, mode, [-1]), mode)
+
+
+def _factories(env: Any, num_envs: int) -> Sequence[Factory]:
+    if isinstance(env, str):
+        return [functools.partial(make_env, env)] * num_envs
+    if callable(env):
+        return [env] * num_envs
+    if isinstance(env, (list, tuple)) and len(env) == num_envs and all(map(callable, env)):
+        return env
+    raise TypeError(
+        f"env must be an env id, a function that returns a new env, or a list of {num_envs} such "
+        f"functions, got {checks.brief(env)}"
+    )
+
+
+def make_env(env_id: str, /, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+    """Do `gymnasium.make`, having registered the Atari ids if one of them is asked for."""
+    if env_id.startswith("ALE/"):
+        checks.require("ale_py", "atari")
+    return gymnasium.make(env_id, **kwargs)
+
+
+class BlockVectorEnv(BaseVectorEnv):
+    """Envs stepped in blocks, here or in worker processes. It is also a context manager."""
+
+    def __init__(self, lanes: Block | Workers, mode: AutoresetMode) -> None:
+        self._lanes = lanes
+        try:
+            found = lanes.describe()
+            _check_alike(found)
+            observation_space, action_space, metadata, self.render_mode = found[0]
+            super().__init__(len(found), observation_space, action_space, metadata, mode)
+        except BaseException:
+            lanes.close()
+            raise
+        self._array_actions = isinstance(action_space, ARRAY_SPACES)
+        self._manual = mode is AutoresetMode.DISABLED
+        self._ended = np.zeros(self.num_envs, bool)  # kept only if autoreset is disabled
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        """Reset all envs, or those of `options["reset_mask"]`. Env `i` gets `seed + i`."""
+        seeds, options = self._reset_arguments(seed, options)
+        self._ready = False
+        obs, infos = self._lanes.reset(seeds, options)
+        self._ended[list(seeds)] = False
+        self._ready = True
+        return obs, self._merged(infos)
+
+    def step(self, actions: Any) -> Any:
+        """Step every env. All that is returned is the caller's to keep."""
+        if not self._ready:
+            self._check_ready()
+        if self._manual and self._ended.any():
+            raise ResetNeeded(
+                f"envs {self._ended.nonzero()[0].tolist()} have ended and autoreset is disabled; "
+                "call reset(options={'reset_mask': terminated | truncated}) before step()"
+            )
+        if not (self._array_actions and type(actions) is np.ndarray and actions.ndim):
+            actions = nest.apply(
+                lambda x: arrays.as_numpy(x) if arrays.is_tensor(x) else x, actions
+            )
+            try:
+                actions = list(iterate(self.action_space, actions))
+            except (TypeError, KeyError, ValueError) as error:
+                raise self._wrong_actions(actions) from error
+        if len(actions) != self.num_envs:
+            raise self._wrong_actions(actions)
+
+        self._ready = False
+        obs, reward, terminated, truncated, lane_infos, finals = self._lanes.step(actions)
+        infos = self._merged(lane_infos) if lane_infos else {}
+        if finals:
+            self._add_finals(infos, finals)
+        if self._manual:
+            self._ended = terminated | truncated
+        self._ready = True
+        return obs, reward, terminated, truncated, infos
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, or read an attribute that is not one."""
+        self._check_open()
+        return tuple(self._lanes.call(name, args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Read an attribute of every env."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env, to one value or to a list of one for each."""
+        self._check_open()
+        if not isinstance(values, (list, tuple)):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(
+                f"values must be one value, or a list of {self.num_envs}, "
+                f"got {checks.brief(values)}"
+            )
+        self._lanes.set_attr(name, values)
+
+    def render(self) -> tuple[Any, ...]:
+        """Return every env's frame."""
+        return self.call("render")
+
+    @property
+    def np_random_seed(self) -> Any:
+        """Every env's seed."""
+        return self.call("np_random_seed")
+
+    @property
+    def np_random(self) -> Any:
+        """Every env's random generator; a copy of it, if the env is in a worker."""
+        return self.call("np_random")
+
+    @np_random.setter
+    def np_random(self, value: Any) -> None:
+        self.set_attr("np_random", value)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        """Close the envs, and end any workers."""
+        self._ready, self.closed = False, True
+        self._lanes.close()
+
+    def _merged(self, lane_infos: Infos) -> dict[str, Any]:
+        infos: dict[str, Any] = {}
+        for lane, info in lane_infos:
+            self._add_info(infos, info, lane)
+        return infos
+
+    def _wrong_actions(self, actions: Any) -> ValueError:
+        return ValueError(
+            f"actions must be a batch from {self.action_space}, with one action for each of "
+            f"{self.num_envs} envs, got {checks.brief(actions)}"
+        )
+
+
+def _check_alike(found: list[Description]) -> None:
+    for lane, other in enumerate(found):
+        for name in ("observation_space", "action_space"):
+            if lane and getattr(other, name) != getattr(found[0], name):
+                raise ValueError(
+                    f"all envs must have one {name}, but env 0 has {getattr(found[0], name)} and "
+                    f"env {lane} has {getattr(other, name)}"
+                )
