@@ -4,7 +4,17 @@ import argparse
 import importlib
 import warnings
 
-NAMES = ["returns", "recording", "nstep", "a2c", "memory", "replay", "replay_atari", "dqn"]
+NAMES = [
+    "returns",
+    "recording",
+    "nstep",
+    "a2c",
+    "memory",
+    "replay",
+    "replay_atari",
+    "dqn",
+    "vector",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")

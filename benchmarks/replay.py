@@ -1,6 +1,7 @@
 """`ReplayBuffer` beside SB3, cpprb and TorchRL: a million steps, 17 floats observed, 6 acted."""
 
 import itertools
+import logging
 
 import cpprb
 import gymnasium as gym
@@ -59,6 +60,7 @@ def prioritized(chunks):
 
 
 def torchrl_sequences():
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     sampler = SliceSampler(slice_len=64, traj_key="episode", cache_values=True, strict_length=False)
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(CAPACITY), sampler=sampler)
     done = (torch.arange(CAPACITY) % 100 == 99)[:, None]

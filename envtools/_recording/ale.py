@@ -12,7 +12,7 @@ from envtools._data import checks
 
 _LIFE_LOSS = (
     "life_loss_info=True makes ALE set terminated without starting a new episode, so its steps "
-    "cannot be told from autoreset filler; build the env without it"
+    "cannot be told from autoreset filler; use envtools.make_atari(game, num_envs, life_loss=True)"
 )
 
 

@@ -68,7 +68,7 @@ class OverwriteWatch:
                 warnings.warn(
                     "a final observation equals the first one of the next episode. If the env "
                     "reuses its observation array, Gymnasium's same-step mode has overwritten the "
-                    "true one: return a copy from the env, or use another autoreset mode",
+                    "true one: use envtools.make_vec, or return a copy from the env",
                     RuntimeWarning,
                     stacklevel=5,
                 )

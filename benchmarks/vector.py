@@ -1,0 +1,129 @@
+"""`make_vec` and `make_atari` beside Gymnasium, SB3, bare ALE and EnvPool."""
+
+import itertools
+import time
+
+import ale_py
+import envpool
+import gymnasium as gym
+import numpy as np
+import torch
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
+
+from benchmarks.harness import named, speed_row
+from envtools import Collector, make_atari, make_vec
+
+ROWS, SAME_STEP = 128, {"autoreset_mode": "SameStep"}
+
+
+def cartpole():
+    return gym.make("CartPole-v1")
+
+
+class Busy(gym.Wrapper):
+    """CartPole that computes for 300 us of processor time on every step."""
+
+    def __init__(self):
+        super().__init__(cartpole())
+
+    def step(self, action):
+        until = time.thread_time() + 300e-6
+        while time.thread_time() < until:
+            pass
+        return self.env.step(action)
+
+
+def actions(lanes, choices=2):
+    return list(np.random.default_rng(0).integers(choices, size=(ROWS, lanes)))
+
+
+def stepping(envs, lanes=16, choices=2):
+    """Every side of a race takes the same `ROWS` rows of actions, drawn beforehand."""
+    rows = actions(lanes, choices)
+    envs.reset()
+
+    def steps():
+        for action in rows:
+            envs.step(action)
+
+    return steps
+
+
+def collecting(envs, choices=2):
+    rows = itertools.cycle(actions(envs.num_envs, choices))
+    collector = Collector(envs, lambda obs: next(rows), length=ROWS, seed=0)
+    return collector.collect
+
+
+def bare_loop():
+    envs, rows = [cartpole() for _ in range(16)], actions(16)
+    for env in envs:
+        env.reset()
+
+    def steps():
+        for row in rows:
+            for env, action in zip(envs, row, strict=True):
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    env.reset()
+
+    return steps
+
+
+def sb3_rollout():
+    envs, rows, zeros = DummyVecEnv([cartpole] * 16), actions(16), torch.zeros(16)
+    buffer = RolloutBuffer(ROWS, envs.observation_space, envs.action_space, "cpu", n_envs=16)
+    envs.reset()
+
+    def steps():
+        buffer.reset()
+        for action in rows:
+            obs, reward, done, _ = envs.step(action)
+            buffer.add(obs, action[:, None], reward, done, zeros, zeros)
+
+    return steps
+
+
+def row(work, name, ours, peer, target=None, rounds=21):
+    return speed_row(f"{work}, a step", name, ours, peer, target, per=ROWS, rounds=rounds)
+
+
+def run():
+    sync, subproc = (
+        named("gymnasium", "`SyncVectorEnv`"),
+        named("stable-baselines3", "`SubprocVecEnv`"),
+    )
+    ours, peer = stepping(make_vec(cartpole, 16)), SyncVectorEnv([cartpole] * 16, **SAME_STEP)
+    yield row("`make_vec`, CartPole x16", sync, ours, stepping(peer), 1.1)
+    work, ours = "`Collector` on `make_vec`, CartPole x16", collecting(make_vec(cartpole, 16))
+    yield row(work, "a bare loop over the envs", ours, bare_loop(), 0.8, rounds=41)
+    yield row(work, named("stable-baselines3", "`DummyVecEnv` and buffer"), ours, sb3_rollout())
+
+    with make_vec(cartpole, 16, workers=2) as envs:
+        work, ours = "2 workers, CartPole x16", stepping(envs)
+        peer = AsyncVectorEnv([cartpole] * 16, **SAME_STEP)
+        yield row(work, named("gymnasium", "`AsyncVectorEnv`"), ours, stepping(peer), 4)
+        peer.close()
+        peer = SubprocVecEnv([cartpole] * 16, "fork")
+        yield row(work, subproc, ours, stepping(peer))
+        peer.close()
+    with make_vec(Busy, 16, workers=2) as envs:
+        peer = stepping(SyncVectorEnv([Busy] * 16, **SAME_STEP))
+        yield row("2 workers, 16 envs of 300 us", sync, stepping(envs), peer, 1.5, rounds=7)
+
+    gym.register_envs(ale_py)
+    work, ours = "`Collector` on `make_atari`, Pong x8", collecting(make_atari("pong", 8), 6)
+    for name, make, target in (
+        (named("ale-py", "`AtariVectorEnv`"), lambda: AtariVectorEnv("pong", 8), 0.93),
+        (
+            named("stable-baselines3", "`make_atari_env`, stacked"),
+            lambda: VecFrameStack(make_atari_env("PongNoFrameskip-v4", 8), 4),
+            2,
+        ),
+        (named("envpool", "").strip(), lambda: envpool.make_gymnasium("Pong-v5", num_envs=8), None),
+    ):
+        yield row(work, name, ours, stepping(make(), 8, 6), target)
