@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import secrets
+import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -135,6 +137,8 @@ def write(path: Path, collected: Visitor) -> None:
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with open(partial, "xb") as raw:
+            with contextlib.suppress(OSError):  # there may be no earlier file
+                shutil.copymode(path, partial)
             with zipfile.ZipFile(raw, "w") as file:
                 file.writestr(_HEADER, json.dumps(collected.values))
                 for name, array in collected.arrays.items():
@@ -142,6 +146,10 @@ def write(path: Path, collected: Visitor) -> None:
             raw.flush()
             os.fsync(raw.fileno())
         os.replace(partial, path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None  # name the user's path
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -149,10 +157,14 @@ def write(path: Path, collected: Visitor) -> None:
 
 def _write_array(file: zipfile.ZipFile, name: str, array: np.ndarray) -> None:
     if array.dtype.hasobject:  # frames, as bytes of differing sizes
+        sizes = np.empty(len(array), np.int32)
         with file.open(f"{name}.bin", "w", force_zip64=True) as entry:
             for start in range(0, len(array), 256):
-                entry.write(b"".join(array[start : start + 256].tolist()))
-        array = np.fromiter(map(len, array), np.int32, len(array))
+                # An interrupted add can leave a row that was claimed but still holds 0.
+                frames = [frame or b"" for frame in array[start : start + 256].tolist()]
+                sizes[start : start + 256] = list(map(len, frames))
+                entry.write(b"".join(frames))
+        array = sizes
     with file.open(f"{name}.npy", "w", force_zip64=True) as entry:
         np.lib.format.write_array_header_1_0(entry, np.lib.format.header_data_from_array_1_0(array))
         flat = array.reshape(-1).view(np.uint8)
@@ -215,5 +227,20 @@ def decode(description: Any) -> Nest:
         items = [decode(item) for item in description["tuple"]]
         if "fields" not in description:
             return tuple(items)
-        return collections.namedtuple(description["name"], description["fields"])(*items)
+        return _named_tuple(description["name"], tuple(description["fields"]), items)
     return np.zeros((0, *description["shape"]), description["dtype"])
+
+
+def _named_tuple(name: str, fields: tuple[str, ...], items: list[Any]) -> tuple[Any, ...]:
+    return _stand_in(name, fields)(*items)
+
+
+@functools.cache
+def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    """Make a class in place of a saved named tuple's, since loading never imports code."""
+    base = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return _named_tuple, (name, fields, list(self))
+
+    return type(name, (base,), {"__slots__": (), "__reduce__": reduce})

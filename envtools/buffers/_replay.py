@@ -221,14 +221,17 @@ class ReplayBuffer:
         """
         if self._alpha is None:
             raise ValueError("update_priorities needs a buffer made with alpha, such as alpha=0.6")
-        index = checks.cast("index", checks.numeric("index", index), np.dtype(np.int64))
+        index = checks.numeric("index", index)
+        if index.dtype.kind == "b":
+            raise TypeError("index must be the `index` of a sample, got a mask of bools")
+        index = checks.cast("index", index, np.dtype(np.int64))
         priority = checks.numeric("priority", priority, index.shape).astype(np.float64).ravel()
         index = index.ravel()
         if not len(index):
             return
         if not (priority.min() >= 0 and priority.max() <= _MAX_PRIORITY):
             wrong = priority[~((priority >= 0) & (priority <= _MAX_PRIORITY))][0]
-            raise ValueError(f"priority must hold finite numbers of at least 0, got {wrong}")
+            raise ValueError(f"priority must hold numbers from 0 to {_MAX_PRIORITY:g}, got {wrong}")
         with self._lock:
             oldest, end = self._filled().bounds.tolist()
             lowest, highest = index.min(), index.max()
@@ -245,26 +248,28 @@ class ReplayBuffer:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the buffer to a file, without pickle. A save that fails leaves the old file."""
         with self._lock:
-            if self._ring is not None:
-                for name, empty in self._structure(self._ring).items():
-                    _archive.refuse_unsavable(empty, name)
-            _archive.write(Path(path), self._collect())
+            structure = self._structure()
+            for name, empty in (structure or {}).items():
+                _archive.refuse_unsavable(empty, name)
+            _archive.write(Path(path), self._collect(structure and _archive.encode(structure)))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> ReplayBuffer:
         """Read a saved buffer. It draws the samples that the original would have drawn next."""
         buffer = cls.__new__(cls)
         with _archive.read(Path(path)) as archive:
-            buffer._restore(archive)
+            structure = archive.values["structure"]
+            buffer._restore(archive, structure and _archive.decode(structure))
         return buffer
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         with self._lock:
-            collected = self._collect()
+            collected = self._collect(self._structure())
         return collected.values, collected.arrays
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, np.ndarray]]) -> None:
-        self._restore(_archive.Restorer(*state))
+        archive = _archive.Restorer(*state)
+        self._restore(archive, archive.values["structure"])
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -276,21 +281,23 @@ class ReplayBuffer:
             "compress": self._compress,
         }
 
-    @staticmethod
-    def _structure(ring: Ring) -> dict[str, Nest]:
+    def _structure(self) -> dict[str, Nest] | None:
+        ring = self._ring
+        if ring is None:
+            return None
         return {**ring.layout.empty, **({} if ring.state is None else {"state": ring.state})}
 
-    def _collect(self) -> _archive.Visitor:
+    def _collect(self, structure: Any) -> _archive.Visitor:
         archive = _archive.Visitor()
         archive.value("settings", self._settings())
-        archive.value("structure", self._ring and _archive.encode(self._structure(self._ring)))
+        archive.value("structure", structure)
         self._visit(archive)
         return archive
 
-    def _restore(self, archive: _archive.Restorer) -> None:
+    def _restore(self, archive: _archive.Restorer, structure: dict[str, Nest] | None) -> None:
         ReplayBuffer.__init__(self, **archive.values["settings"])
-        if archive.values["structure"] is not None:
-            empty = _archive.decode(archive.values["structure"])
+        if structure is not None:
+            empty = dict(structure)
             state = empty.pop("state", None)
             self._start(Layout(empty), state)
         self._visit(archive)

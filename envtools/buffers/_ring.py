@@ -96,10 +96,9 @@ class Ring:
         if extras:
             nest.put(self._extras, slot, extras)
         start = _compiled.append(
-            self.steps, oldest, index, previous, start, True, True, record, successor, -1,
+            self.steps, self.bounds, previous, start, True, True, record, successor, -1,
             reward, terminated, truncated, reset or ended,
         )  # fmt: skip
-        self.bounds[1] = index + 1
         self._step_tail = (index, start, successor, terminated or truncated)
 
     def add_chunk(self, chunk: Chunk, cells: np.ndarray) -> None:

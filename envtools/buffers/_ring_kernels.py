@@ -26,16 +26,16 @@ def same_episode(step: Any, adjacent: bool, next_reset: bool) -> bool:
 
 @kernel
 def append(
-    steps: Array, oldest: int, index: int, previous: int, start: int, follows: bool, adjacent: bool,
+    steps: Array, bounds: Array, previous: int, start: int, follows: bool, adjacent: bool,
     obs: int, successor: int, state: int,
     reward: float, terminated: bool, truncated: bool, reset: bool,
 ) -> int:  # fmt: skip
-    """Write step `index`, and link it to `previous`, the last step of its lane.
+    """Write the next step, link it to `previous`, the last step of its lane, and count it.
 
     `follows` says that no step was missed between the two, and `adjacent` that no invalid row lay
     there either. `start` is the first step of the lane's episode, or -1; its new value is returned.
     """
-    capacity = len(steps)
+    capacity, oldest, index = len(steps), bounds[0], bounds[1]
     joined = False
     if previous >= oldest:
         before = steps[previous % capacity]
@@ -56,6 +56,7 @@ def append(
     step.whole, step.owns_successor = False, True
     if (terminated or truncated) and start >= oldest:
         steps[start % capacity].whole = True
+    bounds[1] = index + 1
     return start
 
 
@@ -72,14 +73,13 @@ def append_chunk(
                 follows = tails[j, 2] == position[j]
                 adjacent = follows and (t == 0 or valid[t - 1, j])
                 tails[j, 1] = append(
-                    steps, bounds[0], bounds[1], tails[j, 0], tails[j, 1], follows, adjacent,
+                    steps, bounds, tails[j, 0], tails[j, 1], follows, adjacent,
                     np.int64(obs[t, j]), np.int64(successor[t, j]),
                     np.int64(state[j] if t == 0 else -1),
                     np.float64(reward[t, j]), terminated[t, j], truncated[t, j], reset[t, j],
                 )  # fmt: skip
                 position[j] += 1
-                tails[j, 0], tails[j, 2] = bounds[1], position[j]
-                bounds[1] += 1
+                tails[j, 0], tails[j, 2] = bounds[1] - 1, position[j]
 
 
 @kernel

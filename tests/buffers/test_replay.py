@@ -1,0 +1,190 @@
+"""What the replay buffer's three kinds of sample hold."""
+
+import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from envtools import Chunk, Collector, returns
+from envtools._data import nest
+from envtools.testing import ScriptedEnv
+from tests.buffers.replay_helpers import assert_same_samples, counting, filled, stack_chunks
+from tests.strategies import assert_same, nested_chunk, recurrent_chunks
+
+
+def windows(replay, **options):
+    batch = replay.sample(500, **options)
+    rows = zip(batch.reward.tolist(), batch.next_obs.tolist(), batch.discount.tolist(), strict=True)
+    return dict(zip(batch.obs.tolist(), rows, strict=True))
+
+
+@pytest.mark.parametrize("feed", ["steps", "slices", "one chunk"])
+def test_the_newest_steps_are_not_spliced_onto_the_oldest(feed):
+    replay, chunk = filled(4, n=3), counting(0, 6).replace(reward=np.arange(1, 7)[:, None])
+    if feed == "one chunk":
+        replay.add(chunk)
+    for t in range(6):
+        if feed == "steps":
+            replay.add_step(t, 0, t + 1, t + 1, False, False)
+        elif feed == "slices":
+            replay.add(chunk[t])
+    assert windows(replay) == {
+        2: (6.25, 5, 0.125),
+        3: (8, 6, 0.125),
+        4: (8, 6, 0.25),
+        5: (6, 6, 0.5),
+    }
+
+
+def test_a_shortened_window_grows_when_its_lane_goes_on():
+    chunk = counting(1, 5, ends=[3])
+    replay = filled(9, chunk[:2], n=3)
+    assert windows(replay)[1] == (2, 3, 0.25)
+    replay.add(chunk[2:])
+    assert windows(replay)[1] == (2.75, 4, 0)
+    assert windows(replay, n=2, gamma=1)[1] == (3, 3, 1)
+
+
+def test_hand_built_chunks_are_not_joined_even_if_they_line_up():
+    assert windows(filled(9, counting(1, 3), counting(3, 5), n=3))[2] == (2, 3, 0.5)
+
+
+def test_an_episode_of_add_step_ends_at_load():
+    replay = filled(9, n=3)
+    replay.add_step(1, 0, 1, 2, False, False)
+    replay = copy.deepcopy(replay)
+    replay.add_step(2, 0, 100, 3, False, False)
+    assert windows(replay)[1] == (1, 2, 0.5)
+
+
+def test_sequences_keep_their_shape_when_episodes_are_short():
+    replay = filled(50, counting(0, 20, ends=[19]), counting(100, 102, ends=[101]))
+    padded = 0
+    for _ in range(20):
+        chunk = replay.sample_sequences(8, 5)
+        assert chunk.shape == chunk.obs.shape == (5, 8)
+        steps = chunk.obs[0] + np.arange(5)[:, None]
+        assert_same(chunk.valid, (steps < 20) | np.isin(steps, [100, 101]))
+        assert_same(chunk.reset, np.isin(steps, [0, 100]))
+        padded += (~chunk.valid).sum()
+    assert padded
+
+
+def test_burn_in_starts_from_the_state_that_the_policy_had():
+    with recurrent_chunks(2) as collector:
+        replay = filled(50, *(collector.collect() for _ in range(9)))
+    chunk = replay.sample_sequences(100, 3, burn_in=2)
+    assert chunk.shape == (5, 100)
+    assert set(chunk.index) == set(range(0, 16, 2))
+    assert_same(chunk.state, 5 + chunk.obs[0, :, 1:])
+
+
+def test_episodes_of_any_length_come_whole_and_unpadded():
+    with Collector(ScriptedEnv([1, 700]), length=64) as collector:
+        replay = filled(1000, *(collector.collect() for _ in range(12)))
+    assert {episode.shape for episode in replay.sample_episodes(30)} == {(1, 1), (700, 1)}
+    (episode,) = replay.sample_episodes(1)
+    assert episode.valid.all() and episode.terminated[-1, 0] and episode.index is None
+
+
+def test_returns_work_on_sampled_sequences():
+    replay = filled(50, counting(0, 30, ends=[3, 4, 17]))
+    chunk = replay.sample_sequences(64, 6)
+    next_value = chunk.next_value(10.0 * chunk.obs, lambda obs: 10.0 * obs)
+    target = returns.nstep(chunk, next_value=next_value, gamma=0.5, n=3)
+    expected = {
+        i: r + discount * 10 * obs for i, (r, obs, discount) in windows(replay, n=3).items()
+    }
+    valid = chunk.valid[:4]
+    assert target[:4][valid].tolist() == [expected[i] for i in chunk.obs[:4][valid]]
+    assert not chunk.valid.all() and not target[~chunk.valid].any()
+
+
+def test_nested_data_with_objects_keeps_its_structure():
+    chunk = nested_chunk()
+    replay, rows = filled(5, chunk), chunk.flatten()
+    batch = replay.sample(20)
+    for name in ("obs", "next_obs", "action", "extras"):
+        assert_same(getattr(batch, name), nest.take(rows[name], batch.index))
+    assert_same(replay.sample_episodes(1)[0].as_dict(), chunk[:2].as_dict())
+
+
+def test_mutable_objects_are_copied_in_and_out():
+    obs = np.empty(2, object)
+    obs[:] = [[1], [2, 3]]
+    chunk = Chunk.from_episode(obs, [0], [1], terminated=True)
+    replay = filled(5, chunk)
+    for data in chunk.obs[0], replay.sample(1).obs, replay.sample_sequences(1, 1).obs[0]:
+        data[0].append("changed")
+    assert replay.sample(1).obs[0] == [1]
+
+
+def test_nan_and_negative_zero_are_kept_bit_for_bit():
+    obs, next_obs = np.float32([[1], [0.0], [np.nan]]), np.float32([[-0.0], [np.nan], [2]])
+    replay = filled(5)
+    for a, b in zip(obs, next_obs, strict=True):
+        replay.add_step(a, 0, 0, b, False, False)
+    batch = replay.sample(30)
+    assert batch.obs.tobytes() == obs[batch.index].tobytes()
+    assert batch.next_obs.tobytes() == next_obs[batch.index].tobytes()
+
+
+@pytest.mark.parametrize("options", [{}, {"frame_stack": 4}, {"frame_stack": 4, "compress": True}])
+def test_the_buffer_shares_no_memory_with_what_goes_in_or_comes_out(options):
+    chunks = stack_chunks([3, 5], length=4, count=5, nested=True, recurrent=True)
+    replay = filled(16, *chunks, n=3, alpha=0.5, **options)
+    twin = copy.deepcopy(replay)
+    results = [replay.sample(9), replay.sample_sequences(9, 4), *replay.sample_episodes(2)]
+    twin.sample(9), twin.sample_sequences(9, 4), twin.sample_episodes(2)
+    for data in results + chunks:
+        for leaf in nest.leaves(data.as_dict()):
+            if leaf is not None:
+                leaf[...] = 1
+    assert_same_samples(replay, twin)
+
+
+def test_sampling_changes_no_stored_data():
+    replay = filled(20, counting(0, 30, ends=[12, 17]), alpha=1)
+    before = copy.deepcopy(replay.__getstate__()[1])
+    replay.sample(99, n=5), replay.sample_sequences(9, 30, burn_in=2), replay.sample_episodes(9)
+    assert_same(replay.__getstate__()[1], before)
+
+
+def test_the_seed_alone_decides_the_samples():
+    def draw(seed, global_seed):
+        np.random.seed(global_seed)
+        return filled(50, counting(0, 50), seed=seed).sample(20).index.tolist()
+
+    assert draw(1, 1) == draw(1, 2) != draw(2, 2)
+
+
+def test_threads_add_while_others_sample():
+    replay = filled(64, counting(0, 8), n=3, alpha=1)
+    chunk = counting(0, 4000)
+
+    def add_chunks():
+        for t in range(0, 4000, 8):
+            replay.add(chunk[t : t + 8])
+
+    def add_steps():
+        for i in range(2000):
+            replay.add_step(i, -i, i, i + 1, False, False)
+
+    def sample():
+        for _ in range(500):
+            batch = replay.sample(32)
+            assert_same(batch.action, -batch.obs)
+            assert_same(batch.next_obs, batch.obs + batch.num_steps)
+            replay.update_priorities(batch.index, batch.num_steps)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            for future in [pool.submit(fn) for fn in (add_chunks, add_steps, sample, sample)]:
+                future.result()
+    finally:
+        sys.setswitchinterval(interval)
+    assert set(replay.sample(5000).index) == set(range(6008 - 64, 6008))
