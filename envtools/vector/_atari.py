@@ -14,7 +14,7 @@ from envtools._data import checks
 from envtools._recording import ale
 from envtools._recording.modes import parse_mode
 from envtools._recording.spaces import space_spec
-from envtools.vector._base import BaseVectorEnv
+from envtools.vector._base import BaseVectorEnv, Final
 
 _FROM_ID = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 
@@ -118,14 +118,15 @@ class AtariGames(BaseVectorEnv):
             terminated, ended = terminated | lost, over | lost
         any_over = bool(np.count_nonzero(over))
         if self.autoreset_mode is AutoresetMode.SAME_STEP and np.count_nonzero(ended):
-            finals = [
-                (lane, obs[lane].copy(), {key: value[lane] for key, value in info.items()})
-                for lane in ended.nonzero()[0].tolist()
-            ]
+            finals: list[Final] = [(i, obs[i].copy(), {}) for i in ended.nonzero()[0].tolist()]
+            final_info = {}
+            for key, value in info.items():
+                final_info[key], final_info[f"_{key}"] = value * ended, ended.copy()
             if any_over:
                 obs, restarted = self._games.reset(options={"reset_mask": over})
                 info.update({key: np.where(over, new, info[key]) for key, new in restarted.items()})
             self._add_finals(info, finals)
+            info["final_info"] = final_info
         self._lives = info["lives"].copy()
         self._game_outcome = raw, over if any_over else None
         self._ready = True

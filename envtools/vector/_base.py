@@ -98,4 +98,6 @@ class BaseVectorEnv(VectorEnv):
                 whole = isinstance(value, _WHOLE) and type(value) is not bool
                 if isinstance(value, _FLOATS) or (whole and array.dtype.kind == "b"):
                     vector_infos[key] = array.astype(type(value))
+                elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                    vector_infos[key] = array.astype(value.dtype)
         return super()._add_info(vector_infos, env_info, env_num)

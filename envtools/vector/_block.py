@@ -20,6 +20,8 @@ from envtools.vector._base import Final
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos, list[Final]]
 
+_CONTAINERS = (dict, np.ndarray, list, tuple, set)
+
 
 class Description(NamedTuple):
     """What a vector env needs to know about one of its envs."""
@@ -66,12 +68,14 @@ class Block:
         self._first, self._cursor = first, cursor
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._envs: list[gymnasium.Env[Any, Any]] = []
+        seen = set()
         try:
             for lane, factory in enumerate(factories, first):
                 cursor[0] = lane
                 env = as_gymnasium(factory(), "an env id, or a function that returns an Env")
-                if any(env.unwrapped is other.unwrapped for other in self._envs):
+                if id(env.unwrapped) in seen:
                     raise ValueError(f"env must make a new Env on each call, got {env} twice")
+                seen.add(id(env.unwrapped))
                 self._envs.append(env)
         except BaseException:
             with contextlib.suppress(Exception):
@@ -162,9 +166,17 @@ class Block:
 
 
 def _snapshot(info: dict[str, Any]) -> dict[str, Any]:
-    """Copy the dicts and arrays of an info, which the env may be about to reuse."""
+    """Copy the containers and arrays of an info, which the env may be about to reuse."""
     result = dict(info)
     for key, value in info.items():
-        if isinstance(value, (dict, np.ndarray)):
-            result[key] = _snapshot(value) if isinstance(value, dict) else value.copy()
+        if isinstance(value, _CONTAINERS):
+            result[key] = _copied(value)
     return result
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _snapshot(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, (np.ndarray, set)) else value

@@ -11,11 +11,9 @@ import contextlib
 import faulthandler
 import os
 import pickle
-import signal
 import sys
-import threading
-import time
 import traceback
+import warnings
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -26,8 +24,6 @@ from gymnasium.vector import AutoresetMode
 from envtools._data import nest
 from envtools.vector import _shared
 from envtools.vector._block import Block
-
-_GRACE = 2.0  # seconds in which to close the envs once the parent is gone
 
 
 class Server:
@@ -40,11 +36,12 @@ class Server:
     def build(
         self, factories: bytes, first: int, mode: AutoresetMode, specs: dict[str, bytes]
     ) -> Any:
+        # A package that is imported later on registers the parent's ids a second time.
+        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
         makers = pickle.loads(factories)  # first, as the modules that this imports may register ids
         for env_id, spec in specs.items():
-            if env_id not in gymnasium.registry:
-                with contextlib.suppress(Exception):  # most of these ids will never be asked for
-                    gymnasium.registry[env_id] = pickle.loads(spec)
+            with contextlib.suppress(Exception):  # most of these ids will never be asked for
+                gymnasium.registry[env_id] = pickle.loads(spec)
         self.block = Block(makers, first, mode, self._cursor)
         self._lanes = slice(first, first + len(makers))
         return self.block.describe()
@@ -87,12 +84,11 @@ class Server:
 
 def main() -> None:
     """Serve until the parent asks to close, or is gone."""
-    pipe, lifeline, memory, rank = map(int, sys.argv[1:5])
-    for descriptor in (pipe, lifeline, memory):
+    pipe, memory, rank = map(int, sys.argv[1:4])
+    for descriptor in (pipe, memory):
         os.set_inheritable(descriptor, False)
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable()
-    threading.Thread(target=_outlive_nobody, args=(lifeline,), daemon=True).start()
     server, connection, method = Server(memory, rank), Connection(pipe), ""
     try:
         while method != "close":
@@ -116,10 +112,3 @@ def _describe(error: BaseException) -> tuple[str, str, bytes]:
         pickled = b""
     summary = "".join(traceback.format_exception_only(error)).strip()
     return summary, "".join(traceback.format_exception(error)), pickled
-
-
-def _outlive_nobody(lifeline: int) -> None:
-    """End this process, and whatever its envs started, if the parent goes while an env is stuck."""
-    os.read(lifeline, 1)  # nothing is ever written, so this returns when the other end closes
-    time.sleep(_GRACE)
-    os.killpg(0, signal.SIGKILL)

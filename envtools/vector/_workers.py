@@ -29,7 +29,10 @@ from envtools._data import nest
 from envtools.vector import _shared
 from envtools.vector._block import Description, Infos, Stacker, Step
 
-_START = "import sys; sys.path[:] = sys.argv[5:]; from envtools.vector._worker import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[4:]; from envtools.vector._worker import main; main()"
+# Nothing is ever written to a guard, so its `read` returns when the parent is gone. It is a process
+# because a thread in the worker could not run while a stuck env holds the GIL.
+_GUARD = 'read line; command -p sleep 2; kill -s KILL -- "-$0"'
 _CLOSE_SECONDS = 10.0  # for the envs to close, which may mean writing a video
 _ABORT_SECONDS = 1.0  # the same, after a failure
 _CHECK_MILLISECONDS = 100
@@ -44,7 +47,7 @@ class WorkerError(RuntimeError):
 
 
 class _Worker:
-    """One process, and the lanes that it holds."""
+    """One process, the lanes that it holds, and a guard that kills it if the parent dies."""
 
     def __init__(self, rank: int, lanes: range, memory: int) -> None:
         self.rank, self.lanes = rank, lanes
@@ -52,8 +55,9 @@ class _Worker:
         self._cursor[0] = -1
         self.connection, theirs = Pipe()
         watched, self._lifeline = Pipe(duplex=False)
+        _LIVE.add(self)
         with theirs, watched:
-            passed = (theirs.fileno(), watched.fileno(), memory)
+            passed = (theirs.fileno(), memory)
             # In a session of its own, a worker leaves Ctrl-C to the parent, and can be killed
             # together with any processes that its envs have started.
             self.process = subprocess.Popen(
@@ -62,9 +66,17 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
+            self._guard = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARD, str(self.process.pid)],
+                stdin=watched.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
 
     def error(self, what: str) -> WorkerError:
         lane, first, last = self._cursor[0], self.lanes[0], self.lanes[-1]
+        self._cursor[0] = -1  # or the env would also be blamed for a later failure
         if lane < 0 and first != last:
             return WorkerError(f"worker {self.rank}, with envs {first} to {last}, {what}")
         return WorkerError(f"env {max(lane, first)} in worker {self.rank} {what}")
@@ -85,9 +97,32 @@ class _Worker:
             error.__cause__ = pickle.loads(pickled)
         return error
 
-    def hang_up(self) -> None:
+    def kill(self) -> None:
+        """End the process with all that its envs have started, and then the guard."""
+        for process in (self.process, self._guard):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        self.release()
+
+    def release(self) -> None:
+        """Close this process's descriptors."""
         self.connection.close()
         self._lifeline.close()
+        self._cursor = [-1]
+
+
+_LIVE: weakref.WeakSet[_Worker] = weakref.WeakSet()
+
+
+def _release_all() -> None:
+    """Close a fork's copies of the pipes, which would hide the parent's death from its workers."""
+    for worker in _LIVE:
+        worker.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_all)
 
 
 def _stop(workers: list[_Worker], owner: int) -> None:
@@ -97,15 +132,13 @@ def _stop(workers: list[_Worker], owner: int) -> None:
     deadline = time.monotonic() + _ABORT_SECONDS
     try:
         for worker in workers:
-            worker.hang_up()
+            worker.connection.close()
         for worker in workers:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 worker.process.wait(max(0.0, deadline - time.monotonic()))
     finally:
         for worker in workers:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.process.pid, signal.SIGKILL)
-            worker.process.wait()
+            worker.kill()
 
 
 class Workers:
@@ -229,6 +262,7 @@ class Workers:
         except BaseException as error:
             self._failure = str(error).partition("\n")[0] or type(error).__name__
             self._stop()
+            self._arrays = {}
             raise
         for worker, (failure, _) in zip(self._workers, replies, strict=True):
             if failure:

@@ -1,0 +1,91 @@
+"""Comparisons, and views of processes, that the vector tests share."""
+
+import contextlib
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+import time
+
+import numpy as np
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+PROC = pathlib.Path("/proc")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+each_place = pytest.mark.parametrize("workers", [0, 2], ids=["in-process", "workers"])
+
+
+def assert_same(got, want):
+    """Compare nests by structure, type, dtype and value."""
+    assert type(got) is type(want)
+    if isinstance(want, dict):
+        assert got.keys() == want.keys()
+        for key in want:
+            assert_same(got[key], want[key])
+    elif isinstance(want, np.ndarray) and want.dtype != object:
+        np.testing.assert_array_equal(got, want, strict=True)
+    elif isinstance(want, (tuple, list, np.ndarray)):
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair)
+    else:
+        assert got == want
+
+
+def stat(pid):
+    """Return a process's fields from its state onwards, or None if it is gone."""
+    with contextlib.suppress(OSError):
+        return (PROC / str(pid) / "stat").read_text().rpartition(")")[2].split()
+
+
+def running(pid):
+    return (stat(pid) or "Z")[0] != "Z"
+
+
+def children(parent=None):
+    """Find a process's children, zombies too."""
+    parent = str(parent or os.getpid())
+    pids = [int(name) for name in os.listdir(PROC) if name.isdigit()]
+    return {pid for pid in pids if (fields := stat(pid)) and fields[1] == parent}
+
+
+def holdings():
+    """List this process's children, descriptors and shared mappings."""
+    maps = [line for line in (PROC / "self/maps").read_text().splitlines() if "memfd:" in line]
+    return children(), sorted(os.listdir(PROC / "self/fd")), maps
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def script(folder, source, *arguments):
+    """Start a script in a process group of its own, with pipes for all three streams."""
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(source))
+    with subprocess.Popen(
+        [sys.executable, "-u", path, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def run_script(folder, source):
+    """Run a script to its end, and return its lines and its stderr."""
+    with script(folder, source) as process:
+        out, err = process.communicate(timeout=90)
+    assert process.returncode == 0, err
+    return out.splitlines(), err
