@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba.extending import intrinsic
 
 # Kernels never allocate: their callers pass in all outputs and scratch space. So Numba's runtime
 # can be left out, and with it an atomic reference count on every array view.
@@ -23,3 +25,17 @@ def kernel(fn: Callable[..., Any]) -> Any:
 def helper(fn: Callable[..., Any]) -> Any:
     """Make `fn` callable from kernels. It is cached as a part of each kernel that calls it."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(fn)
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """In a kernel, start loading the memory at an integer address. Any address is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        call = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(call, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+        return context.get_dummy_value()
+
+    return numba.void(numba.intp), generate

@@ -11,6 +11,8 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import ArraySpec, DictSpec, ObjectSpec, Spec, TupleSpec, spec_of
 
+Outcome = tuple[float, bool, bool, bool]  # reward, terminated, truncated, reset
+
 _FLAGS = (bool, np.bool_)
 _REWARDS = (float, np.float64, np.float32, int)
 
@@ -68,9 +70,7 @@ def _step_spec(name: str, empty: Nest) -> Spec:
     return ArraySpec(name, (), empty.shape[1:], empty.dtype)
 
 
-def one_outcome(
-    reward: Any, terminated: Any, truncated: Any, reset: Any
-) -> tuple[float, bool, bool, bool]:
+def one_outcome(reward: Any, terminated: Any, truncated: Any, reset: Any) -> Outcome:
     """Check the scalars that `add_step` takes, and refuse a vector env's batch."""
     if not (
         type(reward) in _REWARDS

@@ -10,7 +10,7 @@ from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools.buffers._archive import Visitor
 from envtools.buffers._frames import CompressedFrames, Frames
-from envtools.buffers._pool import Pool, row_bytes
+from envtools.buffers._pool import Pool, first_rows, row_bytes
 
 _SMALLEST_FRAME = 32  # bytes; below this, sharing frames takes more memory than it saves
 
@@ -40,6 +40,9 @@ class Observations:
     def reserve(self, capacity: int) -> None:
         """Make room for a full ring. Each episode needs a record more than it has steps."""
         self._pool = Pool(self._empty, capacity + capacity // 8 + 16)
+
+    def first_rows(self) -> tuple[int, int]:
+        return first_rows(self._pool.data)
 
     def claim(self, count: int) -> np.ndarray:
         return self._pool.claim(count)
@@ -95,7 +98,7 @@ class Observations:
             return values
         return nest.apply(lambda x, f: x if f is None else f.load(x), values, self._frames)
 
-    def release(self, records: list[int]) -> None:
+    def release(self, records: np.ndarray) -> None:
         if self.has_frames:
             nest.apply(
                 lambda x, frames: frames and frames.release(x[records].ravel().tolist()),

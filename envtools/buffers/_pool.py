@@ -19,6 +19,11 @@ def row_bytes(data: Nest) -> int:
     return sum(leaf.itemsize * int(np.prod(leaf.shape[1:])) for leaf in nest.leaves(data))
 
 
+def first_rows(data: Nest) -> tuple[int, int]:
+    """The address and row size of the first array in `data`, for prefetching."""
+    return next(((leaf.ctypes.data, leaf.strides[0]) for leaf in nest.leaves(data)), (0, 0))
+
+
 class Pool:
     """Rows of a nest, handed out and taken back. Freed rows are used again before new ones."""
 
@@ -26,20 +31,27 @@ class Pool:
         self.data = allocate(empty, rows)
         self._rows = rows
         self._used = 0
-        self._free: list[int] = []
+        self._free = np.empty(rows, np.int32)  # a stack, of which `_spare` entries are in use
+        self._spare = 0
 
     def claim(self, count: int) -> np.ndarray:
-        keep = max(0, len(self._free) - count)
-        reused = self._free[keep:]
+        keep = max(0, self._spare - count)
+        reused = self._free[keep : self._spare].copy()
         first = self._extend(count - len(reused))
-        del self._free[keep:]
-        return np.array([*reused, *range(first, self._used)], np.int32)
+        self._spare = keep
+        if len(reused) == count:
+            return reused
+        return np.concatenate([reused, np.arange(first, self._used, dtype=np.int32)])
 
     def claim_one(self) -> int:
-        return self._free.pop() if self._free else self._extend(1)
+        if not self._spare:
+            return self._extend(1)
+        self._spare -= 1
+        return self._free.item(self._spare)
 
-    def release(self, rows: list[int]) -> None:
-        self._free += rows
+    def release(self, rows: list[int] | np.ndarray) -> None:
+        self._free[self._spare : self._spare + len(rows)] = rows
+        self._spare += len(rows)
 
     def _extend(self, count: int) -> int:
         first = self._used
@@ -47,12 +59,15 @@ class Pool:
             rows = max(first + count, self._rows + self._rows // 4)
             data = allocate(self.data, rows)
             nest.put(data, slice(first), nest.apply(lambda leaf: leaf[:first], self.data))
-            self.data, self._rows = data, rows
+            free = np.empty(rows, np.int32)
+            free[: self._spare] = self._free[: self._spare]
+            self.data, self._free, self._rows = data, free, rows
         self._used += count
         return first
 
     def visit(self, name: str, archive: Visitor) -> None:
         """Save or restore the pool."""
         self._extend(archive.value(f"{name}/used", self._used) - self._used)
-        self._free = archive.array(f"{name}/free", np.array(self._free, np.int32)).tolist()
+        free = archive.array(f"{name}/free", self._free[: self._spare])
+        self._free[: len(free)], self._spare = free, len(free)
         archive.rows(f"{name}/data", self.data, self._used)

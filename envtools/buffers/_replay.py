@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from envtools._data.chunk import Chunk, numpy_chunk
 from envtools._data.nest import Nest
 from envtools._data.transitions import Transitions
 from envtools.buffers import _archive
-from envtools.buffers._intake import Layout, one_outcome
+from envtools.buffers._intake import Layout, Outcome, one_outcome
 from envtools.buffers._memory import check_fits
 from envtools.buffers._ring import STEP, Ring
 from envtools.buffers._samplers import Priorities, Uniform
@@ -127,6 +127,12 @@ class ReplayBuffer:
         runs from the abandoned episode into the new one. After `load`, a new episode begins.
         """
         outcome = one_outcome(reward, terminated, truncated, reset)
+        self._add_step(0, obs, action, next_obs, extras, outcome)
+
+    def _add_step(
+        self, env: int, obs: Any, action: Any, next_obs: Any, extras: Any, outcome: Outcome
+    ) -> None:
+        """Do `add_step` for one of several envs, each of which has its own open episode."""
         with self._lock:
             layout = self._ring.layout if self._ring else Layout.of_step(obs, action, extras)
             obs, next_obs = layout.obs.convert(obs), layout.next_obs.convert(next_obs)
@@ -134,7 +140,7 @@ class ReplayBuffer:
             extras = layout.extras.convert({} if extras is None else extras)
             ring = self._ring or self._start(layout, None)
             first = self._make_room(ring, 1)
-            ring.add_step(obs, action, next_obs, extras, *outcome)
+            ring.add_step(env, obs, action, next_obs, extras, outcome)
             if self._priorities is not None:
                 self._priorities.admit(first, 1)
 
@@ -151,6 +157,17 @@ class ReplayBuffer:
         A window that reaches its lane's newest step is shortened there. `beta` is the exponent
         of the importance weights, which are all 1 without `alpha`.
         """
+        return self._sample(batch_size, n, gamma, beta, None)
+
+    def _sample(
+        self,
+        batch_size: int,
+        n: int | None,
+        gamma: float | None,
+        beta: float,
+        each_reward: Callable[[np.ndarray], np.ndarray] | None,
+    ) -> Transitions:
+        """Do `sample`, passing the single rewards through `each_reward` before they are summed."""
         batch_size = checks.integer("batch_size", batch_size)
         n = min(self._n if n is None else checks.integer("n", n), self._capacity)
         gamma = self._gamma if gamma is None else checks.real("gamma", gamma)
@@ -160,7 +177,13 @@ class ReplayBuffer:
             sampler = Uniform(ring) if self._priorities is None else self._priorities.steps
             index = sampler.draw(self._rng, batch_size)
             weight = sampler.weight(index, beta)
-            return Transitions(**ring.windows(index, n, gamma), index=index, weight=weight)
+            fields = ring.windows(index, n, gamma)
+            if each_reward is not None:
+                rewards = each_reward(ring.window_rewards(index, fields["num_steps"]))
+                ahead = np.arange(rewards.shape[1])
+                terms = np.where(ahead < fields["num_steps"][:, None], rewards * gamma**ahead, 0)
+                fields["reward"] = terms.sum(axis=1).astype(np.float32)
+            return Transitions(**fields, index=index, weight=weight)
 
     def sample_sequences(
         self, batch_size: int, length: int, *, burn_in: int = 0, beta: float = 0.4

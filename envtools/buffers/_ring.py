@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from envtools._data import nest
@@ -14,10 +12,10 @@ from envtools._data.sparse import Sparse
 from envtools._data.spec import owned
 from envtools._lazy import LazyModule
 from envtools.buffers._archive import Visitor
-from envtools.buffers._intake import Layout
+from envtools.buffers._intake import Layout, Outcome
 from envtools.buffers._memory import check_fits
 from envtools.buffers._observations import Observations
-from envtools.buffers._pool import Pool, allocate, row_bytes
+from envtools.buffers._pool import Pool, allocate, first_rows, row_bytes
 
 _compiled = LazyModule("envtools.buffers._ring_kernels")
 
@@ -65,7 +63,8 @@ class Ring:
         self.bounds = np.zeros(2, np.int64)
         # For each stream, a row for each lane: its last step, its episode's first, its position.
         self._tails: dict[int, np.ndarray] = {}
-        self._step_tail = (-1, -1, -1, True)  # the last step, the first, its successor, has ended
+        # For each env of `add_step`: its last step, the first, the successor, and if it has ended.
+        self._step_tails: dict[int, tuple[int, int, int, bool]] = {}
         self._evicted = np.zeros(2, np.int32), np.zeros(1, np.int32)
 
     def evict(self, count: int) -> None:
@@ -74,20 +73,20 @@ class Ring:
         if count > 1:
             records, states = np.empty(2 * count, np.int32), np.empty(count, np.int32)
         num_records, num_states = _compiled.evict(self.steps, self.bounds, count, records, states)
-        self._obs.release(records[:num_records].tolist())
+        self._obs.release(records[:num_records])
         if num_states:
-            self._states.release(states[:num_states].tolist())
+            self._states.release(states[:num_states])
 
     def add_step(
-        self, obs: Nest, action: Nest, next_obs: Nest, extras: Nest, *outcome: Any
+        self, env: int, obs: Nest, action: Nest, next_obs: Nest, extras: Nest, outcome: Outcome
     ) -> None:
         """Append a checked step, for which there must be room."""
         reward, terminated, truncated, reset = outcome
         if self._has_objects:
             obs, action, next_obs, extras = nest.apply(owned, (obs, action, next_obs, extras))
         oldest, index = self.bounds.tolist()
-        previous, start, record, ended = self._step_tail
-        self._step_tail = (-1, -1, -1, False)  # if this call is interrupted, it leaves a gap
+        previous, start, record, ended = self._step_tails.get(env, (-1, -1, -1, True))
+        self._step_tails[env] = (-1, -1, -1, False)  # if this call is interrupted, it leaves a gap
         if previous < oldest or not self._obs.holds(record, obs):
             record = self._obs.add_one(obs)
         successor = self._obs.add_one(next_obs, obs, record)
@@ -99,7 +98,7 @@ class Ring:
             self.steps, self.bounds, previous, start, True, True, record, successor, -1,
             reward, terminated, truncated, reset or ended,
         )  # fmt: skip
-        self._step_tail = (index, start, successor, terminated or truncated)
+        self._step_tails[env] = (index, start, successor, terminated or truncated)
 
     def add_chunk(self, chunk: Chunk, cells: np.ndarray) -> None:
         """Append the valid `cells` of a checked chunk, for which there must be room."""
@@ -203,6 +202,12 @@ class Ring:
         }
         return nest.apply(owned, fields) if self._has_objects else fields
 
+    def window_rewards(self, index: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """Return the single rewards of some windows as `[B, longest]`, padded with zeros."""
+        rewards = np.zeros((len(index), size.max()), np.float32)
+        _compiled.window_rewards(self.steps, index, size, rewards)
+        return rewards
+
     def reach(self, index: np.ndarray, limit: int, *, one_episode: bool = False) -> np.ndarray:
         """Count the rows that are stored from each `index` on, up to `limit`."""
         rows = np.empty(len(index), np.int64)
@@ -217,9 +222,9 @@ class Ring:
         own, reward = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
         masks = tuple(np.zeros((4, *shape), bool))
         outputs = slot, obs, own, successors, reward, *masks
-        count = _compiled.sequences(
-            self.steps, index, *outputs, np.empty((2, len(index)), np.int64)
-        )
+        scratch = np.empty((2, len(index)), np.int64)
+        ahead = self._obs.first_rows(), first_rows(self._action)
+        count = _compiled.sequences(self.steps, index, *outputs, scratch, *ahead)
         both = self._obs.read(records[: slot.size + count])
         state = None
         if self.state is not None and weight is not None:
@@ -232,7 +237,7 @@ class Ring:
             masks[1],
             masks[2],
             masks[3],
-            extras=nest.take(self._extras, slot),
+            extras=nest.take(self._extras, slot) if self._extras else {},
             state=state,
             _successors=Sparse(own, nest.apply(lambda leaf: leaf[slot.size :], both)),
             _next_states=None,

@@ -102,6 +102,8 @@ class Proportional(Uniform):
         return self.tree.mass[index % self._ring.capacity]
 
     def weight(self, index: np.ndarray, beta: float) -> np.ndarray:
+        if not self.tree.total:
+            return super().weight(index, beta)
         return ((self.tree.least / self.mass(index)) ** beta).astype(np.float32)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from envtools._jit import helper, kernel
+from envtools._jit import helper, kernel, prefetch
 
 Array = Any
 
@@ -63,3 +63,7 @@ def find(sums: Array, starts: Array, mass: Array, slots: Array) -> None:
                 total += value
             slots[i] = 8 * slots[i] + chosen
             mass[i] -= skipped
+            if level:
+                below = np.intp(sums.ctypes.data) + 8 * (starts[level - 1] + 8 * slots[i])
+                prefetch(below)
+                prefetch(below + 63)
