@@ -45,6 +45,9 @@ def make_atari(
     for name, fault in (("episodic_life", "restarts the game"), ("life_loss_info", "gives junk")):
         if ale_kwargs.pop(name, False):
             raise ValueError(f"{name}=True {fault} at each lost life; use life_loss=True instead")
+    for name in ("stack_num", "img_height", "img_width"):
+        if name in ale_kwargs:  # ALE hangs on 0
+            ale_kwargs[name] = checks.integer(name, ale_kwargs[name])
     clip = bool(ale_kwargs.pop("reward_clipping", True))
     settings = {**_settings_of(game), **ale_kwargs}
 

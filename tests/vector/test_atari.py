@@ -35,7 +35,10 @@ def test_it_plays_as_bare_ale_does(game, mode, sticky):
     envs = make_atari(game, 2, **settings)
     h.assert_same(envs.reset(seed=5), bare.reset(seed=5))
     cuts = best = 0
-    for actions in np.random.default_rng(0).integers(6, size=(150, 2)):
+    for step, actions in enumerate(np.random.default_rng(0).integers(6, size=(150, 2))):
+        if step == 20:  # so that the games end on different steps
+            options = {"reset_mask": np.array([False, True])}
+            h.assert_same(envs.reset(options=options), bare.reset(options=options))
         (*got, info), (obs, reward, *flags, want) = envs.step(actions), bare.step(actions)
         h.assert_same(got, [obs, reward.astype(np.float64), *flags])
         h.assert_same(info["lives"], want["lives"])
@@ -166,6 +169,8 @@ def test_metadata_stays_honest_and_calls_come_in_turn(breakout):
         ({"episodic_life": True}, "use life_loss=True"),
         ({"life_loss_info": True}, "use life_loss=True"),
         ({"batch_size": 1}, "batch_size"),
+        ({"stack_num": 0}, "stack_num"),
+        ({"img_height": 0}, "img_height"),
     ],
 )
 def test_bad_arguments(arguments, message):
