@@ -43,3 +43,21 @@ def test_a2c_takes_continuous_actions(tmp_path):
 def test_dqn_learns_cartpole_and_saves(tmp_path):
     assert score(run(tmp_path, EXAMPLES / "dqn.py", "--steps", "20000")) > 100
     assert torch.load(tmp_path / "dqn.pt")
+
+
+def test_sb3_ppo_learns_on_a_native_vector_env(tmp_path):
+    output = run(tmp_path, EXAMPLES / "sb3_ppo.py", "--steps", "12000")
+    assert "Chunk(shape=(128, 8)" in output.stdout
+    assert score(output) > 100
+
+
+def test_sb3_atari_dqn_trains_and_saves(tmp_path):
+    assert "len=96" in run(tmp_path, EXAMPLES / "sb3_atari_dqn.py", "--steps", "96").stdout
+    assert (tmp_path / "dqn_atari.zip").exists()
+
+
+def test_a2c_trains_a_cnn_on_atari(tmp_path):
+    arguments = "--env", "ALE/Breakout-v5", "--steps", "800", "--curve", "curve.csv"
+    assert 0 <= score(run(tmp_path, EXAMPLES / "a2c.py", *arguments)) < 10
+    assert torch.load(tmp_path / "a2c.pt")["cnn.0.weight"].shape == (16, 4, 8, 8)
+    assert (tmp_path / "curve.csv").read_text().startswith("step,score")

@@ -45,7 +45,7 @@ def leaves(nest: Nest) -> list[Any]:
     return [nest]
 
 
-def take(nest: Nest, index: np.ndarray, axis: int = 0) -> Nest:
+def take(nest: Nest, index: Any, axis: int = 0) -> Nest:
     """Copy the entries at `index` out of every leaf."""
     if type(nest) is np.ndarray:
         return nest.take(index, axis)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,17 @@ class BaseVectorEnv(VectorEnv):
             lanes = mask.nonzero()[0].tolist()
             options = {key: value for key, value in options.items() if key != "reset_mask"}
         return {lane: seeds[lane] for lane in lanes}, options
+
+    def _one_each(self, values: Any) -> Sequence[Any]:
+        """Return the argument of `set_attr` as one value for each env."""
+        if not isinstance(values, (list, tuple)):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(
+                f"values must be one value, or a list of {self.num_envs}, "
+                f"got {checks.brief(values)}"
+            )
+        return values
 
     def _add_finals(self, infos: dict[str, Any], finals: list[Final]) -> None:
         """Add the four keys that same-step mode has on a step that ends an episode."""

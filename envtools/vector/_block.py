@@ -141,12 +141,15 @@ class Block:
         cursor[0] = -1
         return self.stack(observations), rewards, terminations, truncations, infos, finals
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(
+        self, lanes: set[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[tuple[int, Any]]:
         results = []
         for lane, env in enumerate(self._envs, self._first):
-            self._cursor[0] = lane
-            found = env.get_wrapper_attr(name)
-            results.append(found(*args, **kwargs) if callable(found) else found)
+            if lane in lanes:
+                self._cursor[0] = lane
+                found = env.get_wrapper_attr(name)
+                results.append((lane, found(*args, **kwargs) if callable(found) else found))
         self._cursor[0] = -1
         return results
 

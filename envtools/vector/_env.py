@@ -112,6 +112,8 @@ class BlockVectorEnv(BaseVectorEnv):
     def step(self, actions: Any) -> Any:
         """Step every env. All that is returned is the caller's to keep."""
         if not self._ready:
+            if isinstance(self._lanes, Workers) and not self.closed:
+                self._lanes.check_usable()
             self._check_ready()
         if self._manual and self._ended.any():
             raise ResetNeeded(
@@ -141,8 +143,14 @@ class BlockVectorEnv(BaseVectorEnv):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute that is not one."""
+        return tuple(self._call_some(range(self.num_envs), name, args, kwargs))
+
+    def _call_some(
+        self, lanes: Sequence[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]:
         self._check_open()
-        return tuple(self._lanes.call(name, args, kwargs))
+        results = dict(self._lanes.call(set(lanes), name, args, kwargs))
+        return [results[lane] for lane in lanes]
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Read an attribute of every env."""
@@ -151,14 +159,7 @@ class BlockVectorEnv(BaseVectorEnv):
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env, to one value or to a list of one for each."""
         self._check_open()
-        if not isinstance(values, (list, tuple)):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(
-                f"values must be one value, or a list of {self.num_envs}, "
-                f"got {checks.brief(values)}"
-            )
-        self._lanes.set_attr(name, values)
+        self._lanes.set_attr(name, self._one_each(values))
 
     def render(self) -> tuple[Any, ...]:
         """Return every env's frame."""

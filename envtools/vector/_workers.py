@@ -198,7 +198,7 @@ class Workers:
             and type(actions) is np.ndarray
             and (actions.dtype, actions.shape) == (slot.dtype, slot.shape)
         ):
-            self._check_usable()
+            self.check_usable()
             slot[...] = actions
             requests = [b""] * len(self._workers)
         else:
@@ -214,8 +214,10 @@ class Workers:
             _chained([reply[2] for reply in replies]),
         )
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return _chained(self._ask_all("call", name, args, kwargs, fatal=False))
+    def call(
+        self, lanes: set[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[tuple[int, Any]]:
+        return _chained(self._ask_all("call", lanes, name, args, kwargs, fatal=False))
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         self._ask_all("set_attr", name, values, fatal=False)
@@ -235,7 +237,7 @@ class Workers:
             return nest.apply(np.ndarray.copy, self._arrays["obs"])
         return self._stack(_chained([reply[0] for reply in replies]))
 
-    def _check_usable(self) -> None:
+    def check_usable(self) -> None:
         if os.getpid() != self._owner:
             raise RuntimeError("this env was made before the process forked; make it in the child")
         if not self._stop.alive:
@@ -256,7 +258,7 @@ class Workers:
         Anything else that goes wrong, Ctrl-C included, ends them: a late reply would otherwise be
         taken for the answer to the next request.
         """
-        self._check_usable()
+        self.check_usable()
         try:
             replies = self._exchange(requests, timeout, fatal)
         except BaseException as error:

@@ -1,0 +1,30 @@
+"""Stable-Baselines3 on envtools: its algorithms under their own names, and bridges to `VecEnv`."""
+
+from envtools._data.checks import require
+
+require("stable_baselines3", "sb3")
+require("sb3_contrib", "sb3")
+
+from envtools.sb3._from_vec_env import from_vec_env  # noqa: E402
+from envtools.sb3._off_policy import DQN, SAC, TD3, ReplayMixin  # noqa: E402
+from envtools.sb3._on_policy import A2C, PPO  # noqa: E402
+from envtools.sb3._recording import VecRecordChunks  # noqa: E402
+from envtools.sb3._recurrent import RecurrentPPO  # noqa: E402
+from envtools.sb3._replay_buffer import NStepReplayBuffer  # noqa: E402
+from envtools.sb3._to_vec_env import to_vec_env  # noqa: E402
+
+__all__ = [
+    "A2C",
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
+    "NStepReplayBuffer",
+    "RecurrentPPO",
+    "ReplayMixin",
+    "VecRecordChunks",
+    "from_vec_env",
+    "to_vec_env",
+]
+
+NStepReplayBuffer.__module__ = __name__  # its pickles name this path, which will never move

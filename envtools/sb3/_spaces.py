@@ -1,0 +1,46 @@
+"""The spaces that SB3 can work with, and those that its envs really deliver."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from envtools._data.nest import Nest
+
+
+def zero_based(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """Return `space` with every discrete part counting from 0, as SB3 assumes that they do."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, zero_based(inner)) for key, inner in space.items()])
+    if isinstance(space, spaces.Discrete) and space.start:
+        return spaces.Discrete(space.n)
+    if isinstance(space, spaces.MultiDiscrete) and space.start.any():
+        return spaces.MultiDiscrete(space.nvec, np.dtype(space.dtype).type)
+    return space
+
+
+def shifted(space: spaces.Space[Any], value: Nest, sign: int) -> Nest:
+    """Move a value from `space` to `zero_based(space)` with a `sign` of -1, and back with 1."""
+    if isinstance(space, spaces.Dict):
+        return {key: shifted(inner, value[key], sign) for key, inner in space.items()}
+    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        return value + space.start if sign > 0 else value - space.start
+    return value
+
+
+def delivered_space(venv: VecEnv) -> spaces.Space[Any]:
+    """Return the observation space, allowing for `VecNormalize` turning integers into floats."""
+    space, normalizer = venv.observation_space, unwrap_vec_normalize(venv)
+    if normalizer is None or not normalizer.norm_obs:
+        return space
+    if isinstance(space, spaces.Dict):
+        keys = normalizer.norm_obs_keys or ()
+        return spaces.Dict([(k, _floats(s) if k in keys else s) for k, s in space.items()])
+    return _floats(space)
+
+
+def _floats(space: spaces.Space[Any]) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
