@@ -4,17 +4,8 @@ import argparse
 import importlib
 import warnings
 
-NAMES = [
-    "returns",
-    "recording",
-    "nstep",
-    "a2c",
-    "memory",
-    "replay",
-    "replay_atari",
-    "dqn",
-    "vector",
-]
+TIMED = ["returns", "recording", "nstep", "a2c", "replay", "replay_atari", "vector", "sb3"]
+NAMES = [*TIMED, "memory", "replay_memory", "sb3_memory", "scores", "sb3_scores"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")

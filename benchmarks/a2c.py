@@ -1,10 +1,10 @@
-"""`examples/a2c.py` beside SB3's A2C, and how reliably it solves CartPole-v1."""
+"""`examples/a2c.py` beside SB3's A2C."""
 
 import torch
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks.harness import named, speed_row, verdict
+from benchmarks.harness import named, speed_row
 from examples import a2c
 
 ENV, STEPS = "CartPole-v1", 20_480
@@ -25,8 +25,3 @@ def run():
     torch.set_num_threads(1)
     work, peer = "`examples/a2c.py`, a CartPole step", named("stable-baselines3", "`A2C`")
     yield speed_row(work, peer, lambda: train(STEPS, 0), train_sb3, 1.5, per=STEPS, rounds=5)
-    scores = [a2c.evaluate(ENV, train(300_000, seed), seed + 1000).mean() for seed in range(5)]
-    solved = sum(score >= 475 for score in scores)
-    shown = ", ".join(f"{score:.0f}" for score in scores)
-    work = "`examples/a2c.py`, score after 300k steps, seeds 0 to 4"
-    yield work, "", shown, "", f"{solved} of 5 reach 475", verdict("4 of 5", solved >= 4)
