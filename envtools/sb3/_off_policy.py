@@ -86,33 +86,40 @@ class ReplayMixin(OffPolicyAlgorithm):
             if name not in (given or ()):
                 setattr(self, name, value)
         self.n_steps = checks.integer("n_steps", self.n_steps)
-        if self.replay_buffer_class not in (None, NStepReplayBuffer, *_STOCK):
+        if self.replay_buffer_class in (None, *_STOCK):
+            self.replay_buffer_class = NStepReplayBuffer
+        kind: Any = self.replay_buffer_class
+        if not issubclass(kind, NStepReplayBuffer):
             if self.n_steps > 1 or self._alpha() is not None:
                 wanted = f"n_steps={self.n_steps}" if self.n_steps > 1 else "prioritized=True"
                 raise ValueError(
-                    f"{wanted} cannot work with replay_buffer_class="
-                    f"{self.replay_buffer_class.__name__}; drop one of the two"
+                    f"{wanted} cannot work with replay_buffer_class={kind.__name__}; "
+                    "drop one of the two"
                 )
             super()._setup_model()
             return
 
         options = dict(self.replay_buffer_kwargs)
         n_steps, gamma = options.pop("n_steps", self.n_steps), options.pop("gamma", self.gamma)
-        if given is None:  # a saved model's own values win over those in its buffer's keywords
-            if gamma != self.gamma or self.n_steps not in (1, n_steps):
-                raise ValueError(
-                    f"replay_buffer_kwargs has n_steps={n_steps} and gamma={gamma}, but the model "
-                    f"has {self.n_steps} and {self.gamma}; set them on the model alone"
-                )
+        # On loading, the model's own values win over those in its buffer's keywords.
+        if given is None and (gamma != self.gamma or self.n_steps not in (1, n_steps)):
+            raise ValueError(
+                f"replay_buffer_kwargs has n_steps={n_steps} and gamma={gamma}, but the model "
+                f"has {self.n_steps} and {self.gamma}; set them on the model alone"
+            )
+        if self.n_steps == 1 and "n_steps" not in (given or ()):  # 1 is SB3's default
             self.n_steps = n_steps
         self.replay_buffer_kwargs, self.optimize_memory_usage = options, False
-        self.replay_buffer = self._new_buffer(self.buffer_size)
+        if self.replay_buffer is None:
+            self.replay_buffer = self._new_buffer(self.buffer_size)
+        else:  # saved with include=["replay_buffer"]
+            self._adopt(self.replay_buffer, "the saved model")
         with temporarily(self, n_steps=1, replay_buffer_class=None):  # SB3 has no buffer to build
             super()._setup_model()
-        self.replay_buffer_class = NStepReplayBuffer
 
     def _new_buffer(self, size: int) -> NStepReplayBuffer:
-        return NStepReplayBuffer(
+        kind: Any = self.replay_buffer_class
+        return kind(
             size,
             self.observation_space,
             self.action_space,
@@ -130,11 +137,16 @@ class ReplayMixin(OffPolicyAlgorithm):
             if cut:
                 self.replay_buffer.cut()
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        before = self._last_obs
-        result = super()._setup_learn(*args, **kwargs)
-        self._sync_buffer(cut=self._last_obs is not before)  # SB3 has reset the env
-        return result
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[int, BaseCallback]:
+        self._sync_buffer(cut=reset_num_timesteps or self._last_obs is None)  # SB3 will reset
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Do as SB3 does, and end the buffer's open windows."""
@@ -203,26 +215,37 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Load a buffer that envtools or stock SB3 saved, with this model's `n_steps`."""
-        ours = self.replay_buffer
-        super().load_replay_buffer(path, truncate_last_traj)
-        if not isinstance(ours, NStepReplayBuffer):
-            return
-        loaded: Any = self.replay_buffer
-        self.replay_buffer = ours  # until the file has proved usable
-        if type(loaded) in _STOCK:
-            size = max(self.buffer_size, loaded.buffer_size * loaded.n_envs)
-            stock, loaded = loaded, self._new_buffer(size)
-            copy_steps(stock, loaded)
-        elif not isinstance(loaded, NStepReplayBuffer):
+        if not isinstance(self.replay_buffer, NStepReplayBuffer):
+            return super().load_replay_buffer(path, truncate_last_traj)
+        with temporarily(self, replay_buffer=None):  # a refused file leaves the present buffer
+            super().load_replay_buffer(path, truncate_last_traj)
+            loaded = self.replay_buffer
+        self._adopt(loaded, str(path))
+
+    def _adopt(self, loaded: Any, source: str) -> None:
+        """Take over a loaded buffer, or the steps in one of SB3's, if it suits this model."""
+        stock = type(loaded) in _STOCK
+        if not stock and not isinstance(loaded, NStepReplayBuffer):
             raise TypeError(
-                f"{path} holds a {type(loaded).__name__}; use that as replay_buffer_class"
+                f"{source} holds a {type(loaded).__name__}; use that as replay_buffer_class"
             )
+        for name in ("observation_space", "action_space"):
+            if getattr(loaded, name) != getattr(self, name):
+                raise ValueError(
+                    f"{source} holds a buffer for the {name} {getattr(loaded, name)}, "
+                    f"and this model has {getattr(self, name)}"
+                )
+        if stock:
+            buffer = self._new_buffer(max(self.buffer_size, loaded.buffer_size * loaded.n_envs))
+            copy_steps(loaded, buffer)
         elif (alpha := loaded.replay._alpha) != self._alpha():
             raise ValueError(
-                f"{path} holds a buffer with priority_alpha={alpha}, and this model has "
+                f"{source} holds a buffer with priority_alpha={alpha}, and this model has "
                 f"{self._alpha()} (None is not prioritized); build the model to match"
             )
-        self.replay_buffer = loaded
+        else:
+            buffer = loaded
+        self.replay_buffer, buffer.device = buffer, self.device
         self._sync_buffer()
 
 
@@ -282,6 +305,7 @@ class DQN(ReplayMixin, sb3.DQN):
         remaining = min(max(self._current_progress_remaining, 0.0), 1.0)
         buffer._beta = 1 - (1 - self.priority_beta) * remaining
         seen: dict[str, np.ndarray] = {}
+        losses = []
 
         def weigh(module: Any, inputs: Any, q: torch.Tensor) -> None:
             # The loss is a mean over rows, so scaling a row's gradient is weighting its loss.
@@ -298,7 +322,9 @@ class DQN(ReplayMixin, sb3.DQN):
         ):
             for _ in range(gradient_steps):
                 super().train(1, batch_size)
+                losses.append(self.logger.name_to_value["train/loss"])
                 batch = buffer._last_sample
                 target = batch.reward + batch.discount * seen["next_q"].max(axis=1)
                 taken = np.take_along_axis(seen["q"], batch.action, axis=1)[:, 0]
                 buffer.replay.update_priorities(batch.index, np.abs(target - taken))
+        self.logger.record("train/loss", np.mean(losses))

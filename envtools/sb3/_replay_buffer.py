@@ -93,7 +93,7 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         count = len(infos)
         obs, next_obs = self._as_stored(obs, (count,)), self._as_stored(next_obs, (count,))
         action = self._stored_actions(action, (count,))
-        terminated, truncated = flags(done, infos)
+        terminated, truncated = flags(done if count > 1 else np.asarray(done).ravel(), infos)
         if not self.handle_timeout_termination:
             terminated |= truncated
         reward = np.asarray(reward, np.float32).reshape(count)
@@ -138,6 +138,8 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         """Store a chunk whose observations and actions are as SB3 would pass them to `add`."""
         slot, successors = chunk._successors
         count = len(nest.leaves(successors)[0])
+        if not self.handle_timeout_termination:
+            chunk = dataclasses.replace(chunk, terminated=chunk.terminated | chunk.truncated)
         self.replay.add(
             dataclasses.replace(
                 chunk,
@@ -219,6 +221,8 @@ def _shaped(name: str, value: Any, lead: tuple[int, ...], item: Any, dtype: Any)
         return array
     if array.shape == lead and item == (1,):
         return array[..., None]
+    if lead == (1,) and array.shape in (item, ()) and array.size == np.prod(item):
+        return array.reshape(lead + item)  # SB3 takes a single env's step without its batch axis
     raise ValueError(f"{name} must have shape {lead + item} for this model, got {array.shape}")
 
 
