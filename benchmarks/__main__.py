@@ -4,7 +4,17 @@ import argparse
 import importlib
 import warnings
 
-TIMED = ["returns", "recording", "nstep", "a2c", "replay", "replay_atari", "vector", "sb3"]
+TIMED = [
+    "returns",
+    "recording",
+    "nstep",
+    "a2c",
+    "replay",
+    "replay_atari",
+    "vector",
+    "sb3",
+    "batching",
+]
 NAMES = [*TIMED, "memory", "replay_memory", "sb3_memory", "scores", "sb3_scores"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

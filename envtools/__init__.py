@@ -1,6 +1,6 @@
 """The data path between any Gymnasium environment and any learner."""
 
-from envtools import returns
+from envtools import batching, returns
 from envtools._collector import Collector
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
@@ -22,6 +22,7 @@ __all__ = [
     "Steps",
     "Transitions",
     "VectorRecordChunks",
+    "batching",
     "make_atari",
     "make_vec",
     "returns",

@@ -61,3 +61,11 @@ def test_a2c_trains_a_cnn_on_atari(tmp_path):
     assert 0 <= score(run(tmp_path, EXAMPLES / "a2c.py", *arguments)) < 10
     assert torch.load(tmp_path / "a2c.pt")["cnn.0.weight"].shape == (16, 4, 8, 8)
     assert (tmp_path / "curve.csv").read_text().startswith("step,score")
+
+
+def test_variable_length_runs_as_compare_predicts(tmp_path):
+    for source in ([], ["--env", "CartPole-v1"]):
+        output = run(tmp_path, EXAMPLES / "variable_length.py", "--episodes", "500", *source).stdout
+        shares = re.findall(r"[\d.]+%", output)
+        assert len(shares) == 10 and shares[:5] == shares[5:]
+        assert len(set(re.findall(r"(\d+) steps at", output))) == 1

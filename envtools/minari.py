@@ -1,0 +1,108 @@
+"""Minari datasets as episodes, and episodes as Minari datasets. It needs the `minari` extra."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from envtools._data import checks, nest
+from envtools._data.chunk import Chunk
+from envtools._data.nest import Nest
+from envtools._recording.info import parse_info_keys
+from envtools.batching import episodes as _cut_into_episodes
+
+__all__ = ["from_dataset", "to_dataset"]
+
+_minari = checks.require("minari", "minari")
+_EpisodeBuffer = checks.require("minari.data_collector", "minari").EpisodeBuffer
+
+
+def from_dataset(dataset: Any, *, info_keys: Iterable[str] | None = None) -> Iterator[Chunk]:
+    """Yield a dataset's episodes as `[L, 1]` chunks, one at a time.
+
+    Args:
+        dataset: A `MinariDataset`, or the id of a local one.
+        info_keys: The infos to put into `extras`; by default all that have a row for each step.
+            The reset's info is left out, so row `t` describes the outcome of step `t`.
+    """
+    if isinstance(dataset, str):
+        dataset = _minari.load_dataset(dataset)
+    if not isinstance(dataset, _minari.MinariDataset):
+        raise TypeError(f"dataset must be a MinariDataset or its id, got {checks.brief(dataset)}")
+    keys = None if info_keys is None else parse_info_keys(info_keys)[0]
+    return (_as_chunk(data, keys) for data in dataset.iterate_episodes() if len(data))
+
+
+def _as_chunk(data: Any, keys: list[str] | None) -> Chunk:
+    steps, terminated = len(data), np.asarray(data.terminations, bool)
+    infos = {
+        key: nest.apply(lambda x: x[-steps:], value)
+        for key, value in (data.infos or {}).items()
+        if all(np.shape(x)[:1] in ((steps,), (steps + 1,)) for x in nest.leaves(value))
+    }
+    if missing := [key for key in keys or () if key not in infos]:
+        raise KeyError(f"info_keys has {missing}, but episode {data.id} has only {list(infos)}")
+    truncated = np.array(data.truncations, bool)
+    truncated[-1] |= not terminated[-1]
+    return Chunk.from_arrays(
+        obs=nest.apply(lambda x: x[:-1], data.observations),
+        action=data.actions,
+        reward=data.rewards,
+        next_obs=nest.apply(lambda x: x[1:], data.observations),
+        terminated=terminated,
+        truncated=truncated,
+        extras=infos if keys is None else {key: infos[key] for key in keys},
+    )
+
+
+def to_dataset(episodes: Chunk | Iterable[Chunk], dataset_id: str, **kwargs: Any) -> Any:
+    """Write a new local dataset, and return it.
+
+    Extras become infos, with zeros in the reset's row. Images are stored exactly, unless you pass
+    `jpeg_encoding=True`.
+
+    Args:
+        episodes: Episodes, or any chunks, which are first cut into episodes.
+        dataset_id: Such as `"cartpole/random-v0"`.
+        **kwargs: Passed to `minari.create_dataset_from_buffers`. Give `env`, or both
+            `observation_space` and `action_space`.
+    """
+    if kwargs.get("env") is None and not {"observation_space", "action_space"} <= kwargs.keys():
+        raise TypeError("to_dataset needs env=, or both observation_space= and action_space=")
+    # All are converted first, so that a bad episode does not leave half a dataset on disk.
+    buffers = [_as_buffer(episode) for episode in _cut_into_episodes(episodes)]
+    if not buffers:
+        raise ValueError("episodes is empty; a dataset needs at least one")
+    return _minari.create_dataset_from_buffers(
+        dataset_id, buffers, **{"jpeg_encoding": False, **kwargs}
+    )
+
+
+def _as_buffer(episode: Chunk) -> Any:
+    rows = episode.flatten()
+    obs, next_obs = rows["obs"], rows["next_obs"]
+    if nest.differs(nest.apply(lambda x: x[1:], obs), nest.apply(lambda x: x[:-1], next_obs)).any():
+        raise ValueError("Minari cannot hold an episode whose next_obs is not the next row's obs")
+    return _EpisodeBuffer(
+        observations=_storable(
+            "obs", nest.apply(lambda x, y: np.concatenate([x, y[-1:]]), obs, next_obs)
+        ),
+        actions=_storable("action", rows["action"]),
+        rewards=rows["reward"],
+        terminations=rows["terminated"],
+        truncations=rows["truncated"],
+        infos=_storable("extras", nest.apply(_with_reset_row, rows["extras"])),
+    )
+
+
+def _with_reset_row(column: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.full_like(column[:1], "" if column.dtype.hasobject else 0), column])
+
+
+def _storable(name: str, data: Nest) -> Nest:
+    for path, leaf in nest.named_leaves(data, name):
+        if leaf.dtype.hasobject and not all(isinstance(item, str) for item in leaf.flat):
+            raise TypeError(f"Minari holds numbers and text, but {path} has other objects")
+    return nest.apply(lambda leaf: leaf.tolist() if leaf.dtype.hasobject else leaf, data)

@@ -1,0 +1,95 @@
+"""Pictures of chunks and of batching strategies. It needs the `plot` extra."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envtools._data import boundary, checks
+from envtools._data.chunk import Chunk, numpy_chunk
+from envtools.batching._compare import Comparison
+
+checks.require("matplotlib", "plot")
+
+from matplotlib import pyplot  # noqa: E402
+from matplotlib.axes import Axes  # noqa: E402
+from matplotlib.colors import ListedColormap  # noqa: E402
+from matplotlib.patches import Patch  # noqa: E402
+from matplotlib.ticker import MaxNLocator, PercentFormatter  # noqa: E402
+
+__all__ = ["comparison", "timeline"]
+
+_PADDING, _EPISODES, _CUT = "#eeeeee", ("#9ecae9", "#c7e9c0"), "#fdd0a2"
+_MARKS = {
+    "reset": (">", "#08306b", -0.2),
+    "terminated": ("X", "#b2182b", 0.2),
+    "truncated": ("s", "#e08214", 0.2),
+}
+
+
+def timeline(chunk: Chunk, ax: Axes | None = None) -> Axes:
+    """Draw a chunk with time running right and a row for each lane, and return the axes.
+
+    Episodes alternate between two colours, and invalid rows are grey. Marks show the flags.
+    """
+    chunk = numpy_chunk("chunk", chunk)
+    rows, lanes = chunk.shape
+    if ax is None:
+        ax = _new_axes(9, min(1.3 + 0.35 * lanes, 10))
+    begins = chunk.valid.copy()
+    begins[1:] &= ~boundary.links(chunk.valid, chunk.terminated, chunk.truncated, chunk.reset)[:-1]
+    shade = np.where(chunk.valid, 2 - begins.cumsum(axis=0) % 2, 0)
+    ax.pcolormesh(
+        np.arange(rows + 1) - 0.5,
+        np.arange(lanes + 1) - 0.5,
+        shade.T,
+        cmap=ListedColormap([_PADDING, *_EPISODES]),
+        vmin=0,
+        vmax=2,
+        edgecolors="white" if max(rows, lanes) <= 100 else "none",
+        linewidth=0.5,
+    )
+    handles: list[Any] = [Patch(color=_EPISODES[0], label="episode")]
+    handles += [
+        Patch(color=_EPISODES[1], label="next episode"),
+        Patch(color=_PADDING, label="invalid"),
+    ]
+    size = float(np.clip(min(300 / rows, 400 / lanes), 3, 7))
+    for name, (marker, color, shift) in _MARKS.items():
+        flag = chunk.truncated & ~chunk.terminated if name == "truncated" else getattr(chunk, name)
+        t, lane = flag.nonzero()
+        handles += ax.plot(t + shift, lane, marker, color=color, markersize=size, label=name)
+    ax.set(xlabel="row", ylabel="lane", xlim=(-0.5, rows - 0.5), ylim=(lanes - 0.5, -0.5))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=6, frameon=False)
+    return ax
+
+
+def comparison(table: Comparison, ax: Axes | None = None) -> Axes:
+    """Draw the result of `batching.compare` as bars, and return the axes."""
+    if not isinstance(table, Comparison):
+        raise TypeError(f"table must come from batching.compare, got {checks.brief(table)}")
+    if ax is None:
+        ax = _new_axes(8, 2.8)
+    colors = [_EPISODES[0] if row.whole_episodes else _CUT for row in table]
+    bars = ax.barh([row.name for row in table], [row.useful for row in table], color=colors)
+    notes = [f"{row.useful:.1%}, {row.shapes} shape{'s' * (row.shapes > 1)}" for row in table]
+    ax.bar_label(bars, notes, padding=4)
+    ax.set(
+        xlabel="share of a batch that is real steps", xlim=(0, 1.3), ylim=(len(table) - 0.5, -0.5)
+    )
+    ax.set_xticks(np.linspace(0, 1, 6))
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.spines[["top", "right"]].set_visible(False)
+    handles = (
+        Patch(color=_EPISODES[0], label="whole episodes"),
+        Patch(color=_CUT, label="cut episodes"),
+    )
+    ax.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.4, 1), ncols=2, frameon=False)
+    return ax
+
+
+def _new_axes(width: float, height: float) -> Axes:
+    return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
