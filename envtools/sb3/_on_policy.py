@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     last_chunk: Chunk | None = None
     _recorder: VecRecorder | None = None
-    _recorded: tuple[Any, Any] = (None, None)  # the env and observation where the recorder stands
+    _recorded: tuple[Any, ...] = ()  # the `_position` at which the recorder stands
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -66,10 +67,14 @@ class ChunkMixin(OnPolicyAlgorithm):
         has_filler = self.env is not None and getattr(self.env.unwrapped, "keeps_filler", False)
         if has_filler and not isinstance(self.rollout_buffer, FromChunk):
             raise ValueError(
-                f"rollout_buffer_class={type(self.rollout_buffer).__name__} cannot leave out the "
-                "filler steps of this next-step env; drop it, or use envtools.make_vec"
+                f"{self._custom_part()} cannot leave out the filler steps of this next-step env; "
+                "drop it, or use envtools.make_vec"
             )
         return super()._setup_learn(*args, **kwargs)
+
+    def _custom_part(self) -> str:
+        """Name the user's choice that keeps the buffer from being filled from a chunk."""
+        return f"rollout_buffer_class={type(self.rollout_buffer).__name__}"
 
     def train(self) -> None:
         """Do as SB3 does."""
@@ -96,16 +101,16 @@ class ChunkMixin(OnPolicyAlgorithm):
             "env": env,
             "callback": callback,
             "rollout_buffer": rollout_buffer,
+            "n_rollout_steps": n_rollout_steps,
         }
-        names |= {"n_rollout_steps": n_rollout_steps}
-        self._recorded = (None, None)  # a rollout that is left unfinished is not carried on
+        self._recorded = ()  # a rollout that is left unfinished is not carried on
         outputs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         while not recorder.finished:
             row = recorder.row
             if not self._step(env, recorder, callback, names):
                 return False
             outputs[row] = names["values"], names["log_probs"]
-        self._recorded = (env, self._last_obs)
+        self._recorded = self._position(env)
 
         chunk = self.last_chunk = recorder.finished.pop()
         for key, rows in zip(
@@ -121,15 +126,15 @@ class ChunkMixin(OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
+    def _position(self, env: VecEnv) -> tuple[Any, ...]:
+        # VecFrameStack resets into the array that it last returned, but SB3 renews the starts.
+        return env, self._last_obs, self._last_episode_starts
+
     def _recorder_for(self, env: VecEnv, length: int) -> VecRecorder:
         """Return the recorder, or begin a new stream if the env has been reset or replaced."""
-        recorder, (last_env, last_obs) = self._recorder, self._recorded
-        if (
-            recorder
-            and recorder.length == length
-            and last_env is env
-            and last_obs is self._last_obs
-        ):
+        recorder = self._recorder
+        unmoved = self._recorded and all(map(operator.is_, self._recorded, self._position(env)))
+        if recorder and recorder.length == length and unmoved:
             return recorder
         recorder = self._recorder = VecRecorder(env, length)
         starts = np.asarray(self._last_episode_starts, bool)

@@ -16,7 +16,7 @@ from envtools._data.chunk import Chunk
 from envtools._recording.finals import FinalObservations, OverwriteWatch
 from envtools._recording.outbox import Outbox
 from envtools._recording.recorder import Recorder
-from envtools.sb3._spaces import delivered_space
+from envtools.sb3._spaces import chosen_space, delivered_space
 from envtools.wrappers import _Recording
 
 Infos = Sequence[Mapping[str, Any]]
@@ -47,9 +47,11 @@ class VecRecorder(Recorder):
 
     def __init__(self, venv: VecEnv, length: int, info_keys: Any = ()) -> None:
         space = delivered_space(venv)
-        super().__init__(space, venv.action_space, length, venv.num_envs, info_keys)
+        super().__init__(space, chosen_space(venv), length, venv.num_envs, info_keys)
         self._finals = FinalObservations(space, venv.num_envs)
         self._watch = OverwriteWatch(self.obs(0))
+        if getattr(venv.unwrapped, "copies_finals", False):
+            self._watch.suspects.clear()
         self._keeps_filler = getattr(venv.unwrapped, "keeps_filler", False)
 
     def record_step(self, obs: Any, rewards: Any, dones: np.ndarray, infos: Infos) -> None:

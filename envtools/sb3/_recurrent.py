@@ -15,7 +15,7 @@ from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, Rec
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples, RNNStates
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 
 from envtools._data import nest
 from envtools._data.arrays import as_numpy
@@ -120,6 +120,18 @@ class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
         if not self._is_fused():
             return stock
         return _DictBuffer if stock is RecurrentDictRolloutBuffer else _Buffer
+
+    def _custom_part(self) -> str:
+        return f"{type(self.policy).__name__}, which overrides how the LSTM is run,"
+
+    def train(self) -> None:
+        """Do as sb3-contrib does."""
+        super().train()
+        buffer = self.rollout_buffer
+        if isinstance(buffer, FromChunk) and not buffer.valid.all():
+            real = buffer.valid.T.ravel()  # sb3-contrib has logged this over all rows
+            explained = explained_variance(buffer.values[real, 0], buffer.returns[real, 0])
+            self.logger.record("train/explained_variance", explained)
 
     def collect_rollouts(
         self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int

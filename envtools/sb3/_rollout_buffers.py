@@ -34,7 +34,8 @@ class FromChunk(RolloutBuffer):
             obs = chunk.obs.reshape(rows + self.obs_shape)
         # Copies, since callbacks may rewrite a buffer and a chunk is never written again.
         self.observations = nest.apply(np.copy, obs)
-        self.actions = chunk.action.reshape(*rows, self.action_dim).copy()
+        # The dtype that SB3 stores and trains on depends on its version.
+        self.actions = chunk.action.reshape(*rows, self.action_dim).astype(self.actions.dtype)
         self.values, self.log_probs = chunk.extras["value"].copy(), chunk.extras["log_prob"].copy()
         self.rewards = with_time_out_bonus(chunk, next_value, self.gamma)
         self.episode_starts = chunk.reset.astype(np.float32)

@@ -42,5 +42,14 @@ def delivered_space(venv: VecEnv) -> spaces.Space[Any]:
     return _floats(space)
 
 
+def chosen_space(venv: VecEnv) -> spaces.Space[Any]:
+    """Return the action space, allowing for SB3 choosing fractions even in a Box of integers."""
+    space = venv.action_space
+    if not isinstance(space, spaces.Box) or np.issubdtype(space.dtype, np.floating):
+        return space
+    dtype = np.result_type(space.low, np.float32).type
+    return spaces.Box(space.low.astype(dtype), space.high.astype(dtype), dtype=dtype)
+
+
 def _floats(space: spaces.Space[Any]) -> spaces.Box:
     return spaces.Box(-np.inf, np.inf, space.shape, np.float32)

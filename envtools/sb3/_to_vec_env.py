@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
@@ -94,6 +94,7 @@ class GymnasiumVecEnv(VecEnv):
         keeps_filler: A finished env spends the next step on its reset, which the learner must
             leave out. Only the on-policy algorithms of envtools ask for that.
         pending: With `keeps_filler`, a mask of the envs whose next step is filler, or None.
+        copies_finals: A final observation is known to be copied before its env is reset.
     """
 
     def __init__(self, envs: VectorEnv, mode: AutoresetMode, *, keeps_filler: bool) -> None:
@@ -101,6 +102,9 @@ class GymnasiumVecEnv(VecEnv):
         self.pending: np.ndarray | None = None
         self._base, self._mode = modes.layers(envs)[-1], mode
         modes.refuse_wrong_data(envs, mode)
+        self.copies_finals = mode is not AutoresetMode.SAME_STEP or (
+            modes.is_stock(self._base) and type(self._base) not in (SyncVectorEnv, AsyncVectorEnv)
+        )
         self._ale = ale.AleGuard(self._base, mode, []) if ale.is_ale(self._base) else None
         count, self._space = envs.num_envs, envs.single_observation_space
         super().__init__(count, zero_based(self._space), zero_based(envs.single_action_space))
@@ -110,7 +114,11 @@ class GymnasiumVecEnv(VecEnv):
         self._finals = FinalObservations(self._space, count)
         self._scores, self._started = Scores(count, count), time.time()
         # An env that reports its own episodes may end some learning episodes without one.
-        self._reports_episodes = self._ask_all("has_wrapper_attr", "get_episode_rewards")[0]
+        self._reports_episodes = self._ask_all("has_wrapper_attr", "get_episode_rewards")
+        if all(self._ask_all("has_wrapper_attr", "_stats_key")):  # RecordEpisodeStatistics
+            keys = self._ask_all("get_wrapper_attr", "_stats_key")
+            pairs = zip(self._reports_episodes, keys, strict=True)
+            self._reports_episodes = [monitored or key == "episode" for monitored, key in pairs]
 
     def reset(self) -> Any:
         seed, options = self._seeds[0], self._options[0]
@@ -199,7 +207,7 @@ class GymnasiumVecEnv(VecEnv):
         if filler is not None:
             self._scores.restart(filler)
         for lane, score, length in () if ended is None else self._scores.pop():
-            if not self._reports_episodes:
+            if not self._reports_episodes[lane]:
                 elapsed = round(time.time() - self._started, 6)
                 infos[lane].setdefault("episode", {"r": score, "l": length, "t": elapsed})
 
@@ -215,9 +223,7 @@ class GymnasiumVecEnv(VecEnv):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name == "render_mode" or not hasattr(self._base, "call"):
             values = [getattr(self._base, attr_name)] * self.num_envs
-        elif all(
-            self._ask_all("has_wrapper_attr", attr_name)
-        ):  # an error would end Async's workers
+        elif all(self._ask_all("has_wrapper_attr", attr_name)):  # an error ends Async's workers
             values = list(self._ask_all("get_wrapper_attr", attr_name))
         else:
             raise AttributeError(f"the envs in {self.vector_env} have no attribute {attr_name!r}")

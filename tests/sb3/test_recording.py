@@ -1,0 +1,106 @@
+"""`VecRecordChunks` under stock training."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
+
+from envtools import make_vec
+from envtools.sb3 import VecRecordChunks, to_vec_env
+from tests.sb3.on_helpers import VECTOR, Noise, scripts, tiny
+
+ZEROS = np.zeros(2, np.int64)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("kind", [sb3.PPO, sb3.DQN])
+def test_rewards_are_raw_and_final_observations_true(kind, normalize):
+    factories = scripts(2, 3, endings=["truncated", "terminated"], rewards=lambda e, s: 10 * e + s)
+    recording = VecRecordChunks(DummyVecEnv(factories), 8, info_keys=["step"])
+    venv = VecNormalize(recording) if normalize else recording
+    model = tiny(kind, venv) if kind is sb3.PPO else kind("MlpPolicy", venv, buffer_size=50)
+    model.learn(32)
+    chunks = recording.pop_chunks()
+    assert len(chunks) == 2
+    for chunk in chunks:
+        episode, step = np.moveaxis(chunk.obs, -1, 0)
+        ended = step + 1 == [2, 3]
+        np.testing.assert_array_equal(chunk.reward, 10 * episode + step)
+        np.testing.assert_array_equal(chunk.next_obs, np.add(chunk.obs, [0, 1]))
+        np.testing.assert_array_equal(chunk.truncated, ended & (episode % 2 == 0))
+        np.testing.assert_array_equal(chunk.terminated, ended & (episode % 2 == 1))
+        np.testing.assert_array_equal(chunk.reset, step == 0)
+        np.testing.assert_array_equal(chunk.extras["step"], step + 1)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [spaces.MultiBinary(2), spaces.Box(-0.1, 0.1, (2,)), spaces.Box(-3, 3, (2,), int)],
+    ids=str,
+)
+def test_actions_are_those_that_the_env_got(space):
+    venv = VecRecordChunks(DummyVecEnv([partial(Noise, VECTOR, space)] * 2), 8)
+    tiny(sb3.A2C, venv).learn(16)
+    np.testing.assert_array_equal(venv.pop_chunks()[0].action[-1], venv.get_attr("action"))
+
+
+def test_a_reset_truncates_and_close_flushes():
+    chunks = []
+    venv = VecRecordChunks(DummyVecEnv(scripts(9, 9)), 4, on_chunk=chunks.append)
+    with pytest.raises(ResetNeeded):
+        venv.step(ZEROS)
+    for _ in range(2):
+        venv.reset()
+        venv.step(ZEROS)
+    venv.close()
+    (chunk,) = chunks
+    assert chunk.valid[:, 0].tolist() == [True, True, False, False]
+    assert chunk.truncated[:2, 0].tolist() == [True, False]
+    assert chunk.next_obs[:2, 0].tolist() == [[0, 1], [1, 1]]
+
+
+class Toggle(gym.Env):
+    """Goes 0, 1, 0 and ends, so its final observation looks as if the reset had overwritten it."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,), np.float32), spaces.Discrete(2)
+
+    def reset(self, **_):
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.float32([self.steps % 2]), 0.0, self.steps == 2, False, {}
+
+
+def test_only_envs_that_can_lose_a_final_observation_are_suspected():
+    def run(venv):
+        venv = VecRecordChunks(venv, 2)
+        venv.reset(), venv.step(ZEROS), venv.step(ZEROS)
+
+    run(to_vec_env(make_vec(Toggle, 2)))
+    with pytest.warns(RuntimeWarning, match="reuses its observation array"):
+        run(DummyVecEnv([Toggle] * 2))
+
+
+class Forgetful(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        *result, infos = self.venv.step_wait()
+        return *result, [{"TimeLimit.truncated": True} for _ in infos]
+
+
+def test_an_end_without_a_final_observation_is_not_bootstrapped():
+    venv = VecRecordChunks(Forgetful(DummyVecEnv(scripts(1, 2, endings="truncated"))), 1)
+    venv.reset()
+    with pytest.warns(RuntimeWarning, match="terminal_observation"):
+        venv.step(ZEROS)
+    (chunk,) = venv.pop_chunks()
+    assert chunk.terminated.tolist() == [[True, False]] and not chunk.truncated.any()
