@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -38,7 +39,7 @@ def from_dataset(dataset: Any, *, info_keys: Iterable[str] | None = None) -> Ite
 def _as_chunk(data: Any, keys: list[str] | None) -> Chunk:
     steps, terminated = len(data), np.asarray(data.terminations, bool)
     infos = {
-        key: nest.apply(lambda x: x[-steps:], value)
+        key: nest.apply(lambda x: x[-steps:], _restored(value))
         for key, value in (data.infos or {}).items()
         if all(np.shape(x)[:1] in ((steps,), (steps + 1,)) for x in nest.leaves(value))
     }
@@ -57,11 +58,22 @@ def _as_chunk(data: Any, keys: list[str] | None) -> Chunk:
     )
 
 
+def _restored(info: Nest) -> Nest:
+    """Undo what HDF5 does to an info: a tuple becomes a dict, and text becomes bytes."""
+    if isinstance(info, dict):
+        items = {key: _restored(value) for key, value in info.items()}
+        places = [f"_index_{i}" for i in range(len(items))]
+        return tuple(map(items.get, places)) if items and items.keys() == set(places) else items
+    if isinstance(info, np.ndarray) and info.dtype.hasobject:
+        return np.frompyfunc(lambda x: x.decode() if isinstance(x, bytes) else x, 1, 1)(info)
+    return info
+
+
 def to_dataset(episodes: Chunk | Iterable[Chunk], dataset_id: str, **kwargs: Any) -> Any:
     """Write a new local dataset, and return it.
 
     Extras become infos, with zeros in the reset's row. Images are stored exactly, unless you pass
-    `jpeg_encoding=True`.
+    `jpeg_encoding=True`. A call that fails leaves no dataset behind.
 
     Args:
         episodes: Episodes, or any chunks, which are first cut into episodes.
@@ -71,13 +83,19 @@ def to_dataset(episodes: Chunk | Iterable[Chunk], dataset_id: str, **kwargs: Any
     """
     if kwargs.get("env") is None and not {"observation_space", "action_space"} <= kwargs.keys():
         raise TypeError("to_dataset needs env=, or both observation_space= and action_space=")
-    # All are converted first, so that a bad episode does not leave half a dataset on disk.
     buffers = [_as_buffer(episode) for episode in _cut_into_episodes(episodes)]
     if not buffers:
         raise ValueError("episodes is empty; a dataset needs at least one")
-    return _minari.create_dataset_from_buffers(
-        dataset_id, buffers, **{"jpeg_encoding": False, **kwargs}
-    )
+    path = _minari.storage.get_dataset_path(dataset_id)
+    existed = path.exists()
+    try:
+        return _minari.create_dataset_from_buffers(
+            dataset_id, buffers, **{"jpeg_encoding": False, **kwargs}
+        )
+    except BaseException:
+        if not existed:  # half a dataset would block its id
+            shutil.rmtree(path, ignore_errors=True)
+        raise
 
 
 def _as_buffer(episode: Chunk) -> Any:

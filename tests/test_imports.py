@@ -25,19 +25,22 @@ def python(code, cwd=PACKAGE.parent, **env):
 def test_import_loads_nothing_heavy():
     loaded = set(python("import sys, envtools; print(*sys.modules)").split())
     assert "envtools" in loaded
-    assert not loaded & {"torch", "numba", "ale_py", "ray", "matplotlib"}
+    assert not loaded & {"torch", "numba", "ale_py", "ray", "matplotlib", "minari"}
 
 
-def test_a_missing_extra_is_named():
-    code = """
+@pytest.mark.parametrize(
+    ("extra", "module"), [("torch", "torch"), ("plot", "matplotlib"), ("minari", "minari")]
+)
+def test_a_missing_extra_is_named(extra, module):
+    code = f"""
 import sys
-sys.modules["torch"] = None
+sys.modules["{module}"] = None
 try:
-    import envtools.torch
+    import envtools.{extra}
 except ImportError as error:
     print(error)
 """
-    assert "'torch' extra" in python(code)
+    assert f"'{extra}' extra" in python(code)
 
 
 @pytest.mark.parametrize("writable", [True, False])

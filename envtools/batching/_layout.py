@@ -44,7 +44,7 @@ def join(columns: Sequence[Chunk]) -> Chunk:
         fields = {name: _joined([getattr(c, name) for c in columns]) for name in _DATA + _MASKED}
         kept = [column._successors.values for column in columns]
         values = _joined(kept)
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, LookupError) as error:
         raise _mismatch(columns) from error
     counts = [len(x if type(x) is np.ndarray else nest.leaves(x)[0]) for x in kept]
     slots = [column._successors.slot for column in columns]

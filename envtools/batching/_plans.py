@@ -95,8 +95,8 @@ def chosen_buckets(
     seen = deque(itertools.islice(items, look_ahead + 1))
     if seen:
         spare = len(seen) > look_ahead  # more may come, so one shape is kept for longer episodes
-        count = max_buckets - spare
-        tops = best_boundaries([size for size, _ in seen], count) if count else []
+        sizes, count = [size for size, _ in seen], max_buckets - spare
+        tops = best_boundaries(sizes, count) if count else [2 * max(sizes)]
         replayed = (seen.popleft() for _ in range(len(seen)))
         yield from fixed_buckets(
             itertools.chain(replayed, items), batch_size, tops, grow=max_buckets

@@ -17,13 +17,15 @@ Item = TypeVar("Item")
 def interleave(*streams: Iterable[Item]) -> Iterator[Item]:
     """Take an item from each stream in turn, until all have run out.
 
+    A lone list of iterators or lists is taken as the streams.
+
     >>> list(interleave([1, 2, 3], "ab"))
     [1, 'a', 2, 'b', 3]
     """
     if len(streams) == 1 and isinstance(streams[0], (list, tuple)):
         given = streams[0]
         if given and all(isinstance(item, (Iterator, list)) for item in given):
-            return interleave(*given)  # a list of streams
+            streams = tuple(given)
     return _in_turn(deque(_iterator("each of streams", stream) for stream in streams))
 
 
