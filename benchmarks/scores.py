@@ -18,5 +18,5 @@ def row(example, steps, train):
 
 def run():
     torch.set_num_threads(1)
-    yield row(dqn, 80_000, lambda steps, seed: dqn.train(ENV, steps, seed, progress=False))
+    yield row(dqn, 60_000, lambda steps, seed: dqn.train(ENV, steps, seed, progress=False))
     yield row(a2c, 300_000, lambda steps, seed: a2c.train(ENV, steps, seed, progress=False)[0])

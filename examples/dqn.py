@@ -23,10 +23,10 @@ def train(env_id, steps, seed, progress=True):
     )
     target_q = copy.deepcopy(q).requires_grad_(False)
     optimizer = torch.optim.Adam(q.parameters(), LEARNING_RATE, fused=True)
-    replay = ReplayBuffer(100_000, gamma=0.99, n=5, alpha=0.6, seed=seed)
+    replay = ReplayBuffer(100_000, gamma=0.995, n=24, alpha=0.6, seed=seed)
 
     def explore(obs):
-        epsilon = max(0.05, 1 - collector.steps / (0.2 * steps))
+        epsilon = max(0.02, 1 - collector.steps / (0.2 * steps))
         at_random = rng.random(len(obs)) < epsilon
         return np.where(at_random, rng.integers(actions, size=len(obs)), greedy(q, obs))
 
@@ -71,7 +71,7 @@ def evaluate(env_id, q, seed, episodes=20):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="CartPole-v1")
-    parser.add_argument("--steps", type=int, default=80_000)
+    parser.add_argument("--steps", type=int, default=60_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", default="dqn.pt", help="where to write the model")
     args = parser.parse_args()
