@@ -122,7 +122,6 @@ class Recorder:
         next_obs: Any,
         reward: Any,
         flags: tuple[Any, Any] | None = None,
-        *,
         restarted: tuple[Any, np.ndarray, Nest] | None = None,
         filler: np.ndarray | None = None,
     ) -> None:
@@ -192,12 +191,14 @@ class Recorder:
         `filler` marks the lanes among them that will reset once more on the next step.
         """
         row = self.row
-        if row and np.count_nonzero(self.reset[row]) < self.num_lanes:
+        marked = np.count_nonzero(self.reset[row]) == self.num_lanes  # all have just ended
+        if row and not marked:
             self._cut(row - 1, mask)
         self.obs_spec.write(self._into_obs, row, obs)
-        lanes: Any = ... if mask is None else mask
-        self.valid[row, lanes] = self.reset[row, lanes] = True
-        self.reset[row + 1, lanes] = False
+        if not marked:
+            lanes: Any = ... if mask is None else mask
+            self.valid[row, lanes] = self.reset[row, lanes] = True
+            self.reset[row + 1, lanes] = False
         if filler is not None:
             self.valid[row, filler] = self.reset[row, filler] = False
             self.reset[row + 1, filler] = True

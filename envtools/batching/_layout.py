@@ -21,7 +21,7 @@ def each_chunk(name: str, chunks: Any) -> Iterator[Any]:
     """Check at once that an argument can be iterated. A lone chunk counts as a list of one."""
     if isinstance(chunks, Chunk):
         return iter([chunks])
-    if not isinstance(chunks, Iterable):
+    if not isinstance(chunks, Iterable) and not hasattr(chunks, "__getitem__"):
         raise TypeError(f"{name} must be an iterable of Chunk, got {checks.brief(chunks)}")
     return iter(chunks)
 

@@ -39,7 +39,7 @@ class NStepBuffer:
     """
 
     def __init__(self, n: int, gamma: float) -> None:
-        self._n = checks.integer("n", n, high=2**62)
+        self._n = min(checks.integer("n", n), 2**62)  # the kernels count in 64 bits
         self._gamma = checks.real("gamma", gamma)
         self._layout: Layout | None = None
         self._open: dict[int, Windows] = {}  # by stream
