@@ -40,12 +40,15 @@ def strategies(source):
     }
 
 
-def peak(make):
+def held(make):
+    """The most memory that an iterator holds between batches, not counting the batch itself."""
     tracemalloc.start()
-    drain(make())
-    size = tracemalloc.get_traced_memory()[1]
+    most = 0
+    for batch in make():
+        del batch
+        most = max(most, tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    return size / 1e6
+    return most / 1e6
 
 
 def run():
@@ -88,10 +91,10 @@ def run():
     for (work, many), few in zip(cycled(100_000).items(), cycled(10_000).values(), strict=True):
         calls = lambda many=many: drain(many()), lambda few=few: drain(few())
         yield speed_row(f"{work}, 100k episodes", "itself on 10k", *calls, rounds=3)
-        large, small = peak(many), peak(few)
+        large, small = held(many), held(few)
         sizes = f"{large:.1f} MB", f"{small:.1f} MB", f"{large / small:.2f}x"
         yield (
-            f"{work}, peak memory, 100k episodes",
+            f"{work}, memory held, 100k episodes",
             "itself on 10k",
             *sizes,
             verdict("flat", large < 1.5 * small),

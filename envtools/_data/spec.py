@@ -60,6 +60,9 @@ class ArraySpec(Spec):
                 return value.astype(self.dtype)
         return checks.cast(self.name, checks.numeric(self.name, value, self.shape), self.dtype)
 
+    def copy(self, value: Any) -> np.ndarray:
+        return self.convert(value).copy()
+
     def write(self, out: np.ndarray, row: int, value: Any) -> None:
         kind = type(value)
         if kind in self._scalars:

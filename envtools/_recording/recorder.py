@@ -139,7 +139,7 @@ class Recorder:
         row = self.row
         full = row + 1 == self.length
         if full:
-            obs = self.obs_spec.zeros(self.length, self.num_lanes)
+            obs = nest.apply(np.empty_like, self._obs)  # every row is written before it leaves
             self.obs_spec.write(self._as_arriving(obs), 0, next_obs)
         else:
             self.obs_spec.write(self._into_obs, row + 1, next_obs)

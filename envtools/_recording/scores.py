@@ -32,13 +32,12 @@ class Scores:
         self._score += reward
         self._clock += 1
         if ended is not None:
-            lanes = ended.nonzero()[0]
-            scores = self._score[lanes].tolist()
-            lengths = [self._clock - began for began in self._began[lanes].tolist()]
-            self._finished.extend(zip(lanes.tolist(), scores, lengths, strict=True))
-            self.recent.extend(scores)
-            self._unread += len(lanes)
-            self.restart(lanes)
+            score, began, clock = self._score, self._began, self._clock
+            for lane in ended.nonzero()[0].tolist():
+                self._finished.append((lane, score.item(lane), clock - began.item(lane)))
+                self._unread += 1
+                self.recent.append(score.item(lane))
+                score[lane], began[lane] = 0.0, clock
 
     def restart(self, lanes: np.ndarray) -> None:
         """Count from now in `lanes`, a mask or an index."""

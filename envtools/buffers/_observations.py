@@ -10,7 +10,7 @@ from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools.buffers._archive import Visitor
 from envtools.buffers._frames import CompressedFrames, Frames
-from envtools.buffers._pool import Pool, first_rows, row_bytes
+from envtools.buffers._pool import Pool, row_bytes
 
 _SMALLEST_FRAME = 32  # bytes; below this, sharing frames takes more memory than it saves
 
@@ -40,9 +40,6 @@ class Observations:
     def reserve(self, capacity: int) -> None:
         """Make room for a full ring. Each episode needs a record more than it has steps."""
         self._pool = Pool(self._empty, capacity + capacity // 8 + 16)
-
-    def first_rows(self) -> tuple[int, int]:
-        return first_rows(self._pool.data)
 
     def claim(self, count: int) -> np.ndarray:
         return self._pool.claim(count)

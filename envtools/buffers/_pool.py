@@ -19,11 +19,6 @@ def row_bytes(data: Nest) -> int:
     return sum(leaf.itemsize * int(np.prod(leaf.shape[1:])) for leaf in nest.leaves(data))
 
 
-def first_rows(data: Nest) -> tuple[int, int]:
-    """The address and row size of the first array in `data`, for prefetching."""
-    return next(((leaf.ctypes.data, leaf.strides[0]) for leaf in nest.leaves(data)), (0, 0))
-
-
 class Pool:
     """Rows of a nest, handed out and taken back. Freed rows are used again before new ones."""
 

@@ -15,7 +15,7 @@ from envtools.buffers._archive import Visitor
 from envtools.buffers._intake import Layout, Outcome
 from envtools.buffers._memory import check_fits
 from envtools.buffers._observations import Observations
-from envtools.buffers._pool import Pool, allocate, first_rows, row_bytes
+from envtools.buffers._pool import Pool, allocate, row_bytes
 
 _compiled = LazyModule("envtools.buffers._ring_kernels")
 
@@ -223,8 +223,7 @@ class Ring:
         masks = tuple(np.zeros((4, *shape), bool))
         outputs = slot, obs, own, successors, reward, *masks
         scratch = np.empty((2, len(index)), np.int64)
-        ahead = self._obs.first_rows(), first_rows(self._action)
-        count = _compiled.sequences(self.steps, index, *outputs, scratch, *ahead)
+        count = _compiled.sequences(self.steps, index, *outputs, scratch)
         both = self._obs.read(records[: slot.size + count])
         state = None
         if self.state is not None and weight is not None:

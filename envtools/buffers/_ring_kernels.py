@@ -20,13 +20,6 @@ def after(slot: int, step: Any, capacity: int) -> int:
 
 
 @helper
-def fetch_row(address: int, width: int, row: int) -> None:
-    """Start loading a row that is about to be needed, so that the waits for memory overlap."""
-    prefetch(address + row * width)
-    prefetch(address + (row + 1) * width - 1)
-
-
-@helper
 def same_episode(step: Any, adjacent: bool, next_reset: bool) -> bool:
     return continues(True, step.terminated, step.truncated, adjacent, next_reset)
 
@@ -157,12 +150,11 @@ def reach(steps: Array, index: Array, limit: int, one_episode: bool, rows: Array
 def sequences(
     steps: Array, index: Array, slot: Array, obs: Array, own: Array, successors: Array,
     reward: Array, terminated: Array, truncated: Array, reset: Array, valid: Array,
-    scratch: Array, obs_rows: tuple[int, int], action_rows: tuple[int, int],
+    scratch: Array,
 ) -> int:  # fmt: skip
     """Lay out `[T, B]` rows from each `index` on, and return how many `successors` were listed.
 
     The reward and masks arrive as zeros, and `own` as -1. Padding repeats a lane's last real data.
-    `obs_rows` and `action_rows` are the address and row size of what the caller will copy next.
     """
     rows, lanes = slot.shape
     here, successor = scratch[0], scratch[1]
@@ -182,9 +174,7 @@ def sequences(
             reward[t, j], reset[t, j], valid[t, j] = step.reward, step.reset, True
             terminated[t, j], truncated[t, j] = step.terminated, step.truncated
             here[j] = after(here[j], step, len(steps)) if step.next else -1
-            fetch_row(np.intp(steps.ctypes.data), steps.itemsize, here[j])
-            fetch_row(*obs_rows, step.obs)
-            fetch_row(*action_rows, slot[t, j])
+            prefetch(np.intp(steps.ctypes.data) + here[j] * steps.itemsize)
     for j in range(lanes):
         own[rows - 1, j], successors[count] = count, successor[j]
         count += 1
