@@ -97,5 +97,5 @@ def run():
             f"{work}, memory held, 100k episodes",
             "itself on 10k",
             *sizes,
-            verdict("flat", large < 1.5 * small),
+            verdict("flat", large < small + 1),
         )
