@@ -37,8 +37,8 @@ def timeline(chunk: Chunk, ax: Axes | None = None) -> Axes:
     rows, lanes = chunk.shape
     if ax is None:
         ax = _new_axes(9, min(1.3 + 0.35 * lanes, 10))
-    begins = chunk.valid.copy()
-    begins[1:] &= ~boundary.links(chunk.valid, chunk.terminated, chunk.truncated, chunk.reset)[:-1]
+    linked = boundary.links(chunk.valid, chunk.terminated, chunk.truncated, chunk.reset)
+    begins = boundary.starts(chunk.valid, linked)
     shade = np.where(chunk.valid, 2 - begins.cumsum(axis=0) % 2, 0)
     ax.pcolormesh(
         np.arange(rows + 1) - 0.5,

@@ -25,6 +25,13 @@ def links(
     return result
 
 
+def starts(valid: np.ndarray, linked: np.ndarray) -> np.ndarray:
+    """Mark the valid rows that begin a run of steps, given the result of `links`."""
+    result = valid.copy()
+    result[1:] &= ~linked[:-1]
+    return result
+
+
 def new_stream() -> int:
     """Return an id that no other stream has, in any process, however things were seeded."""
     return int.from_bytes(os.urandom(16), "little")

@@ -82,8 +82,8 @@ class Chunk:
         terminated = checks.flags("terminated", terminated, lead) & valid
         truncated = checks.flags("truncated", truncated, lead) & valid
         if reset is None:
-            reset = np.ones(lead, bool)
-            reset[1:] = ~boundary.links(valid, terminated, truncated, np.zeros(lead, bool))[:-1]
+            linked = boundary.links(valid, terminated, truncated, np.zeros(lead, bool))
+            reset = boundary.starts(valid, linked)
         rows = {
             "obs": owned_nest("obs", obs, lead),
             "action": owned_nest("action", action, lead),

@@ -59,9 +59,7 @@ def _advance(lanes: dict[int, _Open], chunk: Chunk) -> Iterator[Chunk]:
             yield _whole(lanes.pop(names[j]).parts)
 
     linked = boundary.links(valid, chunk.terminated, chunk.truncated, chunk.reset)
-    begins = valid.copy()
-    begins[1:] &= ~linked[:-1]
-    column, first = begins.T.nonzero()
+    column, first = boundary.starts(valid, linked).T.nonzero()
     last = (valid & ~linked).T.nonzero()[1]
     newest = len(valid) - 1 - valid[::-1].argmax(axis=0)
     flagged = (chunk.terminated | chunk.truncated)[last, column]

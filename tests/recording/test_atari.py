@@ -4,21 +4,12 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
 from envtools import Collector, VectorRecordChunks
 from tests.recording import helpers as h
 
 both_modes = pytest.mark.parametrize("mode", [h.NEXT, h.SAME], ids=lambda mode: mode.value)
-
-
-@pytest.fixture(autouse=True)
-def restore_shared_metadata():
-    saved = dict(VectorEnv.metadata)
-    yield
-    VectorEnv.metadata.clear()
-    VectorEnv.metadata.update(saved)
 
 
 def breakout(mode=h.NEXT, num_envs=2, **kwargs):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from gymnasium.vector import VectorEnv
 
 from envtools import make_atari
 from envtools.sb3 import to_vec_env
@@ -10,15 +9,6 @@ from tests.sb3.on_helpers import NEXT, SAME
 
 AtariVectorEnv = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
 SMALL = {"img_height": 16, "img_width": 16, "num_threads": 1}
-
-
-@pytest.fixture(autouse=True)
-def shared_metadata():
-    """ALE writes its mode into the dict that all vector envs inherit."""
-    before = dict(VectorEnv.metadata)
-    yield
-    VectorEnv.metadata.clear()
-    VectorEnv.metadata.update(before)
 
 
 def test_both_modes_of_bare_ale_give_the_same_steps_from_a_large_seed():

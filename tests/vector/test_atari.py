@@ -12,14 +12,6 @@ from tests.recording.helpers import DISABLED, NEXT, SAME
 from tests.vector import helpers as h
 
 
-@pytest.fixture(autouse=True)
-def restore_shared_metadata():
-    saved = dict(VectorEnv.metadata)
-    yield
-    VectorEnv.metadata.clear()
-    VectorEnv.metadata.update(saved)
-
-
 @pytest.fixture(scope="module")
 def breakout():
     with make_atari("breakout", 3) as envs:
