@@ -49,6 +49,21 @@ def seed(value: Any) -> int | None:
     return None if value is None else integer("seed", value, low=0)
 
 
+def seconds(name: str, value: Any) -> float | None:
+    """Return a time limit as a positive float, or None for no limit."""
+    number = _number(value)
+    if value is not None and (number is None or not number > 0):
+        kind = TypeError if number is None else ValueError
+        raise kind(f"{name} must be a positive number of seconds, or None, got {value!r}")
+    return None if value is None else float(number)
+
+
+def choice(name: str, value: Any, options: tuple[str, ...]) -> None:
+    """Refuse anything but one of the `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, got {value!r}")
+
+
 def callable_or_none(name: str, value: Any) -> None:
     """Refuse anything but a function or None."""
     if value is not None and not callable(value):

@@ -1,7 +1,7 @@
 """Vector environments that are fast, keep true final observations, and fail loudly."""
 
+from envtools._processes.failure import WorkerError
 from envtools.vector._atari import make_atari
 from envtools.vector._env import make_vec
-from envtools.vector._workers import WorkerError
 
 __all__ = ["WorkerError", "make_atari", "make_vec"]

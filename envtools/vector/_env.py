@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,13 +49,12 @@ def make_vec(
     num_envs = checks.integer("num_envs", num_envs)
     workers = checks.integer("workers", workers, 0, num_envs)
     mode = parse_mode(autoreset_mode)
-    if step_timeout is not None:
-        step_timeout = checks.real("step_timeout", step_timeout, 1e-3, math.inf)
-        if not workers:
-            raise ValueError(
-                f"step_timeout={step_timeout} needs workers of 1 or more: an env in this process "
-                "cannot be stopped"
-            )
+    step_timeout = checks.seconds("step_timeout", step_timeout)
+    if step_timeout is not None and not workers:
+        raise ValueError(
+            f"step_timeout={step_timeout} needs workers of 1 or more: an env in this process "
+            "cannot be stopped"
+        )
     factories = [functools.partial(make, **env_kwargs) for make in _factories(env, num_envs)]
     if workers:
         return BlockVectorEnv(Workers(factories, workers, mode, step_timeout), mode)

@@ -7,21 +7,17 @@ results all are.
 
 from __future__ import annotations
 
-import contextlib
-import faulthandler
 import os
 import pickle
-import sys
-import traceback
-import warnings
-from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
-import gymnasium
 from gymnasium.vector import AutoresetMode
 
 from envtools._data import nest
+from envtools._processes.channel import Channel
+from envtools._processes.failure import Failure
+from envtools._processes.shipping import Parcel
 from envtools.vector import _shared
 from envtools.vector._block import Block
 
@@ -29,19 +25,12 @@ from envtools.vector._block import Block
 class Server:
     """The methods that a request can name."""
 
-    def __init__(self, memory: int, rank: int) -> None:
-        self._memory, self._cursor = memory, _shared.cursor(memory, rank)
-        self.block: Any = None
+    block: Any = None
 
-    def build(
-        self, factories: bytes, first: int, mode: AutoresetMode, specs: dict[str, bytes]
-    ) -> Any:
-        # A package that is imported later on registers the parent's ids a second time.
-        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
-        makers = pickle.loads(factories)  # first, as the modules that this imports may register ids
-        for env_id, spec in specs.items():
-            with contextlib.suppress(Exception):  # most of these ids will never be asked for
-                gymnasium.registry[env_id] = pickle.loads(spec)
+    def build(self, parcel: Parcel, first: int, mode: AutoresetMode, memory: int, rank: int) -> Any:
+        os.set_inheritable(memory, False)
+        self._memory, self._cursor = memory, _shared.cursor(memory, rank)
+        makers = parcel.open()
         self.block = Block(makers, first, mode, self._cursor)
         self._lanes = slice(first, first + len(makers))
         return self.block.describe()
@@ -82,33 +71,18 @@ class Server:
         return []
 
 
-def main() -> None:
+def main(channel: Channel) -> None:
     """Serve until the parent asks to close, or is gone."""
-    pipe, memory, rank = map(int, sys.argv[1:4])
-    for descriptor in (pipe, memory):
-        os.set_inheritable(descriptor, False)
-    with contextlib.suppress(Exception):  # there may be no stderr
-        faulthandler.enable()
-    server, connection, method = Server(memory, rank), Connection(pipe), ""
+    server, method = Server(), ""
     try:
         while method != "close":
-            request = connection.recv_bytes()
+            request = channel.receive()
             try:
                 method, arguments = pickle.loads(request) if request else ("step", ())
                 result = getattr(server, method)(*arguments)
                 reply = b"" if result is None else cloudpickle.dumps((None, result))
             except BaseException as error:
-                reply = pickle.dumps((_describe(error), None))
-            connection.send_bytes(reply)
+                reply = pickle.dumps((Failure.of(error), None))
+            channel.send(reply)
     except (EOFError, OSError):
         server.close()
-
-
-def _describe(error: BaseException) -> tuple[str, str, bytes]:
-    """Return an error's last line, its traceback, and its pickle if it has one."""
-    try:
-        pickled = cloudpickle.dumps(error)
-    except Exception:
-        pickled = b""
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    return summary, "".join(traceback.format_exception(error)), pickled

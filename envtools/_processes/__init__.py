@@ -1,0 +1,1 @@
+"""Child processes that cannot hang their parent or outlive it."""

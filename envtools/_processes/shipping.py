@@ -1,0 +1,110 @@
+"""Pickling the user's functions and objects for a new interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import multiprocessing
+import os
+import pickle
+import warnings
+from collections import ChainMap
+from multiprocessing import context, reduction
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium
+
+_loading = False
+
+
+class Parcel(NamedTuple):
+    """An object for a child, with what else it takes for that to work there."""
+
+    pickled: bytes
+    descriptors: list[int]  # which the child must inherit
+    specs: dict[str, bytes]  # so that ids which the user's script registered work
+    authkey: bytes  # so that it may use the parent's managers and queues
+
+    def open(self) -> Any:
+        """Return the object. Call this once, in the child."""
+        global _loading
+        if self.authkey:
+            multiprocessing.current_process().authkey = self.authkey
+        for descriptor in self.descriptors:
+            os.set_inheritable(descriptor, False)
+        # A package that is imported later on registers the parent's ids a second time.
+        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+        _loading = True
+        try:
+            content = pickle.loads(self.pickled)  # first, as its modules may register ids
+            for env_id, spec in self.specs.items():
+                with contextlib.suppress(Exception):  # most ids will never be asked for
+                    gymnasium.registry[env_id] = pickle.loads(spec)
+        finally:
+            _loading = False
+        return content
+
+
+def refuse_while_loading() -> None:
+    """Stop a module that starts workers when it is imported from doing so without end."""
+    if _loading:
+        raise RuntimeError(
+            "a worker imported a module that starts workers as it is imported; "
+            "move that call into a function"
+        )
+
+
+def pack(name: str, content: Any, *, local: bool = True, share_tensors: bool = False) -> Parcel:
+    """Pickle `content` for one child. Lambdas, and the classes of a script or notebook, work.
+
+    A `local` parcel may hold the queues, locks and values of `multiprocessing`'s spawn context.
+    """
+    reducers = reduction.ForkingPickler(io.BytesIO()).dispatch_table if local else {}
+    if not share_tensors:
+        reducers = {k: v for k, v in reducers.items() if not k.__module__.startswith("torch")}
+
+    table = ChainMap(cloudpickle.Pickler.dispatch_table, dict(reducers))
+
+    class Pickler(cloudpickle.Pickler):
+        dispatch_table = table
+
+    file, spawner = io.BytesIO(), _Spawner()
+    context.set_spawning_popen(spawner if local else None)  # type: ignore[arg-type]
+    try:
+        Pickler(file).dump(content)
+    except Exception as error:
+        raise TypeError(
+            f"{name} must be picklable to reach a worker, but: {error}. "
+            "Create such things inside the function"
+        ) from error
+    finally:
+        context.set_spawning_popen(None)
+    authkey = bytes(multiprocessing.current_process().authkey) if local else b""
+    return Parcel(file.getvalue(), spawner.descriptors, _registered_specs(), authkey)
+
+
+class _Inherited(int):
+    def detach(self) -> int:
+        return int(self)
+
+
+class _Spawner:
+    """What `multiprocessing`'s reducers ask for while the arguments of a process are pickled."""
+
+    DupFd = _Inherited
+
+    def __init__(self) -> None:
+        self.descriptors: list[int] = []
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.descriptors.append(descriptor)
+        return descriptor
+
+
+def _registered_specs() -> dict[str, bytes]:
+    specs = {}
+    for env_id, spec in gymnasium.registry.items():
+        with contextlib.suppress(Exception):
+            specs[env_id] = cloudpickle.dumps(spec)
+    return specs
