@@ -31,7 +31,7 @@ clean:
 	touch $@ .venv/.demo
 
 .venv-bench/.ready: pyproject.toml constraints.txt benchmarks/peers.txt | .venv-bench/bin/python
-	.venv-bench/bin/python -m pip install -q -c constraints.txt -e ".[atari,sb3]" -r benchmarks/peers.txt
+	.venv-bench/bin/python -m pip install -q -c constraints.txt -e ".[atari,ray,sb3]" -r benchmarks/peers.txt
 	touch $@
 
 .PRECIOUS: %/bin/python

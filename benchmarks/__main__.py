@@ -14,8 +14,10 @@ TIMED = [
     "vector",
     "sb3",
     "batching",
+    "unroll",
+    "parallel",
 ]
-NAMES = [*TIMED, "memory", "replay_memory", "sb3_memory", "scores", "sb3_scores"]
+NAMES = [*TIMED, "faults", "memory", "replay_memory", "sb3_memory", "scores", "sb3_scores"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")

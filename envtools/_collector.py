@@ -23,8 +23,6 @@ from envtools._recording.tap import VectorTap
 from envtools.vector._atari import AtariGames
 from envtools.vector._env import make_vec
 
-_EPISODES_KEPT = 10_000
-
 
 class Collector:
     """An iterator of `[length, N]` chunks, and a context manager that closes the env.
@@ -79,16 +77,12 @@ class Collector:
         self._action_space = self.env.single_action_space
         self._policy = random_policy(self.env, self._seed) if policy is None else policy
         self._state = None if initial_state is None else RecurrentState(initial_state, lanes)
-        self._scores = Scores(lanes, max(_EPISODES_KEPT, length * lanes))
         if self._seed is not None and ale.is_ale(self._tap.base):
             self._seed = ale.ale_seed(self._seed, lanes)
         self._obs: Any = None
         self._closed = False
-        self._bar = None
-        if progress:
-            from tqdm.auto import tqdm
-
-            self._bar = tqdm(total=self._total, unit="step", unit_scale=True)
+        self._scores = Scores(lanes, self._total, progress)
+        self._scores.make_room(length * lanes)
 
     def collect(self, rows: int | None = None) -> Chunk:
         """Run the policy for one chunk. With `rows`, stop there and pad the rest."""
@@ -103,7 +97,7 @@ class Collector:
                 recorder.flush()  # emits nothing if all rows were filler
             else:
                 self._step()
-        self._show_progress()
+        self._scores.show(self.steps)
         return recorder.finished.pop(0)
 
     def flush(self) -> Chunk | None:
@@ -122,8 +116,7 @@ class Collector:
         """Close the env and the progress bar."""
         if not self._closed:
             self._closed = True
-            if self._bar is not None:
-                self._bar.close()
+            self._scores.close()
             self.env.close()
 
     def __iter__(self) -> Collector:
@@ -191,15 +184,6 @@ class Collector:
         self._obs, _ = self._tap.reset(self._seed, options)
         self._seed = None
         self._scores.restart(self._recorder.reset[self._recorder.row])
-
-    def _show_progress(self) -> None:
-        if self._bar is None:
-            return
-        if recent := self._scores.recent:
-            self._bar.set_postfix_str(f"score={sum(recent) / len(recent):.1f}", refresh=False)
-        self._bar.update(min(self.steps, self._total or self.steps) - self._bar.n)
-        if self._spent():
-            self._bar.close()
 
 
 def _as_vector_env(env: Any) -> VectorEnv:

@@ -1,4 +1,4 @@
-"""Episode scores and lengths, kept step by step."""
+"""Episode scores and lengths: summing them step by step, and showing them."""
 
 from __future__ import annotations
 
@@ -17,32 +17,27 @@ class Episode(NamedTuple):
     length: int
 
 
-class Scores:
-    """Sums each lane's rewards, and remembers the latest `limit` finished episodes."""
+class ScoreBoard:
+    """The latest finished episodes, and a progress bar with their mean score if asked for."""
 
-    def __init__(self, num_lanes: int, limit: int) -> None:
-        self._score = np.zeros(num_lanes)
-        self._began = np.zeros(num_lanes, np.int64)
-        self._clock = 0
-        self._finished: deque[tuple[int, float, int]] = deque(maxlen=limit)
-        self._unread = 0
-        self.recent: deque[float] = deque(maxlen=100)
+    def __init__(self, total_steps: int | None, progress: bool) -> None:
+        self._finished: deque[tuple[int, float, int]] = deque(maxlen=10_000)
+        self._recent: deque[float] = deque(maxlen=100)
+        self._unread, self._total, self._bar = 0, total_steps, None
+        if progress:
+            from tqdm.auto import tqdm
 
-    def step(self, reward: np.ndarray, ended: np.ndarray | None) -> None:
-        self._score += reward
-        self._clock += 1
-        if ended is not None:
-            score, began, clock = self._score, self._began, self._clock
-            for lane in ended.nonzero()[0].tolist():
-                self._finished.append((lane, score.item(lane), clock - began.item(lane)))
-                self._unread += 1
-                self.recent.append(score.item(lane))
-                score[lane], began[lane] = 0.0, clock
+            self._bar = tqdm(total=total_steps, unit="step", unit_scale=True)
 
-    def restart(self, lanes: np.ndarray) -> None:
-        """Count from now in `lanes`, a mask or an index."""
-        self._score[lanes] = 0.0
-        self._began[lanes] = self._clock
+    def make_room(self, episodes: int) -> None:
+        """Keep at least so many, so that whoever pops after each chunk loses none."""
+        if episodes > (self._finished.maxlen or 0):
+            self._finished = deque(self._finished, episodes)
+
+    def add(self, lane: int, score: float, length: int) -> None:
+        self._finished.append((lane, score, length))
+        self._recent.append(score)
+        self._unread += 1
 
     def pop(self) -> list[Episode]:
         episodes = [Episode(*row) for row in self._finished]
@@ -56,3 +51,43 @@ class Scores:
         self._finished.clear()
         self._unread = 0
         return episodes
+
+    def show(self, steps: int) -> None:
+        if self._bar is None:
+            return
+        if recent := self._recent:
+            self._bar.set_postfix_str(f"score={sum(recent) / len(recent):.1f}", refresh=False)
+        self._bar.update(min(steps, self._total or steps) - self._bar.n)
+        if self._total is not None and steps >= self._total:
+            self._bar.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class Scores(ScoreBoard):
+    """A board that sums each lane's rewards by itself."""
+
+    def __init__(
+        self, num_lanes: int, total_steps: int | None = None, progress: bool = False
+    ) -> None:
+        super().__init__(total_steps, progress)
+        self.make_room(num_lanes)
+        self._score = np.zeros(num_lanes)
+        self._began = np.zeros(num_lanes, np.int64)
+        self._clock = 0
+
+    def step(self, reward: np.ndarray, ended: np.ndarray | None) -> None:
+        self._score += reward
+        self._clock += 1
+        if ended is not None:
+            score, began, clock = self._score, self._began, self._clock
+            for lane in ended.nonzero()[0].tolist():
+                self.add(lane, score.item(lane), clock - began.item(lane))
+                score[lane], began[lane] = 0.0, clock
+
+    def restart(self, lanes: np.ndarray) -> None:
+        """Count from now in `lanes`, a mask or an index."""
+        self._score[lanes] = 0.0
+        self._began[lanes] = self._clock

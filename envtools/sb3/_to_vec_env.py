@@ -112,7 +112,7 @@ class GymnasiumVecEnv(VecEnv):
         self._shift_actions = self.action_space != envs.single_action_space
         self._obs_spec = space_spec("the env's observation", self._space, (count,))
         self._finals = FinalObservations(self._space, count)
-        self._scores, self._started = Scores(count, count), time.time()
+        self._scores, self._started = Scores(count), time.time()
         # An env that reports its own episodes may end some learning episodes without one.
         self._reports_episodes = self._ask_all("has_wrapper_attr", "get_episode_rewards")
         if all(self._ask_all("has_wrapper_attr", "_stats_key")):  # RecordEpisodeStatistics

@@ -1,0 +1,88 @@
+"""Whether parallel runs always end, when faults strike at random moments."""
+
+import contextlib
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+import uuid
+import warnings
+from pathlib import Path
+
+from benchmarks.harness import verdict
+from envtools import Collector
+from envtools.parallel import WorkerError, run_workers
+
+RUNS, TIMEOUT = 200, 0.5
+SIGNALS = {"kill": signal.SIGKILL, "stall": signal.SIGSTOP, "raise": signal.SIGUSR2}
+
+
+def fail(*_):
+    raise ValueError("a planned fault")
+
+
+def work(ctx, victim, fault, delay, stamp):
+    """A signal lands anywhere: in a step, in a claim, or halfway through a message."""
+
+    def strike():
+        Path(stamp).write_text(str(time.time()))
+        os.kill(os.getpid(), SIGNALS[fault])
+
+    with Collector("CartPole-v1", length=5, seed=ctx.seed) as collector:
+        if ctx.rank == victim:
+            signal.signal(signal.SIGUSR2, fail)
+            threading.Timer(delay, strike).start()
+        while rows := ctx.claim(5):
+            collector.collect(rows)
+            time.sleep(0.004)  # so that the budget outlasts the delay on any machine
+    return collector.steps
+
+
+def marked(mark):
+    """Count the other processes whose environment holds `mark`. Linux only."""
+    count = 0
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            count += mark.encode() in path.read_bytes()
+    return count
+
+
+def faulty_run(rng, stamp):
+    """Return the seconds from the fault to its report, or None if it was not reported rightly."""
+    victim, fault = rng.randrange(2), rng.choice(list(SIGNALS))
+    on_failure = rng.choice(["raise", "continue"])
+    args, reports = (victim, fault, rng.uniform(0, 0.1), stamp), []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", RuntimeWarning)
+        warnings.showwarning = lambda message, *_: reports.append((str(message), time.time()))
+        try:
+            run_workers(
+                work, workers=2, total_steps=500, args=args, timeout=TIMEOUT, on_failure=on_failure
+            )
+        except WorkerError as error:
+            reports.append((str(error), time.time()))
+    words = {"kill": "was killed", "stall": "stalled", "raise": "raised"}[fault]
+    if len(reports) != 1 or f"worker {victim} {words}" not in reports[0][0]:
+        return None
+    return reports[0][1] - float(Path(stamp).read_text())
+
+
+def faults_row():
+    rng, mark, delays, strays = random.Random(0), uuid.uuid4().hex, [], 0
+    os.environ["ENVTOOLS_BENCHMARK"] = mark  # every child inherits it
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(RUNS):
+            delays.append(faulty_run(rng, f"{folder}/stamp"))
+            strays += marked(mark)
+    del os.environ["ENVTOOLS_BENCHMARK"]
+    right = [delay for delay in delays if delay is not None]
+    result = f"{len(right)} ended and named the fault, within {max(right):.1f} s; {strays} strays"
+    met = len(right) == RUNS and max(right) < 5 and not strays
+    work = f"{RUNS} runs in which a worker raises, is killed or stalls at a random moment"
+    return work, "", "", "", result, verdict("all, 5 s, 0", met)
+
+
+def run():
+    yield faults_row()

@@ -1,0 +1,110 @@
+"""The backend that runs actors on Ray, and the local cluster that it starts if there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+from envtools._data import checks
+from envtools._processes.failure import Failure
+from envtools.parallel._actor import Actor
+from envtools.parallel._links import Lost
+from envtools.parallel._patience import CHECK_SECONDS
+from envtools.parallel._setup import ONE_THREAD
+
+ray: Any = checks.require("ray", "ray")
+_users = 0  # the open pools on a connection that this module made
+
+
+class _RayActor(Actor):
+    def __init__(self, paths: list[str]) -> None:
+        super().__init__()
+        sys.path += [path for path in paths if path not in sys.path]
+
+
+class RayLink:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        _check_connected()
+        runtime = dict(options.get("runtime_env") or {})
+        runtime["env_vars"] = {**ONE_THREAD, **runtime.get("env_vars", {})}
+        # Without num_cpus, Ray reserves nothing for an actor, so none waits for a free core.
+        options = {"scheduling_strategy": "SPREAD", **options, "runtime_env": runtime}
+        self._actor = ray.remote(**options)(_RayActor).remote(sys.path)
+
+    def call(self, request: bytes, on_wait: Callable[[], None]) -> bytes:
+        _check_connected()
+        reply = self._actor.answer.remote(request)
+        while True:
+            try:
+                return ray.get(reply, timeout=CHECK_SECONDS)
+            except ray.exceptions.GetTimeoutError:
+                pass
+            except ray.exceptions.RayError as error:
+                raise Lost(Failure(f"was lost by Ray: {error}")) from None
+            on_wait()
+            _check_connected()
+
+    def stall(self, what: str) -> Failure:
+        return Failure(what)
+
+    def close(self, seconds: float) -> None:
+        if ray.is_initialized():
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(self._actor.answer.remote(pickle.dumps(("close", ()))), timeout=seconds)
+            ray.kill(self._actor)
+
+
+def _check_connected() -> None:
+    if not ray.is_initialized():  # any call to Ray would now start a new cluster
+        raise Lost(Failure("was lost, as Ray was shut down"))
+
+
+@contextlib.contextmanager
+def connection() -> Iterator[None]:
+    """Use the user's connection, or else `RAY_ADDRESS`, or else a local cluster."""
+    global _users
+    if not ray.is_initialized():
+        if os.environ.get("RAY_ADDRESS", "local") != "local":
+            ray.init()
+        else:
+            with loopback_only():
+                ray.init(address="local", include_dashboard=False)
+    elif not _users:
+        yield
+        return
+    _users += 1
+    try:
+        yield
+    finally:
+        _users -= 1
+        if not _users:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Make the Ray nodes that start in this block neither listen nor call beyond this machine.
+
+    Ray has no option for two parts of this. It reads the switch for loopback when it is imported.
+    And with the dashboard and the statistics both off, it still starts the dashboard's process,
+    whose one remaining module asks the cloud metadata addresses where it is running.
+    """
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        with (
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            mock.patch("ray._private.node.Node.start_api_server"),
+        ):
+            yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
