@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class Pieces:
 
     def __init__(self, starts: np.ndarray, device: torch.device) -> None:
         self.first = np.flatnonzero(starts)
-        lengths = np.diff(self.first, append=len(starts))
+        self.lengths = lengths = np.diff(self.first, append=len(starts))
         self._groups: list[_Group] = []
         place, offset = np.empty(len(starts), np.int64), 0
         for pieces in _grouped(lengths):
@@ -39,16 +40,24 @@ class Pieces:
         self._place = torch.as_tensor(place, device=device)
 
     def run(
-        self, lstm: torch.nn.LSTM, x: torch.Tensor, state: tuple[torch.Tensor, ...]
+        self, rnn: Callable[..., Any], x: torch.Tensor, state: tuple[torch.Tensor, ...]
     ) -> torch.Tensor:
         """Return the `[B, H]` outputs for `[B, F]` inputs, from `[layers, pieces, H]` states."""
         outputs = []
         for pieces, rows in self._groups:
-            out, _ = lstm(x[rows], tuple(part.index_select(1, pieces) for part in state))
+            out, _ = rnn(x[rows], tuple(part.index_select(1, pieces) for part in state))
             outputs.append(out.flatten(0, 1))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(
             0, self._place
         )
+
+    def packed(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Lay some pieces out as a `PackedSequence`: its rows, batch sizes and sorted indices."""
+        order = np.argsort(-self.lengths[pieces], kind="stable")
+        first, lengths = self.first[pieces[order]], self.lengths[pieces[order]]
+        steps = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        rows = np.repeat(first, lengths) + steps
+        return rows[np.argsort(steps, kind="stable")], np.bincount(steps), order
 
 
 def _grouped(lengths: np.ndarray) -> list[np.ndarray]:
