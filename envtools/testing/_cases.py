@@ -1,0 +1,163 @@
+"""The inputs on which a user's function is tried, and smaller versions of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from envtools.returns._steps import Steps
+from envtools.testing import reference
+
+ARRAYS = ("reward", "value", "next_value", "terminated", "truncated")
+# A lane is spelled with a letter for each row: it goes on, terminated, truncated (cut), or both.
+_LETTERS = ".xcb"
+_NAMED = {
+    "one long episode": "............",
+    "an episode of one step": "x....",
+    "an episode shorter than the window": ".x....",
+    "an end exactly at the window's last step": "..x....",
+    "an end just after the window": "...x....",
+    "a time limit before another episode": ".c....",
+    "both flags at once": ".b....",
+    "ends in a row": "xcxcb...",
+    "a termination on the last row": ".....x",
+    "a time limit on the last row": ".....c",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Case:
+    """`[T, N]` arrays, and `n` for n-step returns or else `lam` for GAE."""
+
+    reward: np.ndarray
+    value: np.ndarray
+    next_value: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    gamma: float
+    n: int | None
+    lam: float | None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        # Within an episode, a right function may read either of two names for the same value.
+        value = np.where(self.ended[:-1], self.value[1:], self.next_value[:-1])
+        object.__setattr__(self, "value", np.concatenate([self.value[:1], value]))
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"gamma": self.gamma, **({"lam": self.lam} if self.n is None else {"n": self.n})}
+
+    @property
+    def inputs(self) -> dict[str, np.ndarray]:
+        """The arrays that the function takes."""
+        return {name: getattr(self, name) for name in ARRAYS if name != "value" or self.n is None}
+
+    @functools.cached_property
+    def expected(self) -> np.ndarray:
+        steps = Steps(self.reward, terminated=self.terminated, truncated=self.truncated)
+        if self.n is None:
+            values = {"value": self.value, "next_value": self.next_value}
+            return reference.gae(steps, **values, **self.settings)[0]
+        return reference.nstep(steps, next_value=self.next_value, **self.settings)
+
+    @functools.cached_property
+    def tolerance(self) -> float:
+        """Many times float32's rounding, and far below what any fault changes."""
+        return 1e-5 * float(1 + np.abs(self.reward).sum(0).max() + np.abs(self.next_value).max())
+
+    def differs(self, a: Any, b: Any) -> np.ndarray:
+        """Mark where two results differ. NaN differs from everything."""
+        with np.errstate(invalid="ignore"):
+            return ~(np.abs(a - b) <= self.tolerance)
+
+    def but(self, **changes: Any) -> Case:
+        return dataclasses.replace(self, name="", **changes)
+
+    def part(self, rows: Any = slice(None), lanes: Any = slice(None)) -> Case:
+        return self.but(**{name: getattr(self, name)[rows][:, lanes] for name in ARRAYS})
+
+    def smaller(self) -> Iterator[Case]:
+        """Yield this case with fewer rows or lanes, a smaller `n`, or one flag less."""
+        rows, lanes = self.reward.shape
+        for count in (rows // 2, rows // 8) if rows > 8 else ():
+            yield from (self.part(slice(count, None)), self.part(slice(-count)))
+        for lane in range(lanes) if lanes > 1 else ():
+            yield self.part(lanes=np.arange(lanes) != lane)
+        for row in range(rows) if 1 < rows <= 16 else {0, rows - 1} if rows > 1 else ():
+            yield self.part(np.arange(rows) != row)
+        if self.n is not None and self.n > 1:
+            yield self.but(n=self.n - 1)
+        for name in ("truncated", "terminated"):
+            for cell in np.argwhere(getattr(self, name)):
+                flags = getattr(self, name).copy()
+                flags[tuple(cell)] = False
+                yield self.but(**{name: flags})
+
+
+def spelled(lanes: Sequence[str], setting: float, gae: bool, name: str = "") -> Case:
+    """Make a case with round numbers, chosen so that every term of a sum can be told apart."""
+    letters = np.array([list(lane) for lane in lanes]).T
+    row, lane = np.indices(letters.shape)
+    return Case(
+        reward=(np.array([1, 4, 32, 3, 7, 11])[row % 6] + 50 * lane).astype(np.float32),
+        value=(-8 * (row + 1) - 16 * lane).astype(np.float32),
+        next_value=(np.array([10, 100, 60, 36, 84])[row % 5] + 24 * lane).astype(np.float32),
+        terminated=(letters == "x") | (letters == "b"),
+        truncated=(letters == "c") | (letters == "b"),
+        gamma=0.5,
+        n=None if gae else int(setting),
+        lam=setting if gae else None,
+        name=name,
+    )
+
+
+def _patterns(rows: int) -> list[str]:
+    return ["".join(letters) for letters in itertools.product(_LETTERS, repeat=rows)]
+
+
+def _random(gae: bool, count: int, lanes: Sequence[int], seed: int) -> Iterator[Case]:
+    rng = np.random.default_rng(seed)
+    for number in range(count):
+        shape = (130 if number == 0 else int(rng.integers(2, 25)), int(rng.choice(lanes)))
+        reward, value, next_value = rng.integers(-40, 41, (3, *shape)).astype(np.float32) / 8
+        terminated, truncated = rng.random((2, *shape)) < (0.05, 0.15, 0.0)[number % 3]
+        gamma = (0.99, 0.9, 1.0, 0.7, 0.0)[number % 5]
+        n, lam = (5, 2, 8, 1, 3, 30, 4)[number % 7], (0.95, 1.0, 0.8, 0.0)[number % 4]
+        settings = (None, lam) if gae else (n, None)
+        yield Case(reward, value, next_value, terminated, truncated, gamma, *settings)
+
+
+def one_lane(gae: bool, seed: int, follow: bool = False) -> Iterator[Case]:
+    """Yield every pattern of up to four rows, the named cases, and random ones.
+
+    With `follow`, patterns have up to three rows, and then enough for a buffer to give them out.
+    """
+    usual = 0.75 if gae else 3
+    for rows in range(1, 4 if follow else 5):
+        for setting in (usual,) if rows == 4 else (usual, 1.0, 0.0) if gae else (1, 2, usual):
+            for pattern in _patterns(rows):
+                yield spelled([pattern + "." * int(setting * follow)], setting, gae)
+    for name, pattern in _NAMED.items():
+        yield spelled([pattern], usual, gae, name)
+    yield from _random(gae, 35, [1], seed)
+
+
+def several_lanes(gae: bool, seed: int) -> Iterator[Case]:
+    """Yield cases in which each lane ends beside lanes that do not, square ones among them."""
+    usual = 0.75 if gae else 3
+    for rows in (1, 2, 3):
+        for pattern in _patterns(min(rows, 2)):
+            lanes = [pattern.ljust(rows, "."), "." * rows]
+            yield from (spelled(lanes, usual, gae), spelled(lanes[::-1], usual, gae))
+    yield spelled([".x.", "c..", "..b"], usual, gae)
+    yield from _random(gae, 10, [2, 3, 5], seed)

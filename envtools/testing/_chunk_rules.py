@@ -1,0 +1,65 @@
+"""`assert_chunk`: the rules that can be read off one chunk."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envtools._data import boundary, checks, nest
+from envtools._data.chunk import Chunk, numpy_chunk
+
+__tracebackhide__ = __unittest = True
+
+
+def assert_chunk(chunk: Chunk) -> None:
+    """Raise an `AssertionError`, naming the rule and the first cell, if `chunk` breaks a rule.
+
+    It checks shapes and dtypes; that some row is valid; that invalid rows have no reward and no
+    flags; that `reset` follows every ending; and that within an episode, `next_obs` is the next
+    row's `obs`.
+    """
+    if not isinstance(chunk, Chunk):
+        raise AssertionError(f"expected a Chunk, got {checks.brief(chunk)}")
+    chunk = numpy_chunk("chunk", chunk)
+    for name in ("reward", "terminated", "truncated", "reset", "valid"):
+        field, dtype = getattr(chunk, name), "float32" if name == "reward" else "bool"
+        if field.shape != chunk.shape or field.dtype != dtype:
+            raise AssertionError(
+                f"{name} must be {dtype} of shape {chunk.shape}, got {field.dtype} {field.shape}"
+            )
+    for name in ("obs", "action", "extras"):
+        _begins_with(name, getattr(chunk, name), chunk.shape)
+    if chunk.state is not None:
+        _begins_with("state", chunk.state, chunk.shape[1:])
+
+    valid, ended = chunk.valid, chunk.terminated | chunk.truncated
+    if not valid.any():
+        raise AssertionError("a chunk must have a valid row")
+    _nowhere(~valid & (chunk.reward != 0), "an invalid row must have reward 0")
+    _nowhere(~valid & (ended | chunk.reset), "an invalid row must have no flags")
+    owed, waiting = np.zeros(chunk.shape, bool), np.zeros(chunk.shape[1], bool)
+    for t in range(len(valid)):
+        owed[t] = waiting & valid[t]
+        waiting = np.where(valid[t], ended[t], waiting)
+    _nowhere(owed & ~chunk.reset, "the first valid row after an ending must have reset set")
+    following = nest.apply(lambda x: np.roll(x, -1, axis=0), chunk.obs)
+    linked = boundary.links(valid, chunk.terminated, chunk.truncated, chunk.reset)
+    _nowhere(
+        linked & nest.differs(chunk.next_obs, following, 2),
+        "within an episode, next_obs must be the next row's obs",
+    )
+
+
+def _begins_with(name: str, value: Any, lead: tuple[int, ...]) -> None:
+    for path, leaf in nest.named_leaves(value, name):
+        if np.shape(leaf)[: len(lead)] != lead:
+            raise AssertionError(
+                f"the shape of {path} must begin with {lead}, got {np.shape(leaf)}"
+            )
+
+
+def _nowhere(broken: np.ndarray, rule: str) -> None:
+    if broken.any():
+        row, lane = np.argwhere(broken)[0]
+        raise AssertionError(f"{rule}, but see row {row} of lane {lane}")

@@ -1,0 +1,162 @@
+"""Experiments on a vector env, through its public interface alone."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envtools._data import nest
+from envtools._data.nest import Nest
+from envtools._recording.finals import FinalObservations
+from envtools._recording.spaces import space_spec
+
+_ENDINGS = 5  # how many to see, if they come soon
+
+
+class Step(NamedTuple):
+    obs: Nest
+    reward: np.ndarray
+    ended: np.ndarray
+    info: Any
+
+
+class Probe:
+    """Plays seeded random actions, so that a run can be repeated up to any step.
+
+    Attributes:
+        reused: The names of the outputs that a later step was seen to overwrite.
+        lane: The first lane in which an episode ended.
+    """
+
+    def __init__(self, envs: VectorEnv, seed: int, max_steps: int) -> None:
+        self._envs, self._seed = envs, seed
+        self._obs = space_spec("obs", envs.single_observation_space, (envs.num_envs,))
+        self._space = copy.deepcopy(envs.action_space)
+        self._space.seed(seed)
+        self._returned: dict[str, tuple[Any, Any]] = {}
+        self.reused: set[str] = set()
+        self._actions: list[Any] = []
+        self._before = self._reset(seed)
+        for _ in range(max_steps):
+            self._actions.append(self._space.sample())
+            self._end = self._step(self._actions[-1])
+            if self._end.ended.any():
+                self.lane = int(self._end.ended.argmax())
+                return
+            self._before = self._end.obs
+        raise ValueError(
+            f"no episode ended within max_steps={max_steps} steps of random actions; "
+            "give the envs a short time limit, or raise max_steps"
+        )
+
+    @property
+    def has_final_obs(self) -> bool:
+        info = self._end.info
+        return "final_obs" in (info[self.lane] if isinstance(info, list) else info)
+
+    def final_obs(self) -> str:
+        """Play on from the first ending, and say what `info["final_obs"]` holds."""
+        reader = FinalObservations(self._envs.single_observation_space, self._envs.num_envs)
+        before, step, seen, moves = self._before, self._end, [], True
+        for _ in range(100):
+            if step.ended.any():
+                lanes = np.flatnonzero(step.ended)
+                try:
+                    final = reader.read(step.info, lanes)
+                except (TypeError, ValueError):
+                    return "unreadable"
+                others = nest.take(before, lanes), nest.take(step.obs, lanes)
+                seen += zip(*(nest.differs(final, other) for other in others), strict=True)
+            moves &= bool((nest.differs(before, step.obs) | step.ended).all())
+            if len(seen) >= _ENDINGS:
+                break
+            before, step = step.obs, self._step(self._space.sample())
+        unlike_before, unlike_reset = np.any(seen, axis=0)
+        if unlike_before and not unlike_reset:
+            return "overwritten"
+        return "stale" if moves and unlike_reset and not unlike_before else "right"
+
+    def mode(self) -> AutoresetMode | None:
+        """Find out what the step after an ending does, in an env that gives no `final_obs`."""
+        action = self._space.sample()
+        try:
+            after = [self._step(action) for _ in range(3)]
+        except Exception:
+            return AutoresetMode.DISABLED
+        if all(step.ended[self.lane] for step in after):
+            return AutoresetMode.DISABLED
+        unpaid = after[0].reward[self.lane] == 0
+        if not self._replay(len(self._actions)):  # all that is left to go by is the reward
+            self._reset(self._seed)
+            first_pays = self._step(action).reward[self.lane] != 0
+            return AutoresetMode.NEXT_STEP if unpaid and first_pays else None
+        if self._heeds_actions(len(self._actions), action, after[0]):
+            return AutoresetMode.SAME_STEP
+        self._replay(0)
+        if unpaid or self._heeds_actions(0, action, self._step(action)):
+            return AutoresetMode.NEXT_STEP
+        self._replay(len(self._actions))
+        is_reset = not nest.differs(self._reset(None), after[0].obs)[self.lane]
+        return AutoresetMode.NEXT_STEP if is_reset else AutoresetMode.SAME_STEP
+
+    def reset_mask(self) -> str:
+        """Ask for one lane to be reset, and say what happens."""
+        if self._envs.num_envs == 1:
+            return "unknown"
+        first = before = self._reset(self._seed)
+        for action in self._actions[:-1][:10]:
+            before = self._step(action).obs
+        moved = nest.differs(first, before)
+        mask = np.arange(len(moved)) == moved.argmax()
+        try:
+            changed = nest.differs(before, self._reset(None, {"reset_mask": mask.copy()}))
+        except Exception:
+            return "refused"
+        if changed[~mask].any():
+            return "resets every lane"
+        if moved.any() and not changed.any():
+            return "resets nothing"
+        return "honoured" if changed.any() else "unknown"
+
+    def _heeds_actions(self, steps: int, action: Any, outcome: Step) -> bool:
+        """Tell whether another action, after so many steps, has another outcome in the lane."""
+        spec = space_spec("action", self._envs.single_action_space, (self._envs.num_envs,))
+        others = (self._space.sample() for _ in range(50))
+        unlike = (x for x in others if nest.differs(spec.copy(x), spec.copy(action))[self.lane])
+        for _, other in zip(range(2), unlike, strict=False):
+            self._replay(steps)
+            step = self._step(other)
+            if nest.differs(step[:2], outcome[:2])[self.lane]:
+                return True
+        return False
+
+    def _replay(self, steps: int) -> bool:
+        """Repeat the start of the first run, and tell whether that led to the first ending."""
+        obs = self._reset(self._seed)
+        for action in self._actions[:steps]:
+            step = self._step(action)
+            obs = step.obs
+            if step.ended.any():
+                break
+        return not nest.differs(obs, self._end.obs).any()
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None = None) -> Nest:
+        obs, _ = self._envs.reset(seed=seed, options=options)
+        self._returned = {"obs": (obs, copy.deepcopy(obs))}
+        return self._obs.copy(obs)
+
+    def _step(self, action: Any) -> Step:
+        obs, reward, terminated, truncated, info = self._envs.step(copy.deepcopy(action))
+        for name, (array, kept) in self._returned.items():
+            pairs = zip(nest.leaves(array), nest.leaves(kept), strict=True)
+            if any(type(a) is np.ndarray and nest.differs(a, b, 0) for a, b in pairs):
+                self.reused.add(name)
+        outputs = {"obs": obs, "reward": reward, "terminated": terminated, "truncated": truncated}
+        if isinstance(info, dict) and "final_obs" in info:
+            outputs["final_obs"] = info["final_obs"]
+        self._returned = {name: (x, copy.deepcopy(x)) for name, x in outputs.items()}
+        ended = np.logical_or(terminated, truncated)
+        return Step(self._obs.copy(obs), np.array(reward, float), ended, copy.deepcopy(info))

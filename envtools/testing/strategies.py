@@ -1,0 +1,79 @@
+"""Hypothesis strategies for `Steps` and `Chunk`. They need the `testing` extra."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envtools._data import boundary, checks
+from envtools._data.chunk import Chunk
+from envtools.returns._steps import Steps
+
+checks.require("hypothesis", "testing")
+
+from hypothesis import strategies as st  # noqa: E402
+
+__all__ = ["chunks", "steps"]
+
+# Each row's terminated, truncated, valid and reset. Hypothesis shrinks towards the first.
+_ORDINARY = [(0, 0, 1, 0)] * 5 + [(1, 0, 1, 0), (0, 1, 1, 0), (1, 1, 1, 0)]
+_IRREGULAR = [(0, 0, 0, 0), (0, 0, 1, 1)]
+
+
+def steps(
+    *, max_rows: int = 12, max_lanes: int = 3, flags_only: bool = False
+) -> st.SearchStrategy[Steps]:
+    """Draw `[T, N]` steps with every kind of boundary, and float32 rewards of both signs.
+
+    Args:
+        max_rows: The largest `T`.
+        max_lanes: The largest `N`.
+        flags_only: Leave out invalid rows and resets that no flag precedes, for code that knows
+            only `terminated` and `truncated`.
+    """
+    return _rows(max_rows, max_lanes, flags_only).map(lambda rows: Steps(**rows))
+
+
+def chunks(
+    *, max_rows: int = 12, max_lanes: int = 3, flags_only: bool = False
+) -> st.SearchStrategy[Chunk]:
+    """Draw chunks that obey the rules, with the same arguments as `steps`.
+
+    An observation is `[lane, episode, step]` as float32, and an action is the number of its row.
+    """
+    return _rows(max_rows, max_lanes, flags_only).map(_chunk)
+
+
+def _rows(max_rows: int, max_lanes: int, flags_only: bool) -> st.SearchStrategy[dict[str, Any]]:
+    max_rows = checks.integer("max_rows", max_rows)
+    cell = st.tuples(
+        st.integers(-80, 80), st.sampled_from(_ORDINARY + _IRREGULAR * (not flags_only))
+    ).map(lambda drawn: (drawn[0], *drawn[1]))
+
+    def grid(lanes: int) -> st.SearchStrategy[Any]:
+        return st.lists(st.tuples(*[cell] * lanes), min_size=1, max_size=max_rows)
+
+    return st.integers(1, checks.integer("max_lanes", max_lanes)).flatmap(grid).map(_arrays)
+
+
+def _arrays(cells: Any) -> dict[str, Any]:
+    eighths, *flags = np.moveaxis(np.array(cells), -1, 0)
+    terminated, truncated, valid, reset = (np.ascontiguousarray(x, bool) for x in flags)
+    valid[0, 0] |= not valid.any()
+    reset = boundary.starts(valid, boundary.links(valid, terminated, truncated, reset))
+    return {
+        "reward": np.ascontiguousarray(eighths * valid / 8, np.float32),
+        "terminated": terminated,
+        "truncated": truncated,
+        "valid": valid,
+        "reset": reset,
+    }
+
+
+def _chunk(rows: dict[str, Any]) -> Chunk:
+    reset = rows["reset"]
+    row, lane = np.indices(reset.shape)
+    step = row - np.maximum.accumulate(np.where(reset, row, 0))
+    obs = np.stack([lane, np.maximum(reset.cumsum(0) - 1, 0), step], -1).astype(np.float32)
+    return Chunk.from_arrays(obs=obs, action=row, next_obs=obs + np.array([0, 0, 1]), **rows)
