@@ -65,9 +65,10 @@ def _advance(lanes: dict[int, _Open], chunk: Chunk) -> Iterator[Chunk]:
     flagged = (chunk.terminated | chunk.truncated)[last, column]
     still_open = (last == newest[column]) & ~flagged
     position = (origin.position + valid.sum(axis=0)).tolist()
+    starts, sizes = first * width + column, last - first + 1
     for i in np.argsort(last, kind="stable").tolist():
         j = int(column[i])
-        part = _layout.pick(chunk, np.arange(first[i], last[i] + 1)[:, None] * width + j)
+        part = _layout.pick(chunk, starts[i : i + 1], sizes[i : i + 1])
         parts = lanes.pop(names[j]).parts if names[j] in lanes else []
         parts.append(part)
         if still_open[i]:

@@ -1,7 +1,8 @@
-"""The two moves of which every strategy is made: joining columns, and picking cells into a grid."""
+"""The two moves of which every strategy is made: joining columns, and picking runs of rows."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,9 +13,12 @@ from envtools._data.boundary import Origin
 from envtools._data.chunk import Chunk, numpy_chunk
 from envtools._data.nest import Nest
 from envtools._data.sparse import Sparse
+from envtools._lazy import LazyModule
 
 _MASKED = ("reward", "terminated", "truncated", "reset", "valid")
 _DATA = ("obs", "action", "extras")
+_masked = operator.attrgetter(*_MASKED)
+_compiled = LazyModule("envtools.batching._kernels")
 
 
 def each_chunk(name: str, chunks: Any) -> Iterator[Any]:
@@ -41,15 +45,15 @@ def one_lane(item: Any) -> Chunk:
 def join(columns: Sequence[Chunk]) -> Chunk:
     """Lay `[L, 1]` chunks end to end, in new arrays. No flag is changed."""
     try:
-        fields = {name: _joined([getattr(c, name) for c in columns]) for name in _DATA + _MASKED}
-        kept = [column._successors.values for column in columns]
-        values = _joined(kept)
+        fields = {name: _joined(list(map(operator.attrgetter(name), columns))) for name in _DATA}
+        slots, kept = zip(*[column._successors for column in columns], strict=True)
+        values, slot = _joined(kept), _stacked(slots, (-1, 1))
+        for name, parts in zip(_MASKED, zip(*map(_masked, columns), strict=True), strict=True):
+            fields[name] = _stacked(parts, slot.shape)
     except (ValueError, TypeError, LookupError) as error:
         raise _mismatch(columns) from error
-    counts = [len(x if type(x) is np.ndarray else nest.leaves(x)[0]) for x in kept]
-    slots = [column._successors.slot for column in columns]
-    slot = np.concatenate(slots)
-    offsets = (np.cumsum(counts) - counts).repeat([len(part) for part in slots])
+    counts = np.array([len(x if type(x) is np.ndarray else nest.leaves(x)[0]) for x in kept])
+    offsets = (counts.cumsum() - counts).repeat(list(map(len, slots)))
     np.add(slot, offsets[:, None], out=slot, where=slot >= 0, casting="unsafe")
     return Chunk(
         **fields,
@@ -60,7 +64,13 @@ def join(columns: Sequence[Chunk]) -> Chunk:
     )
 
 
-def _joined(parts: list[Nest]) -> Nest:
+def _stacked(parts: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """Join `[L, 1]` arrays of one dtype. For so few bytes, `np.concatenate` is mostly overhead."""
+    joined = bytearray().join(map(np.ndarray.tobytes, parts))
+    return np.frombuffer(joined, parts[0].dtype).reshape(shape)
+
+
+def _joined(parts: Sequence[Nest]) -> Nest:
     first = parts[0]
     if not isinstance(first, (dict, tuple)):
         return np.concatenate(parts, casting="no")
@@ -92,32 +102,28 @@ def separate(column: Chunk, first: np.ndarray, last: np.ndarray) -> None:
     column.reset[first] = column.valid[first]
 
 
-def pick(source: Chunk, cells: np.ndarray, real: np.ndarray | None = None) -> Chunk:
-    """Copy the `[T, N]` grid of `cells` out of `source`. Where `real` is False, make it padding."""
-    fields = nest.take_cells({name: getattr(source, name) for name in _DATA}, cells)
-    for name in _MASKED:
-        fields[name] = getattr(source, name).take(cells)
-        if real is not None:
-            fields[name] = (
-                np.where(real, fields[name], 0) if name == "reward" else fields[name] & real
-            )
-    own = source._successors.slot.take(cells) >= 0
-    own[:-1] |= cells[1:] != cells[:-1] + source.shape[1]
-    own[-1] = True
-    own &= fields["valid"]
-    return Chunk(
-        **fields,
-        state=None,
-        _successors=Sparse.at(own, source._next_obs_at(cells[own])),
-        _next_states=None,
-        _origin=Origin.alone(cells.shape[1]),
+def pick(
+    source: Chunk, starts: np.ndarray, sizes: np.ndarray, shape: tuple[int, int] | None = None
+) -> Chunk:
+    """Copy runs of rows out of `source`: `sizes[i]` of them, from cell `starts[i]` down its lane.
+
+    With a `shape`, each run gets a lane, and padding repeats real data, which any model can take.
+    Without one, they lie end to end in one lane.
+    """
+    total = int(sizes.sum())
+    grid = shape or (total, 1)
+    cells, successors = np.empty(grid, np.int64), np.empty(total, np.int64)
+    reward, flags = np.zeros(grid, np.float32), np.zeros((4, *grid), bool)
+    slot = np.empty(grid, np.int32)
+    flat = [x.ravel() for x in (*_masked(source), source._successors.slot)]
+    count = _compiled.lay_out(
+        starts, sizes, source.shape[1], shape is None, *flat, cells, reward, flags, slot, successors
     )
-
-
-def lanes_of(column: Chunk, starts: np.ndarray, sizes: np.ndarray, shape: tuple[int, int]) -> Chunk:
-    """Give each lane a run of `column`'s rows. Padding repeats real data, safe for any model."""
-    missing = np.zeros(shape[1] - len(sizes), np.int64)
-    starts, sizes = np.concatenate([starts, missing]), np.concatenate([sizes, missing])
-    rows = np.arange(shape[0])[:, None]
-    cells = starts + np.minimum(rows, np.maximum(sizes - 1, 0))
-    return pick(column, cells, None if sizes.min() == shape[0] else rows < sizes)
+    return Chunk(
+        **nest.take_cells({name: getattr(source, name) for name in _DATA}, cells),
+        **dict(zip(_MASKED, (reward, *flags), strict=True)),
+        state=None,
+        _successors=Sparse(slot, source._next_obs_at(successors[:count])),
+        _next_states=None,
+        _origin=Origin.alone(grid[1]),
+    )

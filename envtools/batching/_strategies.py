@@ -117,7 +117,7 @@ def _sizes(columns: Iterable[Chunk]) -> np.ndarray:
 
 def _padded(columns: list[Chunk], shape: tuple[int, int]) -> Chunk:
     sizes = _sizes(columns)
-    return _layout.lanes_of(_layout.join(columns), sizes.cumsum() - sizes, sizes, shape)
+    return _layout.pick(_layout.join(columns), sizes.cumsum() - sizes, sizes, shape)
 
 
 def _end_to_end(columns: list[Chunk], ahead: Sequence[Chunk] = ()) -> Chunk:
@@ -133,7 +133,7 @@ def _end_to_end(columns: list[Chunk], ahead: Sequence[Chunk] = ()) -> Chunk:
 def _packed(lanes: list[list[Chunk]], shape: tuple[int, int]) -> Chunk:
     sizes = np.array([_sizes(lane).sum() for lane in lanes])
     column = _end_to_end(list(itertools.chain(*lanes)))
-    return _layout.lanes_of(column, sizes.cumsum() - sizes, sizes, shape)
+    return _layout.pick(column, sizes.cumsum() - sizes, sizes, shape)
 
 
 def _shuffled(
@@ -152,10 +152,10 @@ def _shuffled(
             starts = rng.permutation(whole) * length
             out = max(width, (whole - lanes // 2) // width * width)
             yield from _batches(column, starts[:out], shape)
-            kept = (starts[out:, None] + np.arange(length)).ravel()
-            kept = np.concatenate([kept, np.arange(whole * length, steps)])
-            columns, steps = [], len(kept)
-            held = [_layout.pick(column, kept[:, None])] if steps else []
+            kept = np.append(starts[out:], whole * length)
+            sizes = np.minimum(steps - kept, length)
+            columns, steps = [], int(sizes.sum())
+            held = [_layout.pick(column, kept, sizes)] if steps else []
     if steps:
         starts = rng.permutation(-(-steps // length)) * length
         yield from _batches(_end_to_end(columns, held), starts, shape)
@@ -164,4 +164,4 @@ def _shuffled(
 def _batches(column: Chunk, starts: np.ndarray, shape: tuple[int, int]) -> Iterator[Chunk]:
     sizes = np.minimum(column.shape[0] - starts, shape[0])
     for i in range(0, len(starts), shape[1]):
-        yield _layout.lanes_of(column, starts[i : i + shape[1]], sizes[i : i + shape[1]], shape)
+        yield _layout.pick(column, starts[i : i + shape[1]], sizes[i : i + shape[1]], shape)

@@ -40,13 +40,13 @@ def _in_turn(turns: deque[Iterator[Item]]) -> Iterator[Item]:
             yield item
 
 
-def prefetch(stream: Iterable[Item], size: int = 2) -> Prefetch[Item]:
-    """Read up to `size` items ahead in a thread. An error is raised where its item would have been.
+def prefetch(stream: Iterable[Item], queue_size: int = 2) -> Prefetch[Item]:
+    """Read up to `queue_size` items ahead in a thread. An error is raised in its item's place.
 
     The result is an iterator and a context manager. Closing or dropping it ends the thread, once
     that has finished the item that it is working on.
     """
-    return Prefetch(_iterator("stream", stream), checks.integer("size", size))
+    return Prefetch(_iterator("stream", stream), checks.integer("queue_size", queue_size))
 
 
 def _iterator(name: str, stream: Any) -> Iterator[Any]:

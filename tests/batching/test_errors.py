@@ -12,7 +12,7 @@ ARGUMENTS = {
     batching.pack: {"length": 4, "batch_size": 2},
     batching.chunk_and_shuffle: {"length": 4, "batch_size": 2, "buffer_size": 2},
     batching.compare: {"batch_size": 2, "max_length": 4, "chunk_length": 4, "max_buckets": 2},
-    batching.prefetch: {"size": 2},
+    batching.prefetch: {"queue_size": 2},
 }
 every_strategy = pytest.mark.parametrize("run", STRATEGIES.values(), ids=STRATEGIES)
 
