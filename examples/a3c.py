@@ -115,8 +115,10 @@ def main():
     parser.add_argument("--save", default="a3c.pt", help="where to write the model")
     parser.add_argument("--curve", help="where to write each episode's step and score, as CSV")
     args = parser.parse_args()
-    if args.envs < 1 or args.steps % args.envs:
-        parser.error("--envs must be positive, and --steps a multiple of it")
+    if min(args.workers, args.envs, args.steps) < 1 or args.steps % args.envs:
+        parser.error("--workers, --envs and --steps must be positive; --envs must divide --steps")
+    if not Path(args.save).parent.is_dir():
+        parser.error(f"--save must be in a folder that exists, got {args.save}")
 
     torch.manual_seed(args.seed)
     agent = Agent(args.env)

@@ -22,7 +22,8 @@ class WorkerContext:
 
     Attributes:
         rank: This worker's number, from 0.
-        seed: This worker's own seed. Python's, NumPy's and torch's global generators have it.
+        seed: This worker's own seed. Python's and NumPy's global generators have it, and so has
+            torch's, unless torch is first imported inside the function.
         steps: The steps granted to all workers, as of this worker's latest claim.
     """
 

@@ -74,8 +74,9 @@ class Feed:
             self._closed = True
             self._queue.clear()
             self._changed.notify_all()
-        for thread in self._threads:
-            if thread is not threading.current_thread():  # the garbage collector runs anywhere
+        # The garbage collector may call this in one of the threads, even while that holds the lock.
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
                 thread.join()
 
     def _keep_busy(self, rank: int) -> None:

@@ -18,9 +18,12 @@ from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.chunk import Chunk
 from envtools._processes import shipping
+from envtools._recording.info import parse_info_keys
+from envtools._recording.policy import RecurrentState
 from envtools._recording.scores import Episode, ScoreBoard
 from envtools.parallel._feed import Feed
 from envtools.parallel._links import Link, ProcessLink
+from envtools.vector._env import make_vec
 
 
 class ActorPool:
@@ -30,7 +33,8 @@ class ActorPool:
     chunk, so whatever you publish before that is in every chunk.
 
     Args:
-        make_env: An env id, or a function that returns whatever `Collector` takes.
+        make_env: An env id, or a function that returns whatever `Collector` takes. An id is
+            made once in this process too, to check it.
         make_policy: A function that returns a policy as for `Collector`, or None for random
             actions. Either function gets the actor's number if it has a parameter named `rank`.
         actors: How many actors to run, each in a process with one compute thread.
@@ -70,6 +74,7 @@ class ActorPool:
         on_failure: Literal["raise", "replace"] = "raise",
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
+        shipping.refuse_while_loading()
         if not (callable(make_env) or isinstance(make_env, str)):
             raise TypeError(
                 "make_env must be an env id or a function that makes an env, "
@@ -80,11 +85,22 @@ class ActorPool:
         checks.choice("on_failure", on_failure, ("raise", "replace"))
         if ray_options is not None and backend != "ray":
             raise ValueError(f"ray_options={ray_options!r} needs backend='ray'")
+        if not isinstance(ray_options, Mapping | None):
+            raise TypeError(f"ray_options must be a dict or None, got {checks.brief(ray_options)}")
         actors, length = checks.integer("actors", actors), checks.integer("length", length)
         size = actors if queue_size is None else checks.integer("queue_size", queue_size, 0)
         seed, timeout = checks.seed(seed), checks.seconds("timeout", timeout)
         self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
-        options = {"length": length, "initial_state": initial_state, "info_keys": info_keys}
+        keys, defaults = parse_info_keys(info_keys)
+        if "policy_version" in keys:
+            raise ValueError(f"info_keys must not hold the pool's 'policy_version', got {keys}")
+        if initial_state is not None:
+            if make_policy is None:
+                raise ValueError("initial_state was given without a make_policy to use it")
+            RecurrentState(initial_state, 1)
+        if isinstance(make_env, str):
+            make_vec(make_env, 1).close()
+        options = {"length": length, "initial_state": initial_state, "info_keys": defaults or keys}
         self._content = make_env, make_policy, options  # it keeps the parcel's descriptors open
         parcel = shipping.pack("make_env and make_policy", self._content, local=backend != "ray")
 
@@ -94,8 +110,8 @@ class ActorPool:
             if backend == "ray":
                 from envtools.parallel import _ray
 
+                connect = functools.partial(_ray.RayLink, _ray.actor_options(ray_options or {}))
                 held.enter_context(_ray.connection())
-                connect = functools.partial(_ray.RayLink, dict(ray_options or {}))
             self._scores = ScoreBoard(self._total, progress)
             held.callback(self._scores.close)
             replace = on_failure == "replace"

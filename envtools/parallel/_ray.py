@@ -27,13 +27,22 @@ class _RayActor(Actor):
         sys.path += [path for path in paths if path not in sys.path]
 
 
+def actor_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the defaults to the user's options, and have Ray check them. This needs no cluster."""
+    try:
+        runtime = dict(given.get("runtime_env") or {})
+        runtime["env_vars"] = {**ONE_THREAD, **runtime.get("env_vars", {})}
+        # Without num_cpus, Ray places an actor on a node with a free core, but reserves none.
+        options = {"scheduling_strategy": "SPREAD", **given, "runtime_env": runtime}
+        ray.remote(**options)(_RayActor)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"ray_options={checks.brief(given)} do not suit Ray: {error}") from error
+    return options
+
+
 class RayLink:
     def __init__(self, options: Mapping[str, Any]) -> None:
         _check_connected()
-        runtime = dict(options.get("runtime_env") or {})
-        runtime["env_vars"] = {**ONE_THREAD, **runtime.get("env_vars", {})}
-        # Without num_cpus, Ray reserves nothing for an actor, so none waits for a free core.
-        options = {"scheduling_strategy": "SPREAD", **options, "runtime_env": runtime}
         self._actor = ray.remote(**options)(_RayActor).remote(sys.path)
 
     def call(self, request: bytes, on_wait: Callable[[], None]) -> bytes:
@@ -56,6 +65,7 @@ class RayLink:
         if ray.is_initialized():
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(self._actor.answer.remote(pickle.dumps(("close", ()))), timeout=seconds)
+        if ray.is_initialized():  # it may have been shut down during that wait
             ray.kill(self._actor)
 
 
@@ -69,7 +79,7 @@ def connection() -> Iterator[None]:
     """Use the user's connection, or else `RAY_ADDRESS`, or else a local cluster."""
     global _users
     if not ray.is_initialized():
-        if os.environ.get("RAY_ADDRESS", "local") != "local":
+        if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):
             ray.init()
         else:
             with loopback_only():

@@ -74,8 +74,10 @@ def run_workers(
         grace = child.CLOSE_SECONDS
         return results
     finally:
-        run.begun.set()
-        child.stop(crew, grace)
+        try:
+            child.stop(crew, grace)
+        finally:
+            run.begun.set()  # frees the threads; any sooner, it would start the waiting workers
 
 
 class _Run:
@@ -133,6 +135,7 @@ class _Worker(child.Child):
         if self.heard or (self.ready and not self._run.begun.is_set()):
             self.heard, self._patience = False, Patience(self._run.timeout)
         if self._patience.spent():
+            self.channel.hang_up()  # `stall` wakes a stopped worker, which must get no more steps
             return "failure", self.stall(self._patience.complaint("claim"))
         return None
 

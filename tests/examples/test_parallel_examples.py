@@ -1,0 +1,65 @@
+"""The A3C and IMPALA examples, run as a user runs them."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.vector import helpers as h
+
+
+@contextlib.contextmanager
+def example(folder, name, arguments):
+    with subprocess.Popen(
+        [sys.executable, h.ROOT / "examples" / name, *arguments.split()],
+        cwd=folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a3c_takes_exactly_its_steps_and_saves(tmp_path):
+    with example(tmp_path, "a3c.py", "--workers 2 --steps 1001") as process:
+        out, err = process.communicate()
+    assert process.returncode == 0, err
+    assert "Took 1001 steps" in out
+    assert torch.load(tmp_path / "a3c.pt")
+
+
+@h.needs_proc
+@pytest.mark.parametrize("event", ["failure", "ctrl-c"])
+def test_a3c_saves_when_it_is_cut_short(event, tmp_path):
+    curve = tmp_path / "curve.csv"
+    with example(tmp_path, "a3c.py", "--workers 1 --steps 999999999 --curve curve.csv") as process:
+        h.wait_until(lambda: curve.exists() and curve.read_text().count("\n") > 2, 200)
+        family = h.children(process.pid)
+        if event == "failure":
+            (worker,) = (p for p in family if b"_context" in (h.PROC / f"{p}/cmdline").read_bytes())
+            os.kill(worker, signal.SIGKILL)
+        else:
+            os.killpg(process.pid, signal.SIGINT)
+        _, err = process.communicate(timeout=60)
+    assert process.returncode != 0 and not any(map(h.running, family))
+    assert ("worker 0 was killed" if event == "failure" else "KeyboardInterrupt") in err
+    torch.manual_seed(0)
+    untrained = torch.nn.Linear(4, 128).weight
+    change = torch.load(tmp_path / "a3c.pt")["actor.0.weight"] - untrained
+    assert 0 < change.abs().mean() < 0.1
+
+
+def test_impala_runs_and_saves(tmp_path):
+    with example(tmp_path, "impala.py", "--actors 1 --steps 5000") as process:
+        out, err = process.communicate()
+    assert process.returncode == 0, err
+    assert float(out.split()[-1]) > 10 and "replacing" not in err
+    assert torch.load(tmp_path / "impala.pt")

@@ -1,0 +1,101 @@
+"""Workers and actors under a whole script: its interruption, its death and its imports."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.vector import helpers as h
+
+STUCK = """
+    import os, subprocess, sys, time
+    from envtools.parallel import ActorPool, run_workers
+
+    def stuck(*_):
+        os.write(1, b"%d\\n" % subprocess.Popen(["sleep", "600"]).pid)
+        time.sleep(600)
+
+    try:
+        if sys.argv[1] == "workers":
+            run_workers(stuck, workers=2, total_steps=9)
+        else:
+            with ActorPool("CartPole-v1", lambda: stuck, actors=2, length=4) as pool:
+                next(pool)
+    except KeyboardInterrupt:
+        print("interrupted")
+        input()
+"""
+
+
+@pytest.mark.parametrize("tool", ["workers", "pool"])
+@pytest.mark.parametrize("event", ["ctrl-c", "ctrl-c twice", "death"])
+def test_nothing_outlives_ctrl_c_or_the_parent(tool, event, tmp_path):
+    with h.script(tmp_path, STUCK, tool) as parent:
+        family = {int(parent.stdout.readline()) for _ in range(2)} | h.children(parent.pid)
+        assert len(family) == 6  # each worker has a guard, and a child of its own
+        if event == "death":
+            parent.kill()
+        else:
+            os.killpg(parent.pid, signal.SIGINT)
+            if event == "ctrl-c twice":
+                time.sleep(0.3)
+                os.killpg(parent.pid, signal.SIGINT)
+            assert parent.stdout.readline() == "interrupted\n"
+        h.wait_until(lambda: not any(map(h.running, family)), 10)
+
+
+def test_queues_and_values_of_the_spawn_context_are_shared(tmp_path):
+    source = """
+        import multiprocessing
+        from envtools.parallel import run_workers
+
+        def work(ctx, queue, value):
+            queue.put(ctx.rank)
+            while steps := ctx.claim(3):
+                with value.get_lock():
+                    value.value += steps
+
+        spawn = multiprocessing.get_context("spawn")
+        queue, value = spawn.Queue(), spawn.Value("i", 0)
+        run_workers(work, workers=2, total_steps=100, args=(queue, value))
+        print(sorted([queue.get(), queue.get()]), value.value)
+    """
+    assert h.run_script(tmp_path, source) == (["[0, 1] 100"], "")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "run_workers(Job, workers=1, total_steps=1)",
+        "pool = ActorPool(Job, None, actors=1, length=1)",
+    ],
+    ids=["workers", "pool"],
+)
+def test_a_module_that_starts_workers_on_import_is_stopped(start, tmp_path):
+    (tmp_path / "eager.py").write_text(
+        f"from envtools.parallel import ActorPool, run_workers\nclass Job: pass\n{start}"
+    )
+    with h.script(tmp_path, "import eager; next(eager.pool)") as parent:
+        _, err = parent.communicate(timeout=90)
+    assert parent.returncode == 1 and "starts workers as it is imported" in err
+
+
+def test_an_open_pool_ends_with_its_script_and_the_missing_extra_is_named(tmp_path):
+    source = """
+        import functools, pathlib, sys
+        sys.modules["ray"] = None
+        from envtools.parallel import ActorPool
+        from tests.parallel.cast import Probe
+
+        make_env = functools.partial(Probe, pathlib.Path(__file__).parent)
+        try:
+            ActorPool(make_env, None, actors=1, length=4, backend="ray")
+        except ImportError as error:
+            print(error)
+        pool = ActorPool(make_env, None, actors=1, length=4)
+        next(pool)
+    """
+    (line,), err = h.run_script(tmp_path, source)
+    assert "'ray' extra" in line and not err
+    assert (tmp_path / "closed0").exists()
