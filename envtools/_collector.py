@@ -20,7 +20,7 @@ from envtools._recording.policy import PolicyOutput, RecurrentState, random_poli
 from envtools._recording.scores import Episode, Scores
 from envtools._recording.spaces import action_for_env
 from envtools._recording.tap import VectorTap
-from envtools.vector._atari import AtariGames
+from envtools.vector._atari import scored
 from envtools.vector._env import make_vec
 
 
@@ -171,10 +171,7 @@ class Collector:
         self._obs, reward, *_ = tap.step(action, action_for_env(self._action_space, action))
         if recurrent is not None:
             recurrent.advance(next_state)
-        if isinstance(tap.base, AtariGames):
-            self._scores.step(*tap.base._game_outcome)
-        else:
-            self._scores.step(as_numpy(reward), tap.ended)
+        self._scores.step(*scored(tap.base, as_numpy(reward), tap.ended))
         self.steps += recorder.num_lanes
         if filler is not None:
             self._scores.restart(filler)

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import (
     AsyncVectorEnv,
     AutoresetMode,
@@ -97,6 +98,14 @@ def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:
                     f"{type(wrapper).__name__} does not transform the final observations of a "
                     "same-step env; build the env with autoreset_mode=AutoresetMode.NEXT_STEP"
                 )
+
+
+def reset_needed(ended: np.ndarray) -> ResetNeeded:
+    """The error for a step while autoreset is disabled and the lanes of `ended` wait."""
+    return ResetNeeded(
+        f"lanes {ended.nonzero()[0].tolist()} have ended and autoreset is disabled; "
+        "call reset(options={'reset_mask': terminated | truncated}) before step()"
+    )
 
 
 def keeps_pending_autoreset(base: Any) -> bool:

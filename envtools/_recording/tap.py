@@ -91,10 +91,7 @@ class VectorTap:
         if not self.in_sync:
             raise ResetNeeded("call reset() before the first step, and after a call that raised")
         if filler is not None and not self._next_step:
-            raise ResetNeeded(
-                f"lanes {filler.nonzero()[0].tolist()} have ended and autoreset is disabled; "
-                "call reset(options={'reset_mask': terminated | truncated}) before step()"
-            )
+            raise modes.reset_needed(filler)
         recorder.act(action)
         if self._ale is not None and self.env.single_action_space is self.base.single_action_space:
             ale.check_actions(self.base, env_action)

@@ -45,7 +45,9 @@ def one_lane(item: Any) -> Chunk:
 def join(columns: Sequence[Chunk]) -> Chunk:
     """Lay `[L, 1]` chunks end to end, in new arrays. No flag is changed."""
     try:
-        fields = {name: _joined(list(map(operator.attrgetter(name), columns))) for name in _DATA}
+        fields: dict[str, Any] = {
+            name: _joined(list(map(operator.attrgetter(name), columns))) for name in _DATA
+        }
         slots, kept = zip(*[column._successors for column in columns], strict=True)
         values, slot = _joined(kept), _stacked(slots, (-1, 1))
         for name, parts in zip(_MASKED, zip(*map(_masked, columns), strict=True), strict=True):
@@ -119,9 +121,10 @@ def pick(
     count = _compiled.lay_out(
         starts, sizes, source.shape[1], shape is None, *flat, cells, reward, flags, slot, successors
     )
+    fields = nest.take_cells({name: getattr(source, name) for name in _DATA}, cells)
+    fields.update(zip(_MASKED, (reward, *flags), strict=True))
     return Chunk(
-        **nest.take_cells({name: getattr(source, name) for name in _DATA}, cells),
-        **dict(zip(_MASKED, (reward, *flags), strict=True)),
+        **fields,
         state=None,
         _successors=Sparse(slot, source._next_obs_at(successors[:count])),
         _next_states=None,

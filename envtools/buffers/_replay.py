@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -127,22 +127,24 @@ class ReplayBuffer:
         runs from the abandoned episode into the new one. After `load`, a new episode begins.
         """
         outcome = one_outcome(reward, terminated, truncated, reset)
-        self._add_step(0, obs, action, next_obs, extras, outcome)
+        self._add_steps([(obs, action, next_obs, extras, outcome)])
 
-    def _add_step(
-        self, env: int, obs: Any, action: Any, next_obs: Any, extras: Any, outcome: Outcome
-    ) -> None:
-        """Do `add_step` for one of several envs, each of which has its own open episode."""
+    def _add_steps(self, steps: Iterable[tuple[Any, Any, Any, Any, Outcome]]) -> None:
+        """Do `add_step` for envs 0, 1 and so on, each of which has its own open episode."""
         with self._lock:
-            layout = self._ring.layout if self._ring else Layout.of_step(obs, action, extras)
-            obs, next_obs = layout.obs.convert(obs), layout.next_obs.convert(next_obs)
-            action = layout.action.convert(action)
-            extras = layout.extras.convert({} if extras is None else extras)
-            ring = self._ring or self._start(layout, None)
-            first = self._make_room(ring, 1)
-            ring.add_step(env, obs, action, next_obs, extras, outcome)
-            if self._priorities is not None:
-                self._priorities.admit(first, 1)
+            for env, (obs, action, next_obs, extras, outcome) in enumerate(steps):
+                layout = self._ring.layout if self._ring else Layout.of_step(obs, action, extras)
+                obs, next_obs = layout.obs.convert(obs), layout.next_obs.convert(next_obs)
+                action = layout.action.convert(action)
+                if extras is None and not layout.empty["extras"]:
+                    extras = {}
+                else:
+                    extras = layout.extras.convert({} if extras is None else extras)
+                ring = self._ring or self._start(layout, None)
+                first = self._make_room(ring, 1)
+                ring.add_step(env, obs, action, next_obs, extras, outcome)
+                if self._priorities is not None:
+                    self._priorities.admit(first, 1)
 
     def sample(
         self,

@@ -1,12 +1,13 @@
 """Stable-Baselines3 on envtools: its algorithms under their own names, and bridges to `VecEnv`."""
 
-from envtools._data.checks import require
+from envtools._data import checks as _checks
 
-require("stable_baselines3", "sb3")
-require("sb3_contrib", "sb3")
+_checks.require("stable_baselines3", "sb3")
+_checks.require("sb3_contrib", "sb3")
 
+from envtools.sb3._dqn import DQN  # noqa: E402
 from envtools.sb3._from_vec_env import from_vec_env  # noqa: E402
-from envtools.sb3._off_policy import DQN, SAC, TD3, ReplayMixin  # noqa: E402
+from envtools.sb3._off_policy import SAC, TD3, ReplayMixin  # noqa: E402
 from envtools.sb3._on_policy import A2C, PPO  # noqa: E402
 from envtools.sb3._recording import VecRecordChunks  # noqa: E402
 from envtools.sb3._recurrent import RecurrentPPO  # noqa: E402

@@ -1,4 +1,4 @@
-"""DQN, SAC and TD3 on the envtools replay buffer. SB3's own `learn` and `train` do the rest."""
+"""Off-policy algorithms on the envtools replay buffer. SB3's `learn` and `train` do the rest."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from envtools._data.nest import Nest
 from envtools._data.sparse import Sparse
 from envtools.sb3._recording import require_vec_env
 from envtools.sb3._replay_buffer import NStepReplayBuffer, copy_steps
-from envtools.sb3._shortcuts import batched_optimizers, temporarily
+from envtools.sb3._shortcuts import batched_optimizers, quick_modes, temporarily
 from envtools.sb3._spaces import shifted
 from envtools.sb3._to_vec_env import GymnasiumVecEnv, to_vec_env
 
@@ -74,7 +74,7 @@ class ReplayMixin(OffPolicyAlgorithm):
                 action = shifted(source.single_action_space, action, -1)
             successors = Sparse(chunk._successors.slot, seen(chunk._successors.values))
             changes = {"obs": seen(chunk.obs), "action": action, "_successors": successors}
-            buffer.add_chunk(dataclasses.replace(chunk, **changes))
+            buffer._add_chunk(dataclasses.replace(chunk, **changes))
 
     def _alpha(self) -> float | None:
         """The exponent of the priorities, if the algorithm uses them."""
@@ -135,7 +135,7 @@ class ReplayMixin(OffPolicyAlgorithm):
         if isinstance(self.replay_buffer, NStepReplayBuffer):
             self.replay_buffer.n_steps, self.replay_buffer.gamma = self.n_steps, self.gamma
             if cut:
-                self.replay_buffer.cut()
+                self.replay_buffer._cut()
 
     def _setup_learn(
         self,
@@ -172,7 +172,7 @@ class ReplayMixin(OffPolicyAlgorithm):
     def train(self, gradient_steps: int, *args: Any, **kwargs: Any) -> None:
         """Do as SB3 does, with the model's present `n_steps` and `gamma`."""
         self._sync_buffer()
-        with batched_optimizers(self):
+        with batched_optimizers(self), quick_modes(self.policy):
             super().train(gradient_steps, *args, **kwargs)
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -270,61 +270,3 @@ class SAC(ReplayMixin, sb3.SAC):
 
 class TD3(ReplayMixin, sb3.TD3):
     """SB3's `TD3` on the envtools replay buffer. See `ReplayMixin`."""
-
-
-class DQN(ReplayMixin, sb3.DQN):
-    """SB3's `DQN` on the envtools replay buffer, with prioritized replay. See `ReplayMixin`.
-
-    Args:
-        prioritized: Sample by the size of the TD error, and weight the loss to make up for it.
-        priority_alpha: The exponent of the priorities.
-        priority_beta: The exponent of the weights at the start. It rises to 1 during `learn`.
-    """
-
-    def __init__(
-        self,
-        *args: Any,
-        prioritized: bool = False,
-        priority_alpha: float = 0.6,
-        priority_beta: float = 0.4,
-        **kwargs: Any,
-    ) -> None:
-        self.prioritized = bool(checks.flags("prioritized", prioritized, ()))
-        self.priority_alpha = checks.real("priority_alpha", priority_alpha)
-        self.priority_beta = checks.real("priority_beta", priority_beta)
-        super().__init__(*args, **kwargs)
-
-    def _alpha(self) -> float | None:
-        return self.priority_alpha if self.prioritized else None
-
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Do as SB3 does. If prioritized, weight each row's gradient and update its priority."""
-        if not self.prioritized:
-            return super().train(gradient_steps, batch_size)
-        buffer: Any = self.replay_buffer
-        remaining = min(max(self._current_progress_remaining, 0.0), 1.0)
-        buffer._beta = 1 - (1 - self.priority_beta) * remaining
-        seen: dict[str, np.ndarray] = {}
-        losses = []
-
-        def weigh(module: Any, inputs: Any, q: torch.Tensor) -> None:
-            # The loss is a mean over rows, so scaling a row's gradient is weighting its loss.
-            weight = torch.as_tensor(buffer._last_sample.weight, device=q.device)[:, None]
-            q.register_hook(lambda gradient: gradient * weight)
-            seen["q"] = q.numpy(force=True)
-
-        def watch(module: Any, inputs: Any, q: torch.Tensor) -> None:
-            seen["next_q"] = q.numpy(force=True)
-
-        with (
-            self.q_net.register_forward_hook(weigh),
-            self.q_net_target.register_forward_hook(watch),
-        ):
-            for _ in range(gradient_steps):
-                super().train(1, batch_size)
-                losses.append(self.logger.name_to_value["train/loss"])
-                batch = buffer._last_sample
-                target = batch.reward + batch.discount * seen["next_q"].max(axis=1)
-                taken = np.take_along_axis(seen["q"], batch.action, axis=1)[:, 0]
-                buffer.replay.update_priorities(batch.index, np.abs(target - taken))
-        self.logger.record("train/loss", np.mean(losses))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
+import itertools
 from typing import Any
 
 import numpy as np
@@ -80,10 +80,10 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         self._beta = 0.4
         self._last_sample: Transitions | None = None
         self._stream, self._rows = new_stream(), 0
-        self.cut()
+        self._cut()
 
-    def cut(self) -> None:
-        """End every env's open window. Call it if steps were missed and the buffer cannot tell."""
+    def _cut(self) -> None:
+        """End every env's open window, for when steps were missed and the buffer cannot tell."""
         self._last: tuple[Nest, np.ndarray] | None = None  # the last next_obs, and which ended
 
     def add(
@@ -115,10 +115,9 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         return ended | nest.differs(obs, expected)
 
     def _add_steps(self, next_obs: Nest, obs: Nest, action: np.ndarray, *outcome: Any) -> None:
-        for env, scalars in enumerate(zip(*[array.tolist() for array in outcome], strict=True)):
-            pick = operator.itemgetter(env)
-            step = nest.apply(pick, obs), action[env], nest.apply(pick, next_obs)
-            self.replay._add_step(env, *step, None, scalars)
+        outcomes = list(zip(*[array.tolist() for array in outcome], strict=True))
+        rows = _each(obs, len(action)), action, _each(next_obs, len(action))
+        self.replay._add_steps(zip(*rows, itertools.repeat(None), outcomes, strict=False))
 
     def _add_row(self, next_obs: Nest, fields: tuple[Nest, ...]) -> None:
         obs, action, reward, terminated, truncated, reset = nest.apply(lambda x: x[None], fields)
@@ -134,7 +133,7 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         )  # fmt: skip
         self.replay.add(chunk)
 
-    def add_chunk(self, chunk: Chunk) -> None:
+    def _add_chunk(self, chunk: Chunk) -> None:
         """Store a chunk whose observations and actions are as SB3 would pass them to `add`."""
         slot, successors = chunk._successors
         count = len(nest.leaves(successors)[0])
@@ -171,7 +170,7 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         """Empty the buffer."""
         seed = int(np.random.randint(2**31))
         self.replay = ReplayBuffer(**self.replay._settings(), seed=seed)
-        self.cut()
+        self._cut()
 
     def size(self) -> int:
         """The steps held for each env."""
@@ -214,6 +213,13 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         return stored.reshape(*lead, self.action_dim)
 
 
+def _each(obs: Nest, count: int) -> Any:
+    """Split a batch of observations by env."""
+    if isinstance(obs, dict):
+        return [{key: x[env] for key, x in obs.items()} for env in range(count)]
+    return obs
+
+
 def _shaped(name: str, value: Any, lead: tuple[int, ...], item: Any, dtype: Any) -> np.ndarray:
     """Check a batch, and give a Discrete the axis of 1 that it has in SB3's buffers."""
     array = np.asarray(value, dtype)
@@ -241,4 +247,4 @@ def copy_steps(stock: buffers.ReplayBuffer, target: NStepReplayBuffer) -> None:
             stock.dones[row],
             [{"TimeLimit.truncated": timeout} for timeout in stock.timeouts[row]],
         )
-    target.cut()
+    target._cut()

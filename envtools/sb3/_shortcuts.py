@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.save_util import recursive_getattr
 
-_ADAM = "fused" if torch.__version__ >= "2.4" else "foreach"
-_OPTION = {torch.optim.Adam: _ADAM, torch.optim.AdamW: _ADAM, torch.optim.RMSprop: "foreach"}
+_OPTION = {torch.optim.Adam: "fused", torch.optim.AdamW: "fused", torch.optim.RMSprop: "foreach"}
 
 
 @contextlib.contextmanager
@@ -38,6 +39,35 @@ def batched_optimizers(model: BaseAlgorithm) -> Iterator[None]:
     finally:
         for group, option in changed:
             group[option] = None
+
+
+@contextlib.contextmanager
+def quick_modes(policy: torch.nn.Module) -> Iterator[None]:
+    """Speed up `train(mode)` on a policy and its networks, which SB3 calls twice for each update.
+
+    Torch sets the flag through `Module.__setattr__`, which first rules out that it is a parameter.
+    """
+    networks = [x for x in (policy, *policy._modules.values()) if isinstance(x, BaseModel)]
+    with contextlib.ExitStack() as stack:
+        for network in filter(_has_plain_mode, networks):
+            stack.enter_context(temporarily(network, train=functools.partial(_set_mode, network)))
+        yield
+
+
+def _has_plain_mode(module: torch.nn.Module) -> bool:
+    kind, plain = type(module), torch.nn.Module
+    stock = kind.train is plain.train and kind.__setattr__ is plain.__setattr__
+    return stock and "train" not in vars(module)
+
+
+def _set_mode(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
+    vars(module)["training"] = mode
+    for child in module._modules.values():
+        if child is not None and _has_plain_mode(child):
+            _set_mode(child, mode)
+        elif child is not None:
+            child.train(mode)
+    return module
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from envtools._recording.scores import Scores
 from envtools._recording.spaces import space_spec
 from envtools.sb3 import _lanes
 from envtools.sb3._spaces import shifted, zero_based
-from envtools.vector._atari import AtariGames
+from envtools.vector._atari import scored
 
 
 def to_vec_env(envs: VectorEnv, *, autoreset_mode: AutoresetMode | str | None = None) -> VecEnv:
@@ -201,8 +201,7 @@ class GymnasiumVecEnv(VecEnv):
         ended: np.ndarray | None,
         filler: np.ndarray | None,
     ) -> None:
-        if isinstance(self._base, AtariGames):
-            reward, ended = self._base._game_outcome
+        reward, ended = scored(self._base, reward, ended)
         self._scores.step(reward, ended)
         if filler is not None:
             self._scores.restart(filler)

@@ -64,6 +64,11 @@ def make_atari(
     return AtariGames(games, mode, life_loss, clip)
 
 
+def scored(base: Any, reward: np.ndarray, ended: np.ndarray | None) -> tuple[np.ndarray, Any]:
+    """Return what a step counts for in scores: on Atari, unclipped rewards and whole games."""
+    return base._game_outcome if type(base) is AtariGames else (reward, ended)
+
+
 def _settings_of(game: Any) -> dict[str, Any]:
     specs = {k: s.kwargs for k, s in gymnasium.registry.items() if "ale_py" in str(s.entry_point)}
     names = {kwargs["game"] for kwargs in specs.values() if "game" in kwargs}

@@ -113,19 +113,16 @@ class Block:
         """Step each env with its action, or reset it if next-step mode has that due."""
         first, cursor, due, observations = self._first, self._cursor, self._due, self._obs
         count = len(observations)
-        rewards, terminations, truncations = (
-            np.zeros(count),
-            np.zeros(count, bool),
-            np.zeros(count, bool),
-        )
+        rewards, terminations = np.zeros(count), np.zeros(count, bool)
+        truncations = np.zeros(count, bool)
         infos, finals = [], []
-        for i, env in enumerate(self._envs):
+        for i, (env, action) in enumerate(zip(self._envs, actions, strict=False)):
             cursor[0] = first + i
             if due and i in due:
                 due.remove(i)
                 obs, info = env.reset()
             else:
-                obs, rewards[i], terminated, truncated, info = env.step(actions[i])
+                obs, rewards[i], terminated, truncated, info = env.step(action)
                 if terminated or truncated:
                     terminations[i], truncations[i] = terminated, truncated
                     if self._same_step:

@@ -8,12 +8,11 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 from envtools._data import arrays, checks, nest
-from envtools._recording.modes import parse_mode
+from envtools._recording.modes import parse_mode, reset_needed
 from envtools._recording.spaces import ARRAY_SPACES
 from envtools.vector._base import BaseVectorEnv
 from envtools.vector._block import Block, Description, Infos
@@ -114,10 +113,7 @@ class BlockVectorEnv(BaseVectorEnv):
                 self._lanes.check_usable()
             self._check_ready()
         if self._manual and self._ended.any():
-            raise ResetNeeded(
-                f"envs {self._ended.nonzero()[0].tolist()} have ended and autoreset is disabled; "
-                "call reset(options={'reset_mask': terminated | truncated}) before step()"
-            )
+            raise reset_needed(self._ended)
         if not (self._array_actions and type(actions) is np.ndarray and actions.ndim):
             actions = nest.apply(
                 lambda x: arrays.as_numpy(x) if arrays.is_tensor(x) else x, actions

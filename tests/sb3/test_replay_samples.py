@@ -111,7 +111,7 @@ def test_a_reset_ends_only_the_windows_that_it_should(envs, how):
     if how == "jump":
         obs[0] = 5
     else:
-        buffer.cut()
+        buffer._cut()
     buffer.add(obs, obs + 1, zeros, zeros + 1, zeros, infos)
     found = {(row[0], row[2], row[4]) for row in rows(buffer.sample(1000))}
     assert found == {(0, 1, 1), (1, 2, 1)} | ({(5, 6, 1), (0, 2, 1.5)} if how == "jump" else set())

@@ -127,7 +127,7 @@ def test_steps_out_of_turn():
         envs.reset(options={"reset_mask": [True, False]})
     envs.reset()
     envs.step([0, 0])
-    with pytest.raises(ResetNeeded, match=r"envs \[1\] have ended"):
+    with pytest.raises(ResetNeeded, match=r"lanes \[1\] have ended"):
         envs.step([0, 0])
     envs.close()
     for call in (envs.reset, envs.render, lambda: envs.step([0, 0])):
