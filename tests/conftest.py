@@ -1,5 +1,9 @@
+import os
+
 import pytest
 from gymnasium.vector import VectorEnv
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # test files run side by side, one to a core
 
 
 @pytest.fixture(autouse=True)

@@ -8,14 +8,17 @@ from pathlib import Path
 
 import pytest
 
+import envtools
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-WITH_EXAMPLES = [path for path in (ROOT / "envtools").rglob("*.py") if ">>> " in path.read_text()]
+PACKAGE = Path(envtools.__file__).parent
+WITH_EXAMPLES = [path for path in PACKAGE.rglob("*.py") if ">>> " in path.read_text()]
 
 
 def name(path):
-    return str(path.relative_to(ROOT))
+    return str(path.relative_to(ROOT if path.suffix == ".md" else PACKAGE.parent))
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name)
@@ -42,7 +45,9 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("path", sorted(WITH_EXAMPLES), ids=name)
 def test_docstring_examples(path):
     # The source is read, as doctest passes over classes that name another module as their home.
-    module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
     names, runner = vars(importlib.import_module(module)), doctest.DocTestRunner()
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef)):

@@ -60,3 +60,34 @@ print(envtools.returns.td_lambda(steps, next_value=[0, 0], gamma=0.5, lam=1).tol
     output = python(code, tmp_path, HOME=str(home), XDG_CACHE_HOME=str(home))
     assert output.splitlines() == [str(copy / "__init__.py"), "[3.0, 4.0]"]
     assert any(tmp_path.rglob("*.nbi")) == writable
+
+
+def test_eight_processes_compile_at_once_on_a_cold_cache(tmp_path):
+    code = """
+from envtools import Steps, returns
+from envtools.parallel import run_workers
+
+def target(ctx=None):
+    steps = Steps([1, 4], terminated=[0, 1], truncated=[0, 0])
+    return returns.td_lambda(steps, next_value=[0, 0], gamma=0.5, lam=1).tolist()
+
+print([*run_workers(target, workers=8, total_steps=1), target()])  # the last reads their cache
+"""
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == str([[3.0, 4.0]] * 9)
+    assert any(tmp_path.rglob("*.nbi"))
+
+
+def test_nothing_needs_fork():
+    code = """
+import os
+from envtools import make_vec
+from envtools.parallel import ActorPool, run_workers
+
+del os.fork
+with make_vec("CartPole-v1", 2, workers=1) as envs:
+    print(envs.reset()[0].shape)
+with ActorPool("CartPole-v1", None, actors=1, length=3) as pool:
+    print(next(pool).shape)
+print(run_workers(lambda ctx: ctx.claim(9), workers=1, total_steps=5))
+"""
+    assert python(code).splitlines() == ["(2, 4)", "(3, 1)", "[5]"]

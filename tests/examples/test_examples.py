@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run(folder, *args):
@@ -69,3 +69,9 @@ def test_variable_length_runs_as_compare_predicts(tmp_path):
         shares = re.findall(r"[\d.]+%", output)
         assert len(shares) == 10 and shares[:5] == shares[5:]
         assert len(set(re.findall(r"(\d+) steps at", output))) == 1
+
+
+def test_recurrent_a2c_trains_with_and_without_memory(tmp_path):
+    recurrent = score(run(tmp_path, EXAMPLES / "recurrent_a2c.py", "--steps", "20000"))
+    plain = run(tmp_path, EXAMPLES / "recurrent_a2c.py", "--steps", "2000", "--feed-forward")
+    assert recurrent > 25 and 8 < score(plain) < 80  # random play scores about 22

@@ -1,0 +1,131 @@
+"""The public names and signatures, and the layers. Run this file to rewrite `api.txt`."""
+
+import ast
+import dataclasses
+import enum
+import importlib
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import envtools
+
+PACKAGE = Path(envtools.__file__).parent
+RECORD = Path(__file__).with_name("api.txt")
+PRIVATE_CONSTRUCTORS = {"Chunk", "WorkerContext", "VectorEnvReport"}
+
+# Each row, with its parts in order and the other packages that it and the rows below may import.
+LAYERS = [
+    (["_data"], ["numpy"]),
+    (["_lazy", "_jit", "returns"], ["numba", "llvmlite"]),
+    (
+        ["_processes", "_recording", "vector", "wrappers", "_collector"],
+        ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
+    ),
+    (["buffers", "batching"], ["lz4"]),
+    (["parallel"], ["ray"]),
+    (
+        ["torch", "sb3", "minari", "plot", "testing"],
+        ["torch", "stable_baselines3", "sb3_contrib", "minari", "matplotlib", "hypothesis"],
+    ),
+]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+MODULES = {module_name(path): path for path in sorted(PACKAGE.rglob("*.py"))}
+PUBLIC = sorted(name for name in MODULES if "._" not in name)
+
+
+def ours(value):
+    return getattr(value, "__module__", "").startswith("envtools")
+
+
+def signature(fn):
+    found = inspect.signature(fn)
+    parameters = [
+        p.replace(annotation=p.empty, default=getattr(p.default, "name", p.default))
+        if isinstance(p.default, enum.Enum)
+        else p.replace(annotation=p.empty)
+        for p in found.parameters.values()
+        if p.name != "self" and not p.name.startswith("_")
+    ]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield name + ("" if inspect.ismodule(value) else signature(value))
+        return
+    own = ours(value.__init__) and value.__name__ not in PRIVATE_CONSTRUCTORS
+    yield name + (signature(value.__init__) if own else "")
+    members = {key for kind in value.__mro__ if ours(kind) for key in vars(kind)}
+    if dataclasses.is_dataclass(value):
+        members |= {field.name for field in dataclasses.fields(value)}
+    documented = (inspect.getdoc(value) or "").partition("Attributes:\n")[2]
+    members |= set(re.findall(r"^    (\w+):", documented, re.MULTILINE))
+    for key in sorted(key for key in members if not key.startswith("_")):
+        member = getattr(value, key, None)
+        yield f"{name}.{key}" + (signature(member) if inspect.isroutine(member) else "")
+
+
+def public_api():
+    seen = {}
+    for module in map(importlib.import_module, PUBLIC):
+        for key in sorted(module.__all__):
+            name, value = f"{module.__name__}.{key}", getattr(module, key)
+            first = seen.setdefault(value, name)
+            yield from describe(name, value) if first == name else [f"{name} = {first}"]
+
+
+def test_the_public_names_and_signatures_are_those_on_record():
+    assert list(public_api()) == RECORD.read_text().splitlines()
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_module_lists_and_documents_all_that_it_defines(name):
+    module = importlib.import_module(name)
+    tree = ast.parse(MODULES[name].read_text())
+    defined = {node.name for node in tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
+    assert {key for key in defined if not key.startswith("_")} <= set(module.__all__)
+    assert all(getattr(module, key).__doc__ for key in module.__all__)
+
+
+def imports(path):
+    """Yield what a file imports, at any depth, by statement or by name."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and re.search(
+            "(require|LazyModule)$", ast.unparse(node.func)
+        ):
+            yield node.args[0].value
+
+
+def test_each_part_imports_only_from_the_layers_above_it():
+    allowed, so_far = {}, set(sys.stdlib_module_names)
+    for parts, packages in LAYERS:
+        so_far |= set(packages)
+        for part in parts:
+            allowed[part] = so_far = so_far | {f"envtools.{part}"}
+    wrong = [
+        f"{name} imports {target}"
+        for name, path in MODULES.items()
+        for target in (imports(path) if name != "envtools" else ())
+        if ".".join(target.split(".")[: 1 + target.startswith("envtools.")])
+        not in allowed[name.split(".")[1]]
+    ]
+    assert not wrong
+
+
+if __name__ == "__main__":
+    RECORD.write_text("\n".join(public_api()) + "\n")
