@@ -1,32 +1,45 @@
-"""Run the named benchmarks, or all of them, and print their rows as Markdown."""
+"""Run the named benchmarks, or all of them, and rewrite their tables in docs/benchmarks.md."""
 
 import argparse
-import importlib
-import warnings
+import os
+import platform
+import re
+from pathlib import Path
 
-TIMED = [
-    "returns",
-    "recording",
-    "nstep",
-    "a2c",
-    "replay",
-    "replay_atari",
-    "vector",
-    "sb3",
-    "batching",
-    "unroll",
-    "parallel",
-]
-NAMES = [*TIMED, "faults", "memory", "replay_memory", "sb3_memory", "scores", "sb3_scores"]
+from benchmarks.harness import in_new_process, measure
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
-names = parser.parse_args().names or NAMES
-if unknown := [name for name in names if name not in NAMES]:
-    parser.error(f"unknown benchmarks {unknown}; choose from {NAMES}")
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+TABLE = re.compile(r"<!-- table: (\w+) -->\n(.*?)<!-- end -->", re.DOTALL)
+COLUMNS = "Work", "Beside", "envtools", "Peer", "Result", "Target"
 
-warnings.simplefilter("ignore", DeprecationWarning)
-print("| Work | Beside | envtools | Peer | Result | Target |\n|---|---|---|---|---|---|")
-for name in names:
-    for row in importlib.import_module(f"benchmarks.{name}").run():
-        print("| " + " | ".join(row) + " |", flush=True)
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    system = f"{platform.system()}, Python {platform.python_version()}"
+    return f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, {system}"
+
+
+def table(name):
+    """Run one benchmark, and return its rows without the columns that it leaves empty."""
+    rows = [COLUMNS, ("---",) * len(COLUMNS), *in_new_process(measure, name)]
+    used = [i for i in range(len(COLUMNS)) if any(row[i] for row in rows[2:])]
+    lines = "".join(f"| {' | '.join(row[i] for i in used)} |\n" for row in rows)
+    return f"\n{lines}\nFrom `make bench ARGS={name}`, on {hardware()}.\n\n"
+
+
+def main():
+    known = [found[1] for found in TABLE.finditer(PAGE.read_text())]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
+    names = parser.parse_args().names or known
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"unknown benchmarks {unknown}; choose from {known}")
+    for name in names:
+        rows, text = table(name), PAGE.read_text()
+        found = next(found for found in TABLE.finditer(text) if found[1] == name)
+        PAGE.write_text(text[: found.start(2)] + rows + text[found.end(2) :])
+
+
+if __name__ == "__main__":
+    main()

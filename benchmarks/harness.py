@@ -1,8 +1,10 @@
 """Timing two functions in turn, and writing the result as a table row."""
 
+import importlib
 import multiprocessing
 import statistics
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 
@@ -61,3 +63,13 @@ def in_new_process(fn, *args):
     """Call `fn` where no earlier benchmark has left freed memory lying around."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fn, *args).result()
+
+
+def measure(name):
+    """Return the rows of one benchmark, and print each as it comes."""
+    warnings.simplefilter("ignore", DeprecationWarning)
+    rows = []
+    for row in importlib.import_module(f"benchmarks.{name}").run():
+        print(" | ".join(filter(None, row)), flush=True)
+        rows.append(row)
+    return rows
