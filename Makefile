@@ -1,23 +1,29 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint docs installs bench clean
 
 demo: .venv/.demo  ## Train A2C on CartPole-v1 until it is solved
 	.venv/bin/python examples/a2c.py
 
 test: .venv/.dev
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/.dev
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 
-bench: .venv-bench/.ready  ## The peers get an environment of their own. ARGS picks benchmarks.
+docs: .venv-tools/.ready  ## Build the manual into site/. Any warning is an error.
+	.venv-tools/bin/mkdocs build --strict
+
+installs: .venv-tools/.ready  ## Install in clean environments, and run there. ARGS picks groups.
+	.venv-tools/bin/python .ci/installs.py $(ARGS)
+
+bench: .venv-bench/.ready  ## Rewrite the tables of docs/benchmarks.md. ARGS picks benchmarks.
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-bench
+	rm -rf .venv .venv-bench .venv-tools site
 
 %/bin/python:
 	$(PYTHON) -m venv $*
@@ -32,6 +38,10 @@ clean:
 
 .venv-bench/.ready: pyproject.toml constraints.txt benchmarks/peers.txt | .venv-bench/bin/python
 	.venv-bench/bin/python -m pip install -q -c constraints.txt -e ".[atari,ray,sb3]" -r benchmarks/peers.txt
+	touch $@
+
+.venv-tools/.ready: constraints.txt | .venv-tools/bin/python
+	.venv-tools/bin/python -m pip install -q -c constraints.txt mkdocs mkdocstrings-python ruff uv
 	touch $@
 
 .PRECIOUS: %/bin/python

@@ -1,4 +1,4 @@
-"""Minari datasets as episodes, and episodes as Minari datasets. It needs the `minari` extra."""
+"""Episodes to and from Minari datasets. It is young, and needs the `minari` extra."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pictures of chunks and of batching strategies. It needs the `plot` extra."""
+"""Pictures of chunks and of batching strategies. It is young, and needs the `plot` extra."""
 
 from __future__ import annotations
 

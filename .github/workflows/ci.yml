@@ -1,0 +1,34 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  make:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        targets:
+          - lint test
+          - docs
+          - installs ARGS="wheel git read-only"
+          - installs ARGS=lowest
+          - installs ARGS=newest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # installing from a git URL clones this checkout
+      - uses: actions/setup-python@v5
+        with:
+          python-version: | # the last one is the default
+            3.10
+            3.13
+            3.11
+      - run: make ${{ matrix.targets }}

@@ -1,0 +1,43 @@
+site_name: envtools
+use_directory_urls: false # so that site/index.html works without a server
+theme:
+  name: readthedocs
+  highlightjs: false
+hooks: [.ci/readme_as_index.py]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions: [fenced_code, tables]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 2
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]
+nav:
+  - index.md
+  - chunks.md
+  - recording.md
+  - environments.md
+  - returns.md
+  - buffers.md
+  - batching.md
+  - recurrent.md
+  - parallel.md
+  - sb3.md
+  - cleanrl.md
+  - testing.md
+  - benchmarks.md
+  - replay-format.md
+  - architecture.md
+  - reference.md
