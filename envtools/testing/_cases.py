@@ -66,7 +66,7 @@ class Case:
     def expected(self) -> np.ndarray:
         steps = Steps(self.reward, terminated=self.terminated, truncated=self.truncated)
         if self.n is None:
-            values = {"value": self.value, "next_value": self.next_value}
+            values: dict[str, Any] = {"value": self.value, "next_value": self.next_value}
             return reference.gae(steps, **values, **self.settings)[0]
         return reference.nstep(steps, next_value=self.next_value, **self.settings)
 
@@ -110,7 +110,7 @@ def spelled(lanes: Sequence[str], setting: float, gae: bool, name: str = "") -> 
     row, lane = np.indices(letters.shape)
     return Case(
         reward=(np.array([1, 4, 32, 3, 7, 11])[row % 6] + 50 * lane).astype(np.float32),
-        value=(-8 * (row + 1) - 16 * lane).astype(np.float32),
+        value=np.asarray(-8 * (row + 1) - 16 * lane, np.float32),
         next_value=(np.array([10, 100, 60, 36, 84])[row % 5] + 24 * lane).astype(np.float32),
         terminated=(letters == "x") | (letters == "b"),
         truncated=(letters == "c") | (letters == "b"),
@@ -131,17 +131,22 @@ def _random(gae: bool, count: int, lanes: Sequence[int], seed: int) -> Iterator[
         shape = (130 if number == 0 else int(rng.integers(2, 25)), int(rng.choice(lanes)))
         reward, value, next_value = rng.integers(-40, 41, (3, *shape)).astype(np.float32) / 8
         terminated, truncated = rng.random((2, *shape)) < (0.05, 0.15, 0.0)[number % 3]
-        gamma = (0.99, 0.9, 1.0, 0.7, 0.0)[number % 5]
+        gamma = (0.99, 0.9, 1.0, 0.7, 0.5)[number % 5]
         n, lam = (5, 2, 8, 1, 3, 30, 4)[number % 7], (0.95, 1.0, 0.8, 0.0)[number % 4]
         settings = (None, lam) if gae else (n, None)
         yield Case(reward, value, next_value, terminated, truncated, gamma, *settings)
 
 
-def one_lane(gae: bool, seed: int, follow: bool = False) -> Iterator[Case]:
-    """Yield every pattern of up to four rows, the named cases, and random ones.
+@functools.lru_cache(maxsize=4)  # so that a suite of checks works out the right answers once
+def one_lane(gae: bool, seed: int, follow: bool = False) -> tuple[Case, ...]:
+    """Return every pattern of up to four rows, the named cases, and random ones.
 
     With `follow`, patterns have up to three rows, and then enough for a buffer to give them out.
     """
+    return tuple(_one_lane(gae, seed, follow))
+
+
+def _one_lane(gae: bool, seed: int, follow: bool) -> Iterator[Case]:
     usual = 0.75 if gae else 3
     for rows in range(1, 4 if follow else 5):
         for setting in (usual,) if rows == 4 else (usual, 1.0, 0.0) if gae else (1, 2, usual):

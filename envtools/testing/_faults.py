@@ -53,7 +53,9 @@ TARGET = Fault("the result is the target, not the advantage", "Do not add value 
 TAIL = Fault(
     "a dropped tail", "Every step gets a result. The last ones before an end get shorter windows."
 )
-SHORT_CRASH = Fault("a crash on a short episode", "A window may have a single step, whatever n is.")
+SHORT_CRASH = Fault(
+    "a crash on a short episode or window", "A window may have a single step, whatever n is."
+)
 IN_PLACE = Fault("an input is changed in place", "Copy it first: the caller still needs it.")
 LANES = Fault(
     "lanes leak into each other",
@@ -70,11 +72,13 @@ _SHARED = {
     "backwards": REVERSE,
     "cut wins": BOTH,
     "last is final": LAST_ROW,
+    "open end is final": LAST_ROW,
     **{f"{way} {edge}": SHIFTED for way in ("late", "early") for edge in ("clear", "wrap", "edge")},
 }
 NSTEP_SLIPS = {
     **_SHARED,
     "past ends, but no value": CROSSES,
+    "no value past the data": LAST_ROW,
     "long": TOO_LONG,
     "short": TOO_SHORT,
     "power 1": GAMMA_ONCE,
@@ -105,7 +109,7 @@ def imitate(case: Case, slips: Collection[str]) -> np.ndarray:
         stops.append(terminated or (truncated and "past cuts" not in slips))
     if "past ends" in slips or "past ends, but no value" in slips:
         stops = [False] * len(stops)
-    final[-1] |= "last is final" in slips
+    final[-1] |= "last is final" in slips or ("open end is final" in slips and not stops[-1])
     after = case.next_value[:, 0].tolist()
     if "next episode's value" in slips:
         after[:-1] = case.value[1:, 0].tolist()
@@ -140,7 +144,10 @@ def _nstep(
         )
         power = len(window) + ("power more" in slips) - ("power less" in slips)
         power = 1 if "power 1" in slips else n if "power n" in slips else power
-        if not any(final[first if "past ends, but no value" in slips else last : last + 1]):
+        lost = "no value past the data" in slips and len(window) < size and not stops[last]
+        if not lost and not any(
+            final[first if "past ends, but no value" in slips else last : last + 1]
+        ):
             total += gamma**power * after[first if "first row's value" in slips else last]
         result.append(total)
     return result

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from envtools.testing._faults import Fault
@@ -28,7 +30,7 @@ def message(name: str, worst: Trial, faults: list[Fault], trials: list[Trial]) -
 def _table(trial: Trial) -> list[str]:
     case = trial.case
     row, lane = np.indices(case.reward.shape)
-    columns = {"lane": lane} if lane.any() else {}
+    columns: dict[str, Any] = {"lane": lane} if lane.any() else {}
     columns |= {"t": row, **case.inputs, "expected": case.expected}
     cells = {
         name: [_shown(x) for x in values.T.ravel().tolist()] for name, values in columns.items()

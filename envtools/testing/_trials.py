@@ -78,7 +78,9 @@ def run_function(fn: Callable[..., Any], batched: bool, case: Case) -> Trial:
         raise _Complaint(f"It returned {checks.brief(result)}, not numbers.", None) from None
     short = actual.ndim > 0 and len(actual) < shape[0]
     if short and (actual.shape[1:] == shape[1:] or not len(actual)):
-        raise _Complaint(f"It returned {len(actual)} of {shape[0]} rows.", _faults.TAIL)
+        tails = (case.n or 1) * (1 + case.ended.sum())
+        fault = _faults.TAIL if shape[0] - len(actual) <= tails else None
+        raise _Complaint(f"It returned {len(actual)} of {shape[0]} rows.", fault)
     if actual.shape != shape:
         hint = " Return the advantage alone." if actual.shape == (2, *shape) and not case.n else ""
         raise _Complaint(f"It returned the shape {actual.shape}, not {shape}.{hint}", None)
@@ -106,8 +108,10 @@ def run_buffer(make_buffer: Callable[..., Any], case: Case) -> Trial:
         value_of[next_obs] = case.next_value.item(t)
         flags = case.terminated.item(t), case.truncated.item(t)
         obs_array, next_array = np.array(obs, np.float32), np.array(next_obs, np.float32)
-        done = add(obs_array, t, case.reward.item(t), next_array, *flags)
-        for first, action, reward, discount, last in _transitions(done):
+        done = list(_transitions(add(obs_array, t, case.reward.item(t), next_array, *flags)))
+        if (_key(obs_array), _key(next_array)) != (obs, next_obs):
+            raise _Complaint(f"At row {t} it changed obs or next_obs.", _faults.IN_PLACE)
+        for first, action, reward, discount, last in done:
             row = row_of.get(_key(first))
             if row is None or _key(action) != (row,) or (discount and _key(last) not in value_of):
                 raise _Complaint(

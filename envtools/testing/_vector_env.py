@@ -87,6 +87,10 @@ def check_vector_env(
         final_obs = probe.final_obs()
     else:
         observed = probe.mode()
+        # A lane that is stepped past its end may play on, just as one that has been reset does.
+        plays_on = declared is AutoresetMode.DISABLED and observed is AutoresetMode.SAME_STEP
+        if plays_on and not probe.ends_in_a_reset():
+            observed = None
         final_obs = "missing" if (observed or declared) is AutoresetMode.SAME_STEP else "right"
     try:
         reset_mask = probe.reset_mask()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from envtools._data.nest import Nest
 from envtools._recording.finals import FinalObservations
 from envtools._recording.spaces import space_spec
 
-_ENDINGS = 5  # how many to see, if they come soon
+_ENDINGS = 30  # a final observation can look wrong by chance, but hardly so often
 
 
 class Step(NamedTuple):
@@ -32,13 +33,16 @@ class Probe:
     """
 
     def __init__(self, envs: VectorEnv, seed: int, max_steps: int) -> None:
-        self._envs, self._seed = envs, seed
+        self._envs, self._seed, self._max_steps = envs, seed, max_steps
         self._obs = space_spec("obs", envs.single_observation_space, (envs.num_envs,))
+        self._action = space_spec("action", envs.single_action_space, (envs.num_envs,))
         self._space = copy.deepcopy(envs.action_space)
         self._space.seed(seed)
         self._returned: dict[str, tuple[Any, Any]] = {}
         self.reused: set[str] = set()
         self._actions: list[Any] = []
+        self._just_ended = False
+        self._replayed: int | None = None  # how far into the first run the env is, if it is
         self._before = self._reset(seed)
         for _ in range(max_steps):
             self._actions.append(self._space.sample())
@@ -60,8 +64,11 @@ class Probe:
     def final_obs(self) -> str:
         """Play on from the first ending, and say what `info["final_obs"]` holds."""
         reader = FinalObservations(self._envs.single_observation_space, self._envs.num_envs)
-        before, step, seen, moves = self._before, self._end, [], True
-        for _ in range(100):
+        before, action, step = self._before, self._actions[-1], self._end
+        seen: list[tuple[bool, bool]] = []
+        moved: list[bool] = []
+        last_actions = []
+        for count in range(self._max_steps):
             if step.ended.any():
                 lanes = np.flatnonzero(step.ended)
                 try:
@@ -70,13 +77,19 @@ class Probe:
                     return "unreadable"
                 others = nest.take(before, lanes), nest.take(step.obs, lanes)
                 seen += zip(*(nest.differs(final, other) for other in others), strict=True)
-            moves &= bool((nest.differs(before, step.obs) | step.ended).all())
-            if len(seen) >= _ENDINGS:
+                last_actions.append(nest.take(self._action.copy(action), lanes[:1]))
+            moved += nest.differs(before, step.obs)[~step.ended].tolist()
+            unlike_before, unlike_reset = np.any(seen, axis=0)
+            enough = count >= 100 or len(last_actions) > 1
+            if len(seen) >= _ENDINGS or (enough and unlike_before and unlike_reset):
                 break
-            before, step = step.obs, self._step(self._space.sample())
-        unlike_before, unlike_reset = np.any(seen, axis=0)
+            before, action = step.obs, self._space.sample()
+            step = self._step(action)
         if unlike_before and not unlike_reset:
             return "overwritten"
+        # A right env may stand still in its last step: in a one-step episode, or on a stop action.
+        any_action = any(nest.differs(last_actions[0], x).any() for x in last_actions)
+        moves = moved and all(moved) and any_action
         return "stale" if moves and unlike_reset and not unlike_before else "right"
 
     def mode(self) -> AutoresetMode | None:
@@ -95,12 +108,19 @@ class Probe:
             return AutoresetMode.NEXT_STEP if unpaid and first_pays else None
         if self._heeds_actions(len(self._actions), action, after[0]):
             return AutoresetMode.SAME_STEP
+        if unpaid:
+            return AutoresetMode.NEXT_STEP
         self._replay(0)
-        if unpaid or self._heeds_actions(0, action, self._step(action)):
+        if self._heeds_actions(0, action, self._step(action)):
             return AutoresetMode.NEXT_STEP
         self._replay(len(self._actions))
         is_reset = not nest.differs(self._reset(None), after[0].obs)[self.lane]
         return AutoresetMode.NEXT_STEP if is_reset else AutoresetMode.SAME_STEP
+
+    def ends_in_a_reset(self) -> bool:
+        """Tell whether the first ending showed what a reset in its place would have shown."""
+        self._replay(len(self._actions) - 1)
+        return not nest.differs(self._reset(None), self._end.obs)[self.lane]
 
     def reset_mask(self) -> str:
         """Ask for one lane to be reset, and say what happens."""
@@ -112,7 +132,10 @@ class Probe:
         moved = nest.differs(first, before)
         mask = np.arange(len(moved)) == moved.argmax()
         try:
-            changed = nest.differs(before, self._reset(None, {"reset_mask": mask.copy()}))
+            for _ in range(3):  # a reset may land, by chance, where the lane already was
+                changed = nest.differs(before, self._reset(None, {"reset_mask": mask.copy()}))
+                if changed.any():
+                    break
         except Exception:
             return "refused"
         if changed[~mask].any():
@@ -123,11 +146,12 @@ class Probe:
 
     def _heeds_actions(self, steps: int, action: Any, outcome: Step) -> bool:
         """Tell whether another action, after so many steps, has another outcome in the lane."""
-        spec = space_spec("action", self._envs.single_action_space, (self._envs.num_envs,))
+        spec = self._action
         others = (self._space.sample() for _ in range(50))
         unlike = (x for x in others if nest.differs(spec.copy(x), spec.copy(action))[self.lane])
         for _, other in zip(range(2), unlike, strict=False):
-            self._replay(steps)
+            if self._replayed != steps:
+                self._replay(steps)
             step = self._step(other)
             if nest.differs(step[:2], outcome[:2])[self.lane]:
                 return True
@@ -141,14 +165,21 @@ class Probe:
             obs = step.obs
             if step.ended.any():
                 break
+        self._replayed = steps
         return not nest.differs(obs, self._end.obs).any()
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None = None) -> Nest:
+        for _ in range(10):  # some envs keep a pending autoreset across reset(), so use it up
+            if self._just_ended and seed is not None:
+                with contextlib.suppress(Exception):
+                    self._step(self._space.sample())
+        self._just_ended, self._replayed = False, None
         obs, _ = self._envs.reset(seed=seed, options=options)
         self._returned = {"obs": (obs, copy.deepcopy(obs))}
         return self._obs.copy(obs)
 
     def _step(self, action: Any) -> Step:
+        self._just_ended, self._replayed = False, None
         obs, reward, terminated, truncated, info = self._envs.step(copy.deepcopy(action))
         for name, (array, kept) in self._returned.items():
             pairs = zip(nest.leaves(array), nest.leaves(kept), strict=True)
@@ -157,6 +188,7 @@ class Probe:
         outputs = {"obs": obs, "reward": reward, "terminated": terminated, "truncated": truncated}
         if isinstance(info, dict) and "final_obs" in info:
             outputs["final_obs"] = info["final_obs"]
-        self._returned = {name: (x, copy.deepcopy(x)) for name, x in outputs.items()}
+        self._returned |= {name: (x, copy.deepcopy(x)) for name, x in outputs.items()}
         ended = np.logical_or(terminated, truncated)
+        self._just_ended = bool(ended.any())
         return Step(self._obs.copy(obs), np.array(reward, float), ended, copy.deepcopy(info))

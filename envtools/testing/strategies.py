@@ -51,14 +51,18 @@ def _rows(max_rows: int, max_lanes: int, flags_only: bool) -> st.SearchStrategy[
         st.integers(-80, 80), st.sampled_from(_ORDINARY + _IRREGULAR * (not flags_only))
     ).map(lambda drawn: (drawn[0], *drawn[1]))
 
-    def grid(lanes: int) -> st.SearchStrategy[Any]:
-        return st.lists(st.tuples(*[cell] * lanes), min_size=1, max_size=max_rows)
+    def with_filler(cells: list[Any], next_step: bool) -> list[Any]:
+        filler = [(0, 0, 0, 0, 0)] * (next_step and not flags_only)
+        return [x for cell in cells for x in [cell, *filler * any(cell[1:3])]][:max_rows]
 
-    return st.integers(1, checks.integer("max_lanes", max_lanes)).flatmap(grid).map(_arrays)
+    lane = st.builds(with_filler, st.lists(cell, min_size=1, max_size=max_rows), st.booleans())
+    return st.lists(lane, min_size=1, max_size=checks.integer("max_lanes", max_lanes)).map(_arrays)
 
 
-def _arrays(cells: Any) -> dict[str, Any]:
-    eighths, *flags = np.moveaxis(np.array(cells), -1, 0)
+def _arrays(lanes: list[list[Any]]) -> dict[str, Any]:
+    # Lanes are drawn apart, so that shrinking can drop any of them. A short one is repeated.
+    rows = max(map(len, lanes))
+    eighths, *flags = np.array([(lane * rows)[:rows] for lane in lanes]).T
     terminated, truncated, valid, reset = (np.ascontiguousarray(x, bool) for x in flags)
     valid[0, 0] |= not valid.any()
     reset = boundary.starts(valid, boundary.links(valid, terminated, truncated, reset))
