@@ -124,6 +124,31 @@ def test_a_bad_reset_mask_changes_nothing():
     h.assert_matches_logs(envs.pop_chunks(), envs.env.get_attr("log"))
 
 
+def test_reset_options_need_no_mask():
+    envs = VectorRecordChunks(gymnasium.make_vec("CartPole-v1", 2, "sync"), 1)
+    envs.reset(options={"low": 0.125, "high": 0.125})
+    envs.step([0, 0])
+    assert (envs.pop_chunks()[0].obs == 0.125).all()
+
+
+@pytest.mark.parametrize("error", [ValueError, OSError])
+@pytest.mark.parametrize("mask", [None, [True, True, False]])
+def test_a_reset_that_fails_half_way_must_be_done_again(mask, error):
+    class Fragile(gymnasium.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            if options:
+                raise error("the env broke")
+            return self.env.reset(seed=seed)
+
+    inner = h.sync(h.SAME, ScriptedEnv(9), Fragile(ScriptedEnv(9)), ScriptedEnv(9))
+    envs = VectorRecordChunks(inner, 4)
+    envs.reset()
+    with pytest.raises(error, match="the env broke"):
+        envs.reset(options={"fail": True} | ({"reset_mask": np.array(mask)} if mask else {}))
+    with pytest.raises(ResetNeeded):
+        envs.step([0, 0, 0])
+
+
 @pytest.mark.parametrize("go_on", [False, True])
 def test_a_failing_env_loses_nothing(wrap, go_on):
     env, batch = wrap(h.failing_once(ScriptedEnv(9), 3), 8)

@@ -84,6 +84,13 @@ def test_cases(feed, n, episodes, expected):
     assert len(buffer.flush()) == 0
 
 
+def test_a_huge_n_sums_whole_episodes():
+    buffer, chunk = NStepBuffer(10**30, GAMMA), episode([1, 2, 4])
+    assert len(buffer.add(chunk[:2])) == 0
+    assert buffer.add(chunk[2:]).reward.tolist() == [3, 4, 4]
+    assert 2**32 < buffer.n < 2**63
+
+
 def test_a_window_comes_out_as_soon_as_it_is_complete():
     buffer, chunk = NStepBuffer(3, GAMMA), episode([1] * 5)
     assert [len(buffer.add(chunk[t])) for t in range(4)] == [0, 0, 1, 1]

@@ -30,6 +30,7 @@ def test_the_newest_steps_are_not_spliced_onto_the_oldest(feed):
             replay.add_step(t, 0, t + 1, t + 1, False, False)
         elif feed == "slices":
             replay.add(chunk[t])
+        assert len(replay) <= 4
     assert windows(replay) == {
         2: (6.25, 5, 0.125),
         3: (8, 6, 0.125),
@@ -49,6 +50,43 @@ def test_a_shortened_window_grows_when_its_lane_goes_on():
 
 def test_hand_built_chunks_are_not_joined_even_if_they_line_up():
     assert windows(filled(9, counting(1, 3), counting(3, 5), n=3))[2] == (2, 3, 0.5)
+
+
+def test_a_chunk_that_comes_twice_is_not_joined_to_its_first_copy():
+    chunk = counting(1, 4)
+    replay = filled(9, chunk, chunk, n=5)
+    batch = replay.sample(100)
+    assert_same(batch.num_steps, 4 - batch.obs)
+    sequences = replay.sample_sequences(100, 5)
+    assert_same(sequences.valid.sum(axis=0), 4 - sequences.obs[0])
+
+
+def test_one_lane_of_a_stream_is_joined_without_the_others():
+    obs = np.arange(4)[:, None] + [100, 0]
+    zeros = np.zeros_like(obs)
+    chunk = Chunk.from_arrays(
+        obs=obs, action=zeros, reward=obs, next_obs=obs + 1, terminated=zeros, truncated=zeros
+    )
+    other = counting(50, 53)[:2]
+    assert windows(filled(9, chunk[:2, 1], other, chunk[2:, 1], n=3))[1] == (2.75, 4, 0.125)
+
+
+def test_nothing_runs_across_an_invalid_row_that_no_reset_follows():
+    fields = counting(1, 4).as_dict() | {"valid": [[1], [0], [1]]}
+    fields.pop("state", None)
+    replay = filled(9, Chunk.from_arrays(**fields), n=3)
+    assert windows(replay) == {1: (1, 2, 0.5), 3: (3, 4, 0.5)}
+    assert not replay.sample_sequences(20, 2).valid[1].any()
+
+
+def test_add_step_marks_where_episodes_begin():
+    replay = filled(9)
+    for i in range(5):
+        replay.add_step({"x": i}, 0, 0, {"x": i + 1}, i == 4, i == 1, reset=i == 3)
+    episodes = {tuple(episode.obs["x"][:, 0]) for episode in replay.sample_episodes(50)}
+    assert episodes == {(0, 1), (2,), (3, 4)}
+    chunk = replay.sample_sequences(50, 5)
+    assert chunk.reset[:, chunk.index.argmin()].tolist() == [1, 0, 1, 1, 0]
 
 
 def test_an_episode_of_add_step_ends_at_load():
@@ -79,6 +117,7 @@ def test_burn_in_starts_from_the_state_that_the_policy_had():
     assert chunk.shape == (5, 100)
     assert set(chunk.index) == set(range(0, 16, 2))
     assert_same(chunk.state, 5 + chunk.obs[0, :, 1:])
+    assert set(replay.sample_sequences(100, 3).index) == set(range(0, 18, 2))
 
 
 def test_episodes_of_any_length_come_whole_and_unpadded():
@@ -87,6 +126,12 @@ def test_episodes_of_any_length_come_whole_and_unpadded():
     assert {episode.shape for episode in replay.sample_episodes(30)} == {(1, 1), (700, 1)}
     (episode,) = replay.sample_episodes(1)
     assert episode.valid.all() and episode.terminated[-1, 0] and episode.index is None
+
+
+def test_episodes_come_without_a_state():
+    with recurrent_chunks(2) as collector:
+        replay = filled(9, *(collector.collect() for _ in range(3)))
+    assert all(episode.state is None for episode in replay.sample_episodes(9))
 
 
 def test_returns_work_on_sampled_sequences():
@@ -150,6 +195,11 @@ def test_sampling_changes_no_stored_data():
     before = copy.deepcopy(replay.__getstate__()[1])
     replay.sample(99, n=5), replay.sample_sequences(9, 30, burn_in=2), replay.sample_episodes(9)
     assert_same(replay.__getstate__()[1], before)
+
+
+def test_repr_shows_the_settings_in_use():
+    expected = "ReplayBuffer(len=2, capacity=9, gamma=0.5, n=3, compress=False)"
+    assert repr(filled(9, counting(0, 2), n=3)) == expected
 
 
 def test_the_seed_alone_decides_the_samples():

@@ -290,3 +290,20 @@ def test_ctrl_c_during_an_add_leaves_a_buffer_that_can_be_saved(options, by_step
         assert_same(batch.obs, obs[batch.action])
         assert_same(batch.next_obs, obs[batch.action + batch.num_steps])
     assert lines > 20
+
+
+def test_an_add_step_can_be_done_again_after_ctrl_c():
+    for lines in itertools.count():
+        replay = filled(5, n=3)
+        steps = [*range(8), 20, 30, 40]
+        adds = [partial(replay.add_step, t, t, 0, t + 1, False, t >= 7) for t in steps]
+        adds[0](), adds[1]()
+        if not interrupted(adds[2], lines):
+            break
+        for add in adds[2:]:
+            add()
+            batch, chunk = replay.sample(30), replay.sample_sequences(30, 1)
+            assert_same(batch.obs, batch.action)
+            assert_same(batch.next_obs, batch.action + batch.num_steps)
+            assert_same(chunk.reset, chunk.action % 10 == 0)
+    assert lines > 10

@@ -70,6 +70,26 @@ def test_new_steps_get_the_highest_priority_so_far():
     assert_frequencies(replay.sample(20_000).obs, [0, 2, 8, 8])
 
 
+def test_a_new_single_step_gets_the_highest_priority_of_a_batch():
+    replay = filled(100, counting(0, 2), alpha=1)
+    replay.update_priorities([0, 1], [2, 8])
+    replay.add_step(2, 0, 0, 3, False, False)
+    batch = replay.sample(2000, beta=1)
+    assert_frequencies(batch.index, [2, 8, 8])
+    np.testing.assert_allclose(batch.weight, np.array([1, 0.25, 0.25])[batch.index])
+
+
+@pytest.mark.parametrize("least", [0.25, 4])
+@pytest.mark.parametrize("capacity", [41, 45, 100])
+def test_weights_are_relative_to_the_lowest_priority_anywhere(capacity, least):
+    replay = filled(capacity, counting(0, 41), alpha=1)
+    priority = least * np.linspace(3, 1, 41)
+    replay.update_priorities(np.arange(41), priority)
+    batch = replay.sample(1000, beta=1)
+    assert_frequencies(batch.index, priority)
+    np.testing.assert_allclose(batch.weight, least / priority[batch.index], rtol=1e-6)
+
+
 def test_priorities_of_zero_still_draw_every_step():
     replay = filled(9, counting(0, 5), alpha=1)
     replay.update_priorities(range(5), np.zeros(5))

@@ -49,6 +49,19 @@ def test_every_stack_equals_the_recorded_one(stacking, options, by_step):
         assert_holds(feed(replay, [chunk], by_step), chunks[: i + 1])
 
 
+def test_an_odd_image_and_objects_beside_a_stack():
+    stack = np.arange(3 * 4 * 33, dtype=np.uint16).reshape(3, 4, 33)
+    obs = {"stack": stack, "odd": np.uint8(stack[:, :3]), "objects": stack.astype(object)}
+    chunk = Chunk.from_episode(obs, [0, 0], [0, 0], terminated=True)
+    replay = filled(2, chunk, frame_stack=4, compress=True)
+    assert_holds(replay, [chunk])
+
+
+def test_a_long_chunk_of_stacks():
+    chunks = stack_chunks([30], length=70, count=1)
+    assert_holds(filled(70, *chunks, frame_stack=4), chunks)
+
+
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize(("shape", "dtype"), [((4, 3, 5, 3), "f4"), ((4, 33), "?"), ((4, 2), "u1")])
 def test_other_shapes_and_dtypes(shape, dtype, options):
@@ -76,6 +89,17 @@ def test_each_frame_is_stored_once(compress, most, by_step, tmp_path):
     chunks = stack_chunks([50], "repeat", length=4, count=100, side=32, nested=True)
     replay = feed(filled(400, frame_stack=4, compress=compress), chunks, by_step)
     assert saved_size(replay, tmp_path) < most * 400
+
+
+def test_images_are_compressed_without_frame_stack(tmp_path):
+    chunks = stack_chunks([50], length=50, count=1, side=32)
+    assert saved_size(filled(50, *chunks, compress=True), tmp_path) < 1024 * 50
+
+
+def test_single_steps_of_a_bare_stack_take_one_uncompressed_frame_each(tmp_path):
+    chunks = stack_chunks([50], "repeat", length=50, count=1, side=32)
+    replay = feed(filled(50, frame_stack=4), chunks, by_step=True)
+    assert 1024 < saved_size(replay, tmp_path) / 50 < 1300
 
 
 @pytest.mark.parametrize("by_step", [False, True])

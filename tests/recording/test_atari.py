@@ -4,7 +4,7 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.wrappers.vector import DictInfoToList
+from gymnasium.wrappers.vector import DictInfoToList, TransformAction
 
 from envtools import Collector, VectorRecordChunks
 from tests.recording import helpers as h
@@ -92,3 +92,12 @@ def test_an_action_out_of_range_raises_instead_of_hanging():
             envs.step(np.array(action))
     envs.step(np.array([0, 3]))
     assert [chunk.action.tolist() for chunk in envs.pop_chunks()] == [[[0, 3]]]
+
+
+def test_actions_are_checked_against_the_space_of_an_action_wrapper():
+    space = gymnasium.spaces.Discrete(4, start=10)
+    inner = TransformAction(breakout(num_envs=1), lambda a: a - 10, single_action_space=space)
+    envs = VectorRecordChunks(inner, 1)
+    envs.reset()
+    envs.step(np.array([13]))
+    assert envs.pop_chunks()[0].action.tolist() == [[13]]

@@ -165,6 +165,15 @@ def test_chunks_of_a_copied_env_are_another_stream(copied, reward):
     assert max(r for part in parts for r in part.reward) == reward
 
 
+def test_a_copied_env_goes_on_filling_its_open_chunk():
+    env = RecordChunks(h.logged([9]), 3)
+    env.reset()
+    env.step(0)
+    env = copy.deepcopy(env)
+    env.step(1), env.step(1)
+    h.assert_matches_logs(env.pop_chunks(), [env.env.log])
+
+
 @h.each_mode
 def test_an_image_chunk_holds_each_observation_once(mode):
     def make():

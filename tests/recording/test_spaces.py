@@ -111,8 +111,9 @@ def test_spaces_that_shared_memory_corrupts_are_refused(space):
     envs.close()
 
 
-def test_padding_lies_inside_the_space():
-    (chunk,) = h.run_single(RecordChunks(Sampling(SPACES["discrete"]), 6), 2)
+@pytest.mark.parametrize("steps", [1, 2])
+def test_padding_lies_inside_the_space(steps):
+    (chunk,) = h.run_single(RecordChunks(Sampling(SPACES["discrete"]), 6), steps)
     assert min(chunk.obs.min(), chunk.action.min(), chunk.next_obs.min()) >= 5
 
 

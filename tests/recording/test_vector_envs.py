@@ -53,6 +53,15 @@ def test_stepping_a_finished_lane_is_refused_when_autoreset_is_disabled(kind):
     envs.close()
 
 
+def test_resetting_some_finished_lanes_leaves_the_others_waiting():
+    envs = VectorRecordChunks(h.vector(h.DISABLED, [[1], [1]]), 4)
+    envs.reset()
+    envs.step([0, 0])
+    envs.reset(options={"reset_mask": np.array([True, False])})
+    with pytest.raises(ResetNeeded, match=r"lanes \[1\]"):
+        envs.step([0, 0])
+
+
 ANY_MODE = {
     "ClipReward": lambda e: stock.ClipReward(e, 0.2, 0.8),
     "TransformReward": lambda e: stock.TransformReward(e, lambda r: r - 1),
@@ -131,6 +140,15 @@ def test_an_env_that_reuses_its_observation_array(mode):
         assert len(caught) == 1
     else:
         assert h.column(h.run(envs, 2), "next_obs") == [[0, 1], [0, 2]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scalar_observation_may_end_where_it_starts():
+    env = gymnasium.wrappers.TransformObservation(
+        ScriptedEnv(2), lambda obs: int(obs[1]) % 2, spaces.Discrete(2)
+    )
+    chunks = h.run(VectorRecordChunks(h.sync(h.SAME, env), 4), 4)
+    assert h.column(chunks, "next_obs") == [1, 0, 1, 0]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -227,6 +245,24 @@ def test_a_wrong_mode_is_caught_at_the_first_ending(make, mode, message, kept):
     with pytest.raises(ValueError, match=message):
         collector.collect()
     assert collector.flush().valid.sum() == kept
+
+
+def test_a_missing_final_observation_names_its_lane():
+    env = Counting(lambda t: {"final_obs": [None, t[1]]})
+    with pytest.raises(ValueError, match="an episode ended in lane 0"):
+        Collector(env, length=4, autoreset_mode=h.SAME).collect()
+
+
+def test_a_wrong_mode_is_caught_in_a_list_of_infos():
+    env = stock.DictInfoToList(Counting())
+    with pytest.raises(ValueError, match=r"pass autoreset_mode=AutoresetMode\.SAME_STEP"):
+        Collector(env, length=4, autoreset_mode=h.NEXT).collect()
+
+
+def test_one_reward_for_all_lanes_is_refused():
+    envs = VectorRecordChunks(stock.TransformReward(h.vector(h.SAME), lambda _: 1.0), 4)
+    with pytest.raises(ValueError, match=r"reward must have shape \(3,\)"):
+        h.run(envs, 1)
 
 
 @pytest.mark.parametrize("wrap", [lambda envs: envs, stock.RecordEpisodeStatistics])

@@ -69,6 +69,19 @@ def test_a_time_limit_is_no_real_ending(module, name, ends, target):
         assert_array_equal(advantage, np.subtract(target, 2))
 
 
+@every_estimator
+def test_a_reset_without_a_flag_ends_the_window(name):
+    steps = Steps([1, 100], terminated=[0, 0], truncated=[0, 0], reset=[0, 1])
+    kwargs = {key: [0, 0] for key in ARRAYS[name]} | {"next_value": [2, 2]}
+    assert run(name, steps, **kwargs)[-1].tolist() == [2, 101]
+
+
+def test_nstep_discounts_each_row_by_its_own_gamma():
+    gamma = [0.5, 1, 0.25, 0.5, 1]
+    result = returns.nstep(lane([8] * 5, "....."), next_value=[16] * 5, gamma=gamma, n=3)
+    assert_array_equal(result, [18, 20, 13, 20, 24])
+
+
 @both_modules
 def test_off_policy_cases(module):
     steps = lane([1, 1], ".t")
@@ -130,6 +143,34 @@ def test_joined_episodes_equal_separate_ones(name, arrays, rng):
             assert_array_equal(alone, joined[(..., *key)])
 
 
+@every_estimator
+def test_a_gamma_of_zero_shuts_out_all_that_follows(name):
+    kwargs = {key: [0, np.nan] for key in ARRAYS[name]} | {"next_value": [np.nan, np.nan]}
+    assert (run(name, lane([3, np.nan], ".."), **kwargs, gamma=0)[:, 0] == 3).all()
+
+
+@pytest.mark.parametrize("name", [name for name in ARRAYS if name != "nstep"])
+def test_a_lam_of_zero_shuts_out_later_rows(name):
+    kwargs = {key: [0, np.nan] for key in ARRAYS[name]} | {"next_value": [2, np.nan]}
+    assert (run(name, lane([3, np.nan], ".."), **kwargs, lam=0)[:, 0] == 4).all()
+
+
+@pytest.mark.parametrize("name", ["vtrace", "retrace"])
+def test_log_rho_has_no_say_in_the_dtype(name):
+    kwargs = {key: np.zeros(2, np.float32) for key in ARRAYS[name]} | {"log_rho": np.zeros(2)}
+    assert run(name, lane([1, 1], ".."), **kwargs).dtype == np.float32
+
+
+@pytest.mark.parametrize("tensor", ["value", "next_value"])
+def test_one_tensor_among_lists_gives_tensors(tensor):
+    torch = pytest.importorskip("torch")
+    kwargs = {"value": [2, 2], "next_value": [2, 10]}
+    kwargs[tensor] = torch.tensor(kwargs[tensor])
+    results = returns.gae(lane([1, 1], ".t"), **kwargs, gamma=0.5, lam=1)
+    assert all(isinstance(result, torch.Tensor) for result in results)
+    assert [result.tolist() for result in results] == [[2, 4], [4, 6]]
+
+
 def read_only(array):
     array = array.copy()
     array.flags.writeable = False
@@ -187,6 +228,7 @@ def test_numpy_scalars_work_as_settings():
         *[("gae", {"gamma": g}, f"gamma must.*got {g}") for g in (1.5, -0.1, np.nan, None)],
         *[(name, {"lam": 2}, "lam must.*got 2") for name in ARRAYS if name != "nstep"],
         ("nstep", {"gamma": [0.5, 1.5]}, "gamma must.*got 1.5"),
+        ("nstep", {"gamma": [-0.5, 1]}, "gamma must.*got -0.5"),
         ("nstep", {"gamma": [0.5]}, r"gamma must have shape \(2,\), got \(1,\)"),
         ("gae", {"value": np.zeros((2, 1))}, r"value must have shape \(2,\).*squeeze"),
         ("gae", {"next_value": np.zeros(3)}, r"next_value must have shape \(2,\), got \(3,\)"),
