@@ -5,16 +5,18 @@ from envtools._collector import Collector
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._recording.policy import PolicyOutput
+from envtools._recording.scores import Episode
 from envtools.buffers import NStepBuffer, ReplayBuffer
 from envtools.returns._steps import Steps
 from envtools.vector import make_atari, make_vec
 from envtools.wrappers import RecordChunks, VectorRecordChunks
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "Chunk",
     "Collector",
+    "Episode",
     "NStepBuffer",
     "PolicyOutput",
     "RecordChunks",
@@ -29,4 +31,4 @@ __all__ = [
 ]
 
 # A pickle names its class by module, and this is the one path that will never move.
-Chunk.__module__ = Transitions.__module__ = ReplayBuffer.__module__ = __name__
+Chunk.__module__ = Episode.__module__ = Transitions.__module__ = ReplayBuffer.__module__ = __name__

@@ -14,9 +14,9 @@ from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
 from envtools._recording import ale
 from envtools._recording.legacy import as_gymnasium
-from envtools._recording.modes import MaskOptions
 from envtools._recording.notes import Note
 from envtools._recording.policy import PolicyOutput, RecurrentState, random_policy
+from envtools._recording.resets import MaskOptions
 from envtools._recording.scores import Episode, Scores
 from envtools._recording.spaces import action_for_env
 from envtools._recording.tap import VectorTap

@@ -47,7 +47,7 @@ class Agent(nn.Module):
     @torch.inference_mode()
     def step(self, obs, state):
         """Take one step from a state that the collector has already set back where needed."""
-        logits, value, state = self(obs[None], np.zeros((1, len(obs)), bool), state)
+        logits, value, state = self(obs[None], None, state)
         return logits[0], value[0], state
 
     def act(self, obs, state):

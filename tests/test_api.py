@@ -15,7 +15,8 @@ import envtools
 
 PACKAGE = Path(envtools.__file__).parent
 RECORD = Path(__file__).with_name("api.txt")
-PRIVATE_CONSTRUCTORS = {"Chunk", "WorkerContext", "VectorEnvReport"}
+PRIVATE_CONSTRUCTORS = {"Chunk", "WorkerContext", "VectorEnvReport", "Prefetch"}
+PROTOCOLS = {"__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
 # Each row, with its parts in order and the other packages that it and the rows below may import.
 LAYERS = [
@@ -26,12 +27,16 @@ LAYERS = [
         ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
     ),
     (["buffers", "batching"], ["lz4"]),
-    (["parallel"], ["ray"]),
-    (
-        ["torch", "sb3", "minari", "plot", "testing"],
-        ["torch", "stable_baselines3", "sb3_contrib", "minari", "matplotlib", "hypothesis"],
-    ),
+    (["parallel"], ["ray", "torch"]),  # torch, to unpickle tensors that were published
 ]
+# Each adapter may add only these to the layers above.
+ADAPTERS = {
+    "torch": ["torch"],
+    "sb3": ["envtools.torch", "torch", "stable_baselines3", "sb3_contrib"],
+    "minari": ["minari"],
+    "plot": ["matplotlib"],
+    "testing": ["hypothesis"],
+}
 
 
 def module_name(path):
@@ -65,15 +70,20 @@ def describe(name, value):
         yield name + ("" if inspect.ismodule(value) else signature(value))
         return
     own = ours(value.__init__) and value.__name__ not in PRIVATE_CONSTRUCTORS
-    yield name + (signature(value.__init__) if own else "")
+    yield name + (signature(value.__init__) if own else str(getattr(value, "_fields", "")))
     members = {key for kind in value.__mro__ if ours(kind) for key in vars(kind)}
     if dataclasses.is_dataclass(value):
         members |= {field.name for field in dataclasses.fields(value)}
     documented = (inspect.getdoc(value) or "").partition("Attributes:\n")[2]
     members |= set(re.findall(r"^    (\w+):", documented, re.MULTILINE))
-    for key in sorted(key for key in members if not key.startswith("_")):
+    if value is envtools.Steps:
+        members |= set(vars(envtools.Steps([0], terminated=[0], truncated=[0])))
+    # What overrides a method of Gymnasium, SB3 or torch has its signature from there.
+    theirs = {key for kind in value.__mro__ if not ours(kind) for key in vars(kind)}
+    for key in sorted(members - theirs):
         member = getattr(value, key, None)
-        yield f"{name}.{key}" + (signature(member) if inspect.isroutine(member) else "")
+        if not key.startswith("_") or (key in PROTOCOLS and member):
+            yield f"{name}.{key}" + (signature(member) if inspect.isroutine(member) else "")
 
 
 def public_api():
@@ -83,6 +93,9 @@ def public_api():
             name, value = f"{module.__name__}.{key}", getattr(module, key)
             first = seen.setdefault(value, name)
             yield from describe(name, value) if first == name else [f"{name} = {first}"]
+    yield from describe("<a row of compare>", type(envtools.batching.compare([1])[0]))
+    with envtools.batching.prefetch([]) as ahead:
+        yield from describe("<the result of prefetch>", type(ahead))
 
 
 def test_the_public_names_and_signatures_are_those_on_record():
@@ -117,6 +130,8 @@ def test_each_part_imports_only_from_the_layers_above_it():
         so_far |= set(packages)
         for part in parts:
             allowed[part] = so_far = so_far | {f"envtools.{part}"}
+    for part, packages in ADAPTERS.items():
+        allowed[part] = so_far - {"ray", "torch"} | {f"envtools.{part}", *packages}
     wrong = [
         f"{name} imports {target}"
         for name, path in MODULES.items()

@@ -126,8 +126,9 @@ class Chunk:
 
         `terminated=False` means that the episode was truncated.
 
-        >>> Chunk.from_episode([0, 1, 2], [0, 0], [1.0, 4.0], terminated=True).next_obs[:, 0]
-        array([1, 2])
+        Examples:
+            >>> Chunk.from_episode([0, 1, 2], [0, 0], [1.0, 4.0], terminated=True).next_obs[:, 0]
+            array([1, 2])
         """
         reward = checks.numeric("reward", reward)
         if reward.ndim != 1 or reward.size == 0:
@@ -189,9 +190,10 @@ class Chunk:
             value: `[T, N]`, `V(obs)`. It is reused wherever the successor is the next row.
             value_fn: Called at most once, for the other rows: truncations and each lane's last
                 valid row. It gets a batch of `K` observations and returns `[K]` values. If the
-                chunk has `state`, it also gets the state that followed each of those rows.
-            next_state: `[T, N, ...]`, the state that followed every row, in place of the recorded
-                ones. Slices and sampled sequences of a recurrent policy need it.
+                chunk has `state`, or is a slice of one that has, it also gets the state that
+                followed each of those rows.
+            next_state: Any nest of `[T, N, ...]`: the state that followed every row, in place of
+                the recorded ones. Slices and sampled sequences of a recurrent policy need it.
 
         A tensor `value` gives a detached tensor on its device.
         """
@@ -214,7 +216,7 @@ class Chunk:
             if next_state is not None:
                 states = [nest.take_cells(next_state, index)]
             else:
-                states = [] if self.state is None else [self._next_states_at(index)]
+                states = [self._next_states_at(index)] if self._recurrent else []
             fresh = value_fn(self._next_obs_at(index), *states)
             result.reshape(-1)[index] = checks.numeric("value_fn's result", fresh, index.shape)
         return arrays.like(result, value)
@@ -237,9 +239,11 @@ class Chunk:
         own = self._successors.slot.take(source) >= 0
         own[-1] = True
         next_states = None
-        if state is not None and self._next_states is not None:
+        if self._next_states is not None:
             kept = self._next_states.slot.take(source) >= 0
             next_states = Sparse.at(kept, self._next_states_at(source[kept]))
+        elif self._recurrent:  # no state is known, but `next_value` must not go on without one
+            next_states = Sparse.at(np.zeros(source.shape, bool), ())
 
         stream, names, position, last = self._origin
         position = position + as_numpy(self.valid)[:start].sum(axis=0)
@@ -279,6 +283,10 @@ class Chunk:
         for name, kind in (("_successors", Sparse), ("_next_states", Sparse), ("_origin", Origin)):
             object.__setattr__(self, name, saved[name] and kind(*saved[name]))
 
+    @property
+    def _recurrent(self) -> bool:
+        return self.state is not None or self._next_states is not None
+
     def _rows(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ROW_FIELDS}
 
@@ -298,7 +306,7 @@ class Chunk:
         kept = self._next_states
         if kept is None or (kept.slot.take(index) < 0).any():
             raise ValueError(
-                "this chunk has a recurrent state, but not the states that followed its last "
+                "this chunk is a recurrent policy's, but lacks the states that followed its last "
                 "steps. Pass next_state, or call next_value on a whole recorded chunk and slice "
                 "the result; with a wrapper, pass next_state to annotate()"
             )

@@ -9,7 +9,7 @@ from envtools._data import nest, pickling
 from envtools._data.nest import Nest
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Transitions:
     """`B` windows of one to `n` steps. The target is always `reward + discount * V(next_obs)`.
 

@@ -20,6 +20,8 @@ class WorkerError(RuntimeError):
         rank: The number of the worker, or None if the error is about all of them.
     """
 
+    __module__ = "envtools.parallel"  # its public home, as tracebacks and pickles name it
+
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import gymnasium
-import numpy as np
 from gymnasium import spaces
-from gymnasium.error import ResetNeeded
 from gymnasium.vector import (
     AsyncVectorEnv,
     AutoresetMode,
@@ -98,69 +94,3 @@ def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:
                     f"{type(wrapper).__name__} does not transform the final observations of a "
                     "same-step env; build the env with autoreset_mode=AutoresetMode.NEXT_STEP"
                 )
-
-
-def reset_needed(ended: np.ndarray) -> ResetNeeded:
-    """The error for a step while autoreset is disabled and the lanes of `ended` wait."""
-    return ResetNeeded(
-        f"lanes {ended.nonzero()[0].tolist()} have ended and autoreset is disabled; "
-        "call reset(options={'reset_mask': terminated | truncated}) before step()"
-    )
-
-
-def keeps_pending_autoreset(base: Any) -> bool:
-    """Tell whether a next-step env still resets a finished lane after `reset()` has done so."""
-    return (
-        isinstance(base, AsyncVectorEnv)
-        and not base.shared_memory
-        and _pipes_keep_pending_autoreset(base.context)
-    )
-
-
-class _OneStepEnv(gymnasium.Env[Any, Any]):
-    observation_space = action_space = spaces.Discrete(1)
-
-    def reset(self, **_: Any) -> tuple[int, dict[str, Any]]:
-        return 0, {}
-
-    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        return 0, 0.0, True, False, {}
-
-
-@functools.cache
-def _pipes_keep_pending_autoreset(context: str | None) -> bool:
-    # Gymnasium 1.4 does. Trying it, once, stays right when a later version stops doing so.
-    probe = AsyncVectorEnv([_OneStepEnv], shared_memory=False, context=context)
-    try:
-        for _ in range(2):
-            probe.reset()
-            terminated = probe.step(np.zeros(1, np.int64))[2]
-        return not terminated[0]
-    finally:
-        probe.close()
-
-
-class MaskOptions(dict[str, Any]):
-    """`reset` options whose `reset_mask` can be popped again and again.
-
-    Gymnasium's vector envs pop the mask, and its `RecordEpisodeStatistics` looks for it only
-    afterwards. Given a plain dict, that wrapper clears the statistics of every lane.
-    """
-
-    def __init__(self, mask: np.ndarray) -> None:
-        super().__init__(reset_mask=mask)
-        self._mask = mask
-
-    def __contains__(self, key: object) -> bool:
-        return key == "reset_mask" or super().__contains__(key)
-
-    def __missing__(self, key: str) -> np.ndarray:
-        if key != "reset_mask":
-            raise KeyError(key)
-        return self._mask
-
-    def pop(self, key: str, *default: Any) -> Any:
-        return super().pop(key, *((self._mask,) if key == "reset_mask" else default))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)  # sub-environments in other processes get a plain dict

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from envtools._data import checks, nest
 from envtools._data.nest import Nest
 from envtools._data.spec import ArraySpec
-from envtools._recording import ale, modes
+from envtools._recording import ale, modes, resets
 from envtools._recording.finals import FinalObservations, OverwriteWatch
 from envtools._recording.info import only
 from envtools._recording.recorder import Recorder
@@ -74,7 +74,7 @@ class VectorTap:
             mask |= nest.differs(obs, recorder.obs(recorder.row))
         filler = None
         if self.waiting is not None:
-            if self._next_step and modes.keeps_pending_autoreset(self.base):
+            if self._next_step and resets.keeps_pending_autoreset(self.base):
                 filler = self.waiting
             else:
                 left = None if mask is None else self.waiting & ~mask
@@ -91,7 +91,7 @@ class VectorTap:
         if not self.in_sync:
             raise ResetNeeded("call reset() before the first step, and after a call that raised")
         if filler is not None and not self._next_step:
-            raise modes.reset_needed(filler)
+            raise resets.reset_needed(filler)
         recorder.act(action)
         if self._ale is not None and self.env.single_action_space is self.base.single_action_space:
             ale.check_actions(self.base, env_action)

@@ -46,13 +46,14 @@ def compare(
         chunk_length: The `length` for `chunk_and_shuffle`.
         max_buckets: The most shapes for `bucket`.
 
-    >>> compare([2, 2, 9, 9], batch_size=2, chunk_length=4)
-    strategy           useful  shapes  whole episodes
-    pad to 9            61.1%       1  yes
-    pad each batch     100.0%       2  yes
-    bucket             100.0%       2  yes
-    pack                61.1%       1  yes
-    chunk_and_shuffle   91.7%       1  no
+    Examples:
+        >>> compare([2, 2, 9, 9], batch_size=2, chunk_length=4)
+        strategy           useful  shapes  whole episodes
+        pad to 9            61.1%       1  yes
+        pad each batch     100.0%       2  yes
+        bucket             100.0%       2  yes
+        pack                61.1%       1  yes
+        chunk_and_shuffle   91.7%       1  no
     """
     if not isinstance(lengths, Iterable):
         raise TypeError(f"lengths must be a list of episode lengths, got {checks.brief(lengths)}")

@@ -16,11 +16,12 @@ from envtools.batching import _layout, _plans
 def pad(episodes: Iterable[Chunk], *, length: int | None = None) -> Chunk:
     """Put each episode in a lane of its own, padded to the longest of them or to `length`.
 
-    >>> short = Chunk.from_episode([0, 1], [0], [1.0], terminated=True)
-    >>> long = Chunk.from_episode([5, 6, 7], [0, 0], [2.0, 3.0], terminated=False)
-    >>> pad([short, long]).valid
-    array([[ True,  True],
-           [False,  True]])
+    Examples:
+        >>> short = Chunk.from_episode([0, 1], [0], [1.0], terminated=True)
+        >>> long = Chunk.from_episode([5, 6, 7], [0, 0], [2.0, 3.0], terminated=False)
+        >>> pad([short, long]).valid
+        array([[ True,  True],
+               [False,  True]])
     """
     length = None if length is None else checks.integer("length", length)
     columns = list(map(_layout.one_lane, _layout.each_chunk("episodes", episodes)))

@@ -19,8 +19,9 @@ def interleave(*streams: Iterable[Item]) -> Iterator[Item]:
 
     A lone list of iterators or lists is taken as the streams.
 
-    >>> list(interleave([1, 2, 3], "ab"))
-    [1, 'a', 2, 'b', 3]
+    Examples:
+        >>> list(interleave([1, 2, 3], "ab"))
+        [1, 'a', 2, 'b', 3]
     """
     if len(streams) == 1 and isinstance(streams[0], (list, tuple)):
         given = streams[0]

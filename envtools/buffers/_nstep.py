@@ -33,9 +33,11 @@ class NStepBuffer:
     episode's end. Chunks of several streams may be interleaved, and a gap in a stream counts as
     a truncation.
 
-    >>> buffer = NStepBuffer(n=5, gamma=0.5)
-    >>> buffer.add(Chunk.from_episode([0, 1, 2, 3], [0, 0, 0], [1, 2, 4], terminated=True)).reward
-    array([3., 4., 4.], dtype=float32)
+    Examples:
+        >>> buffer = NStepBuffer(n=5, gamma=0.5)
+        >>> episode = Chunk.from_episode([0, 1, 2, 3], [0, 0, 0], [1, 2, 4], terminated=True)
+        >>> buffer.add(episode).reward
+        array([3., 4., 4.], dtype=float32)
     """
 
     def __init__(self, n: int, gamma: float) -> None:

@@ -38,10 +38,11 @@ class ReplayBuffer:
         compress: Store images losslessly compressed. It needs the `atari` extra.
         seed: Seeds the buffer's own random generator.
 
-    >>> replay = ReplayBuffer(4, gamma=0.5, n=3, seed=0)
-    >>> replay.add(Chunk.from_episode([0, 1], [0], [7.0], terminated=True))
-    >>> replay.sample(2).reward
-    array([7., 7.], dtype=float32)
+    Examples:
+        >>> replay = ReplayBuffer(4, gamma=0.5, n=3, seed=0)
+        >>> replay.add(Chunk.from_episode([0, 1], [0], [7.0], terminated=True))
+        >>> replay.sample(2).reward
+        array([7., 7.], dtype=float32)
     """
 
     def __init__(
@@ -83,6 +84,11 @@ class ReplayBuffer:
     def gamma(self) -> float:
         """The default `gamma` of `sample`."""
         return self._gamma
+
+    @property
+    def alpha(self) -> float | None:
+        """The exponent of the priorities, or None if sampling is uniform."""
+        return self._alpha
 
     def __len__(self) -> int:
         oldest, end = (0, 0) if self._ring is None else self._ring.bounds.tolist()

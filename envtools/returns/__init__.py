@@ -21,7 +21,8 @@ import numpy as np
 from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._lazy import LazyModule
-from envtools.returns._steps import Call, Steps
+from envtools.returns._call import Call
+from envtools.returns._steps import Steps
 
 __all__ = ["gae", "nstep", "retrace", "td_lambda", "vtrace"]
 
@@ -34,9 +35,10 @@ def nstep(steps: Chunk | Steps, *, next_value: Any, gamma: Any, n: int) -> Any:
     With `k <= n` steps left in the window:
     `target[t] = r[t] + g[t] * (r[t+1] + ... + g[t+k-1] * V'[t+k-1])`.
 
-    >>> steps = Steps([1, 2, 4], terminated=[0, 0, 1], truncated=[0, 0, 0])
-    >>> nstep(steps, next_value=[8, 8, 8], gamma=0.5, n=2)
-    array([4., 4., 4.], dtype=float32)
+    Examples:
+        >>> steps = Steps([1, 2, 4], terminated=[0, 0, 1], truncated=[0, 0, 0])
+        >>> nstep(steps, next_value=[8, 8, 8], gamma=0.5, n=2)
+        array([4., 4., 4.], dtype=float32)
     """
     n = checks.integer("n", n)
     call = Call(steps, gamma, {"next_value": next_value})
@@ -68,9 +70,10 @@ def gae(
     `advantage[t] = r[t] + g[t] * V'[t] - V[t] + g[t] * lam * advantage[t+1]`, and
     `target = advantage + V`.
 
-    >>> steps = Steps([1, 1], terminated=[0, 0], truncated=[0, 1])
-    >>> gae(steps, value=[2, 2], next_value=[2, 10], gamma=0.5, lam=1)[0]
-    array([2., 4.], dtype=float32)
+    Examples:
+        >>> steps = Steps([1, 1], terminated=[0, 0], truncated=[0, 1])
+        >>> gae(steps, value=[2, 2], next_value=[2, 10], gamma=0.5, lam=1)[0]
+        array([2., 4.], dtype=float32)
     """
     lam = checks.real("lam", lam)
     call = Call(steps, gamma, {"value": value, "next_value": next_value})

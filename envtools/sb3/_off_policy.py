@@ -238,7 +238,7 @@ class ReplayMixin(OffPolicyAlgorithm):
         if stock:
             buffer = self._new_buffer(max(self.buffer_size, loaded.buffer_size * loaded.n_envs))
             copy_steps(loaded, buffer)
-        elif (alpha := loaded.replay._alpha) != self._alpha():
+        elif (alpha := loaded.replay.alpha) != self._alpha():
             raise ValueError(
                 f"{source} holds a buffer with priority_alpha={alpha}, and this model has "
                 f"{self._alpha()} (None is not prioritized); build the model to match"

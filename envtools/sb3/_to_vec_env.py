@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from envtools._data import checks, nest
 from envtools._data.arrays import as_numpy
-from envtools._recording import ale, modes
+from envtools._recording import ale, modes, resets
 from envtools._recording.finals import FinalObservations
 from envtools._recording.scores import Scores
 from envtools._recording.spaces import space_spec
@@ -64,7 +64,7 @@ def _known_mask_fault(envs: VectorEnv, mode: AutoresetMode) -> str | None:
     *wrappers, base = modes.layers(envs)
     if mode is not AutoresetMode.NEXT_STEP:
         return None
-    if modes.keeps_pending_autoreset(base):
+    if resets.keeps_pending_autoreset(base):
         return "resets a finished env again after a reset_mask, as shared_memory is off"
     for wrapper in wrappers:
         if isinstance(wrapper, (NormalizeObservation, NormalizeReward)) and envs.num_envs > 1:
@@ -80,7 +80,7 @@ def _probed_mask_fault(envs: VectorEnv) -> str | None:
     envs.reset()
     before = spec.copy(envs.step(deepcopy(envs.action_space).sample())[0])
     try:
-        after, _ = envs.reset(options=modes.MaskOptions(np.arange(envs.num_envs) == 0))
+        after, _ = envs.reset(options=resets.MaskOptions(np.arange(envs.num_envs) == 0))
     except Exception as error:
         return f"does not take a reset_mask ({error!r})"
     return "ignores reset_mask" if nest.differs(before, spec.convert(after))[1:].any() else None
@@ -135,7 +135,7 @@ class GymnasiumVecEnv(VecEnv):
             self._ale.after_reset(info)
         self.reset_infos = _lanes.split_infos(info, self.num_envs)
         self._scores.restart(np.arange(self.num_envs))
-        if self.pending is not None and not modes.keeps_pending_autoreset(self._base):
+        if self.pending is not None and not resets.keeps_pending_autoreset(self._base):
             self.pending = None
         return self._presented(self._obs_spec.copy(obs))
 
@@ -187,7 +187,7 @@ class GymnasiumVecEnv(VecEnv):
                 infos[lane] = {**{key: infos[lane][key] for key in added}, **final}
 
     def _reset_some(self, mask: np.ndarray) -> Any:
-        options = None if mask.all() else modes.MaskOptions(mask.copy())
+        options = None if mask.all() else resets.MaskOptions(mask.copy())
         obs, info = self.vector_env.reset(options=options)
         infos = _lanes.split_infos(info, self.num_envs)
         for lane in mask.nonzero()[0].tolist():

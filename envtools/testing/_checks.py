@@ -27,11 +27,12 @@ def check_nstep(fn: Callable[..., Any], *, batched: bool = False, seed: int = 0)
         batched: The arrays are `[T, N]` instead, with a column for each env.
         seed: Picks the random cases.
 
-    >>> def one_step(reward, next_value, terminated, truncated, gamma, n):
-    ...     return reward + gamma * next_value * ~terminated
-    >>> check_nstep(one_step)  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    AssertionError: one_step is wrong: ...
+    Examples:
+        >>> def one_step(reward, next_value, terminated, truncated, gamma, n):
+        ...     return reward + gamma * next_value * ~terminated
+        >>> check_nstep(one_step)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: one_step is wrong: ...
     """
     _check_function(fn, False, batched, seed)
 

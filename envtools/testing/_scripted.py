@@ -28,9 +28,10 @@ class ScriptedEnv(gymnasium.Env[np.ndarray, Any]):
         rewards: One number for all steps, a list of rewards for each episode of `lengths`, or a
             function of `(episode, step)`.
 
-    >>> env = ScriptedEnv([2, 1], endings=["truncated", "terminated"], rewards=[[1, 4], [100]])
-    >>> env.reset()[0], env.step(0)[:4]
-    (array([0., 0.], dtype=float32), (array([0., 1.], dtype=float32), 1.0, False, False))
+    Examples:
+        >>> env = ScriptedEnv([2, 1], endings=["truncated", "terminated"], rewards=[[1, 4], [100]])
+        >>> env.reset()[0], env.step(0)[:4]
+        (array([0., 0.], dtype=float32), (array([0., 1.], dtype=float32), 1.0, False, False))
     """
 
     def __init__(

@@ -7,7 +7,7 @@ import dataclasses
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks
-from envtools._recording import ale, modes
+from envtools._recording import ale, modes, resets
 from envtools.testing._vector_probes import Probe
 
 __tracebackhide__ = __unittest = True
@@ -109,7 +109,7 @@ def check_vector_env(
         problems.append(f"asked to reset one lane with reset_mask, it {reset_mask}")
     elif reset_mask == "refused" and mode is AutoresetMode.DISABLED:
         problems.append("it resets no lane by itself, and refuses reset_mask")
-    if mode is AutoresetMode.NEXT_STEP and modes.keeps_pending_autoreset(base):
+    if mode is AutoresetMode.NEXT_STEP and resets.keeps_pending_autoreset(base):
         problems.append("after reset(), a lane that had just ended is reset again by the next step")
     try:
         modes.refuse_wrong_data(envs, mode or AutoresetMode.NEXT_STEP)

@@ -60,8 +60,9 @@ def masked_mean(x: torch.Tensor, valid: Any) -> torch.Tensor:
     `valid` is shaped like `x` or like its leading axes. Whatever the other rows hold, NaN
     included, reaches neither the result nor the gradient with respect to `x`.
 
-    >>> masked_mean(torch.tensor([2.0, 4.0, torch.nan]), [1, 1, 0])
-    tensor(3.)
+    Examples:
+        >>> masked_mean(torch.tensor([2.0, 4.0, torch.nan]), [1, 1, 0])
+        tensor(3.)
     """
     x = torch.as_tensor(x)
     if not (isinstance(valid, torch.Tensor) and valid.dtype == torch.bool):

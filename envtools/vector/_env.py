@@ -12,7 +12,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 from envtools._data import arrays, checks, nest
-from envtools._recording.modes import parse_mode, reset_needed
+from envtools._recording.modes import parse_mode
+from envtools._recording.resets import reset_needed
 from envtools._recording.spaces import ARRAY_SPACES
 from envtools.vector._base import BaseVectorEnv
 from envtools.vector._block import Block, Description, Infos
@@ -36,14 +37,15 @@ def make_vec(
         env: An env id, a function that returns a new env, or a list of one function for each env.
         num_envs: How many envs to make.
         workers: 0 steps the envs in this process. Otherwise they are shared out over this many
-            processes, and a failure there raises `envtools.vector.WorkerError`.
+            processes, and a failure there raises `envtools.parallel.WorkerError`.
         autoreset_mode: Same-step by default, so that every step is a real one.
         step_timeout: The seconds that a `step` or `reset` may take. It needs `workers`.
         **env_kwargs: Passed to `gymnasium.make`, or to the function.
 
-    >>> with make_vec("CartPole-v1", 4) as envs:
-    ...     envs.reset(seed=0)[0].shape
-    (4, 4)
+    Examples:
+        >>> with make_vec("CartPole-v1", 4) as envs:
+        ...     envs.reset(seed=0)[0].shape
+        (4, 4)
     """
     num_envs = checks.integer("num_envs", num_envs)
     workers = checks.integer("workers", workers, 0, num_envs)

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
+from envtools import ReplayBuffer
 from tests.buffers.replay_helpers import filled
 from tests.strategies import assert_same, recurrent_chunks
 
@@ -58,3 +59,19 @@ def test_next_value_takes_the_states_that_the_learner_computed(replay):
         chunk.next_value(step, value_fn)
     with pytest.raises(ValueError, match=r"next_state\['h'\] .* \(5, 16\), got \(16, 1\)"):
         chunk.next_value(step, value_fn, next_state={"h": chunk.state})
+
+
+def test_a_later_slice_of_a_recurrent_chunk_never_bootstraps_without_a_state():
+    with recurrent_chunks(5) as collector:
+        chunk = collector.collect()
+    value = np.zeros((5, 1))
+
+    def value_fn(obs, state=None):
+        return state[:, 0]
+
+    expected = chunk.next_value(value, value_fn)[1:]
+    np.testing.assert_array_equal(chunk[1:].next_value(value[1:], value_fn), expected)
+    replay = ReplayBuffer(9, gamma=0.5)
+    replay.add(chunk)
+    with pytest.raises(ValueError, match="Pass next_state"):
+        replay.sample_sequences(1, 4, burn_in=1)[1:][1:].next_value(value[2:], value_fn)

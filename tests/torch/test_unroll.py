@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from envtools import Collector, PolicyOutput, make_vec
 from envtools._data import nest
-from envtools.torch import _unroll, to_torch, unroll
+from envtools.torch import _fused, to_torch, unroll
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -225,7 +225,7 @@ def test_dropout_acts_in_training_only(steps, learned):
 @pytest.mark.parametrize("name", ["projected LSTM", "GRU"])
 def test_the_packed_pieces_that_other_devices_use(name, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.delattr(_unroll.Pieces, "run")
+    monkeypatch.delattr(_fused.Pieces, "run")
     rnn = MODULES[name]()
     args, initial = problem(rnn), random_state(rnn)
     got, expected = unroll(rnn, *args, initial_state=initial), loop(rnn, *args, initial)
@@ -235,7 +235,7 @@ def test_the_packed_pieces_that_other_devices_use(name, monkeypatch):
 def test_an_lstm_layer_takes_one_call_to_the_kernel(monkeypatch):
     calls, kernel = [], torch.lstm
     monkeypatch.setattr(torch, "lstm", lambda *a, **k: calls.append(1) or kernel(*a, **k))
-    monkeypatch.delattr(_unroll, "Pieces")
+    monkeypatch.delattr(_fused, "Pieces")
     rnn = nn.LSTM(2, 3, 2)
     x, reset, state = problem(rnn)
     unroll(rnn, x, reset, state, initial_state=(np.zeros((2, 3)), np.zeros((2, 3))))
@@ -253,7 +253,7 @@ ERRORS = [
     ({"rnn": nn.GRU(2, 3, bidirectional=True)}, ValueError, "must have bidirectional=False"),
     ({"x": torch.zeros(4, 2)}, ValueError, "got (4, 2); for a single step, pass x[None]"),
     ({"x": torch.zeros(5, 4, 7)}, ValueError, "x must have shape (T, N, 2), got (5, 4, 7)"),
-    ({"x": torch.zeros(0, 4, 2)}, ValueError, "with T, N >= 1, got [0, 4, 2]"),
+    ({"x": torch.zeros(4, 0, 2)}, ValueError, "with T, N >= 1, got [4, 0, 2]"),
     ({"reset": np.zeros((4, 5))}, ValueError, "reset must have shape (5, 4), got (4, 5)"),
     ({"reset": np.full((5, 4), 0.5)}, ValueError, "reset must hold True, False, 0 or 1"),
     ({"state": H}, TypeError, "state must be a tuple (h, c) of shapes (4, 1, 3)"),
@@ -273,3 +273,20 @@ def test_a_wrong_argument_is_named(change, kind, message):
     arguments = {"rnn": nn.LSTM(2, 3), "x": torch.zeros(5, 4, 2), "reset": np.zeros((5, 4))}
     with pytest.raises(kind, match=re.escape(message)):
         unroll(**arguments | change)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.LSTMCell])
+def test_all_states_are_the_final_states_of_ever_longer_runs(kind):
+    rnn, x, reset = kind(2, 3), torch.randn(4, 2, 2), [[0, 1], [1, 0], [0, 0], [0, 1]]
+    out, states = unroll(rnn, x, reset, all_states=True)
+    assert_close(out, unroll(rnn, x, reset)[0])
+    for t in range(4):
+        after = tuple(part[t] for part in states) if isinstance(states, tuple) else states[t]
+        assert_close(after, unroll(rnn, x[: t + 1], reset[: t + 1])[1])
+
+
+def test_no_reset_mask_means_no_resets_and_no_rows_leave_the_state():
+    gru, x, state = nn.GRU(2, 3), torch.randn(4, 2, 2), torch.randn(2, 1, 3)
+    assert_close(unroll(gru, x, None, state)[0], gru(x, state.transpose(0, 1))[0])
+    out, after = unroll(gru, x[:0], np.zeros((0, 2), bool), state)
+    assert out.shape == (0, 2, 3) and torch.equal(after, state)

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from envtools import make_vec
-from envtools.vector import WorkerError
+from envtools.parallel import WorkerError
 from tests.vector import helpers as h
 from tests.vector.envs import Faulty
 

@@ -1,0 +1,180 @@
+"""The quickest ways to take a stock torch RNN across resets.
+
+Here its state is a tuple of `[layers, N, H]`: `(h, c)`, or `(h,)`.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from envtools._data import nest
+from envtools._data.nest import Nest
+from envtools.torch._pieces import Pieces
+
+State: TypeAlias = tuple[Tensor, ...]
+
+# The sigmoid of this is exactly 1, and of its negative exactly 0, in every float type.
+_SATURATED = 3e4
+
+
+def restarted(state: Nest, reset: np.ndarray, initial: Nest) -> Nest:
+    """Set back the lanes of a lanes-first state that `reset` marks."""
+    if not reset.any():
+        return state
+
+    def select(leaf: Tensor, start: Tensor) -> Tensor:
+        mask = torch.tensor(reset.reshape(-1, *[1] * start.ndim), device=leaf.device)
+        return torch.where(mask, start.to(leaf.dtype) if leaf.is_floating_point() else start, leaf)
+
+    return nest.apply(select, state, initial)
+
+
+def run_fused(
+    rnn: nn.RNNBase, x: Tensor, reset: np.ndarray, state: State, initial: State
+) -> tuple[Tensor, State]:
+    """Take the quickest way through torch's kernels. `state` has row 0's resets applied."""
+    cpu_lstm = rnn.mode == "LSTM" and x.is_cpu and not rnn.proj_size
+    if cpu_lstm and len(x) == 1:
+        return _lstm_step(rnn, x[0], state)
+    if not reset[1:].any():
+        return call(rnn, x, state)
+    if cpu_lstm and not any(part.requires_grad or part.any() for part in initial):
+        out, final = _lstm_with_spacers(rnn, x, reset, state)
+        if final[1].isfinite().all():  # a shut gate multiplies, so it lets a NaN through
+            return out, final
+    if x.is_cpu and not (cpu_lstm and x.dtype == torch.float32):
+        return _in_stretches(rnn, x, reset, state, initial)
+    return _in_pieces(rnn, x, reset, state, initial)
+
+
+def _lstm_step(lstm: Any, x: Tensor, state: State) -> tuple[Tensor, State]:
+    """Take one step with the cell function, which spares the fused kernel's set-up."""
+    hidden, cell = [], []
+    for layer, weights in enumerate(lstm.all_weights):
+        if layer:
+            x = torch.dropout(x, lstm.dropout, lstm.training)
+        x, memory = torch.lstm_cell(x, (state[0][layer], state[1][layer]), *weights)
+        hidden.append(x)
+        cell.append(memory)
+    return x[None], (torch.stack(hidden), torch.stack(cell))
+
+
+def _lstm_with_spacers(
+    lstm: Any, x: Tensor, reset: np.ndarray, state: State
+) -> tuple[Tensor, State]:
+    """Reset to zeros inside the fused kernel, so that each layer takes one call.
+
+    A spacer goes before each reset row. There, an extra input shuts the input and forget gates,
+    which leaves `c` and so `h` at 0. Lanes with fewer spacers are padded at the end, where a
+    second extra input shuts the input gate and opens the forget gate, which holds `c`.
+
+        resets at rows 2 and 4:   0  1  wipe  2     3  wipe  4
+        a reset at row 3:         0  1  2     wipe  3  4     hold
+    """
+    steps, lanes = reset.shape
+    rows = np.arange(steps)[:, None] + reset.cumsum(0) - reset[0]
+    length = int(rows[-1].max()) + 1
+    cells = (rows * lanes + np.arange(lanes)).ravel()
+    hold = np.arange(length)[:, None] > rows[-1]
+    wipe = ~hold
+    wipe.flat[cells] = False
+    marks = torch.from_numpy(np.stack([wipe, hold], -1)).to(x.dtype)
+    gates = x.new_tensor([[-1, -1], [-1, 1], [0, 0], [0, 0]]) * _SATURATED  # i, f, g, o
+    gates = gates.repeat_interleave(lstm.hidden_size, 0)
+
+    place, hidden, cell = torch.from_numpy(cells), [], []
+    x = x.new_zeros(length * lanes, x.shape[2]).index_copy_(0, place, x.flatten(0, 1))
+    x = x.unflatten(0, (length, lanes))
+    for layer, (input_weight, *others) in enumerate(lstm.all_weights):
+        if layer:
+            x = torch.dropout(x, lstm.dropout, lstm.training)
+        x, _, memory = torch.lstm(
+            torch.cat([x, marks], 2),
+            [part[layer : layer + 1].contiguous() for part in state],
+            [torch.cat([input_weight, gates], 1), *others],
+            has_biases=lstm.bias,
+            num_layers=1,
+            dropout=0.0,
+            train=lstm.training,
+            bidirectional=False,
+            batch_first=False,
+        )
+        hidden.append(x.flatten(0, 1).index_select(0, place[-lanes:]))
+        cell.append(memory)
+    out = x.flatten(0, 1).index_select(0, place).unflatten(0, (steps, lanes))
+    return out, (torch.stack(hidden), torch.cat(cell))
+
+
+def _in_stretches(
+    rnn: nn.RNNBase, x: Tensor, reset: np.ndarray, state: State, initial: State
+) -> tuple[Tensor, State]:
+    """Run all lanes together, from each row that has a reset to the next.
+
+    With no fused kernel, the time goes by the number of steps, which pieces would add to.
+    """
+    cuts, outputs = np.flatnonzero(reset[1:].any(1)) + 1, []
+    for row, stretch in zip([0, *cuts], x.split(np.diff([0, *cuts, len(x)]).tolist()), strict=True):
+        if row:
+            state = swapped(restarted(swapped(state), reset[row], initial))
+        out, state = call(rnn, stretch, state)
+        outputs.append(out)
+    return torch.cat(outputs), state
+
+
+def _in_pieces(
+    rnn: nn.RNNBase, x: Tensor, reset: np.ndarray, state: State, initial: State
+) -> tuple[Tensor, State]:
+    """Lay the lanes end to end, cut them at the resets, and run each piece from its own state."""
+    steps, lanes = reset.shape
+    starts = reset.T.copy()
+    starts[:, 0] = True
+    pieces = Pieces(starts.ravel(), x.device)
+    lane, row = np.divmod(pieces.first, steps)
+    last = np.flatnonzero(np.diff(lane, append=lanes))
+    source = np.where(row == 0, lane, lanes)
+    state = tuple(
+        torch.cat([part, start[:, None]], 1)[:, source]
+        for part, start in zip(state, initial, strict=True)
+    )
+    x = x.transpose(0, 1).flatten(0, 1)
+
+    def run_packed(chosen: np.ndarray) -> tuple[np.ndarray, Tensor, State]:
+        rows, sizes, order = pieces.packed(chosen)
+        data = PackedSequence(x[rows], torch.from_numpy(sizes), torch.tensor(order).to(x.device))
+        out, final = rnn(data, for_torch(tuple(part[:, chosen].contiguous() for part in state)))
+        return rows, out.data, as_tuple(final)
+
+    # Padding spoils a piece's final state, and a PackedSequence is slow on the CPU, above all
+    # backwards. So there it only repeats each lane's last piece, unless dropout would differ.
+    if not x.is_cpu or (rnn.dropout and rnn.training):
+        rows, out, final = run_packed(np.arange(len(lane)))
+        out, final = out[rows.argsort()], tuple(part[:, last] for part in final)
+    else:
+        out = pieces.run(partial(call, rnn), x, state)
+        final = run_packed(last)[2]
+    return out.unflatten(0, (lanes, steps)).transpose(0, 1).contiguous(), final
+
+
+def call(rnn: nn.RNNBase, x: Tensor, state: State) -> tuple[Tensor, State]:
+    """Call the module on a time-first `x`."""
+    given = for_torch(tuple(part.contiguous() for part in state))
+    out, final = rnn(x.transpose(0, 1) if rnn.batch_first else x, given)
+    return out.transpose(0, 1).contiguous() if rnn.batch_first else out, as_tuple(final)
+
+
+def swapped(state: State) -> State:
+    return tuple(part.transpose(0, 1) for part in state)
+
+
+def as_tuple(state: Any) -> State:
+    return state if isinstance(state, tuple) else (state,)
+
+
+def for_torch(state: State) -> Any:
+    return state[0] if len(state) == 1 else state
