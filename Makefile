@@ -6,6 +6,7 @@ demo: .venv/.demo  ## Train A2C on CartPole-v1 until it is solved
 	.venv/bin/python examples/a2c.py
 
 test: .venv/.dev
+	.venv/bin/python -m compileall -q envtools tests  # once, for the many processes that tests start
 	.venv/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/.dev

@@ -32,7 +32,8 @@ JOBS = {
 
 def run(*command, cwd, **variables):
     variables = {**os.environ, "MPLBACKEND": "agg", "MINARI_DATASETS_PATH": str(cwd), **variables}
-    variables.pop("PYTHONPATH", None)
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+        variables.pop(name, None)
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(
@@ -103,6 +104,7 @@ def floors(folder):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     groups = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for group in groups for line in group if ">=" in line]
+    pins = [pin for pin in pins if not pin.startswith("envtools")]
     (folder / "floors.txt").write_text("\n".join(pins))
     return folder / "floors.txt"
 

@@ -1,8 +1,12 @@
 import os
 import signal
 
+import numpy as np
 import pytest
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
+
+from envtools.testing import ScriptedEnv
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test files run side by side, one to a core
 # A job in the background ignores Ctrl-C, and so would the scripts that the tests interrupt.
@@ -16,3 +20,13 @@ def restore_shared_metadata():
     yield
     VectorEnv.metadata.clear()
     VectorEnv.metadata.update(saved)
+
+
+@pytest.fixture
+def working_dict_info_to_list():
+    envs = SyncVectorEnv([lambda: ScriptedEnv(1)])
+    envs.reset = lambda **_: (None, {"key": np.zeros(1)})
+    try:
+        DictInfoToList(envs).reset()
+    except KeyError:
+        pytest.skip("this Gymnasium's DictInfoToList raises on an info key that has no mask")

@@ -4,6 +4,7 @@ import ast
 import doctest
 import importlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,13 +29,16 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     text, namespace = page.read_text(), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
+        if "envtools.minari" in block[1] and sys.version_info < (3, 11):
+            continue
         lines_before = "\n" * text.count("\n", 0, block.start(1))  # for true line numbers
         exec(compile(lines_before + block[1], str(page), "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = BLOCK.sub("", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:

@@ -36,17 +36,24 @@ def take(array: Any, index: np.ndarray, axis: int = 0) -> Any:
     """Copy the entries at `index` along `axis` into a contiguous array or tensor."""
     if isinstance(array, np.ndarray):
         return array.take(index, axis)
-    return array[(slice(None),) * axis + (index,)]
+    taken = _indexable(array)[(slice(None),) * axis + (index,)]
+    return taken if taken.dtype == array.dtype else taken.view(array.dtype)
 
 
 def put(array: Any, index: Any, values: Any) -> None:
     """Do `array[index] = values`, in an array or a tensor."""
     if not isinstance(array, np.ndarray):
-        torch = sys.modules["torch"]
-        signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-        if array.dtype in signed:  # torch has no indexed assignment for these
-            array, values = array.view(signed[array.dtype]), values.view(signed[array.dtype])
+        array, values = _indexable(array), _indexable(values)
     array[index] = values
+
+
+def _indexable(value: Any) -> Any:
+    """View wide unsigned integers as signed ones, as torch cannot index them in every way."""
+    if not is_tensor(value):
+        return value
+    torch = sys.modules["torch"]
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    return value.view(signed[value.dtype]) if value.dtype in signed else value
 
 
 def cells(array: Any) -> Any:

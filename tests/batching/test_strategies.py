@@ -53,7 +53,8 @@ def assert_same_returns(batches, episodes):
         np.array([row for _, row in sorted(x for c in chunks for x in estimates(c).items())])
         for chunks in (batches, episodes)
     )
-    np.testing.assert_allclose(actual, expected, rtol=1e-9, strict=True)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(actual, expected, rtol=1e-9)
 
 
 @pytest.mark.parametrize("run", WHOLE.values(), ids=WHOLE)

@@ -39,6 +39,7 @@ def test_modes_agree_when_games_end_apart_and_the_metadata_lies():
 
 
 @both_modes
+@pytest.mark.usefixtures("working_dict_info_to_list")
 def test_lanes_are_separate_under_dict_info_to_list(mode):
     plain, listed = (
         Collector(wrap(breakout(mode, max_num_frames_per_episode=20)), length=12, seed=0).collect()

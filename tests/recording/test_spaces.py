@@ -99,7 +99,8 @@ def test_vector_env(name, mode, driver):
 def test_async_pipes(name):
     fns = [lambda: Sampling(SPACES[name])] * 2
     envs = AsyncVectorEnv(fns, shared_memory=False, autoreset_mode=h.SAME)
-    assert_recorded(SPACES[name], h.run(VectorRecordChunks(envs, 3), 7), envs.get_attr("log"))
+    recording = VectorRecordChunks(envs, 3)  # in Gymnasium 1.1, dropping a wrapper closes its env
+    assert_recorded(SPACES[name], h.run(recording, 7), envs.get_attr("log"))
     envs.close()
 
 

@@ -253,6 +253,7 @@ def test_a_missing_final_observation_names_its_lane():
         Collector(env, length=4, autoreset_mode=h.SAME).collect()
 
 
+@pytest.mark.usefixtures("working_dict_info_to_list")
 def test_a_wrong_mode_is_caught_in_a_list_of_infos():
     env = stock.DictInfoToList(Counting())
     with pytest.raises(ValueError, match=r"pass autoreset_mode=AutoresetMode\.SAME_STEP"):

@@ -52,7 +52,13 @@ def test_saved_models_predict_in_stock_sb3_without_envtools(tmp_path):
             assert same.replay_buffer.replay.capacity == (20_000 if name == "frames" else 200)
             assert getattr(same, "prioritized", False) == (name == "prioritized")
     (tmp_path / "cases.pickle").write_bytes(pickle.dumps(cases))
-    command = [sys.executable, "-W", "error::UserWarning", "-c", PREDICT]
+    command = [
+        sys.executable,
+        "-Werror::UserWarning",
+        "-Wignore::DeprecationWarning",
+        "-c",
+        PREDICT,
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == list(models), done.stderr
 

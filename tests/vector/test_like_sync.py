@@ -92,6 +92,7 @@ def test_spaces_as_observation_and_action(name, workers):
 
 
 @each_place
+@pytest.mark.usefixtures("working_dict_info_to_list")
 def test_an_id_with_keywords_under_stock_wrappers(workers):
     def wrapped(envs):
         envs = wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(envs))
