@@ -2,12 +2,13 @@
 
 import statistics
 import time
+from importlib.metadata import version
 
 import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.harness import duration, named, speed_row, verdict
+from benchmarks.harness import duration, speed_row, verdict
 from envtools import make_atari
 from envtools.parallel import ActorPool
 from examples import a3c
@@ -50,8 +51,8 @@ def ray_row():
     chunks = 60
     with pong_pool("ray") as on_ray, pong_pool("process") as in_processes:
         return speed_row(
-            f"`ActorPool` on Ray: 2 actors with {LANES} games of Pong each, a step",
-            named("ray", "against the process backend"),
+            f"`ActorPool` on Ray {version('ray')}: 2 actors with {LANES} games of Pong each, a step",
+            "the process backend",
             lambda: read(on_ray, chunks),
             lambda: read(in_processes, chunks),
             0.7,

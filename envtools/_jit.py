@@ -7,11 +7,14 @@ from typing import Any
 
 import numba
 from llvmlite import ir
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+
+cpu_target.target_context.refresh()  # the rest of Numba's imports, while `_lazy` has collection off
 
 # Kernels never allocate: their callers pass in all outputs and scratch space. So Numba's runtime
 # can be left out, and with it an atomic reference count on every array view.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def kernel(fn: Callable[..., Any]) -> Any:
@@ -24,7 +27,7 @@ def kernel(fn: Callable[..., Any]) -> Any:
 
 def helper(fn: Callable[..., Any]) -> Any:
     """Make `fn` callable from kernels. It is cached as a part of each kernel that calls it."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(fn)
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(fn)
 
 
 @intrinsic

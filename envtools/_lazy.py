@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 from typing import Any
 
@@ -15,6 +16,13 @@ class LazyModule:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # tools probe for names such as __wrapped__
             raise AttributeError(name)
-        value = getattr(importlib.import_module(self._name), name)
+        # Numba makes many objects and no garbage as it loads, so collecting would only cost time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            value = getattr(importlib.import_module(self._name), name)
+        finally:
+            if collecting:
+                gc.enable()
         setattr(self, name, value)
         return value

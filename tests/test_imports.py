@@ -91,3 +91,15 @@ with ActorPool("CartPole-v1", None, actors=1, length=3) as pool:
 print(run_workers(lambda ctx: ctx.claim(9), workers=1, total_steps=5))
 """
     assert python(code).splitlines() == ["(2, 4)", "(3, 1)", "[5]"]
+
+
+def test_loading_kernels_leaves_the_garbage_collector_as_it_was():
+    code = """
+import gc
+from envtools._lazy import LazyModule
+for switch in (gc.enable, gc.disable):
+    switch()
+    LazyModule("json").loads
+    print(gc.isenabled())
+"""
+    assert python(code).split() == ["True", "False"]
