@@ -51,7 +51,7 @@ def ray_row():
     chunks = 60
     with pong_pool("ray") as on_ray, pong_pool("process") as in_processes:
         return speed_row(
-            f"`ActorPool` on Ray {version('ray')}: 2 actors with {LANES} games of Pong each, a step",
+            f"`ActorPool` on Ray {version('ray')}: 2 actors of {LANES} Pong games, a step",
             "the process backend",
             lambda: read(on_ray, chunks),
             lambda: read(in_processes, chunks),
