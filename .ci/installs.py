@@ -21,10 +21,11 @@ JOBS = {
     "h.given(s.chunks())(h.settings(deadline=None)(assert_chunk))()",
     "atari": "import envtools as e; replay = e.ReplayBuffer(99, gamma=0.9, compress=True);"
     "replay.add(e.Collector(e.make_atari('pong', 2), length=9).collect()); replay.sample(4)",
-    "gym": "import envtools, gym; envtools.Collector(gym.make('Pendulum-v1'), length=9).collect()",
+    "gym": "import envtools, gym; env = gym.make('Pendulum-v1', disable_env_checker=True);"
+    "envtools.Collector(env, length=9).collect()",
     "plot": f"{COLLECT}; from envtools import plot; plot.timeline(chunk).figure.savefig('a.png')",
     "minari": f"{COLLECT}; from envtools import minari as m; episodes = envtools.batching.episodes;"
-    "m.to_dataset(episodes(chunk), 'a/b-v0', env='CartPole-v1'); next(m.from_dataset('a/b-v0'))",
+    "m.to_dataset(episodes(chunk), 'test-v0', env='CartPole-v1'); next(m.from_dataset('test-v0'))",
     "ray": "from envtools.parallel import ActorPool;"
     "p = ActorPool('CartPole-v1', None, actors=1, length=9, backend='ray'); next(p); p.close()",
 }

@@ -47,6 +47,8 @@ def module_name(path):
 
 MODULES = {module_name(path): path for path in sorted(PACKAGE.rglob("*.py"))}
 PUBLIC = sorted(name for name in MODULES if "._" not in name)
+if sys.version_info < (3, 11):  # Minari needs 3.11
+    PUBLIC.remove("envtools.minari")
 
 
 def ours(value):
@@ -99,7 +101,10 @@ def public_api():
 
 
 def test_the_public_names_and_signatures_are_those_on_record():
-    assert list(public_api()) == RECORD.read_text().splitlines()
+    record = RECORD.read_text().splitlines()
+    if "envtools.minari" not in PUBLIC:
+        record = [line for line in record if not line.startswith("envtools.minari.")]
+    assert list(public_api()) == record
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -159,6 +159,7 @@ def test_a_later_format_is_refused():
         NStepReplayBuffer.__new__(NStepReplayBuffer).__setstate__(state | {"version": 2})
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 cannot unpickle NumPy 2's arrays")
 def test_files_of_format_1_keep_loading():
     model = DQN.load(SAVED / "sb3_model-format-1.zip", scripted(4, as_dict=True))
     assert (model.n_steps, model.gamma, model.prioritized) == (3, 0.5, True)

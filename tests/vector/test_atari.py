@@ -95,6 +95,7 @@ def test_both_modes_report_the_same_whole_games():
     assert (clipped.reward.max(), unclipped.reward.max()) == (1, 50)
 
 
+@pytest.mark.usefixtures("working_dict_info_to_list")
 def test_stock_wrappers_see_lives_as_episodes():
     envs = DictInfoToList(RecordEpisodeStatistics(make_atari("breakout", 2, life_loss=True)))
     envs.reset(seed=0)
