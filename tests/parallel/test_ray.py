@@ -5,6 +5,7 @@ Start every node inside `loopback_only`. Otherwise Ray calls the cloud metadata 
 
 import contextlib
 import functools
+import gc
 import ipaddress
 import os
 import sys
@@ -92,16 +93,21 @@ class TestOnItsOwnCluster(Behaviour):
 def cluster():
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
     node = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 80 * 2**20}
-    cluster = Cluster()
+    cluster, nodes = Cluster(shutdown_at_exit=False), []
     try:
         with loopback_only():
-            cluster.add_node(**node, _system_config=quick)
-            other = cluster.add_node(**node)
+            nodes.append(cluster.add_node(**node, _system_config=quick))
+            nodes.append(cluster.add_node(**node))
             ray.init(address=cluster.address, include_dashboard=False)
-        yield cluster, other
+        yield cluster, nodes[1]
     finally:
         ray.shutdown()
         cluster.shutdown()
+        # A fork crashes if it frees their gRPC clients, whether as garbage or, on Python 3.13, by
+        # dropping the exit handlers that hold them. So have no such handlers, and free them now.
+        for holder in (cluster, *nodes):
+            vars(holder).clear()
+        gc.collect()
 
 
 def test_a_lost_node_is_reported_or_its_actor_replaced_on_the_other(cluster, tmp_path):
