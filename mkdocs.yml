@@ -17,13 +17,14 @@ plugins:
           paths: [.]
           options:
             heading_level: 2
+            group_by_category: false
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_heading: true
             show_source: false
-            filters: ["!^_"]
+            filters: ["!^_", "^__(getitem|len)__$"]
 nav:
   - index.md
   - chunks.md
