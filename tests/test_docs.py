@@ -1,12 +1,17 @@
-"""Every Python block in the manual, and every docstring example, runs."""
+"""The manual's Python blocks and the docstring examples run, and its shell commands parse."""
 
+import argparse
 import ast
 import doctest
 import importlib
 import re
+import runpy
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 
 import envtools
@@ -14,6 +19,13 @@ import envtools
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMANDS = [
+    shlex.split(line, comments=True)
+    for page in PAGES
+    for block in SHELL.findall(page.read_text())
+    for line in block.splitlines()
+]
 PACKAGE = Path(envtools.__file__).parent
 WITH_EXAMPLES = [path for path in PACKAGE.rglob("*.py") if ">>> " in path.read_text()]
 
@@ -28,11 +40,67 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.setenv("MPLBACKEND", "agg")
     text, namespace = page.read_text(), {"__name__": "__main__"}
+    left_out = False
     for block in BLOCK.finditer(text):
         if "envtools.minari" in block[1] and sys.version_info < (3, 11):
+            left_out = True
             continue
         lines_before = "\n" * text.count("\n", 0, block.start(1))  # for true line numbers
         exec(compile(lines_before + block[1], str(page), "exec"), namespace)
+    if left_out:
+        pytest.skip("the other blocks ran, but Minari needs Python 3.11")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_no_block_escapes_the_tests(page):
+    fences = re.findall(r"^.*(?:```|~~~).*$", page.read_text(), re.MULTILINE)
+    assert set(fences[::2]) <= {"```python", "```sh", "```text"}
+    assert fences[1::2] == ["```"] * len(fences[::2])
+
+
+class Parsed(Exception):
+    """Stops a script as soon as it has read its arguments."""
+
+
+def parse_only(monkeypatch, arguments):
+    """Run what follows `python` up to the end of its `parse_args`, and return the result."""
+    parse_args = argparse.ArgumentParser.parse_args
+
+    def stop(parser):
+        raise Parsed(parse_args(parser))
+
+    run = runpy.run_module if arguments[0] == "-m" else runpy.run_path
+    arguments = arguments[arguments[0] == "-m" :]
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stop)
+    monkeypatch.setattr(sys, "argv", arguments)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(Parsed) as stopped:
+        run(arguments[0], run_name="__main__")
+    return stopped.value.args[0]
+
+
+@pytest.mark.skipif(not (ROOT / "Makefile").exists(), reason="the commands are for a checkout")
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: " ".join(command[:3]))
+def test_shell_commands_are_accepted(command, monkeypatch):
+    match command[bool(re.match(r"[A-Z_]+=", command[0])) :]:
+        case ["make", target]:
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        case ["pip", "install", source]:
+            table = (ROOT / "pyproject.toml").read_text().split("optional-dependencies]")[1]
+            extras = re.findall(r"^([\w-]+) = ", table.split("\n[")[0], re.MULTILINE)
+            assert set(re.fullmatch(r"\.\[(.*)\]", source)[1].split(",")) <= set(extras)
+        case ["python", *arguments]:
+            if env := getattr(parse_only(monkeypatch, arguments), "env", None):
+                gym.register_envs(importlib.import_module("ale_py"))
+                gym.spec(env)
+        case ["ray", "start", *arguments]:
+            # This parses and starts nothing. It is kept out of this process, as Ray reads its
+            # settings on import.
+            code = f"from ray.scripts.scripts import start; start.make_context('', {arguments})"
+            subprocess.run([sys.executable, "-c", code], check=True)
+        case _:
+            pytest.fail(f"no check for {command}")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
