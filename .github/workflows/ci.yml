@@ -10,7 +10,7 @@ permissions:
 
 jobs:
   make:
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04 # a newer image may lack Python 3.10
     timeout-minutes: 45
     strategy:
       fail-fast: false
@@ -22,10 +22,10 @@ jobs:
           - installs ARGS=lowest
           - installs ARGS=newest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           fetch-depth: 0 # installing from a git URL clones this checkout
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: | # the last one is the default
             3.10
