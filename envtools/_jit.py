@@ -7,10 +7,10 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-cpu_target.target_context.refresh()  # the rest of Numba's imports, while `_lazy` has collection off
+from envtools import _jit_cache
+from envtools._lazy import gc_paused
 
 # Kernels never allocate: their callers pass in all outputs and scratch space. So Numba's runtime
 # can be left out, and with it an atomic reference count on every array view.
@@ -19,10 +19,11 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 def kernel(fn: Callable[..., Any]) -> Any:
     """Compile `fn` on first call, and cache it on disk if any cache folder can be written."""
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(fn)
-    except RuntimeError:  # Numba found no such folder
-        return numba.njit(**_OPTIONS)(fn)
+    compiled = numba.njit(**_OPTIONS)(fn)
+    if compiled is not fn:  # as it is under NUMBA_DISABLE_JIT
+        _jit_cache.enable(compiled)
+        compiled.compile = gc_paused()(compiled.compile)
+    return compiled
 
 
 def helper(fn: Callable[..., Any]) -> Any:

@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
+from collections.abc import Iterator
 from typing import Any
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Numba makes many objects and little garbage, so collecting meanwhile only costs time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class LazyModule:
@@ -16,13 +30,7 @@ class LazyModule:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # tools probe for names such as __wrapped__
             raise AttributeError(name)
-        # Numba makes many objects and no garbage as it loads, so collecting would only cost time.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with gc_paused():
             value = getattr(importlib.import_module(self._name), name)
-        finally:
-            if collecting:
-                gc.enable()
         setattr(self, name, value)
         return value

@@ -21,7 +21,7 @@ PROTOCOLS = {"__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 # Each row, with its parts in order and the other packages that it and the rows below may import.
 LAYERS = [
     (["_data"], ["numpy"]),
-    (["_lazy", "_jit", "returns"], ["numba", "llvmlite"]),
+    (["_lazy", "_jit_cache", "_jit", "returns"], ["numba", "llvmlite"]),
     (
         ["_processes", "_recording", "vector", "wrappers", "_collector"],
         ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],

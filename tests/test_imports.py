@@ -77,6 +77,37 @@ print([*run_workers(target, workers=8, total_steps=1), target()])  # the last re
     assert any(tmp_path.rglob("*.nbi"))
 
 
+def test_processes_that_cache_different_dtypes_at_once_keep_their_code_apart(tmp_path):
+    """Each finds an empty cache, as in a race. Whichever file is written last, the index holds."""
+    code = """
+import numpy as np
+from envtools import Steps, returns
+steps = Steps([1, 4], terminated=[0, 1], truncated=[0, 0])
+print(returns.td_lambda(steps, next_value=np.zeros(2, "{}"), gamma=0.5, lam=1).tolist())
+"""
+    for dtype in ("float32", "float64"):
+        python(code.format(dtype), NUMBA_CACHE_DIR=str(tmp_path / dtype))
+    shared = tmp_path / "float32"
+    shutil.copytree(
+        tmp_path / "float64", shared, ignore=shutil.ignore_patterns("*.nbi"), dirs_exist_ok=True
+    )
+    hits = "print(returns._kernels.td_lambda.stats.cache_hits.total())"
+    warm = python(code.format("float32") + hits, NUMBA_CACHE_DIR=str(shared))
+    assert warm.splitlines() == ["[3.0, 4.0]", "1"]
+
+
+def test_kernels_work_when_the_cache_cannot_take_them(tmp_path):
+    code = """
+import resource, signal
+from envtools import Steps, returns
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))  # writes fail, as on a full disk
+steps = Steps([1, 4], terminated=[0, 1], truncated=[0, 0])
+print(returns.td_lambda(steps, next_value=[0, 0], gamma=0.5, lam=1).tolist())
+"""
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path), PYTHONDONTWRITEBYTECODE="1") == "[3.0, 4.0]"
+
+
 def test_nothing_needs_fork():
     code = """
 import os
