@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -196,20 +195,23 @@ def _sort_out(
 def _gather(data: Windows, other: Windows, places: np.ndarray, sums: np.ndarray) -> Windows:
     """Copy out some windows' data, from the chunk's `data` or, at negative places, from `other`."""
     result = {"reward": sums[0], "discount": sums[1], "num_steps": places[2].copy()}
+    sources, successors = _copier(places[0]), _copier(places[1])
     for name, field in data.items():
-        index = places[1 if name == "next_obs" else 0]
-        result[name] = nest.apply(functools.partial(_copy_rows, index), field, other[name])
+        result[name] = nest.apply(successors if name == "next_obs" else sources, field, other[name])
     return result
 
 
-def _copy_rows(index: np.ndarray, grid: np.ndarray, other: np.ndarray) -> np.ndarray:
-    if grid.dtype.hasobject:
-        return np.concatenate([arrays.cells(grid), other]).take(index, axis=0)
-    out = np.empty((len(index), *grid.shape[2:]), grid.dtype)
-    if out.size:
-        first, second, target = (x.ravel().view(np.uint8) for x in (grid, other, out))
-        _compiled.copy_rows(first, second, index, len(target) // len(index), target)
-    return out
+def _copier(index: np.ndarray) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    outside = (index < 0).nonzero()[0]
+    rows = index[outside]
+
+    def copy(grid: np.ndarray, other: np.ndarray) -> np.ndarray:
+        out = arrays.cells(grid).take(index, 0, mode="clip")
+        if len(rows):
+            out[outside] = other.take(rows, 0)
+        return out
+
+    return copy
 
 
 def _closed(windows: Windows) -> Windows:

@@ -67,21 +67,3 @@ def advance(
         places[1, k] = own[last, lane] - kept if own[last, lane] >= 0 else (last + 1) * lanes + lane
         sums[0, k], sums[1, k] = value, weight
     return num_done, num_open
-
-
-@kernel
-def copy_rows(first: Array, second: Array, index: Array, width: int, out: Array) -> None:
-    """Gather rows of `width` bytes from `first`, or from `second` where the index is negative.
-
-    Most windows are neighbours in the chunk too, so whole runs of them are copied at once.
-    """
-    start = 0
-    while start < len(index):
-        row, stop = index[start], start + 1
-        while stop < len(index) and index[stop] == row + stop - start and index[stop] != 0:
-            stop += 1
-        source = first[row * width :] if row >= 0 else second[len(second) + row * width :]
-        target = out[start * width : stop * width]
-        for i in range(len(target)):
-            target[i] = source[i]
-        start = stop
