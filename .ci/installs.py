@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -90,9 +91,8 @@ def whole_suite(folder, source, python, lowest):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", "CHANGELOG.md"):
         shutil.copy(ROOT / name, folder)
-    summary = run(target, "-m", "pytest", "-q", "-n", "2", "--tb=short", cwd=folder).splitlines()[
-        -1
-    ]
+    output = run(target, "-m", "pytest", "-q", "-n", "2", "--tb=short", cwd=folder)
+    summary = output.splitlines()[-1]
     shown = "gymnasium", "numpy", "numba", "stable-baselines3", "torch", "ray"
     frozen = run(*UV[:-1], "pip", "freeze", "--python", target, cwd=folder).split()
     return f"{summary}, with {', '.join(x for x in frozen if x.partition('==')[0] in shown)}"
@@ -104,8 +104,8 @@ def floors(folder):
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     groups = [project["dependencies"], *project["optional-dependencies"].values()]
-    pins = [line.replace(">=", "==") for group in groups for line in group if ">=" in line]
-    pins = [pin for pin in pins if not pin.startswith("envtools")]
+    found = (re.fullmatch(r"([\w-]+)(\[.*])?>=(.+)", line) for group in groups for line in group)
+    pins = [f"{floor[1]}=={floor[3]}" for floor in found if floor]
     (folder / "floors.txt").write_text("\n".join(pins))
     return folder / "floors.txt"
 

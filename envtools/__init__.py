@@ -5,7 +5,7 @@ from envtools._collector import Collector
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._recording.policy import PolicyOutput
-from envtools._recording.scores import Episode
+from envtools._recording.scores import EpisodeScore
 from envtools.buffers import NStepBuffer, ReplayBuffer
 from envtools.returns._steps import Steps
 from envtools.vector import make_atari, make_vec
@@ -16,7 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Chunk",
     "Collector",
-    "Episode",
+    "EpisodeScore",
     "NStepBuffer",
     "PolicyOutput",
     "RecordChunks",
@@ -31,4 +31,5 @@ __all__ = [
 ]
 
 # A pickle names its class by module, and this is the one path that will never move.
-Chunk.__module__ = Episode.__module__ = Transitions.__module__ = ReplayBuffer.__module__ = __name__
+for _saved in (Chunk, EpisodeScore, ReplayBuffer, Transitions):
+    _saved.__module__ = __name__

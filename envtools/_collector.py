@@ -17,11 +17,11 @@ from envtools._recording.legacy import as_gymnasium
 from envtools._recording.notes import Note
 from envtools._recording.policy import PolicyOutput, RecurrentState, random_policy
 from envtools._recording.resets import MaskOptions
-from envtools._recording.scores import Episode, Scores
+from envtools._recording.scores import EpisodeScore, Scores
 from envtools._recording.spaces import action_for_env
 from envtools._recording.tap import VectorTap
 from envtools.vector._atari import scored
-from envtools.vector._env import make_vec
+from envtools.vector._make import make_vec
 
 
 class Collector:
@@ -64,7 +64,7 @@ class Collector:
     ) -> None:
         checks.callable_or_none("policy", policy)
         length = checks.integer("length", length)
-        self._seed = checks.seed(seed)
+        self._seed, progress = checks.seed(seed), checks.flag("progress", progress)
         self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
         if policy is None and initial_state is not None:
             raise ValueError("initial_state was given without a policy to use it")
@@ -105,7 +105,7 @@ class Collector:
         self._recorder.flush()
         return self._recorder.finished.pop(0) if self._recorder.finished else None
 
-    def pop_episodes(self) -> list[Episode]:
+    def pop_episodes(self) -> list[EpisodeScore]:
         """Return `(lane, score, length)` for each episode that finished since the last call.
 
         On `make_atari`, these are whole games with their unclipped scores.

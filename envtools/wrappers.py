@@ -13,7 +13,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._recording.legacy import as_gymnasium
-from envtools._recording.notes import Note, with_lane_axis
+from envtools._recording.methods import RecordingMethods
+from envtools._recording.notes import with_lane_axis
 from envtools._recording.outbox import Outbox
 from envtools._recording.recorder import ONLY_LANE, Recorder
 from envtools._recording.tap import VectorTap
@@ -21,36 +22,7 @@ from envtools._recording.tap import VectorTap
 __all__ = ["RecordChunks", "VectorRecordChunks"]
 
 
-class _Recording:
-    """The methods that all recording wrappers have."""
-
-    _recorder: Recorder
-    _outbox: Outbox
-
-    def annotate(
-        self, extras: Mapping[str, Any] | None = None, state: Any = None, next_state: Any = None
-    ) -> None:
-        """Attach the policy's outputs to the coming step. Do it for every step, or for none.
-
-        Args:
-            extras: Values such as log-probabilities, batched as the action is. The keys, shapes
-                and dtypes stay those of the first step.
-            state: The recurrent state that the policy was given, with lanes first.
-            next_state: The state that it returned, which `Chunk.next_value` needs.
-        """
-        self._recorder.annotate(Note(extras, state, next_state))
-
-    def pop_chunks(self) -> list[Chunk]:
-        """Return the finished chunks, oldest first, and forget them."""
-        return self._outbox.pop()
-
-    def flush(self) -> None:
-        """Finish the open chunk now, padded to `length`. Episodes carry on in the next one."""
-        self._recorder.flush()
-        self._outbox.deliver(self._recorder.finished)
-
-
-class RecordChunks(_Recording, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
+class RecordChunks(RecordingMethods, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     """Record one environment as `[length, 1]` chunks. `step` and `reset` pass through unchanged.
 
     Args:
@@ -135,7 +107,7 @@ class RecordChunks(_Recording, gymnasium.Wrapper[Any, Any, Any, Any], RecordCons
             self.env.close()
 
 
-class VectorRecordChunks(_Recording, VectorWrapper):
+class VectorRecordChunks(RecordingMethods, VectorWrapper):
     """Record a vector env as `[length, num_envs]` chunks, in any autoreset mode.
 
     `step` and `reset` pass through unchanged.

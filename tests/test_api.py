@@ -7,6 +7,7 @@ import importlib
 import inspect
 import re
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,8 @@ import envtools
 
 PACKAGE = Path(envtools.__file__).parent
 RECORD = Path(__file__).with_name("api.txt")
-PRIVATE_CONSTRUCTORS = {"Chunk", "WorkerContext", "VectorEnvReport", "Prefetch"}
+PRIVATE_CONSTRUCTORS = {"Chunk", "WorkerContext", "VectorEnvReport", "Prefetch", "BlockVectorEnv"}
+SB3_INTERNALS = {"dones", "full", "pos"}  # attributes of its buffer, which ours must stand in for
 PROTOCOLS = {"__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
 # Each row, with its parts in order and the other packages that it and the rows below may import.
@@ -82,7 +84,7 @@ def describe(name, value):
         members |= set(vars(envtools.Steps([0], terminated=[0], truncated=[0])))
     # What overrides a method of Gymnasium, SB3 or torch has its signature from there.
     theirs = {key for kind in value.__mro__ if not ours(kind) for key in vars(kind)}
-    for key in sorted(members - theirs):
+    for key in sorted(members - theirs - SB3_INTERNALS):
         member = getattr(value, key, None)
         if not key.startswith("_") or (key in PROTOCOLS and member):
             yield f"{name}.{key}" + (signature(member) if inspect.isroutine(member) else "")
@@ -98,6 +100,8 @@ def public_api():
     yield from describe("<a row of compare>", type(envtools.batching.compare([1])[0]))
     with envtools.batching.prefetch([]) as ahead:
         yield from describe("<the result of prefetch>", type(ahead))
+    with envtools.make_vec("CartPole-v1", 1) as envs:
+        yield from describe("<the result of make_vec>", type(envs))
 
 
 def test_the_public_names_and_signatures_are_those_on_record():
@@ -114,6 +118,11 @@ def test_a_public_module_lists_and_documents_all_that_it_defines(name):
     defined = {node.name for node in tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
     assert {key for key in defined if not key.startswith("_")} <= set(module.__all__)
     assert all(getattr(module, key).__doc__ for key in module.__all__)
+
+
+@pytest.mark.parametrize("kind", [envtools.Chunk, envtools.EpisodeScore, envtools.Transitions])
+def test_the_fields_of_the_data_types_have_hints_that_resolve(kind):
+    assert list(typing.get_type_hints(kind)) == list(kind.__annotations__)
 
 
 def imports(path):

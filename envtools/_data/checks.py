@@ -104,6 +104,15 @@ def flags(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return cast(name, numeric(name, value, shape), np.dtype(bool))
 
 
+def flag(name: str, value: Any) -> bool:
+    """Return a switch as a bool. Text such as "no" is refused, as it would count as true."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, numbers.Real) or number not in (0, 1):
+        kind = ValueError if isinstance(number, numbers.Real) else TypeError
+        raise kind(f"{name} must be True or False, got {brief(value)}")
+    return bool(number)
+
+
 def brief(value: Any) -> str:
     """Show a value on one short line."""
     text = " ".join(repr(value).split())

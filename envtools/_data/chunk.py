@@ -1,7 +1,5 @@
 """`Chunk`: steps laid out as time x lanes."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -67,7 +65,7 @@ class Chunk:
         reset: Any = None,
         valid: Any = None,
         extras: Mapping[str, Any] | None = None,
-    ) -> Chunk:
+    ) -> "Chunk":
         """Copy `[T, N, ...]` arrays into a chunk. If `reward` is `[T]`, they are one lane.
 
         Without `reset`, an episode begins at row 0, after either flag and after an invalid row.
@@ -121,7 +119,7 @@ class Chunk:
         *,
         terminated: bool,
         extras: Mapping[str, Any] | None = None,
-    ) -> Chunk:
+    ) -> "Chunk":
         """Make an `[L, 1]` chunk from `L + 1` observations, `L` actions and `L` rewards.
 
         `terminated=False` means that the episode was truncated.
@@ -170,7 +168,7 @@ class Chunk:
         index = np.flatnonzero(as_numpy(self.valid))
         return {**nest.take_cells(self._rows(), index), "next_obs": self._next_obs_at(index)}
 
-    def replace(self, *, reward: Any = None, extras: Mapping[str, Any] | None = None) -> Chunk:
+    def replace(self, *, reward: Any = None, extras: Mapping[str, Any] | None = None) -> "Chunk":
         """Return this chunk with other rewards or extras. It keeps its place in its stream."""
         changes: dict[str, Any] = {}
         if reward is not None:
@@ -221,7 +219,7 @@ class Chunk:
             result.reshape(-1)[index] = checks.numeric("value_fn's result", fresh, index.shape)
         return arrays.like(result, value)
 
-    def __getitem__(self, key: Any) -> Chunk:
+    def __getitem__(self, key: Any) -> "Chunk":
         """Select consecutive rows and any lanes: `chunk[2:6]`, `chunk[:, [0, 3]]`.
 
         Both axes always stay. A slice that starts after row 0 has no `state`.
@@ -312,7 +310,7 @@ class Chunk:
             )
         return nest.take(kept.values, kept.slot.take(index))
 
-    def _converted(self, fn: Callable[[Any], Any]) -> Chunk:
+    def _converted(self, fn: Callable[[Any], Any]) -> "Chunk":
         """Return the chunk with `fn` applied to every array of data."""
         changes = nest.apply(fn, {**self._rows(), **self._sampled()})
         if self.state is not None:

@@ -1,7 +1,5 @@
 """`Transitions`: a flat batch of n-step windows."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 
@@ -36,6 +34,7 @@ class Transitions:
     weight: Any = None
 
     def __len__(self) -> int:
+        """The number of windows, `B`."""
         return len(self.reward)
 
     def as_dict(self) -> dict[str, Any]:

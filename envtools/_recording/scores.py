@@ -9,8 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Episode(NamedTuple):
-    """A finished episode: its lane, the sum of its rewards, and its number of steps."""
+class EpisodeScore(NamedTuple):
+    """A finished episode, as `pop_episodes` reports it.
+
+    Attributes:
+        lane: Where it ran.
+        score: The sum of its rewards.
+        length: Its number of steps.
+    """
 
     lane: int
     score: float
@@ -39,8 +45,8 @@ class ScoreBoard:
         self._recent.append(score)
         self._unread += 1
 
-    def pop(self) -> list[Episode]:
-        episodes = [Episode(*row) for row in self._finished]
+    def pop(self) -> list[EpisodeScore]:
+        episodes = [EpisodeScore(*row) for row in self._finished]
         if self._unread > len(episodes):
             warnings.warn(
                 f"only the latest {len(episodes)} of {self._unread} finished episodes were kept; "

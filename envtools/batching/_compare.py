@@ -46,6 +46,9 @@ def compare(
         chunk_length: The `length` for `chunk_and_shuffle`.
         max_buckets: The most shapes for `bucket`.
 
+    Returns:
+        A tuple of `(name, useful, shapes, whole_episodes)` rows, which prints as a table.
+
     Examples:
         >>> compare([2, 2, 9, 9], batch_size=2, chunk_length=4)
         strategy           useful  shapes  whole episodes

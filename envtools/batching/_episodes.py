@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from envtools._data import boundary
+from envtools._data import boundary, checks
 from envtools._data.chunk import Chunk, numpy_chunk
 from envtools.batching import _layout
 
@@ -29,7 +29,9 @@ def episodes(chunks: Chunk | Iterable[Chunk], *, drop_unfinished: bool = False) 
         chunks: Any iterable of chunks, such as a `Collector`.
         drop_unfinished: Leave out the episodes that are still running when their stream ends.
     """
-    return _episodes(_layout.each_chunk("chunks", chunks), drop_unfinished)
+    return _episodes(
+        _layout.each_chunk("chunks", chunks), checks.flag("drop_unfinished", drop_unfinished)
+    )
 
 
 def _episodes(chunks: Iterator[Chunk], drop_unfinished: bool) -> Iterator[Chunk]:

@@ -62,7 +62,7 @@ class ReplayBuffer:
         self._n = checks.integer("n", n)
         self._alpha = None if alpha is None else checks.real("alpha", alpha)
         self._stack = None if frame_stack is None else checks.integer("frame_stack", frame_stack)
-        self._compress = bool(checks.flags("compress", compress, ()))
+        self._compress = checks.flag("compress", compress)
         if self._compress:
             checks.require("lz4.block", "atari")
         self._rng = np.random.Generator(np.random.PCG64(checks.seed(seed)))
@@ -91,6 +91,7 @@ class ReplayBuffer:
         return self._alpha
 
     def __len__(self) -> int:
+        """The number of steps held."""
         oldest, end = (0, 0) if self._ring is None else self._ring.bounds.tolist()
         return end - oldest
 

@@ -19,7 +19,7 @@ from envtools._data.chunk import Chunk
 from envtools._processes.channel import Channel
 from envtools._processes.failure import Failure
 from envtools._processes.shipping import Parcel
-from envtools._recording.scores import Episode
+from envtools._recording.scores import EpisodeScore
 from envtools.parallel._setup import seed_everything
 
 
@@ -44,7 +44,7 @@ class Actor:
         env = make_env if isinstance(make_env, str) else _make(make_env, rank)
         self._collector = Collector(env, self._policy, seed=seed, **options)
 
-    def collect(self, version: int, params: bytes | None) -> tuple[Chunk, list[Episode]]:
+    def collect(self, version: int, params: bytes | None) -> tuple[Chunk, list[EpisodeScore]]:
         if params is not None:
             if not hasattr(self._policy, "load_state_dict"):
                 raise TypeError(

@@ -20,10 +20,10 @@ from envtools._data.chunk import Chunk
 from envtools._processes import shipping
 from envtools._recording.info import parse_info_keys
 from envtools._recording.policy import RecurrentState
-from envtools._recording.scores import Episode, ScoreBoard
+from envtools._recording.scores import EpisodeScore, ScoreBoard
 from envtools.parallel._feed import Feed
 from envtools.parallel._links import Link, ProcessLink
-from envtools.vector._env import make_vec
+from envtools.vector._make import make_vec
 
 
 class ActorPool:
@@ -83,6 +83,7 @@ class ActorPool:
         checks.callable_or_none("make_policy", make_policy)
         checks.choice("backend", backend, ("process", "ray"))
         checks.choice("on_failure", on_failure, ("raise", "replace"))
+        progress = checks.flag("progress", progress)
         if ray_options is not None and backend != "ray":
             raise ValueError(f"ray_options={ray_options!r} needs backend='ray'")
         if not isinstance(ray_options, Mapping | None):
@@ -138,7 +139,7 @@ class ActorPool:
         self._feed.published = self._feed.published[0] + 1, file.getvalue()
         return self._feed.published[0]
 
-    def pop_episodes(self) -> list[Episode]:
+    def pop_episodes(self) -> list[EpisodeScore]:
         """Return `(lane, score, length)` for each episode that ended in the chunks just read.
 
         Lanes are numbered through the actors: with `N` each, `lane // N` is the actor's rank.

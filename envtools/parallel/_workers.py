@@ -56,7 +56,7 @@ def run_workers(
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple, such as (model,), got {checks.brief(args)}")
     workers, seed = checks.integer("workers", workers), checks.seed(seed)
-    timeout = checks.seconds("timeout", timeout)
+    timeout, progress = checks.seconds("timeout", timeout), checks.flag("progress", progress)
     checks.choice("on_failure", on_failure, ("raise", "continue"))
     run = _Run(checks.integer("total_steps", total_steps), timeout)
 

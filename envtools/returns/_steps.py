@@ -20,7 +20,8 @@ class Steps:
         terminated: The episode ended at this step for good, so nothing is bootstrapped.
         truncated: The episode was cut at this step, so its final value is bootstrapped.
         valid: False on padding. By default every row is valid.
-        reset: True where a row begins an episode. It is needed only where no flag precedes it.
+        reset: True where a row begins an episode. It is needed only where no flag precedes it, so
+            by default it is all False, unlike a chunk's.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class DQN(ReplayMixin, sb3.DQN):
         priority_beta: float = 0.4,
         **kwargs: Any,
     ) -> None:
-        self.prioritized = bool(checks.flags("prioritized", prioritized, ()))
+        self.prioritized = checks.flag("prioritized", prioritized)
         self.priority_alpha = checks.real("priority_alpha", priority_alpha)
         self.priority_beta = checks.real("priority_beta", priority_beta)
         super().__init__(*args, **kwargs)

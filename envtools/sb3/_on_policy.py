@@ -35,14 +35,12 @@ _OURS = {RolloutBuffer: ChunkBuffer, DictRolloutBuffer: DictChunkBuffer}
 
 
 class ChunkMixin(OnPolicyAlgorithm):
-    """Collects each rollout as a chunk, and fills the rollout buffer from it.
-
-    Attributes:
-        last_chunk: The latest rollout, with the extras `value` and `log_prob`. It is set before
-            callbacks get `on_rollout_end`.
-    """
+    """Collects each rollout as a chunk, and fills the rollout buffer from it."""
 
     last_chunk: Chunk | None = None
+    """The latest rollout, with the extras `value` and `log_prob`. It is set before callbacks get
+    `on_rollout_end`."""
+
     _recorder: VecRecorder | None = None
     _recorded: tuple[Any, ...] = ()  # the `_position` at which the recorder stands
 

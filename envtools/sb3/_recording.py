@@ -14,10 +14,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from envtools._data import checks, nest
 from envtools._data.chunk import Chunk
 from envtools._recording.finals import FinalObservations, OverwriteWatch
+from envtools._recording.methods import RecordingMethods
 from envtools._recording.outbox import Outbox
 from envtools._recording.recorder import Recorder
 from envtools.sb3._spaces import chosen_space, delivered_space
-from envtools.wrappers import _Recording
 
 Infos = Sequence[Mapping[str, Any]]
 
@@ -84,7 +84,7 @@ class VecRecorder(Recorder):
         self.record(obs, rewards, (terminated, truncated), restarted=(ended, lanes, final))
 
 
-class VecRecordChunks(_Recording, VecEnvWrapper):
+class VecRecordChunks(RecordingMethods, VecEnvWrapper):
     """Record an SB3 `VecEnv` as `[length, num_envs]` chunks, under any training run.
 
     Rewards are copied before SB3 adds its time-out bonus to them. It records what passes through

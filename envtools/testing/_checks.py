@@ -67,7 +67,7 @@ def check_nstep_buffer(make_buffer: Callable[..., Any], *, seed: int = 0) -> Non
 
 
 def _check_function(fn: Callable[..., Any], gae: bool, batched: bool, seed: int) -> None:
-    seed, batched = checks.integer("seed", seed, 0), bool(checks.flags("batched", batched, ()))
+    seed, batched = checks.integer("seed", seed, 0), checks.flag("batched", batched)
     sample = _cases.spelled(["."], 1, gae)
     _check_signature("fn", fn, [*sample.inputs, *sample.settings])
     subject = guarded(functools.partial(run_function, fn, batched))

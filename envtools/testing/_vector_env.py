@@ -71,6 +71,7 @@ def check_vector_env(
     if not isinstance(envs, VectorEnv):
         raise TypeError(f"envs must be a gymnasium.vector.VectorEnv, got {checks.brief(envs)}")
     max_steps, seed = checks.integer("max_steps", max_steps), checks.integer("seed", seed, 0)
+    strict = checks.flag("strict", strict)
     base = modes.layers(envs)[-1]
     if ale.is_ale(base):
         seed = ale.ale_seed(seed, envs.num_envs)

@@ -47,6 +47,7 @@ def chunks(
 
 def _rows(max_rows: int, max_lanes: int, flags_only: bool) -> st.SearchStrategy[dict[str, Any]]:
     max_rows = checks.integer("max_rows", max_rows)
+    flags_only = checks.flag("flags_only", flags_only)
     cell = st.tuples(
         st.integers(-80, 80), st.sampled_from(_ORDINARY + _IRREGULAR * (not flags_only))
     ).map(lambda drawn: (drawn[0], *drawn[1]))

@@ -56,6 +56,7 @@ def unroll(
         >>> unroll(running_sum, [[1], [2], [3], [4]], [[0], [0], [1], [0]], [5])[0].flatten()
         tensor([6, 8, 3, 7])
     """
+    all_states = checks.flag("all_states", all_states)
     if isinstance(rnn, (nn.RNNBase, nn.RNNCellBase)):
         return _unroll_module(rnn, x, reset, state, initial_state, all_states)
     if not callable(rnn) or isinstance(rnn, type):

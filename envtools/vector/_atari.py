@@ -36,7 +36,7 @@ def make_atari(
     """
     native = checks.require("ale_py.vector_env", "atari").AtariVectorEnv
     num_envs = checks.integer("num_envs", num_envs)
-    life_loss = bool(checks.flags("life_loss", life_loss, ()))
+    life_loss = checks.flag("life_loss", life_loss)
     mode = parse_mode(ale_kwargs.pop("autoreset_mode", AutoresetMode.SAME_STEP))
     if mode is AutoresetMode.DISABLED or (life_loss and mode is AutoresetMode.NEXT_STEP):
         raise ValueError(
