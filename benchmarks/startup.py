@@ -22,9 +22,13 @@ print(time.perf_counter() - start)
 CALLS = {
     "returns.gae": ("", "(chunk, value=x, next_value=x, gamma=0.9, lam=0.9)"),
     "returns.nstep": ("", "(chunk, next_value=x, gamma=0.9, n=3)"),
+    "returns.td_lambda": ("", "(chunk, next_value=x, gamma=0.9, lam=0.9)"),
+    "returns.retrace": ("", "(chunk, q=x, next_value=x, log_rho=x, gamma=0.9)"),
     "returns.vtrace": ("", "(chunk, value=x, next_value=x, log_rho=x, gamma=0.9)"),
     "NStepBuffer(3, 0.9).add": ("", "(chunk)"),
     "replay.add": ("", "(chunk)"),
+    "replay.add_step": ("", "(0.0, 0, 1.0, 1.0, False, False)"),
+    "replay.sample_sequences": ("replay.add(chunk)", "(4, 1, burn_in=1)"),
     "replay.sample": ("replay.add(chunk)", "(4)"),
     "ReplayBuffer(9, gamma=0.9, alpha=0.6).add": ("", "(chunk)"),
     "batching.pad": ("", "([chunk])"),
