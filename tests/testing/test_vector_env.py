@@ -49,6 +49,11 @@ class StopsStill(gym.Env):
         return self.count, 1.0, stop, False, {}
 
 
+def registered(prefix):
+    """Find an id whose version depends on that of Gymnasium."""
+    return next(name for name in gym.registry if name.startswith(prefix))
+
+
 ENVS = {
     "a stop action": StopsStill,
     "a bandit": lambda: StopsStill(one_step=True),
@@ -58,8 +63,8 @@ ENVS = {
     "FrozenLake, cut short": lambda: gym.make("FrozenLake-v1", max_episode_steps=2),
     "Pendulum": lambda: gym.make("Pendulum-v1", max_episode_steps=8),
     "Blackjack": lambda: gym.make("Blackjack-v1"),
-    "Taxi": lambda: gym.make(next(x for x in gym.registry if "Taxi-" in x), max_episode_steps=3),
-    "CliffWalking": lambda: gym.make("CliffWalking-v1", max_episode_steps=3),
+    "Taxi": lambda: gym.make(registered("Taxi-"), max_episode_steps=3),
+    "CliffWalking": lambda: gym.make(registered("CliffWalking-"), max_episode_steps=3),
     "nested": nested,
     "scripted": lambda: ScriptedEnv([3, 1, 2]),
     "one step": lambda: ScriptedEnv(1),
