@@ -54,9 +54,12 @@ def named(package, what):
 
 
 def resident_bytes():
-    """The memory that this process occupies now. Linux only."""
+    """The memory that this process's data occupies now. Linux only.
+
+    Pages of mapped files, such as libraries, are left out: the system loads and drops them at will.
+    """
     with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmRSS"))
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("RssAnon"))
 
 
 def in_new_process(fn, *args):
