@@ -41,6 +41,11 @@ class Observations:
         """Make room for a full ring. Each episode needs a record more than it has steps."""
         self._pool = Pool(self._empty, capacity + capacity // 8 + 16)
 
+    @property
+    def location(self) -> np.ndarray:
+        """Where the records lie, as from `locate`."""
+        return self._pool.location
+
     def claim(self, count: int) -> np.ndarray:
         return self._pool.claim(count)
 

@@ -19,11 +19,18 @@ def row_bytes(data: Nest) -> int:
     return sum(leaf.itemsize * int(np.prod(leaf.shape[1:])) for leaf in nest.leaves(data))
 
 
+def locate(data: Nest) -> np.ndarray:
+    """Each leaf's address and row size. Kernels only prefetch by it, so it cannot do harm."""
+    found = [(leaf.ctypes.data, leaf.strides[0]) for leaf in nest.leaves(data)]
+    return np.array(found, np.uintp).view(np.intp).reshape(-1, 2)
+
+
 class Pool:
     """Rows of a nest, handed out and taken back. Freed rows are used again before new ones."""
 
     def __init__(self, empty: Nest, rows: int) -> None:
         self.data = allocate(empty, rows)
+        self.location = locate(self.data)
         self._rows = rows
         self._used = 0
         self._free = np.empty(rows, np.int32)  # a stack, of which `_spare` entries are in use
@@ -57,6 +64,7 @@ class Pool:
             free = np.empty(rows, np.int32)
             free[: self._spare] = self._free[: self._spare]
             self.data, self._free, self._rows = data, free, rows
+            self.location = locate(data)
         self._used += count
         return first
 

@@ -15,7 +15,7 @@ from envtools.buffers._archive import Visitor
 from envtools.buffers._intake import Layout, Outcome
 from envtools.buffers._memory import check_fits
 from envtools.buffers._observations import Observations
-from envtools.buffers._pool import Pool, allocate, row_bytes
+from envtools.buffers._pool import Pool, allocate, locate, row_bytes
 
 _compiled = LazyModule("envtools.buffers._ring_kernels")
 
@@ -57,6 +57,7 @@ class Ring:
         check_fits(capacity, STEP.itemsize + row_bytes((action, extras)) + self._obs.step_bytes)
         self._obs.reserve(capacity)
         self._action, self._extras = allocate(action, capacity), allocate(extras, capacity)
+        self._location = locate((self._action, self._extras))
         self._states = Pool(() if state is None else state, 0)
         self._has_objects = any(leaf.dtype.hasobject for leaf in nest.leaves(layout.empty))
         self.steps = np.zeros(capacity, STEP)
@@ -187,8 +188,9 @@ class Ring:
         reward, discount = np.empty(count, np.float32), np.empty(count, np.float32)
         records, sums = np.empty(2 * count, np.int64), np.empty((2, count))
         _compiled.windows(
-            self.steps, index, n, gamma, places, records, sums, reward, discount, size
-        )
+            self.steps, self._obs.location, self._location, index, n, gamma,
+            places, records, sums, reward, discount, size,
+        )  # fmt: skip
         slot = places[0]
         both = self._obs.read(records)
         fields = {
@@ -223,7 +225,8 @@ class Ring:
         masks = tuple(np.zeros((4, *shape), bool))
         outputs = slot, obs, own, successors, reward, *masks
         scratch = np.empty((2, len(index)), np.int64)
-        count = _compiled.sequences(self.steps, index, *outputs, scratch)
+        stored = self.steps, self._obs.location, self._location
+        count = _compiled.sequences(*stored, index, *outputs, scratch)
         both = self._obs.read(records[: slot.size + count])
         state = None
         if self.state is not None and weight is not None:

@@ -1,4 +1,8 @@
-"""Linking and walking the ring's steps, compiled. See `_ring.STEP` for a step's fields."""
+"""Linking and walking the ring's steps, compiled. See `_ring.STEP` for a step's fields.
+
+Sampling mostly waits for memory. So a walk prefetches its next steps, and the rows that NumPy will
+copy afterwards: `by_record` locates the observations, and `by_slot` the actions and extras.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,19 @@ def after(slot: int, step: Any, capacity: int) -> int:
     """The slot of the step that follows `step` in its lane, or `slot` itself if none does."""
     slot += step.next
     return slot - capacity if slot >= capacity else slot
+
+
+@helper
+def fetch(address: int, size: int, row: int) -> None:
+    """Start loading both ends of a row, as even a small one may lie across two cache lines."""
+    prefetch(address + row * size)
+    prefetch(address + row * size + size - 1)
+
+
+@helper
+def fetch_leaves(location: Array, row: int) -> None:
+    for leaf in range(len(location)):
+        fetch(location[leaf, 0], location[leaf, 1], row)
 
 
 @helper
@@ -100,7 +117,7 @@ def evict(
 
 @kernel
 def windows(
-    steps: Array, index: Array, n: int, gamma: float,
+    steps: Array, by_record: Array, by_slot: Array, index: Array, n: int, gamma: float,
     places: Array, records: Array, sums: Array, reward: Array, discount: Array, size: Array,
 ) -> None:  # fmt: skip
     """Sum the window that begins at each `index`.
@@ -108,14 +125,17 @@ def windows(
     `places[0]` gets the first steps' slots, and `records` their `obs` and then the windows'
     `next_obs`. `places[1]` and `sums` are scratch space.
     """
-    capacity, count = len(steps), len(index)
+    capacity, count, address = len(steps), len(index), np.intp(steps.ctypes.data)
     slot, here, total, weight = places[0], places[1], sums[0], sums[1]
     # All windows advance together, so that their waits for memory overlap.
     for i in range(count):
         slot[i] = here[i] = index[i] % capacity
         total[i], weight[i] = 0.0, 1.0
+        fetch(address, steps.itemsize, slot[i])
     for i in range(count):
         records[i] = steps[slot[i]].obs
+        fetch_leaves(by_record, records[i])
+        fetch_leaves(by_slot, slot[i])
     for k in range(n):
         running = 0
         for i in range(count):
@@ -128,10 +148,13 @@ def windows(
                 goes_on = same_episode(step, step.next > 0, False)
                 here[i] = after(here[i], step, capacity) if goes_on else -1
                 running += goes_on
+                if goes_on and k + 1 < n:
+                    fetch(address, steps.itemsize, here[i])
         if not running:
             break
     for i in range(count):
         reward[i], discount[i] = total[i], weight[i]
+        fetch_leaves(by_record, records[count + i])
 
 
 @kernel
@@ -148,9 +171,9 @@ def reach(steps: Array, index: Array, limit: int, one_episode: bool, rows: Array
 
 @kernel
 def sequences(
-    steps: Array, index: Array, slot: Array, obs: Array, own: Array, successors: Array,
-    reward: Array, terminated: Array, truncated: Array, reset: Array, valid: Array,
-    scratch: Array,
+    steps: Array, by_record: Array, by_slot: Array, index: Array,
+    slot: Array, obs: Array, own: Array, successors: Array, reward: Array,
+    terminated: Array, truncated: Array, reset: Array, valid: Array, scratch: Array,
 ) -> int:  # fmt: skip
     """Lay out `[T, B]` rows from each `index` on, and return how many `successors` were listed.
 
@@ -174,7 +197,9 @@ def sequences(
             reward[t, j], reset[t, j], valid[t, j] = step.reward, step.reset, True
             terminated[t, j], truncated[t, j] = step.terminated, step.truncated
             here[j] = after(here[j], step, len(steps)) if step.next else -1
-            prefetch(np.intp(steps.ctypes.data) + here[j] * steps.itemsize)
+            fetch(np.intp(steps.ctypes.data), steps.itemsize, here[j])
+            fetch_leaves(by_record, obs[t, j])
+            fetch_leaves(by_slot, slot[t, j])
     for j in range(lanes):
         own[rows - 1, j], successors[count] = count, successor[j]
         count += 1
