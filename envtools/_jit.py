@@ -32,7 +32,7 @@ def helper(fn: Callable[..., Any]) -> Any:
 
 
 @intrinsic
-def prefetch(context: Any, address: Any) -> Any:
+def _prefetch(context: Any, address: Any) -> Any:
     """In a kernel, start loading the memory at an integer address. Any address is harmless."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -43,3 +43,10 @@ def prefetch(context: Any, address: Any) -> Any:
         return context.get_dummy_value()
 
     return numba.void(numba.intp), generate
+
+
+@helper
+def prefetch_row(address: int, size: int, row: int) -> None:
+    """Start loading both ends of a row, as even a small one may lie across two cache lines."""
+    _prefetch(address + row * size)
+    _prefetch(address + row * size + size - 1)

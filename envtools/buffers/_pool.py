@@ -22,7 +22,7 @@ def row_bytes(data: Nest) -> int:
 def locate(data: Nest) -> np.ndarray:
     """Each leaf's address and row size. Kernels only prefetch by it, so it cannot do harm."""
     found = [(leaf.ctypes.data, leaf.strides[0]) for leaf in nest.leaves(data)]
-    return np.array(found, np.uintp).view(np.intp).reshape(-1, 2)
+    return np.array(found, np.intp).reshape(-1, 2)
 
 
 class Pool:

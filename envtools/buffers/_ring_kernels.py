@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from envtools._jit import helper, kernel, prefetch
+from envtools._jit import helper, kernel, prefetch_row
 from envtools.returns._kernels import continues, scaled
 
 Array = Any
@@ -24,16 +24,9 @@ def after(slot: int, step: Any, capacity: int) -> int:
 
 
 @helper
-def fetch(address: int, size: int, row: int) -> None:
-    """Start loading both ends of a row, as even a small one may lie across two cache lines."""
-    prefetch(address + row * size)
-    prefetch(address + row * size + size - 1)
-
-
-@helper
-def fetch_leaves(location: Array, row: int) -> None:
+def prefetch_leaves(location: Array, row: int) -> None:
     for leaf in range(len(location)):
-        fetch(location[leaf, 0], location[leaf, 1], row)
+        prefetch_row(location[leaf, 0], location[leaf, 1], row)
 
 
 @helper
@@ -131,11 +124,11 @@ def windows(
     for i in range(count):
         slot[i] = here[i] = index[i] % capacity
         total[i], weight[i] = 0.0, 1.0
-        fetch(address, steps.itemsize, slot[i])
+        prefetch_row(address, steps.itemsize, slot[i])
     for i in range(count):
         records[i] = steps[slot[i]].obs
-        fetch_leaves(by_record, records[i])
-        fetch_leaves(by_slot, slot[i])
+        prefetch_leaves(by_record, records[i])
+        prefetch_leaves(by_slot, slot[i])
     for k in range(n):
         running = 0
         for i in range(count):
@@ -149,12 +142,12 @@ def windows(
                 here[i] = after(here[i], step, capacity) if goes_on else -1
                 running += goes_on
                 if goes_on and k + 1 < n:
-                    fetch(address, steps.itemsize, here[i])
+                    prefetch_row(address, steps.itemsize, here[i])
         if not running:
             break
     for i in range(count):
         reward[i], discount[i] = total[i], weight[i]
-        fetch_leaves(by_record, records[count + i])
+        prefetch_leaves(by_record, records[count + i])
 
 
 @kernel
@@ -197,9 +190,9 @@ def sequences(
             reward[t, j], reset[t, j], valid[t, j] = step.reward, step.reset, True
             terminated[t, j], truncated[t, j] = step.terminated, step.truncated
             here[j] = after(here[j], step, len(steps)) if step.next else -1
-            fetch(np.intp(steps.ctypes.data), steps.itemsize, here[j])
-            fetch_leaves(by_record, obs[t, j])
-            fetch_leaves(by_slot, slot[t, j])
+            prefetch_row(np.intp(steps.ctypes.data), steps.itemsize, here[j])
+            prefetch_leaves(by_record, obs[t, j])
+            prefetch_leaves(by_slot, slot[t, j])
     for j in range(lanes):
         own[rows - 1, j], successors[count] = count, successor[j]
         count += 1

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from envtools._jit import helper, kernel, prefetch
+from envtools._jit import helper, kernel, prefetch_row
 
 Array = Any
 
@@ -64,6 +64,5 @@ def find(sums: Array, starts: Array, mass: Array, slots: Array) -> None:
             slots[i] = 8 * slots[i] + chosen
             mass[i] -= skipped
             if level:
-                below = np.intp(sums.ctypes.data) + 8 * (starts[level - 1] + 8 * slots[i])
-                prefetch(below)
-                prefetch(below + 63)
+                below = np.intp(sums.ctypes.data) + 8 * starts[level - 1]
+                prefetch_row(below, 64, slots[i])
