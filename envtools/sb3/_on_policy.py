@@ -28,7 +28,7 @@ from envtools.sb3._rollout_buffers import (
     FromChunk,
     with_time_out_bonus,
 )
-from envtools.sb3._shortcuts import batched_optimizers, quick_modes
+from envtools.sb3._shortcuts import batched_optimizers
 from envtools.sb3._to_vec_env import to_vec_env_with_filler
 
 _OURS = {RolloutBuffer: ChunkBuffer, DictRolloutBuffer: DictChunkBuffer}
@@ -76,7 +76,7 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     def train(self) -> None:
         """Do as SB3 does."""
-        with batched_optimizers(self), quick_modes(self.policy):
+        with batched_optimizers(self):
             super().train()
 
     def collect_rollouts(
@@ -87,8 +87,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         n_rollout_steps: int,
     ) -> bool:
         """Record one chunk and fill the buffer. Return False if a callback stopped the run."""
-        with quick_modes(self.policy):
-            self.policy.set_training_mode(False)
+        self.policy.set_training_mode(False)
         rollout_buffer.reset()
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
