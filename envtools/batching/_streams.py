@@ -7,17 +7,24 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from envtools._data import checks
 
 Item = TypeVar("Item")
 
+_MAX_QUEUE_SIZE = 100_000
+
 
 def interleave(*streams: Iterable[Item]) -> Iterator[Item]:
     """Take an item from each stream in turn, until all have run out.
 
-    A lone list of iterators or lists is taken as the streams.
+    Args:
+        *streams: Any iterables, such as `Collector`s. A lone list of iterators or lists is taken
+            as the streams.
+
+    Returns:
+        An iterator over all their items. It reads a stream only when that one's turn comes.
 
     Examples:
         >>> list(interleave([1, 2, 3], "ab"))
@@ -42,15 +49,26 @@ def _in_turn(turns: deque[Iterator[Item]]) -> Iterator[Item]:
 
 
 def prefetch(stream: Iterable[Item], queue_size: int = 2) -> Prefetch[Item]:
-    """Read up to `queue_size` items ahead in a thread. An error is raised in its item's place.
+    """Read a stream ahead in a thread. An error is raised in its item's place.
 
-    The result is an iterator and a context manager. Closing or dropping it ends the thread, once
-    that has finished the item that it is working on.
+    Args:
+        stream: Any iterable.
+        queue_size: How many items to read ahead, from 1 to 100,000.
+
+    Returns:
+        An iterator over the same items, which is also a context manager. Closing or dropping it
+        ends the thread, once that has finished the item that it is working on.
+
+    Examples:
+        >>> with prefetch(range(3)) as ahead:
+        ...     list(ahead)
+        [0, 1, 2]
     """
-    return Prefetch(_iterator("stream", stream), checks.integer("queue_size", queue_size))
+    queue_size = checks.integer("queue_size", queue_size, high=_MAX_QUEUE_SIZE)
+    return Prefetch(_iterator("stream", stream), queue_size)
 
 
-def _iterator(name: str, stream: Any) -> Iterator[Any]:
+def _iterator(name: str, stream: Iterable[Item]) -> Iterator[Item]:
     if not isinstance(stream, Iterable):
         raise TypeError(f"{name} must be an iterable, got {checks.brief(stream)}")
     return iter(stream)
@@ -60,29 +78,24 @@ class Prefetch(Generic[Item]):
     """The result of `prefetch`."""
 
     def __init__(self, source: Iterator[Item], size: int) -> None:
-        self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        # The thread reads one item for each True that it takes from here, and ends at a False.
-        self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._stopped = threading.Event()
-        for _ in range(size):
-            self._orders.put(True)
-        shared = self._ready, self._orders, self._stopped
-        self._stop = weakref.finalize(self, _stop, *shared)  # the thread must not refer to self
-        self._thread = threading.Thread(target=_read, args=(source, *shared), daemon=True)
+        # The thread must not refer to this object, or dropping it would never stop the thread.
+        self._reader = _Reader[Item](size)
+        self._stop = weakref.finalize(self, self._reader.stop)
+        self._thread = threading.Thread(target=self._reader.run, args=(source,), daemon=True)
         self._thread.start()
 
     def __iter__(self) -> Prefetch[Item]:
         return self
 
     def __next__(self) -> Item:
-        if self._stopped.is_set():
+        if self._reader.stopped.is_set():
             raise StopIteration
-        item, error = self._ready.get()
-        if error is not None:
+        result = self._reader.ready.get()
+        if isinstance(result, _Raised):
             self.close()
-            raise error
-        self._orders.put(True)
-        return item
+            raise result.error
+        self._reader.orders.put(True)
+        return result
 
     def close(self) -> None:
         """Stop reading, and wait for the thread, after which the stream is safe to close."""
@@ -96,15 +109,28 @@ class Prefetch(Generic[Item]):
         self.close()
 
 
-def _read(source: Iterator[Any], ready: Any, orders: Any, stopped: threading.Event) -> None:
-    try:
-        while orders.get() and not stopped.is_set():
-            ready.put((next(source), None))
-    except BaseException as error:  # StopIteration too
-        ready.put((None, error))
+class _Raised(NamedTuple):
+    error: BaseException
 
 
-def _stop(ready: Any, orders: Any, stopped: threading.Event) -> None:
-    stopped.set()
-    orders.put(False)
-    ready.put((None, StopIteration()))  # for a reader in another thread
+class _Reader(Generic[Item]):
+    """The thread's side. It reads one item for each True in `orders`, and ends at a False."""
+
+    def __init__(self, size: int) -> None:
+        self.ready: queue.SimpleQueue[Item | _Raised] = queue.SimpleQueue()
+        self.orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.stopped = threading.Event()
+        for _ in range(size):
+            self.orders.put(True)
+
+    def run(self, source: Iterator[Item]) -> None:
+        try:
+            while self.orders.get() and not self.stopped.is_set():
+                self.ready.put(next(source))
+        except BaseException as error:  # StopIteration too
+            self.ready.put(_Raised(error))
+
+    def stop(self) -> None:
+        self.stopped.set()
+        self.orders.put(False)
+        self.ready.put(_Raised(StopIteration()))  # for a consumer that waits in another thread

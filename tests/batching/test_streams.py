@@ -125,3 +125,11 @@ def test_dropping_prefetch_ends_its_thread(new_threads):
     del ahead
     thread.join(PATIENCE)
     assert not thread.is_alive()
+
+
+def test_prefetch_refuses_a_queue_past_its_limit_before_it_reads():
+    stream = iter([1, 2])
+    with pytest.raises(ValueError, match=r"queue_size .* 1 to 100000, got 100001"):
+        batching.prefetch(stream, queue_size=100_001)
+    with batching.prefetch(stream, queue_size=100_000) as ahead:
+        assert list(ahead) == [1, 2]
