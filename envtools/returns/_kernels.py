@@ -2,14 +2,10 @@
 
 Each takes the same head: the reward, the four masks, and the discount as a number `gamma` or,
 unless it is None, the array `gammas`. Sums are carried in float64, except in `gae`.
-
-Numba's cache does not notice a change to a helper in another file, such as `boundary.continues`.
-After one, delete the `*.nbi` files.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -30,7 +26,7 @@ def scaled(weight: float, x: float) -> float:
 
 @helper
 def clipped_ratio(log_rho: float, limit: float) -> float:
-    rho = math.exp(log_rho)
+    rho = np.exp(log_rho)
     return limit if rho > limit else rho  # unlike min(), this passes a NaN on
 
 
