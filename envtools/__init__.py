@@ -30,6 +30,4 @@ __all__ = [
     "returns",
 ]
 
-# A pickle names its class by module, and this is the one path that will never move.
-for _saved in (Chunk, EpisodeScore, ReplayBuffer, Transitions):
-    _saved.__module__ = __name__
+ReplayBuffer.__module__ = __name__

@@ -126,8 +126,11 @@ def test_the_fields_of_the_data_types_have_hints_that_resolve(kind):
 
 
 def imports(path):
-    """Yield what a file imports, at any depth, by statement or by name."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Yield what a file imports when it runs, at any depth, by statement or by name."""
+    source = re.sub(
+        r"^if TYPE_CHECKING:\n(?: .*\n|\n)*", "if 0: pass\n", path.read_text(), flags=re.M
+    )
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+
+# What the arrays of a `Chunk` or `Transitions` are: NumPy's, or tensors after `to_torch`.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Array = typing_extensions.TypeVar("Array", default=np.ndarray)
+else:
+    Array = TypeVar("Array")
 
 
 def is_tensor(value: object) -> bool:
@@ -32,18 +41,21 @@ def like(array: np.ndarray, model: Any) -> Any:
     return array
 
 
-def take(array: Any, index: np.ndarray, axis: int = 0) -> Any:
+def take(array: Any, index: int | np.ndarray, axis: int = 0) -> Any:
     """Copy the entries at `index` along `axis` into a contiguous array or tensor."""
     if isinstance(array, np.ndarray):
         return array.take(index, axis)
     taken = _indexable(array)[(slice(None),) * axis + (index,)]
-    return taken if taken.dtype == array.dtype else taken.view(array.dtype)
+    if taken.dtype != array.dtype:
+        return taken.view(array.dtype)
+    return taken
 
 
-def put(array: Any, index: Any, values: Any) -> None:
+def put(array: Any, index: object, values: object) -> None:
     """Do `array[index] = values`, in an array or a tensor."""
     if not isinstance(array, np.ndarray):
-        array, values = _indexable(array), _indexable(values)
+        array = _indexable(array)
+        values = _indexable(values)
     array[index] = values
 
 
@@ -53,7 +65,16 @@ def _indexable(value: Any) -> Any:
         return value
     torch = sys.modules["torch"]
     signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-    return value.view(signed[value.dtype]) if value.dtype in signed else value
+    if value.dtype in signed:
+        return value.view(signed[value.dtype])
+    return value
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    """Join arrays, or tensors, along their first axis."""
+    if is_tensor(parts[0]):
+        return sys.modules["torch"].cat(parts)
+    return np.concatenate(parts)
 
 
 def cells(array: Any) -> Any:

@@ -1,14 +1,18 @@
-"""The one definition of where a run of steps ends, and of which chunks follow each other."""
+"""The one definition of where a run of steps ends, and of a chunk's place in its stream."""
 
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+Flags = TypeVar("Flags", np.ndarray, np.bool_)
 
-def continues(valid: Any, terminated: Any, truncated: Any, next_valid: Any, next_reset: Any) -> Any:
+
+def continues(
+    valid: Flags, terminated: Flags, truncated: Flags, next_valid: Flags, next_reset: Flags
+) -> Flags:
     """Tell whether the row after this one is the next step of the same episode.
 
     It takes NumPy bools or arrays of them, and the kernels compile it as it stands.
@@ -41,12 +45,15 @@ class Origin(NamedTuple):
     """Where a chunk comes from.
 
     Positions count valid steps, so neither padding nor a dropped all-filler chunk opens a gap.
+    An invalid row inside a chunk does end a run of steps. A slice that begins just after one
+    says so in `after_hole`, since the slice before it only seems to end in padding.
     """
 
     stream: int
     lanes: np.ndarray  # [N]: which of the stream's lanes each column is
     position: np.ndarray  # [N]: the lane's valid steps before row 0
     last: bool  # the stream ends with this chunk
+    after_hole: np.ndarray | None = None  # [N] bool, or None if that is so in no lane
 
     @classmethod
     def alone(cls, num_lanes: int) -> Origin:

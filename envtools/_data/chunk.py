@@ -1,27 +1,37 @@
 """`Chunk`: steps laid out as time x lanes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from envtools._data import arrays, boundary, checks, nest, pickling
-from envtools._data.arrays import as_numpy
+from envtools._data import arguments, arrays, boundary, checks, chunk_pickle, nest
+from envtools._data.arrays import Array, as_numpy
 from envtools._data.boundary import Origin
 from envtools._data.nest import Nest
+from envtools._data.pickling import StablePickle
 from envtools._data.sparse import Sparse
 from envtools._data.spec import owned_nest
 
-_ROW_FIELDS = ("obs", "action", "reward", "terminated", "truncated", "reset", "valid", "extras")
+if TYPE_CHECKING:
+    import torch
+
+MASKS = ("terminated", "truncated", "reset", "valid")
+ROW_FIELDS = ("obs", "action", "reward", *MASKS, "extras")
+
+SomeChunk = TypeVar("SomeChunk", bound="Chunk[Any]")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Chunk:
+class Chunk(StablePickle, Generic[Array]):
     """`T` rows of `N` lanes. Row `t` of a lane is one transition, and episodes lie end to end.
 
     Chunks come from a recorder, a buffer, `from_episode` or `from_arrays`; the constructor
-    itself is private.
+    itself is private. To a type checker, a plain `Chunk` holds NumPy arrays, and `to_torch` gives
+    a `Chunk[torch.Tensor]`. The types of `obs` and `action` depend on the env's spaces.
 
     Attributes:
         obs: `[T, N, ...]`, what the policy saw. Dict and Tuple spaces give dicts and tuples.
@@ -37,52 +47,78 @@ class Chunk:
         weight: `[N]` float32, the importance weights of such a sample.
     """
 
-    obs: Nest
-    action: Nest
-    reward: Any
-    terminated: Any
-    truncated: Any
-    reset: Any
-    valid: Any
-    extras: dict[str, Nest]
-    state: Nest
+    obs: Any
+    action: Any
+    reward: Array
+    terminated: Array
+    truncated: Array
+    reset: Array
+    valid: Array
+    extras: dict[str, Any]
+    state: Any
     _successors: Sparse  # next_obs of each valid cell where that is not the next row's obs
     _next_states: Sparse | None  # the state that followed each cell that needs a bootstrap
     _origin: Origin
-    index: Any = None
-    weight: Any = None
+    # `| Any` admits None, without making each user of a sample rule that out.
+    index: Array | Any = None
+    weight: Array | Any = None
+    _paired_obs: object = None  # the `obs` that `_successors` belongs to
+
+    def __post_init__(self) -> None:
+        # `dataclasses.replace` comes through here, and would change only a part of `next_obs`.
+        paired = self._paired_obs
+        if not (paired is None or paired is self.obs or arguments.same_values(paired, self.obs)):
+            raise ValueError(
+                "obs cannot be replaced by itself, as next_obs would keep the old final "
+                "observations; use chunk.map_obs(fn), which changes both"
+            )
+        vars(self)["_paired_obs"] = self.obs
 
     @classmethod
     def from_arrays(
         cls,
         *,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        reset: Any = None,
-        valid: Any = None,
-        extras: Mapping[str, Any] | None = None,
-    ) -> "Chunk":
-        """Copy `[T, N, ...]` arrays into a chunk. If `reward` is `[T]`, they are one lane.
+        obs: object,
+        action: object,
+        reward: ArrayLike,
+        next_obs: object,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        reset: ArrayLike | None = None,
+        valid: ArrayLike | None = None,
+        extras: Mapping[str, object] | None = None,
+    ) -> "Chunk[np.ndarray]":
+        """Copy arrays into a chunk. If `reward` is `[T]`, they all lack the lane axis.
 
-        Without `reset`, an episode begins at row 0, after either flag and after an invalid row.
-        Rewards and flags on invalid rows are cleared. The chunk is a stream of its own: buffers
-        join its slices to each other, and to nothing else.
+        Args:
+            obs: `[T, N, ...]`, an array, or dicts and tuples of arrays.
+            action: `[T, N, ...]`, likewise.
+            reward: `[T, N]`. It is cleared on invalid rows, as are the flags.
+            next_obs: Like `obs`, with the final observation where an episode ended.
+            terminated: `[T, N]` flags.
+            truncated: `[T, N]` flags.
+            reset: `[T, N]` flags. By default an episode begins at row 0, after either flag, and
+                after an invalid row.
+            valid: `[T, N]` flags. By default every row is valid.
+            extras: A dict of `[T, N, ...]`.
+
+        Returns:
+            A `[T, N]` chunk that is a stream of its own: buffers join its slices to each other,
+            and to nothing else.
         """
         reward = checks.numeric("reward", reward)
         lead = reward.shape
         if reward.ndim not in (1, 2) or reward.size == 0:
             raise ValueError(f"reward must have shape [T, N] or [T], not empty, got {lead}")
-        valid = np.ones(lead, bool) if valid is None else checks.flags("valid", valid, lead).copy()
+        if valid is None:
+            valid = np.ones(lead, bool)
+        valid = checks.flags("valid", valid, lead).copy()
         terminated = checks.flags("terminated", terminated, lead) & valid
         truncated = checks.flags("truncated", truncated, lead) & valid
         if reset is None:
             linked = boundary.links(valid, terminated, truncated, np.zeros(lead, bool))
             reset = boundary.starts(valid, linked)
-        rows = {
+        rows: dict[str, Any] = {
             "obs": owned_nest("obs", obs, lead),
             "action": owned_nest("action", action, lead),
             "reward": np.where(valid, reward, 0).astype(np.float32),
@@ -91,38 +127,46 @@ class Chunk:
             "truncated": truncated,
             "reset": checks.flags("reset", reset, lead) & valid,
             "valid": valid,
-            "extras": _owned_extras(extras, lead),
+            "extras": arguments.owned_extras(extras, lead),
         }
-        rows["next_obs"] = _like_obs(rows["obs"], rows["next_obs"], len(lead))
-        rows = nest.apply(lambda x: np.ascontiguousarray(x if len(lead) == 2 else x[:, None]), rows)
+        rows["next_obs"] = arguments.like_obs(rows["obs"], rows["next_obs"], len(lead))
+        if len(lead) == 1:
+            rows = nest.apply(lambda leaf: leaf[:, None], rows)
+        rows = nest.apply(np.ascontiguousarray, rows)
 
-        next_obs = rows.pop("next_obs")
-        own = np.ones(rows["valid"].shape, bool)
-        own[:-1] = nest.differs(
-            nest.apply(lambda x: x[:-1], next_obs), nest.apply(lambda x: x[1:], rows["obs"]), 2
-        )
-        own &= rows["valid"]
-        return cls(
+        successors = rows.pop("next_obs")
+        apart = rows["valid"].copy()
+        following = nest.view(rows["obs"], slice(1, None))
+        apart[:-1] &= nest.differs(nest.view(successors, slice(-1)), following, 2)
+        return Chunk(
             **rows,
             state=None,
-            _successors=Sparse.at(own, nest.take_cells(next_obs, np.flatnonzero(own))),
+            _successors=Sparse.at(apart, nest.take_cells(successors, np.flatnonzero(apart))),
             _next_states=None,
-            _origin=Origin.alone(own.shape[1]),
+            _origin=Origin.alone(apart.shape[1]),
         )
 
     @classmethod
     def from_episode(
         cls,
-        obs: Any,
-        action: Any,
-        reward: Any,
+        obs: object,
+        action: object,
+        reward: ArrayLike,
         *,
-        terminated: bool,
-        extras: Mapping[str, Any] | None = None,
-    ) -> "Chunk":
-        """Make an `[L, 1]` chunk from `L + 1` observations, `L` actions and `L` rewards.
+        terminated: bool | np.bool_,
+        extras: Mapping[str, object] | None = None,
+    ) -> "Chunk[np.ndarray]":
+        """Copy one episode into a chunk.
 
-        `terminated=False` means that the episode was truncated.
+        Args:
+            obs: `[L + 1, ...]`, from the first observation to the final one.
+            action: `[L, ...]`.
+            reward: `[L]`.
+            terminated: False means that the episode was truncated.
+            extras: A dict of `[L, ...]`.
+
+        Returns:
+            An `[L, 1]` chunk.
 
         Examples:
             >>> Chunk.from_episode([0, 1, 2], [0, 0], [1.0, 4.0], terminated=True).next_obs[:, 0]
@@ -135,10 +179,10 @@ class Chunk:
         obs = owned_nest("obs (one more than there are rewards)", obs, (len(reward) + 1,))
         last = np.arange(len(reward)) == len(reward) - 1
         return cls.from_arrays(
-            obs=nest.apply(lambda x: x[:-1], obs),
+            obs=nest.view(obs, slice(-1)),
             action=action,
             reward=reward,
-            next_obs=nest.apply(lambda x: x[1:], obs),
+            next_obs=nest.view(obs, slice(1, None)),
             terminated=last & ended,
             truncated=last & ~ended,
             extras=extras,
@@ -147,10 +191,13 @@ class Chunk:
     @property
     def shape(self) -> tuple[int, int]:
         """`(T, N)`: rows and lanes."""
+        unread = vars(self).get("_unread")
+        if unread is not None:
+            return unread.length, 1
         return self._successors.slot.shape
 
     @property
-    def next_obs(self) -> Nest:
+    def next_obs(self) -> Any:
         """`[T, N, ...]`, the true successor of `obs`: the final observation where an episode ended.
 
         It is built anew on each access, so keep the result if you need it twice.
@@ -159,30 +206,106 @@ class Chunk:
         flat = self._next_obs_at(np.arange(rows * lanes))
         return nest.apply(lambda x: x.reshape(rows, lanes, *x.shape[1:]), flat)
 
+    @property
+    def continues(self) -> Array:
+        """`[T, N]` bool: the next row is this episode's next step. The last row is all False."""
+        return arrays.like(self._links(), self.reward)
+
     def as_dict(self) -> dict[str, Any]:
-        """Return every field as fixed-shape arrays, for `jax.jit` and `torch.compile`."""
+        """Give every field in a form that `jax.jit` and `torch.compile` take.
+
+        Returns:
+            A dict of fixed-shape arrays, with `next_obs` among them.
+        """
         return {**self._rows(), "next_obs": self.next_obs, "state": self.state, **self._sampled()}
 
     def flatten(self) -> dict[str, Any]:
-        """Return the valid rows as a dict of `[B, ...]`, in the order of `x[chunk.valid]`."""
-        index = np.flatnonzero(as_numpy(self.valid))
-        return {**nest.take_cells(self._rows(), index), "next_obs": self._next_obs_at(index)}
+        """Copy out the valid rows.
 
-    def replace(self, *, reward: Any = None, extras: Mapping[str, Any] | None = None) -> "Chunk":
-        """Return this chunk with other rewards or extras. It keeps its place in its stream."""
-        changes: dict[str, Any] = {}
+        Returns:
+            A dict of `[B, ...]`, in the order of `x[chunk.valid]`.
+        """
+        cells = np.flatnonzero(as_numpy(self.valid))
+        return {**nest.take_cells(self._rows(), cells), "next_obs": self._next_obs_at(cells)}
+
+    def replace(
+        self: SomeChunk,
+        *,
+        reward: ArrayLike | None = None,
+        extras: Mapping[str, object] | None = None,
+        action: object = None,
+    ) -> SomeChunk:
+        """Swap some fields for copies of other data. For observations, use `map_obs`.
+
+        Args:
+            reward: `[T, N]`. It is cleared on invalid rows.
+            extras: A dict of `[T, N, ...]`, in place of all the present ones.
+            action: `[T, N, ...]`, of any structure and dtype.
+
+        Returns:
+            A new chunk, which has this one's place in its stream.
+        """
+        changes: dict[str, Nest] = {}
         if reward is not None:
             reward = np.where(as_numpy(self.valid), checks.numeric("reward", reward, self.shape), 0)
             changes["reward"] = np.ascontiguousarray(reward, np.float32)
         if extras is not None:
-            changes["extras"] = _owned_extras(extras, self.shape)
-        changes = nest.apply(lambda x: arrays.like(x, self.reward), changes)
-        return dataclasses.replace(self, **changes)
+            changes["extras"] = arguments.owned_extras(extras, self.shape)
+        if action is not None:
+            changes["action"] = owned_nest("action", action, self.shape)
+        return self._with(**nest.apply(lambda x: arrays.like(x, self.reward), changes))
+
+    def map_obs(self: SomeChunk, fn: Callable[[Any], object]) -> SomeChunk:
+        """Transform every observation, the final ones included.
+
+        Args:
+            fn: Called once, with a batch `[B, ...]` that it may change in place. It returns a
+                batch of `B`, of any structure and dtype, and must treat each item by itself.
+
+        Returns:
+            A new chunk with that `obs` and `next_obs`, which has this one's place in its stream.
+
+        Examples:
+            >>> chunk = Chunk.from_episode([100, 200, 300], [0, 0], [1, 1], terminated=True)
+            >>> chunk.map_obs(lambda obs: obs / 100).next_obs[:, 0]
+            array([2., 3.])
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be a function, got {checks.brief(fn)}")
+        rows, lanes = self.shape
+        size = rows * lanes
+        batch = nest.concatenate([nest.apply(arrays.cells, self.obs), self._successors.values])
+        count = len(nest.leaves(batch)[0])
+        result = fn(nest.apply(arguments.with_own_objects, batch))
+        if arrays.is_tensor(self.reward):  # tensors keep their device and their gradients
+            arguments.check_leading_axes("fn's result", result, (count,))
+            result = nest.apply(lambda leaf: arguments.beside(leaf, self.reward), result)
+        else:
+            result = owned_nest("fn's result", result, (count,))
+        return self._with(
+            obs=nest.apply(lambda x: x[:size].reshape(rows, lanes, *x.shape[1:]), result),
+            _successors=Sparse(self._successors.slot, nest.view(result, slice(size, None))),
+        )
+
+    @overload
+    def next_value(
+        self, value: np.ndarray, value_fn: Callable[..., object], *, next_state: object = None
+    ) -> np.ndarray: ...
+
+    @overload
+    def next_value(
+        self, value: "torch.Tensor", value_fn: Callable[..., object], *, next_state: object = None
+    ) -> "torch.Tensor": ...
+
+    @overload
+    def next_value(
+        self, value: ArrayLike, value_fn: Callable[..., object], *, next_state: object = None
+    ) -> Any: ...
 
     def next_value(
-        self, value: Any, value_fn: Callable[..., Any], *, next_state: Nest = None
-    ) -> Any:
-        """Return `V(next_obs)` as `[T, N]`, with 0 where a row is terminated or invalid.
+        self, value: object, value_fn: Callable[..., object], *, next_state: object = None
+    ) -> object:
+        """Work out `V(next_obs)`, with as few new evaluations as can be.
 
         Args:
             value: `[T, N]`, `V(obs)`. It is reused wherever the successor is the next row.
@@ -193,76 +316,72 @@ class Chunk:
             next_state: Any nest of `[T, N, ...]`: the state that followed every row, in place of
                 the recorded ones. Slices and sampled sequences of a recurrent policy need it.
 
-        A tensor `value` gives a detached tensor on its device.
+        Returns:
+            `[T, N]`, with 0 where a row is terminated or invalid. A tensor `value` gives a
+            detached tensor on its device.
         """
         known = checks.numeric("value", value, self.shape)
         if not callable(value_fn):
             raise TypeError(f"value_fn must be a function, got {checks.brief(value_fn)}")
-        for name, leaf in () if next_state is None else nest.named_leaves(next_state, "next_state"):
-            if tuple(getattr(leaf, "shape", ())[:2]) != self.shape:
-                raise ValueError(
-                    f"{name} must be an array whose shape begins with {self.shape}, "
-                    f"got {getattr(leaf, 'shape', type(leaf))}"
-                )
-        valid, terminated = as_numpy(self.valid), as_numpy(self.terminated)
-        reuse = boundary.links(valid, terminated, as_numpy(self.truncated), as_numpy(self.reset))
-        reuse &= self._successors.slot < 0
+        if next_state is not None:
+            arguments.check_leading_axes("next_state", next_state, self.shape)
+        reuse = self._links() & (self._successors.slot < 0)
         result = np.zeros(self.shape, np.float64 if known.dtype == np.float64 else np.float32)
         np.copyto(result[:-1], known[1:], where=reuse[:-1])
-        index = np.flatnonzero(valid & ~(terminated | reuse))
-        if len(index):
+        cells = np.flatnonzero(as_numpy(self.valid) & ~(as_numpy(self.terminated) | reuse))
+        if len(cells):
+            inputs: list[object] = [self._next_obs_at(cells)]
             if next_state is not None:
-                states = [nest.take_cells(next_state, index)]
-            else:
-                states = [self._next_states_at(index)] if self._recurrent else []
-            fresh = value_fn(self._next_obs_at(index), *states)
-            result.reshape(-1)[index] = checks.numeric("value_fn's result", fresh, index.shape)
+                inputs.append(nest.take_cells(next_state, cells))
+            elif self._recurrent:
+                inputs.append(self._next_states_at(cells))
+            fresh = checks.numeric("value_fn's result", value_fn(*inputs), cells.shape)
+            result.reshape(-1)[cells] = fresh
         return arrays.like(result, value)
 
-    def __getitem__(self, key: Any) -> "Chunk":
+    def __getitem__(self: SomeChunk, key: int | np.integer | slice | tuple[Any, Any]) -> SomeChunk:
         """Select consecutive rows and any lanes: `chunk[2:6]`, `chunk[:, [0, 3]]`.
 
-        Both axes always stay. A slice that starts after row 0 has no `state`.
+        Args:
+            key: A row or a slice of rows, and optionally any NumPy index of lanes.
+
+        Returns:
+            A chunk, in which both axes stay. One that starts after row 0 has no `state`.
         """
-        start, stop, lanes = _selection(key, *self.shape)
-        rows = nest.apply(lambda x: x[start:stop], self._rows())
+        start, stop, lanes = arguments.selection(key, *self.shape)
+        rows = nest.view(self._rows(), slice(start, stop))
         state = self.state if start == 0 else None
         if lanes is None:
             lanes = np.arange(self.shape[1])
         else:
             rows = nest.take(rows, lanes, axis=1)
-            state = None if state is None else nest.take(state, lanes)
+            if state is not None:
+                state = nest.take(state, lanes)
 
-        source = np.arange(start, stop)[:, None] * self.shape[1] + lanes
-        own = self._successors.slot.take(source) >= 0
-        own[-1] = True
+        cells = np.arange(start, stop)[:, None] * self.shape[1] + lanes
+        apart = self._successors.slot.take(cells) >= 0
+        apart[-1] = True
         next_states = None
         if self._next_states is not None:
-            kept = self._next_states.slot.take(source) >= 0
-            next_states = Sparse.at(kept, self._next_states_at(source[kept]))
+            kept = self._next_states.slot.take(cells) >= 0
+            next_states = Sparse.at(kept, self._next_states_at(cells[kept]))
         elif self._recurrent:  # no state is known, but `next_value` must not go on without one
-            next_states = Sparse.at(np.zeros(source.shape, bool), ())
-
-        stream, names, position, last = self._origin
-        position = position + as_numpy(self.valid)[:start].sum(axis=0)
-        origin = Origin(stream, names[lanes], position[lanes], last and stop == self.shape[0])
-        return Chunk(
+            next_states = Sparse.at(np.zeros(cells.shape, bool), ())
+        return self._with(
             **rows,
             **nest.take(self._sampled(), lanes),
             state=state,
-            _successors=Sparse.at(own, self._next_obs_at(source[own])),
+            _successors=Sparse.at(apart, self._next_obs_at(cells[apart])),
             _next_states=next_states,
-            _origin=origin if len(set(lanes.tolist())) == len(lanes) else Origin.alone(len(lanes)),
+            _origin=self._origin_of_slice(start, stop, lanes),
         )
 
     __iter__ = None  # otherwise `for chunk in chunks` would accept a lone chunk, row by row
 
     def __repr__(self) -> str:
-        counts = ", ".join(
-            f"{name}={int(getattr(self, name).sum())}"
-            for name in ("valid", "terminated", "truncated")
-        )
-        text = f"Chunk(shape={self.shape}, {counts}"
+        text = f"Chunk(shape={self.shape}"
+        for name in ("valid", "terminated", "truncated"):
+            text += f", {name}={int(getattr(self, name).sum())}"
         text += f", obs={nest.describe(self.obs, 2)}, action={nest.describe(self.action, 2)}"
         if self.extras:
             text += f", extras={list(self.extras)}"
@@ -271,108 +390,86 @@ class Chunk:
         return text + ")"
 
     def __getstate__(self) -> dict[str, Any]:
-        saved = pickling.dump_fields(self)
-        for name in ("_successors", "_next_states", "_origin"):  # keep private classes out of it
-            saved[name] = saved[name] and tuple(saved[name])
-        return saved
+        return chunk_pickle.write(self)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        pickling.load_fields(self, saved)
-        for name, kind in (("_successors", Sparse), ("_next_states", Sparse), ("_origin", Origin)):
-            object.__setattr__(self, name, saved[name] and kind(*saved[name]))
+        Chunk.__init__(self, **chunk_pickle.read(saved))
+
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt field
+
+        def __getattr__(self, name: str) -> object:
+            # An episode that `assembly.unread_chunk` made gets its fields when one is first used.
+            unread = vars(self).get("_unread")
+            if unread is not None and name in self.__dataclass_fields__:
+                vars(self).update(vars(unread.read()))
+                vars(self).pop("_unread", None)
+            return object.__getattribute__(self, name)
+
+    def _with(self: SomeChunk, **changes: Any) -> SomeChunk:
+        """Change fields that the caller knows to fit together."""
+        return dataclasses.replace(self, **changes, _paired_obs=None)
 
     @property
     def _recurrent(self) -> bool:
         return self.state is not None or self._next_states is not None
 
     def _rows(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _ROW_FIELDS}
+        return {name: getattr(self, name) for name in ROW_FIELDS}
 
     def _sampled(self) -> dict[str, Any]:
-        return {} if self.index is None else {"index": self.index, "weight": self.weight}
+        if self.index is None:
+            return {}
+        return {"index": self.index, "weight": self.weight}
 
-    def _next_obs_at(self, index: np.ndarray) -> Nest:
-        """Build `next_obs` for the cells `index`, numbered `t * N + n`."""
+    def _links(self) -> np.ndarray:
+        return boundary.links(**{name: as_numpy(getattr(self, name)) for name in MASKS})
+
+    @functools.cached_property
+    def _valid_so_far(self) -> np.ndarray:
+        """`[T, N]`, kept so that slicing a chunk row by row takes linear time."""
+        return as_numpy(self.valid).cumsum(axis=0, dtype=np.int32)
+
+    def _origin_of_slice(self, start: int, stop: int, lanes: np.ndarray) -> Origin:
+        if len(set(lanes.tolist())) < len(lanes):  # a lane that comes twice follows nothing
+            return Origin.alone(len(lanes))
+        origin = self._origin
+        position = origin.position[lanes]
+        after_hole = None
+        if start > 0:
+            position += self._valid_so_far[start - 1, lanes]
+            after_hole = ~as_numpy(self.valid[start - 1])[lanes]  # type: ignore[index]
+        elif origin.after_hole is not None:
+            after_hole = origin.after_hole[lanes]
+        last = origin.last and stop == self.shape[0]
+        return Origin(origin.stream, origin.lanes[lanes], position, last, after_hole)
+
+    def _next_obs_at(self, cells: np.ndarray) -> Nest:
+        """Build `next_obs` for some cells, numbered `t * N + n`."""
         slot = self._successors.slot
-        result = nest.take_cells(self.obs, np.minimum(index + slot.shape[1], slot.size - 1))
-        slots = slot.take(index)
-        own = (slots >= 0).nonzero()[0]
-        nest.put(result, own, nest.take(self._successors.values, slots[own]))
+        result = nest.take_cells(self.obs, np.minimum(cells + slot.shape[1], slot.size - 1))
+        slots = slot.take(cells)
+        apart = (slots >= 0).nonzero()[0]
+        nest.put(result, apart, nest.take(self._successors.values, slots[apart]))
         return result
 
-    def _next_states_at(self, index: np.ndarray) -> Nest:
+    def _next_states_at(self, cells: np.ndarray) -> Nest:
         kept = self._next_states
-        if kept is None or (kept.slot.take(index) < 0).any():
+        if kept is None or (kept.slot.take(cells) < 0).any():
             raise ValueError(
                 "this chunk is a recurrent policy's, but lacks the states that followed its last "
                 "steps. Pass next_state, or call next_value on a whole recorded chunk and slice "
                 "the result; with a wrapper, pass next_state to annotate()"
             )
-        return nest.take(kept.values, kept.slot.take(index))
+        return nest.take(kept.values, kept.slot.take(cells))
 
-    def _converted(self, fn: Callable[[Any], Any]) -> "Chunk":
-        """Return the chunk with `fn` applied to every array of data."""
-        changes = nest.apply(fn, {**self._rows(), **self._sampled()})
-        if self.state is not None:
-            changes["state"] = nest.apply(fn, self.state)
-        for name in ("_successors", "_next_states"):
-            if (sparse := getattr(self, name)) is not None:
-                changes[name] = Sparse(sparse.slot, nest.apply(fn, sparse.values))
-        return dataclasses.replace(self, **changes)
+    def _converted(self, fn: Callable[[Any], Any]) -> "Chunk[Any]":
+        from envtools._data.assembly import map_arrays
+
+        return map_arrays(self, fn)
 
 
-def numpy_chunk(name: str, value: Any) -> Chunk:
+def numpy_chunk(name: str, value: object) -> Chunk:
     """Check that an argument is a chunk, and return it with arrays in place of any tensors."""
     if not isinstance(value, Chunk):
         raise TypeError(f"{name} must be a Chunk, got {checks.brief(value)}")
     return value if type(value.reward) is np.ndarray else value._converted(as_numpy)
-
-
-def _owned_extras(extras: Any, lead: tuple[int, ...]) -> dict[str, Nest]:
-    if extras is not None and not isinstance(extras, Mapping):
-        raise TypeError(f"extras must be a dict of arrays, got {checks.brief(extras)}")
-    return owned_nest("extras", extras or {}, lead)
-
-
-def _like_obs(obs: Nest, next_obs: Nest, lead: int) -> Nest:
-    """Give `next_obs` the dtypes of `obs`, after checking that they are otherwise alike."""
-    if nest.shapes(obs) != nest.shapes(next_obs):
-        raise ValueError(
-            f"next_obs must look like obs, {nest.describe(obs, lead)}, "
-            f"got {nest.describe(next_obs, lead)}"
-        )
-
-    def convert(model: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-        if not model.dtype.hasobject:
-            leaf = checks.numeric("next_obs", leaf)
-        return checks.cast("next_obs", leaf, model.dtype)
-
-    return nest.apply(convert, obs, next_obs)
-
-
-def _selection(key: Any, rows: int, num_lanes: int) -> tuple[int, int, np.ndarray | None]:
-    """Turn an index into a range of rows and an array of lanes, or None for all lanes."""
-    if not isinstance(key, tuple):
-        key = (key, slice(None))
-    if len(key) != 2:
-        raise IndexError(f"a chunk has two axes, rows and lanes, got the index {key!r}")
-    time, lane = key
-    if isinstance(time, (int, np.integer)):
-        time = slice(time, time + 1 or None)
-    if not isinstance(time, slice) or time.step not in (None, 1):
-        raise IndexError(
-            f"rows must be consecutive, as in chunk[2:6], got {checks.brief(time)}; "
-            "for scattered rows, index the arrays of chunk.flatten()"
-        )
-    start, stop, _ = time.indices(rows)
-    lanes = None
-    if not (isinstance(lane, slice) and lane == slice(None)):
-        lanes = np.atleast_1d(
-            np.arange(num_lanes)[as_numpy(lane) if arrays.is_tensor(lane) else lane]
-        )
-    if stop <= start or (lanes is not None and (lanes.size == 0 or lanes.ndim != 1)):
-        raise IndexError(
-            f"an index must select at least one row and one lane of {(rows, num_lanes)}, "
-            f"got {checks.brief(key)}"
-        )
-    return start, stop, lanes

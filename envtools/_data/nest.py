@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias, TypeVar, Union, cast
 
 import numpy as np
 
 from envtools._data import arrays
 
-Nest: TypeAlias = Any
+Nest: TypeAlias = Union[np.ndarray, Mapping[Any, "Nest"], tuple["Nest", ...]]  # noqa: UP007
+Index: TypeAlias = int | slice | np.ndarray | EllipsisType | tuple[int | EllipsisType, ...]
+SomeNest = TypeVar("SomeNest")  # for functions that keep a nest's structure
 
 
-def apply(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+def apply(fn: Callable[..., object], nest: object, *others: Any) -> Any:
     """Call `fn` on each leaf of `nest`, with the matching leaves of `others`."""
     if type(nest) is np.ndarray:
         return fn(nest, *others)
@@ -23,41 +26,52 @@ def apply(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     return fn(nest, *others)
 
 
-def retuple(kind: type, items: Sequence[Any]) -> tuple[Any, ...]:
+def retuple(kind: type, items: Sequence[SomeNest]) -> tuple[SomeNest, ...]:
     """Build a tuple that keeps the field names of `kind`, if that is a named tuple."""
-    return kind(*items) if hasattr(kind, "_fields") else tuple(items)
+    if hasattr(kind, "_fields"):
+        return kind(*items)
+    return tuple(items)
 
 
-def named_leaves(nest: Nest, name: str) -> Iterator[tuple[str, Any]]:
+def named_leaves(nest: object, name: str) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each leaf with the expression that reaches it, such as `obs['arm'][0]`."""
-    if isinstance(nest, (dict, tuple)):
-        for key, item in nest.items() if isinstance(nest, dict) else enumerate(nest):
+    if isinstance(nest, dict):
+        for key, item in nest.items():
             yield from named_leaves(item, f"{name}[{key!r}]")
+    elif isinstance(nest, tuple):
+        for i, item in enumerate(nest):
+            yield from named_leaves(item, f"{name}[{i}]")
     else:
-        yield name, nest
+        yield name, cast(np.ndarray, nest)
 
 
-def leaves(nest: Nest) -> list[Any]:
+def leaves(nest: object) -> list[np.ndarray]:
     """List the leaves in the order in which `apply` visits them."""
-    if isinstance(nest, (dict, tuple)):
-        items = nest.values() if isinstance(nest, dict) else nest
-        return [leaf for item in items for leaf in leaves(item)]
-    return [nest]
+    if isinstance(nest, dict):
+        nest = tuple(nest.values())
+    if isinstance(nest, tuple):
+        return [leaf for item in nest for leaf in leaves(item)]
+    return [cast(np.ndarray, nest)]
 
 
-def take(nest: Nest, index: Any, axis: int = 0) -> Nest:
+def view(nest: SomeNest, index: Index | None) -> SomeNest:
+    """Do `leaf[index]` for every leaf. None adds a first axis."""
+    return apply(lambda leaf: leaf[index], nest)
+
+
+def take(nest: SomeNest, index: int | np.ndarray, axis: int = 0) -> SomeNest:
     """Copy the entries at `index` out of every leaf."""
     if type(nest) is np.ndarray:
-        return nest.take(index, axis)
+        return nest.take(index, axis)  # type: ignore[attr-defined]
     return apply(lambda leaf: arrays.take(leaf, index, axis), nest)
 
 
-def take_cells(nest: Nest, index: np.ndarray) -> Nest:
+def take_cells(nest: SomeNest, index: np.ndarray) -> SomeNest:
     """Copy cells out of `[T, N, ...]` leaves. Cell `t * N + n` is row `t` of lane `n`."""
     return apply(lambda leaf: arrays.take(arrays.cells(leaf), index), nest)
 
 
-def put(nest: Nest, index: Any, values: Nest) -> None:
+def put(nest: object, index: Index, values: object) -> None:
     """Do `leaf[index] = value` for every leaf."""
     if type(nest) is np.ndarray:
         nest[index] = values
@@ -65,30 +79,41 @@ def put(nest: Nest, index: Any, values: Nest) -> None:
         apply(lambda leaf, value: arrays.put(leaf, index, value), nest, values)
 
 
-def concatenate(nests: Sequence[Nest]) -> Nest:
+def concatenate(nests: Sequence[SomeNest]) -> SomeNest:
     """Join nests of one structure along their first axis."""
-    return apply(lambda *parts: np.concatenate(parts), *nests)
+    return apply(lambda *parts: arrays.concatenate(parts), *nests)
 
 
-def differs(a: Nest, b: Nest, lead: int = 1) -> Any:
+def allocate(model: SomeNest, rows: int) -> SomeNest:
+    """Allocate rows like those of `model`. They take up memory only once they are written."""
+    return apply(lambda leaf: np.zeros((rows, *leaf.shape[1:]), leaf.dtype), model)
+
+
+def row_bytes(nest: Nest) -> int:
+    """Return the size of one row of every leaf together."""
+    return sum(leaf.itemsize * int(np.prod(leaf.shape[1:])) for leaf in leaves(nest))
+
+
+def differs(a: Nest, b: Nest, lead: int = 1) -> np.ndarray:
     """Mark the items that differ in any leaf, where the first `lead` axes count items."""
     return np.logical_or.reduce(leaves(apply(lambda x, y: arrays.differs(x, y, lead), a, b)))
 
 
-def describe(nest: Nest, lead: int) -> str:
+def describe(nest: object, lead: int) -> str:
     """Spell out the structure, dtypes and item shapes, leaving out the first `lead` axes."""
     if isinstance(nest, dict):
         return "{" + ", ".join(f"{k}: {describe(v, lead)}" for k, v in nest.items()) + "}"
     if isinstance(nest, tuple):
         return "(" + ", ".join(describe(item, lead) for item in nest) + ")"
-    return f"{nest.dtype}{list(nest.shape[lead:]) or ''}"
+    leaf = cast(np.ndarray, nest)
+    return f"{leaf.dtype}{list(leaf.shape[lead:]) or ''}"
 
 
-def layout(nest: Nest, lead: int) -> Any:
+def layout(nest: object, lead: int) -> object:
     """Return a value that is equal for nests of the same structure, dtypes and item shapes."""
     return apply(lambda leaf: [leaf.dtype, leaf.shape[lead:]], nest)
 
 
-def shapes(nest: Nest) -> Any:
+def shapes(nest: object) -> object:
     """Return a value that is equal for nests of the same structure and shapes."""
     return apply(lambda leaf: list(leaf.shape), nest)

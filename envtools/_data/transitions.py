@@ -1,15 +1,23 @@
 """`Transitions`: a flat batch of n-step windows."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Generic
 
-from envtools._data import nest, pickling
-from envtools._data.nest import Nest
+from envtools._data import nest
+from envtools._data.arrays import Array
+from envtools._data.pickling import StablePickle, check_version
+
+_PICKLE_VERSION = 1
+_PICKLED = ("obs", "action", "reward", "discount", "next_obs", "num_steps", "extras")
+_PICKLED_IF_SAMPLED = ("index", "weight")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Transitions:
+class Transitions(StablePickle, Generic[Array]):
     """`B` windows of one to `n` steps. The target is always `reward + discount * V(next_obs)`.
+
+    To a type checker, plain `Transitions` hold NumPy arrays, and `to_torch` gives
+    `Transitions[torch.Tensor]`. The types of `obs` and `action` depend on the env's spaces.
 
     Attributes:
         obs: `[B, ...]`, the observation at the window's first step.
@@ -23,31 +31,41 @@ class Transitions:
         weight: `[B]` float32, the importance weights of such a sample.
     """
 
-    obs: Nest
-    action: Nest
-    reward: Any
-    discount: Any
-    next_obs: Nest
-    num_steps: Any
-    extras: dict[str, Nest]
-    index: Any = None
-    weight: Any = None
+    obs: Any
+    action: Any
+    reward: Array
+    discount: Array
+    next_obs: Any
+    num_steps: Array
+    extras: dict[str, Any]
+    # `| Any` admits None, without making each user of a sample rule that out.
+    index: Array | Any = None
+    weight: Array | Any = None
 
     def __len__(self) -> int:
         """The number of windows, `B`."""
-        return len(self.reward)
+        return len(self.reward)  # type: ignore[arg-type]
 
     def as_dict(self) -> dict[str, Any]:
-        """Return the fields as a dict, for `jax.jit` and `torch.compile`."""
+        """Give the fields in a form that `jax.jit` and `torch.compile` take.
+
+        Returns:
+            A dict of `[B, ...]`, with `index` and `weight` only if they are set.
+        """
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def __repr__(self) -> str:
-        extras = f", extras={list(self.extras)}" if self.extras else ""
-        obs, action = nest.describe(self.obs, 1), nest.describe(self.action, 1)
-        return f"Transitions(len={len(self)}, obs={obs}, action={action}{extras})"
+        text = f"Transitions(len={len(self)}, obs={nest.describe(self.obs, 1)}"
+        text += f", action={nest.describe(self.action, 1)}"
+        if self.extras:
+            text += f", extras={list(self.extras)}"
+        return text + ")"
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.dump_fields(self)
+        saved = {name: getattr(self, name) for name in _PICKLED + _PICKLED_IF_SAMPLED}
+        return {"version": _PICKLE_VERSION, **saved}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        pickling.load_fields(self, saved)
+        check_version("this pickle of Transitions", saved["version"], _PICKLE_VERSION)
+        vars(self).update({name: saved[name] for name in _PICKLED})
+        vars(self).update({name: saved.get(name) for name in _PICKLED_IF_SAMPLED})

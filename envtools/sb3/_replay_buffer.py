@@ -147,6 +147,7 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
                 extras={},
                 state=None,
                 _successors=Sparse(slot, self._as_stored(successors, (count,))),
+                _paired_obs=None,
             )
         )
 

@@ -1,0 +1,170 @@
+"""How the other layers put chunks together and take them apart.
+
+A chunk stores each observation once: `next_obs` is the next row's `obs`, except in the few cells
+whose successor is kept apart. Cells are numbered `t * N + n`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from envtools._data import arguments, arrays, checks, nest
+from envtools._data.boundary import Origin
+from envtools._data.chunk import MASKS, Chunk, numpy_chunk
+from envtools._data.nest import Nest
+from envtools._data.sparse import Sparse
+
+_BOOL = np.dtype(bool)
+_KERNEL_DTYPES = {"reward": np.dtype(np.float32), **dict.fromkeys(MASKS, _BOOL)}
+
+
+def assemble(
+    *,
+    obs: Nest,
+    action: Nest,
+    reward: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    reset: np.ndarray,
+    valid: np.ndarray,
+    extras: Nest,
+    successors: Sparse,
+    origin: Origin,
+    state: Nest | None = None,
+    next_states: Sparse | None = None,
+    index: np.ndarray | None = None,
+    weight: np.ndarray | None = None,
+) -> Chunk:
+    """Make a chunk of arrays that it now owns. Nothing is checked or copied.
+
+    `successors` has `next_obs` for the last row, and wherever it is not the next row's `obs`.
+    `next_states` has the recurrent state that followed each cell that needs a bootstrap.
+    """
+    chunk = object.__new__(Chunk)
+    vars(chunk).update(  # a frozen dataclass's own __init__ takes three times as long
+        obs=obs,
+        action=action,
+        reward=reward,
+        terminated=terminated,
+        truncated=truncated,
+        reset=reset,
+        valid=valid,
+        extras=extras,
+        state=state,
+        _successors=successors,
+        _next_states=next_states,
+        _origin=origin,
+        index=index,
+        weight=weight,
+        _paired_obs=obs,
+    )
+    return chunk
+
+
+class Unread(Protocol):
+    """Steps that are stored elsewhere, and can become a `[length, 1]` chunk."""
+
+    @property
+    def length(self) -> int: ...
+
+    def read(self) -> Chunk: ...
+
+
+def unread_chunk(source: Unread) -> Chunk:
+    """Make a chunk that reads `source` when one of its fields is first used."""
+    chunk = object.__new__(Chunk)
+    vars(chunk)["_unread"] = source
+    return chunk
+
+
+def unread_source(chunk: Chunk[Any]) -> Unread | None:
+    """Return what `unread_chunk` was given, or None if the chunk has arrays of its own."""
+    return vars(chunk).get("_unread")
+
+
+def origin_of(chunk: Chunk[Any]) -> Origin:
+    """Return a chunk's stream, and its place there."""
+    return chunk._origin
+
+
+def next_obs_at(chunk: Chunk[Any], cells: np.ndarray) -> Nest:
+    """Copy out `next_obs` for some cells."""
+    return chunk._next_obs_at(cells)
+
+
+class NumberedObservations(NamedTuple):
+    """All the observations of some steps, each once. The `obs` of cell `i` has the number `i`."""
+
+    obs: Nest  # [cells, ...]
+    others: Nest  # [K, ...], numbered on from `cells`
+    next_obs: np.ndarray  # [cells]: the number of each valid cell's successor
+
+
+def numbered_observations(chunk: Chunk) -> NumberedObservations:
+    """List a chunk's observations without copying them."""
+    slot, others = chunk._successors
+    next_obs = _successor_numbers(slot.ravel(), slot.shape[1], 0)
+    return NumberedObservations(nest.apply(arrays.cells, chunk.obs), others, next_obs)
+
+
+def _successor_numbers(slot: np.ndarray, stride: int, others_before: Any) -> np.ndarray:
+    numbers = np.arange(stride, len(slot) + stride)
+    numbers[-stride:] -= stride  # padding in the last row may have no successor
+    np.add(slot, others_before + len(slot), out=numbers, where=slot >= 0)
+    return numbers
+
+
+def map_arrays(chunk: Chunk[Any], fn: Callable[[Any], object]) -> Chunk[Any]:
+    """Return the chunk with `fn` applied to every array of its data, as to move it to torch."""
+    changes = nest.apply(fn, {**chunk._rows(), **chunk._sampled()})
+    if chunk.state is not None:
+        changes["state"] = nest.apply(fn, chunk.state)
+    for name in ("_successors", "_next_states"):
+        sparse = getattr(chunk, name)
+        if sparse is not None:
+            changes[name] = Sparse(sparse.slot, nest.apply(fn, sparse.values))
+    return chunk._with(**changes)
+
+
+def nbytes(chunk: Chunk) -> int:
+    """Return about how much memory a chunk's arrays take."""
+    return sum(leaf.nbytes for leaf in nest.leaves((chunk._rows(), chunk._successors)))
+
+
+def checked_chunk(name: str, value: object) -> Chunk:
+    """Return an argument as a chunk that kernels can trust, or say which field is wrong.
+
+    A chunk may have been through `dataclasses.replace`, or have had its extras edited. The result
+    has NumPy arrays of the chunk's shape, and a contiguous reward and masks in their own dtypes.
+    """
+    chunk = numpy_chunk(name, value)
+    shape = chunk.shape
+    changes = {}
+    for field, dtype in _KERNEL_DTYPES.items():
+        array = getattr(chunk, field)
+        is_array = type(array) is np.ndarray
+        if not (is_array and array.shape == shape and array.dtype is dtype and array.flags.carray):
+            label = f"the chunk's {field}"
+            array = checks.cast(label, checks.numeric(label, array, shape), dtype)
+            changes[field] = np.array(array, order="C")
+    for field in ("obs", "action", "extras"):
+        data = getattr(chunk, field)
+        if not _are_arrays(data, shape):
+            changes[field] = nest.apply(arrays.as_numpy, data)
+            arguments.check_leading_axes(f"the chunk's {field}", changes[field], shape)
+    if chunk.state is not None and not _are_arrays(chunk.state, shape[1:]):
+        changes["state"] = nest.apply(arrays.as_numpy, chunk.state)
+        arguments.check_leading_axes("the chunk's state", changes["state"], shape[1:])
+    if changes:
+        return chunk._with(**changes)
+    return chunk
+
+
+def _are_arrays(data: object, lead: tuple[int, ...]) -> bool:
+    for leaf in nest.leaves(data):
+        if type(leaf) is not np.ndarray or leaf.shape[: len(lead)] != lead:
+            return False
+    return True
