@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import importlib
 import numbers
+import typing
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol, SupportsFloat, TypeAlias
 
 import numpy as np
 
 from envtools._data.arrays import as_numpy, is_tensor
 
 
-def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+class SupportsArray(Protocol):
+    """An array of NumPy, torch or JAX."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+# What `numeric` takes as `[T]` or `[T, N]`. Unlike `ArrayLike`, it leaves out text and scalars.
+Numbers: TypeAlias = SupportsArray | Sequence[SupportsFloat] | Sequence[Sequence[SupportsFloat]]
+
+
+def integer(name: str, value: object, low: int = 1, high: int | None = None) -> int:
     """Return `value` as an int in `[low, high]`. A whole float, such as `1e6`, counts as one."""
     if type(value) is not int:
         number = _number(value)
@@ -26,10 +38,12 @@ def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int
 
 
 def _integers(low: int, high: int | None) -> str:
-    return f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}"
+    if high is None:
+        return f"an integer of at least {low}"
+    return f"an integer from {low} to {high}"
 
 
-def real(name: str, value: Any, low: float = 0.0, high: float = 1.0) -> float:
+def real(name: str, value: object, low: float = 0.0, high: float = 1.0) -> float:
     """Return `value` as a float in `[low, high]`."""
     number = value if type(value) is float else _number(value)
     if number is None or not low <= number <= high:
@@ -38,39 +52,43 @@ def real(name: str, value: Any, low: float = 0.0, high: float = 1.0) -> float:
     return float(number)
 
 
-def _number(value: Any) -> Any:
+def _number(value: Any) -> float | None:
     if (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim == 0:
         value = value.item()
-    return value if isinstance(value, numbers.Real) and not isinstance(value, bool) else None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    return typing.cast(float, value)
 
 
-def seed(value: Any) -> int | None:
+def seed(value: object) -> int | None:
     """Return a seed as a Python int, or None."""
     return None if value is None else integer("seed", value, low=0)
 
 
-def seconds(name: str, value: Any) -> float | None:
+def seconds(name: str, value: object) -> float | None:
     """Return a time limit as a positive float, or None for no limit."""
+    if value is None:
+        return None
     number = _number(value)
-    if value is not None and (number is None or not number > 0):
+    if number is None or not number > 0:
         kind = TypeError if number is None else ValueError
         raise kind(f"{name} must be a positive number of seconds, or None, got {value!r}")
-    return None if value is None else float(number)
+    return float(number)
 
 
-def choice(name: str, value: Any, options: tuple[str, ...]) -> None:
+def choice(name: str, value: object, options: tuple[str, ...]) -> None:
     """Refuse anything but one of the `options`."""
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, got {value!r}")
 
 
-def callable_or_none(name: str, value: Any) -> None:
+def callable_or_none(name: str, value: object) -> None:
     """Refuse anything but a function or None."""
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be a function or None, got {value!r}")
 
 
-def numeric(name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+def numeric(name: str, value: object, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """Return `value` as an array of real numbers, of exactly `shape` if that is given."""
     try:
         array = as_numpy(value)
@@ -99,7 +117,7 @@ def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
-def flags(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+def flags(name: str, value: object, shape: tuple[int, ...]) -> np.ndarray:
     """Return `value` as a bool array of exactly `shape`."""
     return cast(name, numeric(name, value, shape), np.dtype(bool))
 
@@ -113,7 +131,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(number)
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """Show a value on one short line."""
     text = " ".join(repr(value).split())
     return text if len(text) <= 80 else text[:77] + "..."

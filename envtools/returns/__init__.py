@@ -1,7 +1,8 @@
 """Return and advantage estimators that are right at every episode boundary.
 
-Each takes a `Chunk` or `Steps`, and then keywords shaped like its `reward`. In the equations,
-`r` is the reward, `V[t]` is `value[t]`, and `V'[t]` is `next_value[t]`, the value of `next_obs[t]`.
+Each takes a `Chunk` or `Steps`, and then keywords shaped like its `reward`: `[T, N]`, or `[T]` for
+one lane of `Steps`. In the equations, `r` is the reward, `V[t]` is `value[t]`, and `V'[t]` is
+`next_value[t]`, the value of `next_obs[t]`.
 
 - `g[t]` is `gamma`, or 0 where the row is terminated. `gamma` is a number or an array.
 - A window ends at either flag, before an invalid or `reset` row, and at the last row. There the

@@ -1,70 +1,86 @@
-"""The checks that stand between a user's arrays and the kernels."""
+"""The checks that stand between a user's arrays and the kernels, which check nothing."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from envtools._data import arrays, checks
+from envtools._data.checks import Numbers
 from envtools._data.chunk import Chunk
 from envtools.returns._steps import Steps
 
-_BOOL, _FLOAT32, _FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
+_BOOL = np.dtype(bool)
+_FLOAT32 = np.dtype(np.float32)
+_FLOAT64 = np.dtype(np.float64)
 
 
 class Call:
-    """One call's arguments, checked and laid out for a kernel.
+    """One call's arguments, as C-ordered `[T, N]` arrays of one shape.
+
+    The steps' own fields are checked too, as they may have been replaced since they were made.
 
     Attributes:
-        head: The reward, the masks and the discount, as every kernel takes them.
-        values: The other `[T, N]` inputs, in the order given.
+        rows: The reward and the masks, in the order of the kernels' `Rows`.
+        gamma: The discount, if it is one number.
+        gammas: The discounts if they are an array, or else None.
+        values: The other inputs, by name.
     """
 
-    __slots__ = ("_dtype", "_grid", "_model", "_shape", "head", "values")
+    __slots__ = ("_dtype", "_grid", "_shape", "_tensor", "gamma", "gammas", "rows", "values")
 
-    def __init__(self, steps: Chunk | Steps, gamma: Any, values: dict[str, Any]) -> None:
+    def __init__(self, steps: Chunk[Any] | Steps, gamma: object, values: dict[str, Any]) -> None:
         if not isinstance(steps, (Chunk, Steps)):
             raise TypeError(
                 "steps must be a Chunk or Steps(reward, terminated=..., truncated=...), "
                 f"got {checks.brief(steps)}"
             )
         shape = self._shape = steps.shape
+        if len(shape) not in (1, 2):
+            raise ValueError(f"reward must have shape [T] or [T, N], got {shape}")
         self._grid = shape if len(shape) == 2 else (shape[0], 1)
-        self._model = None
+
+        # The results follow the values: their dtype, and the device of the first tensor.
+        self._tensor = None
         dtype: np.dtype = _FLOAT32
         for name, value in values.items():
             if type(value) is not np.ndarray:
-                if self._model is None and arrays.is_tensor(value):
-                    self._model = value
+                if self._tensor is None and arrays.is_tensor(value):
+                    self._tensor = value
                 value = values[name] = checks.numeric(name, value, shape)
             if value.dtype == _FLOAT64 and name != "log_rho":
                 dtype = _FLOAT64
         self._dtype = dtype
 
-        ready = self._ready
-        self.values = [ready(name, value, dtype) for name, value in values.items()]
-        terminated = ready("terminated", steps.terminated, _BOOL)
-        valid = ready("valid", steps.valid, _BOOL)
-        gammas = None
-        if type(gamma) is float or gamma is None or checks.numeric("gamma", gamma).ndim == 0:
-            gamma = checks.real("gamma", gamma)
-        else:
-            gamma, gammas = 0.0, ready("gamma", gamma, _FLOAT64)
-            wrong = valid & ~terminated & ~((gammas >= 0) & (gammas <= 1))
-            if wrong.any():
-                raise ValueError(f"gamma must hold numbers from 0 to 1, got {gammas[wrong][0]}")
-        self.head = (
-            ready("reward", steps.reward, dtype),
+        for name, value in values.items():
+            values[name] = self._as_grid(name, value, dtype)
+        self.values: dict[str, np.ndarray] = values
+        terminated = self._as_grid("terminated", steps.terminated, _BOOL)
+        valid = self._as_grid("valid", steps.valid, _BOOL)
+        self.rows = (
+            self._as_grid("reward", steps.reward, dtype),
             terminated,
-            ready("truncated", steps.truncated, _BOOL),
-            ready("reset", steps.reset, _BOOL),
+            self._as_grid("truncated", steps.truncated, _BOOL),
+            self._as_grid("reset", steps.reset, _BOOL),
             valid,
-            gamma,
-            gammas,
         )
+        if type(gamma) is float or gamma is None or checks.numeric("gamma", gamma).ndim == 0:
+            self.gamma = checks.real("gamma", gamma)
+            self.gammas = None
+        else:
+            self.gamma = 0.0
+            self.gammas = self._checked_gammas(gamma, valid & ~terminated)
 
-    def _ready(self, name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+    def _checked_gammas(self, gamma: object, used: np.ndarray) -> np.ndarray:
+        gammas = self._as_grid("gamma", gamma, _FLOAT64)
+        wrong = gammas[used & ~((gammas >= 0) & (gammas <= 1))]
+        if wrong.size:
+            raise ValueError(f"gamma must hold numbers from 0 to 1, got {wrong[0]}")
+        return gammas
+
+    def _as_grid(self, name: str, value: object, dtype: np.dtype) -> np.ndarray:
         """Give every array one memory layout, so that a kernel is compiled once per dtype."""
         if (
             type(value) is np.ndarray
@@ -74,22 +90,24 @@ class Call:
         ):
             return value if value.ndim == 2 else value.reshape(self._grid)
         array = checks.cast(name, checks.numeric(name, value, self._shape), dtype)
-        return (array if array.flags.carray else array.copy()).reshape(self._grid)
+        if not array.flags.carray:
+            array = array.copy()
+        return array.reshape(self._grid)
 
-    def empty(self, dtype: Any = None) -> np.ndarray:
+    def empty(self) -> np.ndarray:
         """Allocate a `[T, N]` output."""
-        return np.empty(self._grid, dtype or self._dtype)
+        return np.empty(self._grid, self._dtype)
 
     def empty_pair(self) -> np.ndarray:
         """Allocate two outputs in one block, which the allocator reuses without page faults."""
         return np.empty((2, *self._grid), self._dtype)
 
-    def carry(self, dtype: Any = np.float64) -> np.ndarray:
+    def carry(self, dtype: DTypeLike = np.float64) -> np.ndarray:
         """Allocate the sum that each lane carries from row to row."""
         return np.zeros(self._grid[1], dtype)
 
-    def result(self, array: np.ndarray) -> Any:
+    def result(self, array: np.ndarray) -> Numbers:
         """Return an output in the shape, library and device of the inputs."""
         if len(self._shape) == 1:
             array = array.reshape(self._shape)
-        return array if self._model is None else arrays.like(array, self._model)
+        return array if self._tensor is None else arrays.like(array, self._tensor)

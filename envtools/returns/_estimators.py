@@ -1,26 +1,58 @@
 """The estimators: each checks its arguments and calls a kernel. The package has the notation."""
 
+# A tensor is `Numbers` too, so each pair of overloads overlaps. The first, for tensors, wins.
+# mypy: disable-error-code="overload-overlap"
+
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from envtools._data import checks
+from envtools._data.checks import Numbers, SupportsArray
 from envtools._data.chunk import Chunk
 from envtools._lazy import LazyModule
 from envtools.returns._call import Call
 from envtools.returns._steps import Steps
 
-_compiled = LazyModule("envtools.returns._kernels")
+if TYPE_CHECKING:
+    from envtools.returns import _kernels as _compiled
+else:
+    _compiled = LazyModule("envtools.returns._kernels")
 
 
-def nstep(steps: Chunk | Steps, *, next_value: Any, gamma: Any, n: int) -> Any:
-    """Return the n-step target (Sutton and Barto 2018, chapter 7).
+class _TensorLike(SupportsArray, Protocol):
+    """How a type checker tells a tensor from an array, whether or not torch is installed."""
+
+    def detach(self) -> object: ...
+
+
+Tensor = TypeVar("Tensor", bound=_TensorLike)
+Gamma: TypeAlias = float | Numbers
+AnySteps: TypeAlias = "Chunk[Any] | Steps"
+
+
+@overload
+def nstep(steps: AnySteps, *, next_value: Tensor, gamma: Gamma, n: int) -> Tensor: ...
+@overload
+def nstep(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int) -> np.ndarray: ...
+def nstep(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int) -> Numbers:
+    """Compute the n-step target (Sutton and Barto 2018, chapter 7).
 
     With `k <= n` steps left in the window:
-    `target[t] = r[t] + g[t] * (r[t+1] + ... + g[t+k-1] * V'[t+k-1])`.
+
+        target[t] = r[t] + g[t] * (r[t+1] + ... + g[t+k-1] * V'[t+k-1])
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        next_value: `[T, N]`, the value of each `next_obs`, as from `Chunk.next_value`.
+        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        n: The most rewards to sum. The time taken does not depend on it.
+
+    Returns:
+        The `[T, N]` targets.
 
     Examples:
         >>> steps = Steps([1, 2, 4], terminated=[0, 0, 1], truncated=[0, 0, 0])
@@ -30,92 +62,200 @@ def nstep(steps: Chunk | Steps, *, next_value: Any, gamma: Any, n: int) -> Any:
     n = checks.integer("n", n)
     call = Call(steps, gamma, {"next_value": next_value})
     target = call.empty()
-    window = call.empty(np.float64), call.empty(np.float64), call.empty(np.int64)
-    _compiled.windows(*call.head, min(n, len(target) + 1), *window)
-    _compiled.bootstrap(*window, *call.values, target)
+    total = np.empty(target.shape, np.float64)
+    discount = np.empty(target.shape, np.float64)
+    size = np.empty(target.shape, np.int64)
+    n = min(n, len(target) + 1)  # so that it fits a machine integer
+    _compiled.windows(*call.rows, call.gamma, call.gammas, n, total, discount, size)
+    _compiled.bootstrap(total, discount, size, call.values["next_value"], target)
     return call.result(target)
 
 
-def td_lambda(steps: Chunk | Steps, *, next_value: Any, gamma: Any, lam: float) -> Any:
-    """Return the lambda-return (Sutton and Barto 2018, chapter 12).
+@overload
+def td_lambda(steps: AnySteps, *, next_value: Tensor, gamma: Gamma, lam: float) -> Tensor: ...
+@overload
+def td_lambda(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float) -> np.ndarray: ...
+def td_lambda(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float) -> Numbers:
+    """Compute the lambda-return (Sutton and Barto 2018, chapter 12).
 
-    `target[t] = r[t] + g[t] * ((1 - lam) * V'[t] + lam * target[t+1])`.
+        target[t] = r[t] + g[t] * ((1 - lam) * V'[t] + lam * target[t+1])
+
     With `lam=1` it is the discounted return, bootstrapped only where a window ends.
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        next_value: `[T, N]`, the value of each `next_obs`, as from `Chunk.next_value`.
+        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        lam: How much of the next row's result is carried back, from 0 to 1.
+
+    Returns:
+        The `[T, N]` targets.
+
+    Examples:
+        >>> steps = Steps([1, 2, 4], terminated=[0, 0, 1], truncated=[0, 0, 0])
+        >>> td_lambda(steps, next_value=[8, 8, 8], gamma=0.5, lam=1)
+        array([3., 4., 4.], dtype=float32)
     """
     lam = checks.real("lam", lam)
     call = Call(steps, gamma, {"next_value": next_value})
     target = call.empty()
-    _compiled.td_lambda(*call.head, lam, *call.values, target, call.carry())
+    _compiled.td_lambda(
+        *call.rows, call.gamma, call.gammas, lam, call.values["next_value"], target, call.carry()
+    )
     return call.result(target)
 
 
+@overload
 def gae(
-    steps: Chunk | Steps, *, value: Any, next_value: Any, gamma: Any, lam: float
-) -> tuple[Any, Any]:
-    """Return `(advantage, target)` by generalized advantage estimation (Schulman et al. 2016).
+    steps: AnySteps, *, value: Tensor, next_value: Numbers, gamma: Gamma, lam: float
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gae(
+    steps: AnySteps, *, value: Numbers, next_value: Numbers, gamma: Gamma, lam: float
+) -> tuple[np.ndarray, np.ndarray]: ...
+def gae(
+    steps: AnySteps, *, value: Numbers, next_value: Numbers, gamma: Gamma, lam: float
+) -> tuple[Numbers, Numbers]:
+    """Do generalized advantage estimation (Schulman et al. 2016).
 
-    `advantage[t] = r[t] + g[t] * V'[t] - V[t] + g[t] * lam * advantage[t+1]`, and
-    `target = advantage + V`.
+        advantage[t] = r[t] + g[t] * V'[t] - V[t] + g[t] * lam * advantage[t+1]
+        target[t] = advantage[t] + V[t]
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        value: `[T, N]`, the value of each `obs`.
+        next_value: `[T, N]`, the value of each `next_obs`, as from `Chunk.next_value`.
+        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        lam: How much of the next row's result is carried back, from 0 to 1.
+
+    Returns:
+        `(advantage, target)`, each `[T, N]`. The advantages are not normalised.
 
     Examples:
         >>> steps = Steps([1, 1], terminated=[0, 0], truncated=[0, 1])
-        >>> gae(steps, value=[2, 2], next_value=[2, 10], gamma=0.5, lam=1)[0]
-        array([2., 4.], dtype=float32)
+        >>> gae(steps, value=[2, 2], next_value=[2, 10], gamma=0.5, lam=1)
+        (array([2., 4.], dtype=float32), array([4., 6.], dtype=float32))
     """
     lam = checks.real("lam", lam)
     call = Call(steps, gamma, {"value": value, "next_value": next_value})
     out = call.empty_pair()
-    _compiled.gae(*call.head, lam, *call.values, out, call.carry(out.dtype))
+    _compiled.gae(
+        *call.rows, call.gamma, call.gammas, lam, call.values["value"], call.values["next_value"],
+        out, call.carry(out.dtype),
+    )  # fmt: skip
     return call.result(out[0]), call.result(out[1])
 
 
+@overload
 def vtrace(
-    steps: Chunk | Steps,
+    steps: AnySteps, *, value: Tensor, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
+    lam: float = ..., clip_rho: float = ..., clip_c: float = ..., clip_pg_rho: float = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def vtrace(
+    steps: AnySteps, *, value: Numbers, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
+    lam: float = ..., clip_rho: float = ..., clip_c: float = ..., clip_pg_rho: float = ...,
+) -> tuple[np.ndarray, np.ndarray]: ...  # fmt: skip
+def vtrace(
+    steps: AnySteps,
     *,
-    value: Any,
-    next_value: Any,
-    log_rho: Any,
-    gamma: Any,
+    value: Numbers,
+    next_value: Numbers,
+    log_rho: Numbers,
+    gamma: Gamma,
     lam: float = 1.0,
     clip_rho: float = 1.0,
     clip_c: float = 1.0,
     clip_pg_rho: float = 1.0,
-) -> tuple[Any, Any]:
-    """Return `(advantage, target)` by V-trace (Espeholt et al. 2018).
+) -> tuple[Numbers, Numbers]:
+    """Correct for a policy that lags, by V-trace (Espeholt et al. 2018).
 
-    `log_rho[t]` is log(target policy / behaviour policy) for `action[t]`, and `rho` its exp:
+    With `rho = exp(log_rho)`:
 
         target[t] = V[t] + min(clip_rho, rho[t]) * (r[t] + g[t] * V'[t] - V[t])
                     + g[t] * lam * min(clip_c, rho[t]) * (target[t+1] - V[t+1])
         advantage[t] = min(clip_pg_rho, rho[t])
                        * (r[t] + g[t] * (lam * target[t+1] + (1 - lam) * V'[t]) - V[t])
 
-    A limit of `math.inf` turns that clipping off.
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        value: `[T, N]`, the value of each `obs`.
+        next_value: `[T, N]`, the value of each `next_obs`, as from `Chunk.next_value`.
+        log_rho: `[T, N]`, log(target policy / behaviour policy) for each `action`.
+        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        lam: How much of the next row's result is carried back, from 0 to 1.
+        clip_rho: The limit on `rho` in the TD error. `math.inf` turns any of the limits off.
+        clip_c: The limit on `rho` in the trace.
+        clip_pg_rho: The limit on `rho` in the advantage.
+
+    Returns:
+        `(advantage, target)`, each `[T, N]`.
+
+    Examples:
+        >>> steps = Steps([1, 1], terminated=[0, 1], truncated=[0, 0])
+        >>> log_rho = np.log([1.0, 0.5])
+        >>> vtrace(steps, value=[0, 0], next_value=[0, 0], log_rho=log_rho, gamma=1)
+        (array([1.5, 0.5], dtype=float32), array([1.5, 0.5], dtype=float32))
     """
-    settings = (
-        checks.real("lam", lam),
-        checks.real("clip_rho", clip_rho, high=math.inf),
-        checks.real("clip_c", clip_c, high=math.inf),
-        checks.real("clip_pg_rho", clip_pg_rho, high=math.inf),
-    )
+    lam = checks.real("lam", lam)
+    clip_rho = checks.real("clip_rho", clip_rho, high=math.inf)
+    clip_c = checks.real("clip_c", clip_c, high=math.inf)
+    clip_pg_rho = checks.real("clip_pg_rho", clip_pg_rho, high=math.inf)
     call = Call(steps, gamma, {"value": value, "next_value": next_value, "log_rho": log_rho})
-    advantage, target = call.empty(), call.empty()
-    _compiled.vtrace(*call.head, *settings, *call.values, advantage, target, call.carry())
-    return call.result(advantage), call.result(target)
+    out = call.empty_pair()
+    _compiled.vtrace(
+        *call.rows, call.gamma, call.gammas, lam, clip_rho, clip_c, clip_pg_rho,
+        call.values["value"], call.values["next_value"], call.values["log_rho"], out, call.carry(),
+    )  # fmt: skip
+    return call.result(out[0]), call.result(out[1])
 
 
+@overload
 def retrace(
-    steps: Chunk | Steps, *, q: Any, next_value: Any, log_rho: Any, gamma: Any, lam: float = 1.0
-) -> Any:
-    """Return the Retrace target for `q[t] = Q(obs[t], action[t])` (Munos et al. 2016).
+    steps: AnySteps, *, q: Tensor, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
+    lam: float = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def retrace(
+    steps: AnySteps, *, q: Numbers, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
+    lam: float = ...,
+) -> np.ndarray: ...  # fmt: skip
+def retrace(
+    steps: AnySteps,
+    *,
+    q: Numbers,
+    next_value: Numbers,
+    log_rho: Numbers,
+    gamma: Gamma,
+    lam: float = 1.0,
+) -> Numbers:
+    """Compute the Retrace target for action values (Munos et al. 2016).
 
-    `next_value[t]` is the target policy's expected Q at `next_obs[t]`, and `log_rho[t]` is
-    log(target policy / behaviour policy) for `action[t]`:
+    With `rho = exp(log_rho)`:
 
         target[t] = r[t] + g[t] * (V'[t] + lam * min(1, rho[t+1]) * (target[t+1] - q[t+1]))
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        q: `[T, N]`, the value of each `action` at its `obs`.
+        next_value: `[T, N]`, the target policy's expected Q at each `next_obs`.
+        log_rho: `[T, N]`, log(target policy / behaviour policy) for each `action`.
+        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        lam: How much of the next row's result is carried back, from 0 to 1.
+
+    Returns:
+        The `[T, N]` targets for `q`.
+
+    Examples:
+        >>> steps = Steps([1, 1], terminated=[0, 1], truncated=[0, 0])
+        >>> retrace(steps, q=[0, 0], next_value=[0, 0], log_rho=np.log([1.0, 0.5]), gamma=1)
+        array([1.5, 1. ], dtype=float32)
     """
     lam = checks.real("lam", lam)
     call = Call(steps, gamma, {"q": q, "next_value": next_value, "log_rho": log_rho})
     target = call.empty()
-    _compiled.retrace(*call.head, lam, *call.values, target, call.carry())
+    _compiled.retrace(
+        *call.rows, call.gamma, call.gammas, lam, call.values["q"], call.values["next_value"],
+        call.values["log_rho"], target, call.carry(),
+    )  # fmt: skip
     return call.result(target)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from envtools._data import checks
+from envtools._data.checks import Numbers
 
 
 class Steps:
@@ -22,10 +21,20 @@ class Steps:
         valid: False on padding. By default every row is valid.
         reset: True where a row begins an episode. It is needed only where no flag precedes it, so
             by default it is all False, unlike a chunk's.
+
+    Examples:
+        >>> Steps([1, 2, 4], terminated=[0, 0, 1], truncated=[0, 0, 0])
+        Steps(shape=(3,), valid=3, terminated=1, truncated=0)
     """
 
     def __init__(
-        self, reward: Any, *, terminated: Any, truncated: Any, valid: Any = None, reset: Any = None
+        self,
+        reward: Numbers,
+        *,
+        terminated: Numbers,
+        truncated: Numbers,
+        valid: Numbers | None = None,
+        reset: Numbers | None = None,
     ) -> None:
         self.reward = checks.numeric("reward", reward)
         shape = self.reward.shape

@@ -249,3 +249,16 @@ def test_bad_steps():
         Steps([[[1]]], terminated=[[[0]]], truncated=[[[0]]])
     with pytest.raises(ValueError, match=r"truncated must hold True.*0\.5"):
         Steps([1], terminated=[0], truncated=[0.5])
+
+
+@pytest.mark.parametrize("field", ["reward", "terminated", "truncated", "reset", "valid"])
+@pytest.mark.parametrize("shape", [(), (4,), (3, 2), (400, 400), (4, 2, 1), (4, 1, 1)])
+def test_a_field_swapped_for_another_shape_never_reaches_a_kernel(field, shape):
+    zeros = np.zeros((4, 2), np.float32)
+    steps = Steps(zeros, terminated=zeros, truncated=zeros)
+    setattr(steps, field, np.zeros(shape, getattr(steps, field).dtype))
+    values = np.zeros(steps.shape, np.float32)
+    with pytest.raises(ValueError, match="must have shape"):
+        returns.gae(steps, value=values, next_value=values, gamma=0.5, lam=1)
+    with pytest.raises(ValueError, match="must have shape"):
+        returns.nstep(steps, next_value=values, gamma=0.5, n=2)
