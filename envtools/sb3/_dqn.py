@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import stable_baselines3 as sb3
 import torch
 
 from envtools._data import checks
+from envtools.sb3._constructors import StockDQN
 from envtools.sb3._off_policy import ReplayMixin
 
 
-class DQN(ReplayMixin, sb3.DQN):
+def _after_stock_parameters(init: Callable[..., None]) -> inspect.Signature:
+    """Return the signature of SB3's `DQN.__init__`, followed by the keywords that `init` adds."""
+    ours = inspect.signature(init).parameters.values()
+    added = [parameter for parameter in ours if parameter.kind is parameter.KEYWORD_ONLY]
+    stock = inspect.signature(StockDQN.__init__)
+    return stock.replace(parameters=[*stock.parameters.values(), *added])
+
+
+class DQN(ReplayMixin, StockDQN):
     """SB3's `DQN` on the envtools replay buffer, with prioritized replay. See `ReplayMixin`.
+
+    It takes all the arguments of SB3's `DQN`, and these keywords.
 
     Args:
         prioritized: Sample by the size of the TD error, and weight the loss to make up for it.
@@ -21,18 +33,26 @@ class DQN(ReplayMixin, sb3.DQN):
         priority_beta: The exponent of the weights at the start. It rises to 1 during `learn`.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        prioritized: bool = False,
-        priority_alpha: float = 0.6,
-        priority_beta: float = 0.4,
-        **kwargs: Any,
-    ) -> None:
-        self.prioritized = checks.flag("prioritized", prioritized)
-        self.priority_alpha = checks.real("priority_alpha", priority_alpha)
-        self.priority_beta = checks.real("priority_beta", priority_beta)
-        super().__init__(*args, **kwargs)
+    prioritized: bool
+    priority_alpha: float
+    priority_beta: float
+
+    if not TYPE_CHECKING:  # which sees the constructor of StockDQN
+
+        def __init__(
+            self,
+            *args: object,
+            prioritized: bool = False,
+            priority_alpha: float = 0.6,
+            priority_beta: float = 0.4,
+            **kwargs: object,
+        ) -> None:
+            self.prioritized = checks.flag("prioritized", prioritized)
+            self.priority_alpha = checks.real("priority_alpha", priority_alpha)
+            self.priority_beta = checks.real("priority_beta", priority_beta)
+            super().__init__(*args, **kwargs)
+
+        __init__.__signature__ = _after_stock_parameters(__init__)
 
     def _alpha(self) -> float | None:
         return self.priority_alpha if self.prioritized else None
@@ -47,13 +67,13 @@ class DQN(ReplayMixin, sb3.DQN):
         seen: dict[str, np.ndarray] = {}
         losses = []
 
-        def weigh(module: Any, inputs: Any, q: torch.Tensor) -> None:
+        def weigh(module: torch.nn.Module, inputs: object, q: torch.Tensor) -> None:
             # The loss is a mean over rows, so scaling a row's gradient is weighting its loss.
             weight = torch.as_tensor(buffer._last_sample.weight, device=q.device)[:, None]
             q.register_hook(lambda gradient: gradient * weight)
             seen["q"] = q.numpy(force=True)
 
-        def watch(module: Any, inputs: Any, q: torch.Tensor) -> None:
+        def watch(module: torch.nn.Module, inputs: object, q: torch.Tensor) -> None:
             seen["next_q"] = q.numpy(force=True)
 
         with (

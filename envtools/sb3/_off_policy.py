@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
+import io
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
-import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
@@ -16,22 +16,24 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.type_aliases import RolloutReturn
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._data import checks
 from envtools._data.chunk import Chunk, numpy_chunk
 from envtools._data.nest import Nest
-from envtools._data.sparse import Sparse
+from envtools.sb3._constructors import Env, StockSAC, StockTD3
 from envtools.sb3._recording import require_vec_env
 from envtools.sb3._replay_buffer import NStepReplayBuffer, copy_steps
-from envtools.sb3._shortcuts import batched_optimizers, quick_modes, temporarily
+from envtools.sb3._saved_settings import read_settings, write_settings
+from envtools.sb3._shortcuts import batched_optimizers, temporarily
 from envtools.sb3._spaces import shifted
 from envtools.sb3._to_vec_env import GymnasiumVecEnv, to_vec_env
 
 _STOCK = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
-_SAVED = "envtools_settings_v1"  # the true values of what a saved model holds stand-ins for
-_STAND_IN_SIZE = 10_000
+
+File: TypeAlias = str | Path | io.BufferedIOBase
+Model = TypeVar("Model", bound="ReplayMixin")
 
 
 class ReplayMixin(OffPolicyAlgorithm):
@@ -42,39 +44,47 @@ class ReplayMixin(OffPolicyAlgorithm):
     """
 
     @staticmethod
-    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        env = to_vec_env(env) if isinstance(env, VectorEnv) else env
+    def _wrap_env(env: Env, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        if isinstance(env, VectorEnv):
+            env = to_vec_env(env)
         env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         require_vec_env(env)
         return env
 
-    def prefill(self, chunks: Chunk | Iterable[Chunk]) -> None:
+    def prefill(self, chunks: Chunk[Any] | Iterable[Chunk[Any]]) -> None:
         """Add recorded steps to the replay buffer, as if the model had taken them.
 
-        They must be as the env gives them, before any `VecNormalize`. Box actions are clipped and
-        scaled to [-1, 1], and channel-last images are transposed, as SB3 does.
+        Box actions are clipped and scaled to [-1, 1], and channel-last images are transposed,
+        as SB3 does.
+
+        Args:
+            chunks: One chunk or several, as the env gave them, before any `VecNormalize`.
         """
         buffer = self.replay_buffer
         if not isinstance(buffer, NStepReplayBuffer):
             raise TypeError(f"prefill needs the envtools buffer, not {type(buffer).__name__}")
-        bridge = self.env and self.env.unwrapped
-        source = bridge.vector_env if isinstance(bridge, GymnasiumVecEnv) else None
+        # The spaces of a Gymnasium vector env need not count from 0, as the model's do.
+        source = None
+        if self.env is not None and isinstance(self.env.unwrapped, GymnasiumVecEnv):
+            source = self.env.unwrapped.vector_env
 
-        def seen(obs: Nest) -> Nest:
-            obs = obs if source is None else shifted(source.single_observation_space, obs, -1)
+        def as_the_model_sees(obs: Nest) -> Nest:
+            if source is not None:
+                obs = shifted(source.single_observation_space, obs, -1)
             return _channels_first(self.observation_space, obs)
 
-        for item in [chunks] if isinstance(chunks, Chunk) else chunks:
-            chunk = numpy_chunk("chunks", item)
-            action, space = chunk.action, self.action_space
+        if isinstance(chunks, Chunk):
+            chunks = [chunks]
+        space = self.action_space
+        for item in chunks:
+            chunk = numpy_chunk("chunks", item).map_obs(as_the_model_sees)
+            action = chunk.action
             if isinstance(space, spaces.Box):
                 checks.numeric("the chunk's action", action, chunk.shape + space.shape)
                 action = self.policy.scale_action(action.clip(space.low, space.high))
             elif source is not None:
                 action = shifted(source.single_action_space, action, -1)
-            successors = Sparse(chunk._successors.slot, seen(chunk._successors.values))
-            changes = {"obs": seen(chunk.obs), "action": action, "_successors": successors}
-            buffer._add_chunk(dataclasses.replace(chunk, **changes))
+            buffer._add_chunk(chunk.replace(action=action))
 
     def _alpha(self) -> float | None:
         """The exponent of the priorities, if the algorithm uses them."""
@@ -82,13 +92,11 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         given = vars(self).pop("_given_to_load", None)
-        for name, value in vars(self).pop(_SAVED, {}).items():
-            if name not in (given or ()):
-                setattr(self, name, value)
+        read_settings(self, overridden=given or ())
         self.n_steps = checks.integer("n_steps", self.n_steps)
         if self.replay_buffer_class in (None, *_STOCK):
             self.replay_buffer_class = NStepReplayBuffer
-        kind: Any = self.replay_buffer_class
+        kind = cast(type, self.replay_buffer_class)
         if not issubclass(kind, NStepReplayBuffer):
             if self.n_steps > 1 or self._alpha() is not None:
                 wanted = f"n_steps={self.n_steps}" if self.n_steps > 1 else "prioritized=True"
@@ -100,7 +108,8 @@ class ReplayMixin(OffPolicyAlgorithm):
             return
 
         options = dict(self.replay_buffer_kwargs)
-        n_steps, gamma = options.pop("n_steps", self.n_steps), options.pop("gamma", self.gamma)
+        n_steps = options.pop("n_steps", self.n_steps)
+        gamma = options.pop("gamma", self.gamma)
         # On loading, the model's own values win over those in its buffer's keywords.
         if given is None and (gamma != self.gamma or self.n_steps not in (1, n_steps)):
             raise ValueError(
@@ -109,7 +118,8 @@ class ReplayMixin(OffPolicyAlgorithm):
             )
         if self.n_steps == 1 and "n_steps" not in (given or ()):  # 1 is SB3's default
             self.n_steps = n_steps
-        self.replay_buffer_kwargs, self.optimize_memory_usage = options, False
+        self.replay_buffer_kwargs = options
+        self.optimize_memory_usage = False
         if self.replay_buffer is None:
             self.replay_buffer = self._new_buffer(self.buffer_size)
         else:  # saved with include=["replay_buffer"]
@@ -118,7 +128,7 @@ class ReplayMixin(OffPolicyAlgorithm):
             super()._setup_model()
 
     def _new_buffer(self, size: int) -> NStepReplayBuffer:
-        kind: Any = self.replay_buffer_class
+        kind = cast("type[NStepReplayBuffer]", self.replay_buffer_class)
         return kind(
             size,
             self.observation_space,
@@ -133,14 +143,15 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     def _sync_buffer(self, *, cut: bool = False) -> None:
         if isinstance(self.replay_buffer, NStepReplayBuffer):
-            self.replay_buffer.n_steps, self.replay_buffer.gamma = self.n_steps, self.gamma
+            self.replay_buffer.n_steps = self.n_steps
+            self.replay_buffer.gamma = self.gamma
             if cut:
                 self.replay_buffer._cut()
 
     def _setup_learn(
         self,
         total_timesteps: int,
-        callback: Any = None,
+        callback: MaybeCallback = None,
         reset_num_timesteps: bool = True,
         *args: Any,
         **kwargs: Any,
@@ -148,9 +159,9 @@ class ReplayMixin(OffPolicyAlgorithm):
         self._sync_buffer(cut=reset_num_timesteps or self._last_obs is None)  # SB3 will reset
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
+    def set_env(self, env: Env, force_reset: bool = True) -> None:
         """Do as SB3 does, and end the buffer's open windows."""
-        super().set_env(env, force_reset)
+        super().set_env(cast(VecEnv, env), force_reset)  # it calls _wrap_env
         self._sync_buffer(cut=True)
 
     def collect_rollouts(
@@ -172,48 +183,38 @@ class ReplayMixin(OffPolicyAlgorithm):
     def train(self, gradient_steps: int, *args: Any, **kwargs: Any) -> None:
         """Do as SB3 does, with the model's present `n_steps` and `gamma`."""
         self._sync_buffer()
-        with batched_optimizers(self), quick_modes(self.policy):
+        with batched_optimizers(self):
             super().train(gradient_steps, *args, **kwargs)
 
-    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
-        if self.policy.training:
-            return super()._sample_action(*args, **kwargs)
-        # SB3's predict() would set the mode of every module once more, on every step.
-        with temporarily(self.policy, set_training_mode=_stay_in_eval_mode):
-            return super()._sample_action(*args, **kwargs)
-
-    def save(self, *args: Any, **kwargs: Any) -> None:
+    def save(
+        self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
         """Save as SB3 does, in a file that stock SB3 can load without envtools."""
-        stand_ins: dict[str, Any] = {}
+        stand_ins = {}
         if self.replay_buffer_class is NStepReplayBuffer:
-            stand_ins["replay_buffer_kwargs"] = {}
-            if isinstance(self.observation_space, spaces.Dict):
-                stand_ins["n_steps"] = 1
-            if self.replay_buffer_kwargs.keys() & {"frame_stack", "compress"}:
-                # Stock SB3 allocates the whole buffer on loading, even to predict.
-                stand_ins["buffer_size"] = min(self.buffer_size, _STAND_IN_SIZE)
-            stand_ins[_SAVED] = {name: getattr(self, name) for name in stand_ins}
-            stand_ins["replay_buffer_class"] = None
+            stand_ins = write_settings(self)
         with temporarily(self, **stand_ins):
-            super().save(*args, **kwargs)
+            super().save(path, exclude, include)
 
     @classmethod
     def load(
-        cls,
-        path: Any,
-        env: Any = None,
+        cls: type[Model],
+        path: File,
+        env: Env | None = None,
         device: torch.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """Load a model that envtools or stock SB3 saved."""
-        given = {*kwargs, *(custom_objects or ())}
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: object,
+    ) -> Model:
+        """Load a model that envtools or stock SB3 saved, with SB3's arguments."""
+        kwargs["_given_to_load"] = {*kwargs, *(custom_objects or ())}
+        env = cast("VecEnv | None", env)  # SB3 calls _wrap_env
         return super().load(
-            path, env, device, custom_objects, *args, _given_to_load=given, **kwargs
+            path, env, device, custom_objects, print_system_info, force_reset, **kwargs
         )
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
         """Load a buffer that envtools or stock SB3 saved, with this model's `n_steps`."""
         if not isinstance(self.replay_buffer, NStepReplayBuffer):
             return super().load_replay_buffer(path, truncate_last_traj)
@@ -245,12 +246,9 @@ class ReplayMixin(OffPolicyAlgorithm):
             )
         else:
             buffer = loaded
-        self.replay_buffer, buffer.device = buffer, self.device
+        self.replay_buffer = buffer
+        buffer.device = self.device
         self._sync_buffer()
-
-
-def _stay_in_eval_mode(mode: bool) -> None:
-    """Stand in for a policy's `set_training_mode(False)` when it is in that mode already."""
 
 
 def _channels_first(space: spaces.Space[Any], obs: Nest) -> Nest:
@@ -259,14 +257,14 @@ def _channels_first(space: spaces.Space[Any], obs: Nest) -> Nest:
             key: _channels_first(space[key], x) if key in space.spaces else x
             for key, x in obs.items()
         }
-    if is_image_space(space) and np.shape(obs)[-3:] != space.shape and np.ndim(obs) > 3:
-        return np.moveaxis(obs, -1, -3)
+    if isinstance(obs, np.ndarray) and obs.ndim == 4 and is_image_space(space):
+        return obs if obs.shape[1:] == space.shape else np.moveaxis(obs, -1, 1)
     return obs
 
 
-class SAC(ReplayMixin, sb3.SAC):
+class SAC(ReplayMixin, StockSAC):
     """SB3's `SAC` on the envtools replay buffer. See `ReplayMixin`."""
 
 
-class TD3(ReplayMixin, sb3.TD3):
+class TD3(ReplayMixin, StockTD3):
     """SB3's `TD3` on the envtools replay buffer. See `ReplayMixin`."""

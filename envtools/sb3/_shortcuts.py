@@ -1,15 +1,12 @@
-"""Quicker ways through the same arithmetic. Each lasts for one call, and leaves no trace."""
+"""Changes to a model that last for one call, and leave no trace."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.save_util import recursive_getattr
 
 _OPTION = {torch.optim.Adam: "fused", torch.optim.AdamW: "fused", torch.optim.RMSprop: "foreach"}
@@ -23,17 +20,14 @@ def batched_optimizers(model: BaseAlgorithm) -> Iterator[None]:
     gradient step. The results differ by rounding alone.
     """
     changed = []
-    for name in model._get_torch_save_params()[0] if model.device.type == "cpu" else ():
-        optimizer = recursive_getattr(model, name)
-        option = _OPTION.get(type(optimizer))
-        for group in optimizer.param_groups if option else ():
-            if (
-                group["foreach"] is None
-                and group.get("fused") is None
-                and not group["differentiable"]
-            ):
-                group[option] = True
-                changed.append((group, option))
+    if model.device.type == "cpu":
+        state_dict_names, _ = model._get_torch_save_params()
+        for name in state_dict_names:
+            optimizer = recursive_getattr(model, name)
+            if option := _OPTION.get(type(optimizer)):
+                for group in filter(_is_undecided, optimizer.param_groups):
+                    group[option] = True
+                    changed.append((group, option))
     try:
         yield
     finally:
@@ -41,37 +35,12 @@ def batched_optimizers(model: BaseAlgorithm) -> Iterator[None]:
             group[option] = None
 
 
-@contextlib.contextmanager
-def quick_modes(policy: torch.nn.Module) -> Iterator[None]:
-    """Speed up `train(mode)` on a policy and its networks, which SB3 calls twice for each update.
-
-    Torch sets the flag through `Module.__setattr__`, which first rules out that it is a parameter.
-    """
-    networks = [x for x in (policy, *policy._modules.values()) if isinstance(x, BaseModel)]
-    with contextlib.ExitStack() as stack:
-        for network in filter(_has_plain_mode, networks):
-            stack.enter_context(temporarily(network, train=functools.partial(_set_mode, network)))
-        yield
-
-
-def _has_plain_mode(module: torch.nn.Module) -> bool:
-    kind, plain = type(module), torch.nn.Module
-    stock = kind.train is plain.train and kind.__setattr__ is plain.__setattr__
-    return stock and "train" not in vars(module)
-
-
-def _set_mode(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
-    vars(module)["training"] = mode
-    for child in module._modules.values():
-        if child is not None and _has_plain_mode(child):
-            _set_mode(child, mode)
-        elif child is not None:
-            child.train(mode)
-    return module
+def _is_undecided(group: dict[str, object]) -> bool:
+    return group["foreach"] is None and group.get("fused") is None and not group["differentiable"]
 
 
 @contextlib.contextmanager
-def temporarily(target: Any, **values: Any) -> Iterator[None]:
+def temporarily(target: object, **values: object) -> Iterator[None]:
     """Give an object other instance attributes for a while."""
     attributes = vars(target)
     before = {name: attributes[name] for name in values if name in attributes}
