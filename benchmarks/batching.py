@@ -5,12 +5,11 @@ Both sides start from episodes in memory, and give observations, actions, reward
 
 import collections
 import itertools
-import tracemalloc
 
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.harness import named, speed_row, verdict
+from benchmarks.harness import held_megabytes, named, speed_row, verdict
 from envtools import batching
 from examples.variable_length import padded, synthetic
 
@@ -38,17 +37,6 @@ def strategies(source):
         "`bucket`, batch 32": lambda: batching.bucket(source(), batch_size=32),
         "`pack`, 300 x 8": lambda: batching.pack(source(), length=300, batch_size=8),
     }
-
-
-def held(make):
-    """The most memory that an iterator holds between batches, not counting the batch itself."""
-    tracemalloc.start()
-    most = 0
-    for batch in make():
-        del batch
-        most = max(most, tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    return most / 1e6
 
 
 def run():
@@ -91,7 +79,7 @@ def run():
     for (work, many), few in zip(cycled(100_000).items(), cycled(10_000).values(), strict=True):
         calls = lambda many=many: drain(many()), lambda few=few: drain(few())
         yield speed_row(f"{work}, 100k episodes", "itself on 10k", *calls, rounds=3)
-        large, small = held(many), held(few)
+        large, small = held_megabytes(many), held_megabytes(few)
         sizes = f"{large:.1f} MB", f"{small:.1f} MB", f"{large / small:.2f}x"
         yield (
             f"{work}, memory held, 100k episodes",

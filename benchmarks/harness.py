@@ -4,9 +4,12 @@ import importlib
 import multiprocessing
 import statistics
 import time
+import tracemalloc
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
+
+import numpy as np
 
 
 def race(ours, peer, *, rounds=21, seconds=0.1):
@@ -39,6 +42,11 @@ def speed_row(work, peer_name, ours, peer, target=None, *, per=1, **settings):
     return work, peer_name, *times, f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x", goal
 
 
+def check_same(ours, peer):
+    """Make sure that two functions in a race give the same numbers."""
+    np.testing.assert_allclose(ours(), peer(), atol=1e-4)
+
+
 def verdict(target, met):
     return target if met else f"{target}, **missed**"
 
@@ -60,6 +68,17 @@ def resident_bytes():
     """
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("RssAnon"))
+
+
+def held_megabytes(make):
+    """The most memory that an iterator holds between batches, not counting the batch itself."""
+    tracemalloc.start()
+    most = 0
+    for batch in make():
+        del batch
+        most = max(most, tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    return most / 1e6
 
 
 def in_new_process(fn, *args):

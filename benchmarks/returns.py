@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from tianshou.algorithm.algorithm_base import Algorithm
 from tianshou.data import Batch, ReplayBuffer
 
-from benchmarks.harness import named, speed_row
+from benchmarks.harness import check_same, named, speed_row
 from envtools import Steps, returns
 
 GAMMA, LAM = 0.99, 0.95
@@ -79,7 +79,7 @@ def run():
             (named("tianshou", "`compute_episodic_return`"), tianshou_gae, None),
         ):
             peer = make(*data)
-            np.testing.assert_allclose(ours(), peer(), atol=1e-4)
+            check_same(ours, peer)
             yield speed_row(f"`gae`, [128, {lanes}]", name, ours, peer, goal)
     work = "`nstep`, [10000, 8]"
     yield speed_row(f"{work}, n=5000", "itself with n=5", nstep(10_000, 5000), nstep(10_000, 5))
