@@ -16,28 +16,36 @@ from envtools.batching import episodes as _cut_into_episodes
 
 __all__ = ["from_dataset", "to_dataset"]
 
-_minari = checks.require("minari", "minari")
-_EpisodeBuffer = checks.require("minari.data_collector", "minari").EpisodeBuffer
+checks.require("minari", "minari")
+
+import minari  # noqa: E402
+from minari.data_collector import EpisodeBuffer  # noqa: E402
 
 
-def from_dataset(dataset: Any, *, info_keys: Iterable[str] | None = None) -> Iterator[Chunk]:
-    """Yield a dataset's episodes as `[L, 1]` chunks, one at a time.
+def from_dataset(
+    dataset: minari.MinariDataset | str, *, info_keys: Iterable[str] | None = None
+) -> Iterator[Chunk]:
+    """Read a dataset's episodes, one at a time.
 
     Args:
         dataset: A `MinariDataset`, or the id of a local one.
         info_keys: The infos to put into `extras`; by default all that have a row for each step.
             The reset's info is left out, so row `t` describes the outcome of step `t`.
+
+    Returns:
+        An iterator of `[L, 1]` chunks. An episode that has no ending is marked as truncated.
     """
     if isinstance(dataset, str):
-        dataset = _minari.load_dataset(dataset)
-    if not isinstance(dataset, _minari.MinariDataset):
+        dataset = minari.load_dataset(dataset)
+    if not isinstance(dataset, minari.MinariDataset):
         raise TypeError(f"dataset must be a MinariDataset or its id, got {checks.brief(dataset)}")
     keys = None if info_keys is None else parse_info_keys(info_keys)[0]
     return (_as_chunk(data, keys) for data in dataset.iterate_episodes() if len(data))
 
 
-def _as_chunk(data: Any, keys: list[str] | None) -> Chunk:
-    steps, terminated = len(data), np.asarray(data.terminations, bool)
+def _as_chunk(data: minari.EpisodeData, keys: list[str] | None) -> Chunk:
+    steps = len(data)
+    terminated = np.asarray(data.terminations, bool)
     infos = {
         key: nest.apply(lambda x: x[-steps:], _restored(value))
         for key, value in (data.infos or {}).items()
@@ -63,14 +71,18 @@ def _restored(info: Nest) -> Nest:
     if isinstance(info, dict):
         items = {key: _restored(value) for key, value in info.items()}
         places = [f"_index_{i}" for i in range(len(items))]
-        return tuple(map(items.get, places)) if items and items.keys() == set(places) else items
+        if items and items.keys() == set(places):
+            return tuple(items[place] for place in places)
+        return items
     if isinstance(info, np.ndarray) and info.dtype.hasobject:
         return np.frompyfunc(lambda x: x.decode() if isinstance(x, bytes) else x, 1, 1)(info)
     return info
 
 
-def to_dataset(episodes: Chunk | Iterable[Chunk], dataset_id: str, **kwargs: Any) -> Any:
-    """Write a new local dataset, and return it.
+def to_dataset(
+    episodes: Chunk[Any] | Iterable[Chunk[Any]], dataset_id: str, **kwargs: Any
+) -> minari.MinariDataset:
+    """Write a new local dataset.
 
     Extras become infos, with zeros in the reset's row. Images are stored exactly, unless you pass
     `jpeg_encoding=True`. A call that fails leaves no dataset behind.
@@ -80,16 +92,19 @@ def to_dataset(episodes: Chunk | Iterable[Chunk], dataset_id: str, **kwargs: Any
         dataset_id: Such as `"cartpole/random-v0"`.
         **kwargs: Passed to `minari.create_dataset_from_buffers`. Give `env`, or both
             `observation_space` and `action_space`.
+
+    Returns:
+        The new dataset.
     """
     if kwargs.get("env") is None and not {"observation_space", "action_space"} <= kwargs.keys():
         raise TypeError("to_dataset needs env=, or both observation_space= and action_space=")
     buffers = [_as_buffer(episode) for episode in _cut_into_episodes(episodes)]
     if not buffers:
         raise ValueError("episodes is empty; a dataset needs at least one")
-    path = _minari.storage.get_dataset_path(dataset_id)
+    path = minari.storage.get_dataset_path(dataset_id)
     existed = path.exists()
     try:
-        return _minari.create_dataset_from_buffers(
+        return minari.create_dataset_from_buffers(
             dataset_id, buffers, **{"jpeg_encoding": False, **kwargs}
         )
     except BaseException:
@@ -98,12 +113,13 @@ def to_dataset(episodes: Chunk | Iterable[Chunk], dataset_id: str, **kwargs: Any
         raise
 
 
-def _as_buffer(episode: Chunk) -> Any:
+def _as_buffer(episode: Chunk) -> EpisodeBuffer:
     rows = episode.flatten()
-    obs, next_obs = rows["obs"], rows["next_obs"]
+    obs = rows["obs"]
+    next_obs = rows["next_obs"]
     if nest.differs(nest.apply(lambda x: x[1:], obs), nest.apply(lambda x: x[:-1], next_obs)).any():
         raise ValueError("Minari cannot hold an episode whose next_obs is not the next row's obs")
-    return _EpisodeBuffer(
+    return EpisodeBuffer(
         observations=_storable(
             "obs", nest.apply(lambda x, y: np.concatenate([x, y[-1:]]), obs, next_obs)
         ),

@@ -13,6 +13,7 @@ from envtools.batching._compare import Comparison
 checks.require("matplotlib", "plot")
 
 from matplotlib import pyplot  # noqa: E402
+from matplotlib.artist import Artist  # noqa: E402
 from matplotlib.axes import Axes  # noqa: E402
 from matplotlib.colors import ListedColormap  # noqa: E402
 from matplotlib.patches import Patch  # noqa: E402
@@ -20,7 +21,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter  # noqa: E402
 
 __all__ = ["comparison", "timeline"]
 
-_PADDING, _EPISODES, _CUT = "#eeeeee", ("#9ecae9", "#c7e9c0"), "#fdd0a2"
+_PADDING = "#eeeeee"
+_EPISODES = ("#9ecae9", "#c7e9c0")
+_CUT = "#fdd0a2"
 _MARKS = {
     "reset": (">", "#08306b", -0.2),
     "terminated": ("X", "#b2182b", 0.2),
@@ -28,10 +31,17 @@ _MARKS = {
 }
 
 
-def timeline(chunk: Chunk, ax: Axes | None = None) -> Axes:
-    """Draw a chunk with time running right and a row for each lane, and return the axes.
+def timeline(chunk: Chunk[Any], ax: Axes | None = None) -> Axes:
+    """Draw a chunk with time running right and a row for each lane.
 
     Episodes alternate between two colours, and invalid rows are grey. Marks show the flags.
+
+    Args:
+        chunk: Any chunk, of arrays or of tensors.
+        ax: Where to draw. By default, in a new figure.
+
+    Returns:
+        The axes.
     """
     chunk = numpy_chunk("chunk", chunk)
     rows, lanes = chunk.shape
@@ -50,14 +60,16 @@ def timeline(chunk: Chunk, ax: Axes | None = None) -> Axes:
         edgecolors="white" if max(rows, lanes) <= 100 else "none",
         linewidth=0.5,
     )
-    handles: list[Any] = [Patch(color=_EPISODES[0], label="episode")]
-    handles += [
+    handles: list[Artist] = [
+        Patch(color=_EPISODES[0], label="episode"),
         Patch(color=_EPISODES[1], label="next episode"),
         Patch(color=_PADDING, label="invalid"),
     ]
     size = float(np.clip(min(300 / rows, 400 / lanes), 3, 7))
     for name, (marker, color, shift) in _MARKS.items():
-        flag = chunk.truncated & ~chunk.terminated if name == "truncated" else getattr(chunk, name)
+        flag = getattr(chunk, name)
+        if name == "truncated":
+            flag = flag & ~chunk.terminated
         t, lane = flag.nonzero()
         handles += ax.plot(t + shift, lane, marker, color=color, markersize=size, label=name)
     ax.set(xlabel="row", ylabel="lane", xlim=(-0.5, rows - 0.5), ylim=(lanes - 0.5, -0.5))
@@ -68,7 +80,15 @@ def timeline(chunk: Chunk, ax: Axes | None = None) -> Axes:
 
 
 def comparison(table: Comparison, ax: Axes | None = None) -> Axes:
-    """Draw the result of `batching.compare` as bars, and return the axes."""
+    """Draw the result of `batching.compare` as bars.
+
+    Args:
+        table: What `batching.compare` returned.
+        ax: Where to draw. By default, in a new figure.
+
+    Returns:
+        The axes.
+    """
     if not isinstance(table, Comparison):
         raise TypeError(f"table must come from batching.compare, got {checks.brief(table)}")
     if ax is None:

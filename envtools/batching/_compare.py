@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -63,14 +64,15 @@ def compare(
     sizes = [checks.integer("each of lengths", size) for size in lengths]
     if not sizes:
         raise ValueError("lengths is empty; give the length of at least one episode")
-    lanes, rows = (
-        checks.integer("batch_size", batch_size),
-        checks.integer("chunk_length", chunk_length),
-    )
+    lanes = checks.integer("batch_size", batch_size)
+    rows = checks.integer("chunk_length", chunk_length)
     max_buckets = checks.integer("max_buckets", max_buckets)
-    top = max(sizes) if max_length is None else checks.integer("max_length", max_length, max(sizes))
+    top = max(sizes)
+    if max_length is not None:
+        top = checks.integer("max_length", max_length, low=top)
 
-    steps, items = sum(sizes), [(size, None) for size in sizes]
+    steps = sum(sizes)
+    items = [(size, None) for size in sizes]
     batches = [sizes[start : start + lanes] for start in range(0, len(sizes), lanes)]
     buckets = _plans.chosen_buckets(iter(items), lanes, max_buckets, len(items))
     shapes = {
@@ -78,11 +80,10 @@ def compare(
         "pad each batch": [(max(batch), len(batch)) for batch in batches],
         "bucket": [(size, lanes) for size, _ in buckets],
         "pack": [(top, lanes) for _ in _plans.packed(items, top, lanes)],
-        "chunk_and_shuffle": [(rows, lanes)] * -(-steps // (rows * lanes)),
+        "chunk_and_shuffle": [(rows, lanes)] * math.ceil(steps / (rows * lanes)),
     }
-    return Comparison(
-        Strategy(
-            name, steps / sum(t * n for t, n in made), len(set(made)), name != "chunk_and_shuffle"
-        )
-        for name, made in shapes.items()
-    )
+    table = []
+    for name, made in shapes.items():
+        useful = steps / sum(map(math.prod, made))
+        table.append(Strategy(name, useful, len(set(made)), name != "chunk_and_shuffle"))
+    return Comparison(table)

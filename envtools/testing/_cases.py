@@ -13,6 +13,8 @@ import numpy as np
 from envtools.returns._steps import Steps
 from envtools.testing import reference
 
+Selection = slice | list[int] | np.ndarray
+
 ARRAYS = ("reward", "value", "next_value", "terminated", "truncated")
 # A lane is spelled with a letter for each row: it goes on, terminated, truncated (cut), or both.
 _LETTERS = ".xcb"
@@ -55,7 +57,9 @@ class Case:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"gamma": self.gamma, **({"lam": self.lam} if self.n is None else {"n": self.n})}
+        if self.n is None:
+            return {"gamma": self.gamma, "lam": self.lam}
+        return {"gamma": self.gamma, "n": self.n}
 
     @property
     def inputs(self) -> dict[str, np.ndarray]:
@@ -65,10 +69,10 @@ class Case:
     @functools.cached_property
     def expected(self) -> np.ndarray:
         steps = Steps(self.reward, terminated=self.terminated, truncated=self.truncated)
+        given = {"next_value": self.next_value, **self.settings}
         if self.n is None:
-            values: dict[str, Any] = {"value": self.value, "next_value": self.next_value}
-            return reference.gae(steps, **values, **self.settings)[0]
-        return reference.nstep(steps, next_value=self.next_value, **self.settings)
+            return reference.gae(steps, value=self.value, **given)[0]
+        return reference.nstep(steps, **given)
 
     @functools.cached_property
     def tolerance(self) -> float:
@@ -83,18 +87,21 @@ class Case:
     def but(self, **changes: Any) -> Case:
         return dataclasses.replace(self, name="", **changes)
 
-    def part(self, rows: Any = slice(None), lanes: Any = slice(None)) -> Case:
+    def part(self, rows: Selection = slice(None), lanes: Selection = slice(None)) -> Case:
         return self.but(**{name: getattr(self, name)[rows][:, lanes] for name in ARRAYS})
 
     def smaller(self) -> Iterator[Case]:
         """Yield this case with fewer rows or lanes, a smaller `n`, or one flag less."""
         rows, lanes = self.reward.shape
-        for count in (rows // 2, rows // 8) if rows > 8 else ():
-            yield from (self.part(slice(count, None)), self.part(slice(-count)))
-        for lane in range(lanes) if lanes > 1 else ():
-            yield self.part(lanes=np.arange(lanes) != lane)
-        for row in range(rows) if 1 < rows <= 16 else {0, rows - 1} if rows > 1 else ():
-            yield self.part(np.arange(rows) != row)
+        if rows > 8:
+            for count in (rows // 2, rows // 8):
+                yield from (self.part(slice(count, None)), self.part(slice(-count)))
+        if lanes > 1:
+            for lane in range(lanes):
+                yield self.part(lanes=np.arange(lanes) != lane)
+        if rows > 1:
+            for row in range(rows) if rows <= 16 else (0, rows - 1):
+                yield self.part(np.arange(rows) != row)
         if self.n is not None and self.n > 1:
             yield self.but(n=self.n - 1)
         for name in ("truncated", "terminated"):
@@ -132,7 +139,8 @@ def _random(gae: bool, count: int, lanes: Sequence[int], seed: int) -> Iterator[
         reward, value, next_value = rng.integers(-40, 41, (3, *shape)).astype(np.float32) / 8
         terminated, truncated = rng.random((2, *shape)) < (0.05, 0.15, 0.0)[number % 3]
         gamma = (0.99, 0.9, 1.0, 0.7, 0.5)[number % 5]
-        n, lam = (5, 2, 8, 1, 3, 30, 4)[number % 7], (0.95, 1.0, 0.8, 0.0)[number % 4]
+        n = (5, 2, 8, 1, 3, 30, 4)[number % 7]
+        lam = (0.95, 1.0, 0.8, 0.0)[number % 4]
         settings = (None, lam) if gae else (n, None)
         yield Case(reward, value, next_value, terminated, truncated, gamma, *settings)
 
@@ -148,8 +156,9 @@ def one_lane(gae: bool, seed: int, follow: bool = False) -> tuple[Case, ...]:
 
 def _one_lane(gae: bool, seed: int, follow: bool) -> Iterator[Case]:
     usual = 0.75 if gae else 3
+    settings = (usual, 1.0, 0.0) if gae else (1, 2, usual)
     for rows in range(1, 4 if follow else 5):
-        for setting in (usual,) if rows == 4 else (usual, 1.0, 0.0) if gae else (1, 2, usual):
+        for setting in settings if rows < 4 else (usual,):
             for pattern in _patterns(rows):
                 yield spelled([pattern + "." * int(setting * follow)], setting, gae)
     for name, pattern in _NAMED.items():

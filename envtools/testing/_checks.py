@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from envtools._data import checks
 from envtools.testing import _cases
@@ -17,7 +16,7 @@ from envtools.testing._trials import Subject, Trial, guarded, run_buffer, run_fu
 __tracebackhide__ = __unittest = True  # a failure points at the user's test, not at this file
 
 
-def check_nstep(fn: Callable[..., Any], *, batched: bool = False, seed: int = 0) -> None:
+def check_nstep(fn: Callable[..., object], *, batched: bool = False, seed: int = 0) -> None:
     """Test a function for n-step targets. If it is wrong, raise an `AssertionError` that says how.
 
     Args:
@@ -34,10 +33,10 @@ def check_nstep(fn: Callable[..., Any], *, batched: bool = False, seed: int = 0)
         Traceback (most recent call last):
         AssertionError: one_step is wrong: ...
     """
-    _check_function(fn, False, batched, seed)
+    _check_function(fn, gae=False, batched=batched, seed=seed)
 
 
-def check_gae(fn: Callable[..., Any], *, batched: bool = False, seed: int = 0) -> None:
+def check_gae(fn: Callable[..., object], *, batched: bool = False, seed: int = 0) -> None:
     """Test a function for GAE. If it is wrong, raise an `AssertionError` that says how.
 
     Args:
@@ -46,10 +45,10 @@ def check_gae(fn: Callable[..., Any], *, batched: bool = False, seed: int = 0) -
         batched: The arrays are `[T, N]`, with a column for each env.
         seed: Picks the random cases.
     """
-    _check_function(fn, True, batched, seed)
+    _check_function(fn, gae=True, batched=batched, seed=seed)
 
 
-def check_nstep_buffer(make_buffer: Callable[..., Any], *, seed: int = 0) -> None:
+def check_nstep_buffer(make_buffer: Callable[..., object], *, seed: int = 0) -> None:
     """Test a streaming n-step buffer. If it is wrong, raise an `AssertionError` that says how.
 
     Each step must come out once, by the time that its episode has ended and `n` more steps are in.
@@ -66,17 +65,17 @@ def check_nstep_buffer(make_buffer: Callable[..., Any], *, seed: int = 0) -> Non
     _check(make_buffer, guarded(functools.partial(run_buffer, make_buffer)), cases, ())
 
 
-def _check_function(fn: Callable[..., Any], gae: bool, batched: bool, seed: int) -> None:
-    seed, batched = checks.integer("seed", seed, 0), checks.flag("batched", batched)
+def _check_function(fn: Callable[..., object], gae: bool, batched: bool, seed: int) -> None:
+    seed = checks.integer("seed", seed, 0)
+    batched = checks.flag("batched", batched)
     sample = _cases.spelled(["."], 1, gae)
     _check_signature("fn", fn, [*sample.inputs, *sample.settings])
     subject = guarded(functools.partial(run_function, fn, batched))
-    _check(
-        fn, subject, _cases.one_lane(gae, seed), _cases.several_lanes(gae, seed) if batched else ()
-    )
+    batches = _cases.several_lanes(gae, seed) if batched else ()
+    _check(fn, subject, _cases.one_lane(gae, seed), batches)
 
 
-def _check_signature(name: str, fn: Any, keywords: list[str]) -> None:
+def _check_signature(name: str, fn: object, keywords: list[str]) -> None:
     wanted = f"{name} must be a function that takes the keywords {', '.join(keywords)}"
     if not callable(fn):
         raise TypeError(f"{wanted}, got {checks.brief(fn)}")
@@ -88,14 +87,15 @@ def _check_signature(name: str, fn: Any, keywords: list[str]) -> None:
         pass
 
 
-def _check(fn: Any, subject: Subject, cases: Iterable[Case], batches: Iterable[Case]) -> None:
+def _check(fn: object, subject: Subject, cases: Iterable[Case], batches: Iterable[Case]) -> None:
     trials = [subject(case) for case in cases]
     if not any(trial.failed for trial in trials):
         trials += map(subject, batches)
     if failures := [trial for trial in trials if trial.failed]:
         worst = _shrunk(subject, min(failures, key=_size))
         name = getattr(fn, "__name__", "<")
-        name = "The function" if name.startswith("<") else name
+        if name.startswith("<"):  # a lambda, or no name at all
+            name = "The function"
         text = message(name, worst, diagnose(subject, worst, trials), trials)
         raise AssertionError(text) from worst.error
 

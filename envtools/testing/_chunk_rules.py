@@ -12,18 +12,22 @@ from envtools._data.chunk import Chunk, numpy_chunk
 __tracebackhide__ = __unittest = True
 
 
-def assert_chunk(chunk: Chunk) -> None:
+def assert_chunk(chunk: Chunk[Any]) -> None:
     """Raise an `AssertionError`, naming the rule and the first cell, if `chunk` breaks a rule.
 
     It checks shapes and dtypes; that some row is valid; that invalid rows have no reward and no
     flags; that `reset` follows every ending; and that within an episode, `next_obs` is the next
     row's `obs`.
+
+    Args:
+        chunk: Any chunk, of arrays or of tensors.
     """
     if not isinstance(chunk, Chunk):
         raise AssertionError(f"expected a Chunk, got {checks.brief(chunk)}")
     chunk = numpy_chunk("chunk", chunk)
     for name in ("reward", "terminated", "truncated", "reset", "valid"):
-        field, dtype = getattr(chunk, name), "float32" if name == "reward" else "bool"
+        field = getattr(chunk, name)
+        dtype = "float32" if name == "reward" else "bool"
         if field.shape != chunk.shape or field.dtype != dtype:
             raise AssertionError(
                 f"{name} must be {dtype} of shape {chunk.shape}, got {field.dtype} {field.shape}"
@@ -33,12 +37,14 @@ def assert_chunk(chunk: Chunk) -> None:
     if chunk.state is not None:
         _begins_with("state", chunk.state, chunk.shape[1:])
 
-    valid, ended = chunk.valid, chunk.terminated | chunk.truncated
+    valid = chunk.valid
+    ended = chunk.terminated | chunk.truncated
     if not valid.any():
         raise AssertionError("a chunk must have a valid row")
     _nowhere(~valid & (chunk.reward != 0), "an invalid row must have reward 0")
     _nowhere(~valid & (ended | chunk.reset), "an invalid row must have no flags")
-    owed, waiting = np.zeros(chunk.shape, bool), np.zeros(chunk.shape[1], bool)
+    owed = np.zeros(chunk.shape, bool)
+    waiting = np.zeros(chunk.shape[1], bool)
     for t in range(len(valid)):
         owed[t] = waiting & valid[t]
         waiting = np.where(valid[t], ended[t], waiting)
@@ -51,7 +57,7 @@ def assert_chunk(chunk: Chunk) -> None:
     )
 
 
-def _begins_with(name: str, value: Any, lead: tuple[int, ...]) -> None:
+def _begins_with(name: str, value: object, lead: tuple[int, ...]) -> None:
     for path, leaf in nest.named_leaves(value, name):
         if np.shape(leaf)[: len(lead)] != lead:
             raise AssertionError(

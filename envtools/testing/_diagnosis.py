@@ -106,12 +106,14 @@ def _probed(subject: Subject, gae: bool) -> list[Fault]:
         case = spelled([f"...{ending}......"], 0.75 if gae else 3, gae)
         changed = getattr(case, name).copy()
         changed[rows] += 64
-        before, after = subject(case).actual, subject(case.but(**{name: changed})).actual
+        before = subject(case).actual
+        after = subject(case.but(**{name: changed})).actual
         if before is None or after is None or np.isnan(before[seen]).all():
             return None
         return bool((case.differs(before, after) & ~np.isnan(before))[seen].any())
 
-    last, later = slice(3, 4), slice(4, None)
+    last = slice(3, 4)
+    later = slice(4, None)
     if notices("x", "reward", slice(4), later):  # no window looks back: the result is mixed up
         return []
     found = {

@@ -100,7 +100,8 @@ GAE_SLIPS = {
 def imitate(case: Case, slips: Collection[str]) -> np.ndarray:
     """Return what a function with these slips gives for one lane, with NaN where that may vary."""
     flags = (_shifted(x[:, 0].tolist(), slips) for x in (case.terminated, case.truncated))
-    final, stops = [], []
+    final = []
+    stops = []
     for terminated, truncated in zip(*flags, strict=True):
         ends = terminated and "end is not final" not in slips
         if truncated:
@@ -129,7 +130,9 @@ def _shifted(flags: list[bool], slips: Collection[str]) -> list[bool]:
 def _nstep(
     case: Case, slips: Collection[str], after: list[float], final: list[bool], stops: list[bool]
 ) -> list[float]:
-    reward, gamma, n = case.reward[:, 0].tolist(), case.gamma, case.n or 0
+    reward = case.reward[:, 0].tolist()
+    gamma = case.gamma
+    n = case.n or 0
     size = n + ("long" in slips) - ("short" in slips)
     if not size:
         return [np.nan] * len(reward)
@@ -139,15 +142,17 @@ def _nstep(
         while last + 1 < min(first + size, len(reward)) and not stops[last]:
             last += 1
         window = reward[first : last + 1]
-        total = sum(
-            gamma**i * r for i, r in enumerate(window[:: -1 if "backwards" in slips else 1])
-        )
+        if "backwards" in slips:
+            window.reverse()
+        total = sum(gamma**i * r for i, r in enumerate(window))
         power = len(window) + ("power more" in slips) - ("power less" in slips)
-        power = 1 if "power 1" in slips else n if "power n" in slips else power
+        if "power 1" in slips:
+            power = 1
+        elif "power n" in slips:
+            power = n
         lost = "no value past the data" in slips and len(window) < size and not stops[last]
-        if not lost and not any(
-            final[first if "past ends, but no value" in slips else last : last + 1]
-        ):
+        heeded = first if "past ends, but no value" in slips else last
+        if not lost and not any(final[heeded : last + 1]):
             total += gamma**power * after[first if "first row's value" in slips else last]
         result.append(total)
     return result
@@ -156,10 +161,12 @@ def _nstep(
 def _gae(
     case: Case, slips: Collection[str], after: list[float], final: list[bool], stops: list[bool]
 ) -> list[float]:
-    reward, value = case.reward[:, 0].tolist(), case.value[:, 0].tolist()
+    reward = case.reward[:, 0].tolist()
+    value = case.value[:, 0].tolist()
     decay = 1.0 if "lam alone" in slips else case.gamma
     decay *= 1.0 if "gamma alone" in slips else case.lam or 0.0
-    result, carry = [0.0] * len(reward), 0.0
+    result = [0.0] * len(reward)
+    carry = 0.0
     for t in range(len(reward))[:: 1 if "backwards" in slips else -1]:
         delta = reward[t] + (0.0 if final[t] else case.gamma * after[t]) - value[t]
         carry = delta + (0.0 if stops[t] else decay * carry)

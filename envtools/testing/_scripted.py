@@ -47,11 +47,13 @@ class ScriptedEnv(gymnasium.Env[np.ndarray, Any]):
             raise ValueError(f"lengths must name at least one episode, got {lengths!r}")
         if not self._endings or any(ending not in list(_ENDINGS) for ending in self._endings):
             raise ValueError(f"endings must be among {list(_ENDINGS)}, got {endings!r}")
-        self._rewards: Any = rewards if callable(rewards) else _reward_table(rewards, self._lengths)
+        self._rewards = rewards if callable(rewards) else _reward_table(rewards, self._lengths)
         self.metadata = {"render_modes": []}
         self.observation_space = spaces.Box(0, 2**24, (2,), np.float32)
         self.action_space = spaces.Discrete(2)
-        self._episode, self._step, self._running = -1, 0, False
+        self._episode = -1
+        self._step = 0
+        self._running = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -59,14 +61,16 @@ class ScriptedEnv(gymnasium.Env[np.ndarray, Any]):
         """Begin the next episode of the script, or the first if a seed is given."""
         super().reset(seed=seed)
         self._episode = 0 if seed is not None else self._episode + 1
-        self._step, self._running = 0, True
+        self._step = 0
+        self._running = True
         return self._observe(), {"step": 0}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Play the script's next step."""
         if not self._running:
             raise ResetNeeded("call reset() before the first step, and after an episode's end")
-        episode, line = self._episode, self._episode % len(self._lengths)
+        episode = self._episode
+        line = self._episode % len(self._lengths)
         rewards = self._rewards
         reward = rewards(episode, self._step) if callable(rewards) else rewards[line][self._step]
         self._step += 1

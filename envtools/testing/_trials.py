@@ -25,8 +25,8 @@ class Trial:
 
     case: Case
     actual: np.ndarray | None = None
-    missing: Any = False  # marks the rows that got no result
-    excused: Any = False  # marks those of them that a buffer may still hold
+    missing: np.ndarray | bool = False  # marks the rows that got no result
+    excused: np.ndarray | bool = False  # marks those of them that a buffer may still hold
     complaint: str = ""
     fault: Fault | None = None
     error: Exception | None = None
@@ -64,7 +64,7 @@ def guarded(run: Callable[[Case], Trial]) -> Subject:
     return subject
 
 
-def run_function(fn: Callable[..., Any], batched: bool, case: Case) -> Trial:
+def run_function(fn: Callable[..., object], batched: bool, case: Case) -> Trial:
     originals = {name: x if batched else x[:, 0] for name, x in case.inputs.items()}
     given = {name: x.copy() for name, x in originals.items()}
     result = fn(**given, **case.settings)
@@ -87,7 +87,7 @@ def run_function(fn: Callable[..., Any], batched: bool, case: Case) -> Trial:
     return Trial(case, actual.reshape(case.reward.shape))
 
 
-def _numbers(result: Any) -> np.ndarray:
+def _numbers(result: object) -> np.ndarray:
     if isinstance(result, (list, tuple)):  # whose items may be tensors that need gradients
         return np.array([_numbers(item) for item in result], np.float64)
     return checks.numeric("result", result).astype(np.float64)
@@ -97,17 +97,23 @@ def run_buffer(make_buffer: Callable[..., Any], case: Case) -> Trial:
     """Stream the case through a new buffer, and work out the target of each transition."""
     buffer = make_buffer(**case.settings)
     add = getattr(buffer, "add_step", buffer)
-    ended, rows = case.ended[:, 0], len(case.reward)
-    actual, missing, due = np.full(rows, np.nan), np.ones(rows, bool), np.zeros(rows, bool)
-    row_of: dict[Any, int] = {}
-    value_of: dict[Any, float] = {}
+    ended = case.ended[:, 0]
+    rows = len(case.reward)
+    actual = np.full(rows, np.nan)
+    missing = np.ones(rows, bool)
+    due = np.zeros(rows, bool)
+    row_of: dict[tuple[float, ...], int] = {}
+    value_of: dict[tuple[float, ...], float] = {}
     episode = step = 0
     for t in range(rows):
-        obs, next_obs = (episode, step), (episode, step + 1)
-        row_of[obs], value_of[obs] = t, case.value.item(t)
+        obs = (episode, step)
+        next_obs = (episode, step + 1)
+        row_of[obs] = t
+        value_of[obs] = case.value.item(t)
         value_of[next_obs] = case.next_value.item(t)
         flags = case.terminated.item(t), case.truncated.item(t)
-        obs_array, next_array = np.array(obs, np.float32), np.array(next_obs, np.float32)
+        obs_array = np.array(obs, np.float32)
+        next_array = np.array(next_obs, np.float32)
         done = list(_transitions(add(obs_array, t, case.reward.item(t), next_array, *flags)))
         if (_key(obs_array), _key(next_array)) != (obs, next_obs):
             raise _Complaint(f"At row {t} it changed obs or next_obs.", _faults.IN_PLACE)
@@ -123,18 +129,21 @@ def run_buffer(make_buffer: Callable[..., Any], case: Case) -> Trial:
                 raise _Complaint(f"At row {t} it gave out row {row} again.", _faults.TWICE)
             missing[row] = False
             actual[row] = reward + (discount * value_of[_key(last)] if discount else 0.0)
-        episode, step = (episode + 1, 0) if ended[t] else next_obs
+        step += 1
+        if ended[t]:
+            episode += 1
+            step = 0
         # A buffer may wait for the episode's end, and may then give out just one step at a time.
         due[: t + 1] |= ended[t]
     due[max(0, rows - (case.n or 0)) :] = False
     return Trial(case, actual[:, None], missing[:, None], (missing & ~due)[:, None])
 
 
-def _key(value: Any) -> tuple[Any, ...]:
+def _key(value: object) -> tuple[float, ...]:
     return () if value is None else tuple(as_numpy(value).ravel().tolist())
 
 
-def _transitions(done: Any) -> Iterator[tuple[Any, Any, float, float, Any]]:
+def _transitions(done: Any) -> Iterator[tuple[object, object, float, float, object]]:
     if isinstance(done, Transitions):
         done = zip(*(getattr(done, name) for name in _FIELDS), strict=True)
     items = [] if done is None else list(done)  # outside `try`, as a generator runs here

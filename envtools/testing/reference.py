@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from envtools._data.arrays import as_numpy
+from envtools._data.checks import Numbers
 from envtools._data.chunk import Chunk
 from envtools.returns._steps import Steps
 
@@ -23,15 +24,37 @@ __all__ = ["gae", "nstep", "retrace", "td_lambda", "vtrace"]
 _Lane = SimpleNamespace  # one lane's inputs as lists; `g` is gamma, or 0 where terminated
 
 
-def nstep(steps: Chunk | Steps, *, next_value: Any, gamma: Any, n: int) -> np.ndarray:
-    """Sum up to `n` rewards, then bootstrap."""
-    return _each_row(
-        steps, gamma, lambda x, rows: _return(x, rows[:n]), next_value=next_value
-    )  # fmt: skip
+def nstep(
+    steps: Chunk[Any] | Steps, *, next_value: Numbers, gamma: float | Numbers, n: int
+) -> np.ndarray:
+    """Sum up to `n` rewards, then bootstrap.
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        next_value: `[T, N]`, the value of each `next_obs`.
+        gamma: The discount: a number, or `[T, N]`.
+        n: The most rewards to sum.
+
+    Returns:
+        The `[T, N]` targets.
+    """
+    return _each_row(steps, gamma, lambda x, rows: _return(x, rows[:n]), next_value=next_value)
 
 
-def td_lambda(steps: Chunk | Steps, *, next_value: Any, gamma: Any, lam: float) -> np.ndarray:
-    """Average the k-step returns with weights `(1 - lam) * lam**(k-1)`; the last takes the rest."""
+def td_lambda(
+    steps: Chunk[Any] | Steps, *, next_value: Numbers, gamma: float | Numbers, lam: float
+) -> np.ndarray:
+    """Average the k-step returns with weights `(1 - lam) * lam**(k-1)`; the last takes the rest.
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        next_value: `[T, N]`, the value of each `next_obs`.
+        gamma: The discount: a number, or `[T, N]`.
+        lam: The decay of the trace.
+
+    Returns:
+        The `[T, N]` targets.
+    """
 
     def target(x: _Lane, rows: list[int]) -> float:
         weights = [(1 - lam) * lam**k for k in range(len(rows) - 1)] + [lam ** (len(rows) - 1)]
@@ -41,9 +64,25 @@ def td_lambda(steps: Chunk | Steps, *, next_value: Any, gamma: Any, lam: float) 
 
 
 def gae(
-    steps: Chunk | Steps, *, value: Any, next_value: Any, gamma: Any, lam: float
+    steps: Chunk[Any] | Steps,
+    *,
+    value: Numbers,
+    next_value: Numbers,
+    gamma: float | Numbers,
+    lam: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sum the TD errors ahead, each weighted by the product of `gamma * lam` before it."""
+    """Sum the TD errors ahead, each weighted by the product of `gamma * lam` before it.
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        value: `[T, N]`, the value of each `obs`.
+        next_value: `[T, N]`, the value of each `next_obs`.
+        gamma: The discount: a number, or `[T, N]`.
+        lam: The decay of the trace.
+
+    Returns:
+        `(advantage, target)`, each `[T, N]`.
+    """
 
     def advantage(x: _Lane, rows: list[int]) -> float:
         return _trace(rows, lambda t: _return(x, [t]) - x.value[t], lambda t: x.g[t] * lam)
@@ -56,18 +95,33 @@ def gae(
 
 
 def vtrace(
-    steps: Chunk | Steps,
+    steps: Chunk[Any] | Steps,
     *,
-    value: Any,
-    next_value: Any,
-    log_rho: Any,
-    gamma: Any,
+    value: Numbers,
+    next_value: Numbers,
+    log_rho: Numbers,
+    gamma: float | Numbers,
     lam: float = 1.0,
     clip_rho: float = 1.0,
     clip_c: float = 1.0,
     clip_pg_rho: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sum the TD errors ahead, weighted by clipped importance ratios."""
+    """Sum the TD errors ahead, weighted by clipped importance ratios.
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        value: `[T, N]`, the value of each `obs`.
+        next_value: `[T, N]`, the value of each `next_obs`.
+        log_rho: `[T, N]`, log(target policy / behaviour policy).
+        gamma: The discount: a number, or `[T, N]`.
+        lam: The decay of the trace.
+        clip_rho: The limit on the ratio in the TD error.
+        clip_c: The limit on the ratio in the trace.
+        clip_pg_rho: The limit on the ratio in the advantage.
+
+    Returns:
+        `(advantage, target)`, each `[T, N]`.
+    """
 
     def target(x: _Lane, rows: list[int]) -> float:
         return x.value[rows[0]] + _trace(
@@ -88,9 +142,27 @@ def vtrace(
 
 
 def retrace(
-    steps: Chunk | Steps, *, q: Any, next_value: Any, log_rho: Any, gamma: Any, lam: float = 1.0
+    steps: Chunk[Any] | Steps,
+    *,
+    q: Numbers,
+    next_value: Numbers,
+    log_rho: Numbers,
+    gamma: float | Numbers,
+    lam: float = 1.0,
 ) -> np.ndarray:
-    """Sum the TD errors of Q ahead, cutting the trace where the next action was off-policy."""
+    """Sum the TD errors of Q ahead, cutting the trace where the next action was off-policy.
+
+    Args:
+        steps: A `Chunk` or `Steps`, of shape `[T, N]`.
+        q: `[T, N]`, the value of each `action`.
+        next_value: `[T, N]`, the value of each `next_obs`.
+        log_rho: `[T, N]`, log(target policy / behaviour policy).
+        gamma: The discount: a number, or `[T, N]`.
+        lam: The decay of the trace.
+
+    Returns:
+        The `[T, N]` targets.
+    """
 
     def target(x: _Lane, rows: list[int]) -> float:
         return x.q[rows[0]] + _trace(
@@ -104,7 +176,8 @@ def retrace(
 
 def _return(x: _Lane, rows: list[int]) -> float:
     """The discounted rewards of `rows`, and then the value of what follows the last of them."""
-    total, weight = 0.0, 1.0
+    total = 0.0
+    weight = 1.0
     for t in rows:
         total += weight * x.reward[t]
         weight *= x.g[t]
@@ -112,7 +185,8 @@ def _return(x: _Lane, rows: list[int]) -> float:
 
 
 def _trace(rows: list[int], error: Callable[[int], float], decay: Callable[[int], float]) -> float:
-    total, weight = 0.0, 1.0
+    total = 0.0
+    weight = 1.0
     for t in rows:
         total += weight * error(t)
         if t != rows[-1]:
@@ -121,7 +195,10 @@ def _trace(rows: list[int], error: Callable[[int], float], decay: Callable[[int]
 
 
 def _each_row(
-    steps: Chunk | Steps, gamma: Any, fn: Callable[[_Lane, list[int]], float], **inputs: Any
+    steps: Chunk[Any] | Steps,
+    gamma: float | Numbers,
+    fn: Callable[[_Lane, list[int]], float],
+    **inputs: Numbers,
 ) -> np.ndarray:
     """Call `fn` for each valid row, with the rows from there to the end of its window."""
     for name in ("reward", "terminated", "truncated", "reset", "valid"):

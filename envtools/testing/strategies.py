@@ -16,6 +16,7 @@ from hypothesis import strategies as st  # noqa: E402
 
 __all__ = ["chunks", "steps"]
 
+_Cell = tuple[int, ...]  # the reward in eighths, and then the flags
 # Each row's terminated, truncated, valid and reset. Hypothesis shrinks towards the first.
 _ORDINARY = [(0, 0, 1, 0)] * 5 + [(1, 0, 1, 0), (0, 1, 1, 0), (1, 1, 1, 0)]
 _IRREGULAR = [(0, 0, 0, 0), (0, 0, 1, 1)]
@@ -31,6 +32,9 @@ def steps(
         max_lanes: The largest `N`.
         flags_only: Leave out invalid rows and resets that no flag precedes, for code that knows
             only `terminated` and `truncated`.
+
+    Returns:
+        A strategy, for `hypothesis.given`.
     """
     return _rows(max_rows, max_lanes, flags_only).map(lambda rows: Steps(**rows))
 
@@ -38,21 +42,31 @@ def steps(
 def chunks(
     *, max_rows: int = 12, max_lanes: int = 3, flags_only: bool = False
 ) -> st.SearchStrategy[Chunk]:
-    """Draw chunks that obey the rules, with the same arguments as `steps`.
+    """Draw chunks that obey the rules.
 
     An observation is `[lane, episode, step]` as float32, and an action is the number of its row.
+
+    Args:
+        max_rows: The largest `T`.
+        max_lanes: The largest `N`.
+        flags_only: Leave out invalid rows, and resets that no flag precedes.
+
+    Returns:
+        A strategy, for `hypothesis.given`.
     """
     return _rows(max_rows, max_lanes, flags_only).map(_chunk)
 
 
-def _rows(max_rows: int, max_lanes: int, flags_only: bool) -> st.SearchStrategy[dict[str, Any]]:
+def _rows(
+    max_rows: int, max_lanes: int, flags_only: bool
+) -> st.SearchStrategy[dict[str, np.ndarray]]:
     max_rows = checks.integer("max_rows", max_rows)
     flags_only = checks.flag("flags_only", flags_only)
     cell = st.tuples(
         st.integers(-80, 80), st.sampled_from(_ORDINARY + _IRREGULAR * (not flags_only))
     ).map(lambda drawn: (drawn[0], *drawn[1]))
 
-    def with_filler(cells: list[Any], next_step: bool) -> list[Any]:
+    def with_filler(cells: list[_Cell], next_step: bool) -> list[_Cell]:
         filler = [(0, 0, 0, 0, 0)] * (next_step and not flags_only)
         return [x for cell in cells for x in [cell, *filler * any(cell[1:3])]][:max_rows]
 
@@ -60,7 +74,7 @@ def _rows(max_rows: int, max_lanes: int, flags_only: bool) -> st.SearchStrategy[
     return st.lists(lane, min_size=1, max_size=checks.integer("max_lanes", max_lanes)).map(_arrays)
 
 
-def _arrays(lanes: list[list[Any]]) -> dict[str, Any]:
+def _arrays(lanes: list[list[_Cell]]) -> dict[str, np.ndarray]:
     # Lanes are drawn apart, so that shrinking can drop any of them. A short one is repeated.
     rows = max(map(len, lanes))
     eighths, *flags = np.array([(lane * rows)[:rows] for lane in lanes]).T

@@ -6,7 +6,7 @@ Here its state is a tuple of `[layers, N, H]`: `(h, c)`, or `(h,)`.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from envtools._data import nest
-from envtools._data.nest import Nest
+from envtools._data.nest import SomeNest
 from envtools.torch._pieces import Pieces
 
 State: TypeAlias = tuple[Tensor, ...]
@@ -23,7 +23,7 @@ State: TypeAlias = tuple[Tensor, ...]
 _SATURATED = 3e4
 
 
-def restarted(state: Nest, reset: np.ndarray, initial: Nest) -> Nest:
+def restarted(state: SomeNest, reset: np.ndarray, initial: SomeNest) -> SomeNest:
     """Set back the lanes of a lanes-first state that `reset` marks."""
     if not reset.any():
         return state
@@ -53,9 +53,10 @@ def run_fused(
     return _in_pieces(rnn, x, reset, state, initial)
 
 
-def _lstm_step(lstm: Any, x: Tensor, state: State) -> tuple[Tensor, State]:
+def _lstm_step(lstm: nn.RNNBase, x: Tensor, state: State) -> tuple[Tensor, State]:
     """Take one step with the cell function, which spares the fused kernel's set-up."""
-    hidden, cell = [], []
+    hidden = []
+    cell = []
     for layer, weights in enumerate(lstm.all_weights):
         if layer:
             x = torch.dropout(x, lstm.dropout, lstm.training)
@@ -66,7 +67,7 @@ def _lstm_step(lstm: Any, x: Tensor, state: State) -> tuple[Tensor, State]:
 
 
 def _lstm_with_spacers(
-    lstm: Any, x: Tensor, reset: np.ndarray, state: State
+    lstm: nn.RNNBase, x: Tensor, reset: np.ndarray, state: State
 ) -> tuple[Tensor, State]:
     """Reset to zeros inside the fused kernel, so that each layer takes one call.
 
@@ -88,7 +89,9 @@ def _lstm_with_spacers(
     gates = x.new_tensor([[-1, -1], [-1, 1], [0, 0], [0, 0]]) * _SATURATED  # i, f, g, o
     gates = gates.repeat_interleave(lstm.hidden_size, 0)
 
-    place, hidden, cell = torch.from_numpy(cells), [], []
+    place = torch.from_numpy(cells)
+    hidden = []
+    cell = []
     x = x.new_zeros(length * lanes, x.shape[2]).index_copy_(0, place, x.flatten(0, 1))
     x = x.unflatten(0, (length, lanes))
     for layer, (input_weight, *others) in enumerate(lstm.all_weights):
@@ -118,7 +121,8 @@ def _in_stretches(
 
     With no fused kernel, the time goes by the number of steps, which pieces would add to.
     """
-    cuts, outputs = np.flatnonzero(reset[1:].any(1)) + 1, []
+    cuts = np.flatnonzero(reset[1:].any(1)) + 1
+    outputs = []
     for row, stretch in zip([0, *cuts], x.split(np.diff([0, *cuts, len(x)]).tolist()), strict=True):
         if row:
             state = swapped(restarted(swapped(state), reset[row], initial))
@@ -154,7 +158,8 @@ def _in_pieces(
     # backwards. So there it only repeats each lane's last piece, unless dropout would differ.
     if not x.is_cpu or (rnn.dropout and rnn.training):
         rows, out, final = run_packed(np.arange(len(lane)))
-        out, final = out[rows.argsort()], tuple(part[:, last] for part in final)
+        out = out[rows.argsort()]
+        final = tuple(part[:, last] for part in final)
     else:
         out = pieces.run(partial(call, rnn), x, state)
         final = run_packed(last)[2]
@@ -164,17 +169,20 @@ def _in_pieces(
 def call(rnn: nn.RNNBase, x: Tensor, state: State) -> tuple[Tensor, State]:
     """Call the module on a time-first `x`."""
     given = for_torch(tuple(part.contiguous() for part in state))
-    out, final = rnn(x.transpose(0, 1) if rnn.batch_first else x, given)
-    return out.transpose(0, 1).contiguous() if rnn.batch_first else out, as_tuple(final)
+    if rnn.batch_first:
+        out, final = rnn(x.transpose(0, 1), given)
+        return out.transpose(0, 1).contiguous(), as_tuple(final)
+    out, final = rnn(x, given)
+    return out, as_tuple(final)
 
 
 def swapped(state: State) -> State:
     return tuple(part.transpose(0, 1) for part in state)
 
 
-def as_tuple(state: Any) -> State:
+def as_tuple(state: Tensor | State) -> State:
     return state if isinstance(state, tuple) else (state,)
 
 
-def for_torch(state: State) -> Any:
+def for_torch(state: State) -> Tensor | State:
     return state[0] if len(state) == 1 else state

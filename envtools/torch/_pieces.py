@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,8 @@ class Pieces:
         self.first = np.flatnonzero(starts)
         self.lengths = lengths = np.diff(self.first, append=len(starts))
         self._groups: list[_Group] = []
-        place, offset = np.empty(len(starts), np.int64), 0
+        place = np.empty(len(starts), np.int64)
+        offset = 0
         for pieces in _grouped(lengths):
             steps = np.arange(lengths[pieces[0]])[:, None]
             rows = self.first[pieces] + np.minimum(steps, lengths[pieces] - 1)
@@ -40,21 +41,24 @@ class Pieces:
         self._place = torch.as_tensor(place, device=device)
 
     def run(
-        self, rnn: Callable[..., Any], x: torch.Tensor, state: tuple[torch.Tensor, ...]
+        self,
+        rnn: Callable[..., tuple[torch.Tensor, object]],
+        x: torch.Tensor,
+        state: tuple[torch.Tensor, ...],
     ) -> torch.Tensor:
         """Return the `[B, H]` outputs for `[B, F]` inputs, from `[layers, pieces, H]` states."""
         outputs = []
         for pieces, rows in self._groups:
             out, _ = rnn(x[rows], tuple(part.index_select(1, pieces) for part in state))
             outputs.append(out.flatten(0, 1))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(
-            0, self._place
-        )
+        padded = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return padded.index_select(0, self._place)
 
     def packed(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Lay some pieces out as a `PackedSequence`: its rows, batch sizes and sorted indices."""
         order = np.argsort(-self.lengths[pieces], kind="stable")
-        first, lengths = self.first[pieces[order]], self.lengths[pieces[order]]
+        first = self.first[pieces[order]]
+        lengths = self.lengths[pieces[order]]
         steps = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
         rows = np.repeat(first, lengths) + steps
         return rows[np.argsort(steps, kind="stable")], np.bincount(steps), order
@@ -63,7 +67,8 @@ class Pieces:
 def _grouped(lengths: np.ndarray) -> list[np.ndarray]:
     """Sort the pieces longest first, and split them wherever that saves more than it costs."""
     order = np.argsort(-lengths, kind="stable")
-    todo, groups = [order], []
+    todo = [order]
+    groups = []
     while todo:
         pieces = todo.pop()
         sizes = lengths[pieces]

@@ -2,30 +2,62 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from envtools._data import checks, nest
+from envtools._data.assembly import map_arrays
+from envtools._data.checks import Numbers
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 
-Data = TypeVar("Data")
+Device: TypeAlias = torch.device | str | None
 
 
-def to_torch(data: Data, device: torch.device | str | None = None) -> Data:
-    """Return a `Chunk`, `Transitions` or nest of arrays with tensors in place of the arrays.
+@overload
+def to_torch(data: Chunk[Any], device: Device = None) -> Chunk[Tensor]: ...
+@overload
+def to_torch(data: Transitions[Any], device: Device = None) -> Transitions[Tensor]: ...
+@overload
+def to_torch(data: list[Chunk[Any]], device: Device = None) -> list[Chunk[Tensor]]: ...
+@overload
+def to_torch(data: list[Transitions[Any]], device: Device = None) -> list[Transitions[Tensor]]: ...
+@overload
+def to_torch(data: Mapping[Any, object], device: Device = None) -> dict[Any, Any]: ...
+@overload
+def to_torch(data: tuple[object, ...], device: Device = None) -> Any: ...
+@overload
+def to_torch(data: Numbers | float, device: Device = None) -> Tensor: ...
+@overload
+def to_torch(data: None, device: Device = None) -> None: ...
+def to_torch(data: object, device: Device = None) -> object:
+    """Put tensors in place of arrays.
 
     Dtypes are kept, and on the CPU so is the memory: changing a tensor in place changes its
     source. Object arrays, as from a Text space, stay as they are. A converted chunk still has all
     its methods, and works with `envtools.returns`.
+
+    Args:
+        data: A `Chunk` or `Transitions`, a list of them, an array, or dicts and tuples of arrays.
+        device: Where to put the tensors. By default arrays stay on the CPU, and tensors where
+            they are.
+
+    Returns:
+        Data of the same kind and shapes.
+
+    Examples:
+        >>> to_torch({"reward": np.ones(2, np.float32)})
+        {'reward': tensor([1., 1.])}
     """
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: Any) -> Tensor | np.ndarray | None:
         if leaf is None:
             return None
-        if not isinstance(leaf, torch.Tensor):
+        if not isinstance(leaf, Tensor):
             leaf = np.asarray(leaf)
             if leaf.dtype.hasobject and leaf.ndim:
                 return leaf
@@ -40,11 +72,11 @@ def to_torch(data: Data, device: torch.device | str | None = None) -> Data:
         return leaf if device is None else leaf.to(device)
 
     if isinstance(data, list) and data and isinstance(data[0], (Chunk, Transitions)):
-        return [to_torch(item, device) for item in data]  # type: ignore[return-value]
+        return [to_torch(item, device) for item in data]
     if isinstance(data, Chunk):
-        return data._converted(convert)  # type: ignore[return-value]
+        return map_arrays(data, convert)
     if isinstance(data, Transitions):
-        return Transitions(**nest.apply(convert, data.as_dict()))  # type: ignore[return-value]
+        return Transitions(**nest.apply(convert, data.as_dict()))
     return nest.apply(convert, data)
 
 
@@ -54,20 +86,27 @@ def _shareable(array: np.ndarray) -> bool:
     return plain and array.flags.writeable and array.dtype.isnative
 
 
-def masked_mean(x: torch.Tensor, valid: Any) -> torch.Tensor:
-    """Return the mean of `x` over the valid rows, or 0 if there are none.
+def masked_mean(x: Tensor, valid: Numbers) -> Tensor:
+    """Average `x` over the valid rows.
 
-    `valid` is shaped like `x` or like its leading axes. Whatever the other rows hold, NaN
-    included, reaches neither the result nor the gradient with respect to `x`.
+    Whatever the other rows hold, NaN included, reaches neither the result nor the gradient with
+    respect to `x`.
+
+    Args:
+        x: `[T, N, ...]`, or any other shape.
+        valid: Flags shaped like `x` or like its leading axes, such as `chunk.valid`.
+
+    Returns:
+        The mean, as a tensor with no axes. It is 0 if no row is valid.
 
     Examples:
         >>> masked_mean(torch.tensor([2.0, 4.0, torch.nan]), [1, 1, 0])
         tensor(3.)
     """
     x = torch.as_tensor(x)
-    if not (isinstance(valid, torch.Tensor) and valid.dtype == torch.bool):
-        valid = checks.numeric("valid", valid)
-        valid = torch.from_numpy(checks.flags("valid", valid, valid.shape).copy())
+    if not (isinstance(valid, Tensor) and valid.dtype == torch.bool):
+        array = checks.numeric("valid", valid)
+        valid = torch.from_numpy(checks.flags("valid", array, array.shape).copy())
     if x.shape[: valid.ndim] != valid.shape:
         raise ValueError(
             f"valid must be shaped like x, {tuple(x.shape)}, or like its leading axes, "

@@ -4,30 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from envtools._data import checks, nest
-from envtools._data.nest import Nest
+from envtools._data.checks import Numbers
 from envtools.torch._fused import State, as_tuple, call, for_torch, restarted, run_fused, swapped
 from envtools.torch._tensors import to_torch
+
+# Dicts and tuples of tensors, whose structure only the user's network knows.
+Tensors: TypeAlias = Any
+Cell: TypeAlias = Callable[[Any, Any], tuple[Tensors, Tensors]]
+StockRNN: TypeAlias = nn.RNNBase | nn.RNNCellBase
 
 _STOCK = {kind.forward for kind in (nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell)}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+@overload
 def unroll(
-    rnn: Callable[..., Any],
-    x: Any,
-    reset: Any,
-    state: Nest = None,
-    *,
-    initial_state: Nest = None,
-    all_states: bool = False,
-) -> tuple[Any, Nest]:
+    rnn: StockRNN, x: Tensors, reset: Numbers | None, state: Tensors = None, *,
+    initial_state: Tensors = None, all_states: bool = False,
+) -> tuple[Tensor, Tensors]: ...  # fmt: skip
+@overload
+def unroll(
+    rnn: Cell, x: Tensors, reset: Numbers | None, state: Tensors = None, *,
+    initial_state: Tensors = None, all_states: bool = False,
+) -> tuple[Tensors, Tensors]: ...  # fmt: skip
+def unroll(
+    rnn: StockRNN | Cell, x: Tensors, reset: Numbers | None, state: Tensors = None, *,
+    initial_state: Tensors = None, all_states: bool = False,
+) -> tuple[Tensors, Tensors]:  # fmt: skip
     """Run `rnn` over time, starting each episode from `initial_state`.
 
     The results and their gradients are those of this loop:
@@ -65,34 +75,29 @@ def unroll(
             f"cell(x_t, state) -> (out_t, state), got {checks.brief(rnn)}"
         )
     x = _tensors("x", x)
-    reset = _checked_reset(reset, x)
-    device = nest.leaves(x)[0].device
-    return _loop(
-        rnn, x, reset, *_cell_states(state, initial_state, reset.shape[1], device), all_states
-    )
+    flags = _checked_reset(reset, x)
+    first: Tensors = nest.leaves(x)[0]
+    state, initial_state = _cell_states(state, initial_state, flags.shape[1], first.device)
+    return _loop(rnn, x, flags, state, initial_state, all_states)
 
 
 def _unroll_module(
-    rnn: nn.RNNBase | nn.RNNCellBase,
-    x: Any,
-    reset: Any,
-    state: Nest,
-    initial: Nest,
-    all_states: bool,
-) -> tuple[Any, Nest]:
+    rnn: StockRNN, x: Tensor, reset: object, state: Tensors, initial: Tensors, all_states: bool
+) -> tuple[Tensor, Tensor | State]:
     if getattr(rnn, "bidirectional", False):
         raise ValueError(
             "rnn must have bidirectional=False, since a policy cannot see later steps, "
             f"got {checks.brief(rnn)}"
         )
     weight = next(rnn.parameters())
-    x, stock = _tensor("x", x, weight.device), _is_stock(rnn)
+    x = _tensor("x", x, weight.device)
+    stock = _is_stock(rnn)
     if stock and (x.ndim != 3 or x.shape[2] != rnn.input_size):
         hint = "; for a single step, pass x[None] and reset[None]" if x.ndim == 2 else ""
         raise ValueError(f"x must have shape (T, N, {rnn.input_size}), got {tuple(x.shape)}{hint}")
     if stock or x.is_floating_point():
         x = x.to(weight.dtype)
-    reset = _checked_reset(reset, x, empty=stock and not all_states)
+    reset = _checked_reset(reset, x, allow_no_rows=stock and not all_states)
     initial = _module_state("initial_state", initial, rnn, (), weight)
     if state is None:
         state = tuple(part.expand(x.shape[1], *part.shape) for part in initial)
@@ -119,9 +124,10 @@ def _is_stock(rnn: nn.Module) -> bool:
 
 
 def _loop(
-    cell: Any, x: Nest, reset: np.ndarray, state: Nest, initial: Nest, all_states: bool
-) -> tuple[Nest, Nest]:
-    outputs, steps = [], nest.apply(lambda leaf: list(leaf.unbind()), x)
+    cell: Cell, x: Tensors, reset: np.ndarray, state: Tensors, initial: Tensors, all_states: bool
+) -> tuple[Tensors, Tensors]:
+    outputs = []
+    steps = nest.apply(lambda leaf: list(leaf.unbind()), x)
     for t, flags in enumerate(reset):
         row = nest.apply(lambda leaf, t=t: leaf[t], steps)
         result = cell(row, restarted(state, flags, initial))
@@ -148,7 +154,7 @@ def _module_step(rnn: nn.RNNBase, x: Tensor, state: State) -> tuple[Tensor, Stat
     return out[0], swapped(state)
 
 
-def _tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+def _tensor(name: str, value: object, device: torch.device | None = None) -> Tensor:
     if not isinstance(value, Tensor):
         if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
             raise TypeError(f"{name} must be one tensor or array, got {checks.brief(value)}")
@@ -159,24 +165,26 @@ def _tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor
     return value if device is None else value.to(device)
 
 
-def _tensors(name: str, value: Nest, device: torch.device | None = None) -> Nest:
+def _tensors(name: str, value: Tensors, device: torch.device | None = None) -> Tensors:
     names = (leaf_name for leaf_name, _ in nest.named_leaves(value, name))
     return nest.apply(lambda leaf: _tensor(next(names), leaf, device), value)
 
 
-def _shapes(state: Nest) -> Any:
+def _shapes(state: object) -> object:
     return nest.apply(lambda x: list(x.shape) if isinstance(x, Tensor) else type(x), state)
 
 
-def _checked_reset(reset: Any, x: Nest, empty: bool = False) -> np.ndarray:
+def _checked_reset(reset: object, x: Tensors, allow_no_rows: bool = False) -> np.ndarray:
     shapes = {tuple(leaf.shape[:2]) for leaf in nest.leaves(x)}
     shape = shapes.pop() if len(shapes) == 1 else ()
-    if len(shape) != 2 or 0 in shape[empty:]:
+    if len(shape) != 2 or shape[1] == 0 or (shape[0] == 0 and not allow_no_rows):
         raise ValueError(f"x must have shape [T, N, ...] with T, N >= 1, got {_shapes(x)}")
     return np.zeros(shape, bool) if reset is None else checks.flags("reset", reset, shape)
 
 
-def _module_state(name: str, value: Nest, rnn: Any, lanes: tuple[int, ...], like: Tensor) -> State:
+def _module_state(
+    name: str, value: object, rnn: StockRNN, lanes: tuple[int, ...], like: Tensor
+) -> State:
     """Check a torch module's state, or one lane's if `lanes` is empty. None gives zeros."""
     layers = (rnn.num_layers,) if isinstance(rnn, nn.RNNBase) else ()
     sizes = [getattr(rnn, "proj_size", 0) or rnn.hidden_size]
@@ -204,7 +212,9 @@ def _module_state(name: str, value: Nest, rnn: Any, lanes: tuple[int, ...], like
     return parts
 
 
-def _cell_states(state: Nest, initial: Nest, lanes: int, device: torch.device) -> tuple[Nest, Nest]:
+def _cell_states(
+    state: Tensors, initial: Tensors, lanes: int, device: torch.device
+) -> tuple[Tensors, Tensors]:
     """Check the state and the initial state of a cell function, and fill in the missing one."""
     if state is None and initial is None:
         raise ValueError("a cell function needs state or initial_state, got None for both")

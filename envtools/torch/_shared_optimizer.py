@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from envtools._data import checks
 
@@ -14,12 +14,16 @@ from envtools._data import checks
 class SharedAdam(torch.optim.Adam):
     """Adam whose moments and step counts, and the parameters, are in shared memory.
 
-    Make it in the parent and pass it to `run_workers` together with the model. The arguments are
-    those of `torch.optim.Adam`. The settings in `param_groups`, such as `lr`, are not shared:
-    each worker may change its own.
+    Make it in the parent and pass it to `run_workers` together with the model. The settings in
+    `param_groups`, such as `lr`, are not shared: each worker may change its own.
+
+    Args:
+        params: The shared model's parameters, or groups of them.
+        lr: The learning rate.
+        **settings: The other keywords of `torch.optim.Adam`.
     """
 
-    def __init__(self, params: Iterable[Any], lr: float = 1e-3, **settings: Any) -> None:
+    def __init__(self, params: ParamsT, lr: float = 1e-3, **settings: Any) -> None:
         super().__init__(params, lr, **settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -35,7 +39,9 @@ class SharedAdam(torch.optim.Adam):
     def _share(self) -> None:
         """Create now the state that Adam would create at its first step, in each process."""
         for group in self.param_groups:
-            moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group["amsgrad"])
+            moments = ["exp_avg", "exp_avg_sq"]
+            if group["amsgrad"]:
+                moments.append("max_exp_avg_sq")
             for parameter in group["params"]:
                 state = self.state[parameter]
                 if not state:
@@ -52,6 +58,10 @@ def move_gradients(local: torch.nn.Module, shared: torch.nn.Module) -> None:
 
     The shared model's old gradients are replaced, so neither model needs `zero_grad`. Gradients
     are private to each process, even where the parameters are shared.
+
+    Args:
+        local: The worker's own copy of the model, after `backward()`.
+        shared: The model in shared memory, with the same layers.
     """
     for name, model in (("local", local), ("shared", shared)):
         if not isinstance(model, torch.nn.Module):
@@ -67,5 +77,8 @@ def move_gradients(local: torch.nn.Module, shared: torch.nn.Module) -> None:
     if all(ours.grad is None for ours, _ in pairs):
         raise ValueError("local has no gradients: call backward() first, and pass local first")
     for ours, theirs in pairs:
-        gradient, ours.grad = ours.grad, None
-        theirs.grad = None if gradient is None else gradient.to(theirs.device, theirs.dtype)
+        gradient = ours.grad
+        if gradient is not None:
+            gradient = gradient.to(theirs.device, theirs.dtype)
+        ours.grad = None
+        theirs.grad = gradient
