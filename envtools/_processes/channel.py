@@ -5,60 +5,98 @@ from __future__ import annotations
 import contextlib
 import socket
 import struct
-from collections.abc import Callable
 
-_HEADER = 8
+_HEADER_BYTES = 8  # the length of the message that follows
+_SMALL_BYTES = 2**16  # a longer message is not copied just to join it to its header
 
 
 class Channel:
-    """One end of a socket pair. A message arrives in one call, so a thread seldom needs the GIL.
+    """One end of a socket pair.
 
-    Once the other end is gone, `send` raises `OSError` and `receive` raises that or `EOFError`.
+    A child uses `send` and `receive`, which wait for as long as it takes. A parent uses
+    `begin_send`, `resume_send` and `try_receive`, which come back even in the middle of a message.
+    Once the other end is gone, sending raises `OSError` and receiving raises that or `EOFError`.
+
+    Args:
+        end: The socket.
+        wait_seconds: How long one system call may wait, under 1 s. With 0 there is no limit.
     """
 
-    def __init__(self, end: socket.socket) -> None:
-        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    def __init__(self, end: socket.socket, wait_seconds: float = 0.0) -> None:
+        # A blocking socket moves a long message in one call. Python's own timeouts move it in
+        # pieces, and a thread would have to win the GIL back from the learner after each.
+        end.setblocking(True)
+        limit = struct.pack("ll", 0, int(wait_seconds * 1e6))
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
         end.set_inheritable(False)
+        self.descriptor = end.fileno()
+        self.unsent: list[bytes | memoryview] = []
         self._socket = end
-        self._on_wait: Callable[[], None] = lambda: None
-        self.fileno, self.close = end.fileno, end.close
-
-    def watch(self, on_wait: Callable[[], None], seconds: float) -> None:
-        """Call `on_wait`, which may raise, whenever a transfer stands still for `seconds` < 1."""
-        self._on_wait = on_wait
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            self._socket.setsockopt(
-                socket.SOL_SOCKET, option, struct.pack("ll", 0, int(seconds * 1e6))
-            )
+        self._received: list[bytes] = []
+        self._missing = _HEADER_BYTES
+        self._in_header = True
 
     def send(self, message: bytes) -> None:
-        header = len(message).to_bytes(_HEADER, "little")
-        for part in (header + message,) if len(message) < 2**16 else (header, message):
-            rest = memoryview(part)
-            while rest:
-                try:
-                    rest = rest[self._socket.send(rest) :]
-                except BlockingIOError:
-                    self._on_wait()
+        self.begin_send(message)
+        while self.unsent:
+            self.resume_send()
 
     def receive(self) -> bytes:
-        size = int.from_bytes(self._read(_HEADER), "little")
-        return self._read(size) if size else b""
+        while True:
+            message = self.try_receive()
+            if message is not None:
+                return message
+
+    def begin_send(self, message: bytes) -> None:
+        """Send as much as fits without waiting, and keep the rest in `unsent`."""
+        header = len(message).to_bytes(_HEADER_BYTES, "little")
+        if len(message) < _SMALL_BYTES:
+            self.unsent = [header + message]
+        else:
+            self.unsent = [header, message]
+        self.resume_send(socket.MSG_DONTWAIT)
+
+    def resume_send(self, flags: int = 0) -> None:
+        """Send more of `unsent`."""
+        while self.unsent:
+            part = self.unsent[0]
+            try:
+                sent = self._socket.send(part, flags)
+            except BlockingIOError:
+                return
+            if sent < len(part):
+                self.unsent[0] = memoryview(part)[sent:]
+                return
+            del self.unsent[0]
+
+    def try_receive(self) -> bytes | None:
+        """Return the next message, or None if some of it is still to come."""
+        while self._missing:
+            try:
+                part = self._socket.recv(self._missing, socket.MSG_WAITALL)
+            except BlockingIOError:
+                return None
+            if not part:
+                raise EOFError
+            self._received.append(part)
+            self._missing -= len(part)
+            if self._missing:
+                return None
+            if self._in_header:
+                self._missing = int.from_bytes(b"".join(self._received), "little")
+                self._received = []
+                self._in_header = False
+        message = b"".join(self._received)
+        self._received = []
+        self._missing = _HEADER_BYTES
+        self._in_header = True
+        return message
 
     def hang_up(self) -> None:
-        """End the conversation. Unlike `close`, this wakes a thread that is waiting on it."""
+        """End the conversation. Unlike `close`, this reaches the other end despite any fork."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _read(self, size: int) -> bytes:
-        parts = []
-        while size:
-            try:
-                parts.append(self._socket.recv(size, socket.MSG_WAITALL))
-            except BlockingIOError:
-                self._on_wait()
-                continue
-            if not parts[-1]:
-                raise EOFError
-            size -= len(parts[-1])
-        return b"".join(parts)
+    def close(self) -> None:
+        self._socket.close()

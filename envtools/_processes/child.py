@@ -19,24 +19,29 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from envtools._processes import shipping
+from envtools._processes import serialization
 from envtools._processes.channel import Channel
 from envtools._processes.failure import Failure
+from envtools._processes.stall_timer import CHECK_SECONDS
 
-_START = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as child; child._enter()"
-# Nothing is ever written to a guard, so its `read` returns when the parent is gone. It is a process
-# because a thread in the child could not run while a stuck env holds the GIL.
-_GUARD = 'read line; command -p sleep 2; kill -s KILL -- "-$0"'
+MAX_CHILDREN = 4096  # for one call; so many bare interpreters already need over 100 GB
 CLOSE_SECONDS = 10.0  # for a child to tidy up, which may mean writing a video
 ABORT_SECONDS = 1.0  # the same, after a failure
-_STACK_SECONDS = 0.3
+_STACK_SECONDS = 0.3  # for a stalled child to write out its stack
+
+_START = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as child; child._enter()"
+# Nothing is ever written to a watchdog, so its `read` returns when the parent is gone. It is a
+# process because a thread in the child could not run while a stuck env holds the GIL.
+_WATCHDOG = 'read line; command -p sleep 2; kill -s KILL -- "-$0"'
+_SIGNAL_NAMES = {int(known): known.name for known in signal.Signals}
 
 
 class Child:
-    """A process that runs `main(channel)`, and a guard that kills it if the parent dies.
+    """A process that runs `main(channel)`, and a watchdog that kills it if the parent dies.
 
     Args:
         main: A function at the top level of one of this package's modules.
+        rank: The child's number among those of its parent.
         descriptors: Open files that the child gets too, under the same numbers.
         environment: Variables to add to the child's environment.
     """
@@ -44,44 +49,46 @@ class Child:
     def __init__(
         self,
         main: Callable[[Channel], None],
+        rank: int,
         descriptors: Iterable[int] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
         if os.name != "posix":
             raise NotImplementedError("worker processes need Linux or macOS")
-        shipping.refuse_while_loading()
-        ours, theirs = socket.socketpair()
-        watched, self._lifeline = socket.socketpair()
-        watched.setblocking(True)
-        self.channel = Channel(ours)
-        self._stacks = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        serialization.refuse_while_loading()
+        parent_end, child_end = socket.socketpair()
+        self._watchdog_line, watchdog_end = socket.socketpair()
+        watchdog_end.setblocking(True)
+        self.rank = rank
+        self.channel = Channel(parent_end, CHECK_SECONDS)
+        self._stack_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._processes: list[subprocess.Popen[bytes]] = []
         _LIVE.add(self)
-        passed = (theirs.fileno(), self._stacks.fileno())
-        words = (f"{main.__module__}:{main.__name__}", *passed, *sys.path)
-        with theirs, watched, contextlib.ExitStack() as on_error:
+        passed = (child_end.fileno(), self._stack_file.fileno())
+        arguments = (f"{main.__module__}:{main.__name__}", *passed, *sys.path)  # for `_enter`
+        with child_end, watchdog_end, contextlib.ExitStack() as on_error:
             on_error.callback(self.kill)
             # In a session of its own, a child leaves Ctrl-C to the parent, and can be killed
             # together with any processes that it has started.
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, words)],
+                [sys.executable, "-c", _START, *map(str, arguments)],
                 pass_fds=(*passed, *descriptors),
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, **(environment or {})},
                 start_new_session=True,
             )
             self._processes.append(self.process)
-            guard = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, str(self.process.pid)],
-                stdin=watched.fileno(),
+            watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG, str(self.process.pid)],
+                stdin=watchdog_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-            self._processes.append(guard)
+            self._processes.append(watchdog)
             on_error.pop_all()
 
-    def death(self) -> Failure:
+    def explain_exit(self) -> Failure:
         """Say how the child ended, once its channel has."""
         try:
             code = self.process.wait(ABORT_SECONDS)
@@ -89,43 +96,50 @@ class Child:
             return Failure("closed its connection")
         if code >= 0:
             return Failure(f"exited with code {code}")
-        name = next((known.name for known in signal.Signals if known == -code), -code)
-        return Failure(f"was killed by signal {name}{self._written()}")
+        return Failure(f"was killed by signal {_SIGNAL_NAMES.get(-code, -code)}{self._stack()}")
 
-    def stall(self, what: str) -> Failure:
+    def explain_stall(self, what: str) -> Failure:
         """Add to `what` the place where the child is stuck. It must be killed afterwards."""
-        for sent in (signal.SIGUSR1, signal.SIGCONT):
-            self.process.send_signal(sent)
-        deadline, seen = time.monotonic() + _STACK_SECONDS, ""
+        self.process.send_signal(signal.SIGUSR1)
+        self.process.send_signal(signal.SIGCONT)  # a stopped child could write nothing
+        deadline = time.monotonic() + _STACK_SECONDS
+        stack = ""
         while time.monotonic() < deadline:
             time.sleep(0.02)
-            before, seen = seen, self._written()
-            if seen and seen == before:
+            earlier = stack
+            stack = self._stack()
+            if stack and stack == earlier:
                 break
-        return Failure(what + seen)
+        return Failure(what + stack)
 
-    def _written(self) -> str:
-        text = os.pread(self._stacks.fileno(), 2**16, 0).decode(errors="replace").strip()
-        return text and f"\n\n{text}"
+    def _stack(self) -> str:
+        """Return what `faulthandler` has written in the child, as a paragraph to append."""
+        text = os.pread(self._stack_file.fileno(), 2**16, 0).decode(errors="replace").strip()
+        return f"\n\n{text}" if text else ""
+
+    def stop(self, seconds: float) -> None:
+        """Do `stop_all` for this child alone."""
+        stop_all([self], seconds)
 
     def kill(self) -> None:
-        """End the child with all that it has started, and then the guard."""
+        """End the child with all that it has started, and then the watchdog."""
         self.channel.hang_up()
         while self._processes:
             process = self._processes[0]
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            del self._processes[:1]
+            del self._processes[:1]  # only now, so that a call after Ctrl-C finishes the job
         self._release()
 
     def _release(self) -> None:
         self._processes = []
-        for held in (self.channel, self._lifeline, self._stacks):
-            held.close()
+        self.channel.close()
+        self._watchdog_line.close()
+        self._stack_file.close()
 
 
-def stop(children: Sequence[Child], seconds: float = ABORT_SECONDS) -> None:
+def stop_all(children: Sequence[Child], seconds: float = ABORT_SECONDS) -> None:
     """Hang up on the children, give them `seconds` to end by themselves, and kill them."""
     deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as kills:  # each of which runs, even after a second Ctrl-C
@@ -142,7 +156,7 @@ _LIVE: weakref.WeakSet[Child] = weakref.WeakSet()
 
 
 def _disown() -> None:
-    """Close a fork's copies of the sockets, which would hide the parent's death, and its say."""
+    """Keep a fork from ending its parent's children, or from hiding the parent's death."""
     for child in _LIVE:
         child._release()
 
@@ -153,10 +167,12 @@ if hasattr(os, "register_at_fork"):
 
 def _enter() -> None:
     """Run in the child."""
-    (module, name), end, stacks = sys.argv[1].split(":"), *map(int, sys.argv[2:4])
+    module, name = sys.argv[1].split(":")
+    child_end = int(sys.argv[2])
+    stack_file = int(sys.argv[3])
     del sys.argv[1:]
-    os.set_inheritable(stacks, False)
-    faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR1, stacks)
-    with contextlib.suppress(EOFError, ConnectionError):  # the parent has hung up
-        getattr(importlib.import_module(module), name)(Channel(socket.socket(fileno=end)))
+    os.set_inheritable(stack_file, False)
+    faulthandler.enable(stack_file)
+    faulthandler.register(signal.SIGUSR1, stack_file)
+    main = getattr(importlib.import_module(module), name)
+    main(Channel(socket.socket(fileno=child_end)))

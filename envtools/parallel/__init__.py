@@ -3,6 +3,6 @@
 from envtools._processes.failure import WorkerError
 from envtools.parallel._context import WorkerContext
 from envtools.parallel._pool import ActorPool
-from envtools.parallel._workers import run_workers
+from envtools.parallel._run_workers import run_workers
 
 __all__ = ["ActorPool", "WorkerContext", "WorkerError", "run_workers"]

@@ -1,20 +1,25 @@
 """A worker's side of `run_workers`.
 
-Each message to the parent is a pickled `(kind, value)`. The parent answers a claim, and the first
-message, "ready", once every worker has sent it.
+The parent sends `build`, and `run` once every worker is built. A claim answers the open request
+early, and the parent's grant is the next one. So the function's result answers the last grant:
+
+    run -> Claim, grant -> Claim, ..., grant -> result
 """
 
 from __future__ import annotations
 
-import pickle
 import threading
-
-import cloudpickle
+from typing import NamedTuple
 
 from envtools._data import checks
+from envtools._processes import protocol
 from envtools._processes.channel import Channel
-from envtools._processes.failure import Failure
+from envtools._processes.serialization import Payload
 from envtools.parallel._setup import seed_everything
+
+
+class Claim(NamedTuple):
+    steps: int
 
 
 class WorkerContext:
@@ -28,34 +33,61 @@ class WorkerContext:
     """
 
     def __init__(self, channel: Channel, rank: int, seed: int) -> None:
-        self.rank, self.seed, self.steps = rank, seed, 0
-        self._channel, self._lock = channel, threading.Lock()
+        self.rank = rank
+        self.seed = seed
+        self.steps = 0
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._finished = False
 
     def claim(self, k: int) -> int:
-        """Ask for `k` steps of the shared budget, and return how many are granted.
+        """Ask for steps of the shared budget.
 
-        That is fewer at the end, and 0 once the budget is spent or the run is being stopped.
+        Args:
+            k: How many steps this worker would take next.
+
+        Returns:
+            How many are granted: fewer at the end, and 0 once the budget is spent or the run is
+            being stopped.
         """
-        request = pickle.dumps(("claim", checks.integer("k", k)))
+        claim = protocol.encode_reply(Claim(checks.integer("k", k)))
         with self._lock:
+            if self._finished:
+                return 0
             try:
-                self._channel.send(request)
-                granted, self.steps = pickle.loads(self._channel.receive())
+                self._channel.send(claim)
+                _, grant = protocol.decode_request(self._channel.receive())
             except (EOFError, OSError):
                 return 0
+            granted, self.steps = grant
         return granted
+
+    def _finish(self) -> None:
+        """Give the channel back, even if the function has left a thread that still claims."""
+        with self._lock:
+            self._finished = True
+
+
+class FunctionRunner:
+    """The handler that runs the user's function."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def build(self, payload: Payload, rank: int, seed: int) -> None:
+        self._fn, self._args = payload.load()
+        self._context = WorkerContext(self._channel, rank, seed)
+        seed_everything(seed)
+
+    def run(self) -> object:
+        try:
+            return self._fn(self._context, *self._args)
+        finally:
+            self._context._finish()
+
+    def close(self) -> None:
+        """Do nothing: the function closes what it opens."""
 
 
 def main(channel: Channel) -> None:
-    """Load the function, wait for the other workers, run it, and send back what came of it."""
-    parcel, rank, seed = pickle.loads(channel.receive())
-    try:
-        fn, args = parcel.open()
-        seed_everything(seed)
-        channel.send(pickle.dumps(("ready", None)))
-        channel.receive()
-        result = fn(WorkerContext(channel, rank, seed), *args)
-        message = pickle.dumps(("result", cloudpickle.dumps(result)))
-    except BaseException as error:
-        message = pickle.dumps(("failure", Failure.of(error)))
-    channel.send(message)
+    protocol.serve(channel, FunctionRunner(channel))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -17,13 +16,20 @@ import numpy as np
 from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.chunk import Chunk
-from envtools._processes import shipping
+from envtools._processes.child import MAX_CHILDREN
+from envtools._processes.serialization import Payload, refuse_while_loading, serialize
+from envtools._processes.worker import Worker
 from envtools._recording.info import parse_info_keys
 from envtools._recording.policy import RecurrentState
 from envtools._recording.scores import EpisodeScore, ScoreBoard
-from envtools.parallel._feed import Feed
-from envtools.parallel._links import Link, ProcessLink
+from envtools.parallel import _actor
+from envtools.parallel._setup import ONE_THREAD
+from envtools.parallel._supervisor import ActorFailure, ActorHandle, ActorSupervisor, Published
 from envtools.vector._make import make_vec
+
+_MAX_ACTORS = {"process": MAX_CHILDREN, "ray": 32_768}  # even on Ray, each has a thread here
+
+_Pool = TypeVar("_Pool", bound="ActorPool")
 
 
 class ActorPool:
@@ -37,7 +43,8 @@ class ActorPool:
             made once in this process too, to check it.
         make_policy: A function that returns a policy as for `Collector`, or None for random
             actions. Either function gets the actor's number if it has a parameter named `rank`.
-        actors: How many actors to run, each in a process with one compute thread.
+        actors: How many actors to run, each in a process with one compute thread. The limit is
+            4,096, or 32,768 on Ray.
         length: The rows in each chunk.
         backend: `"ray"` uses the cluster of `ray.init` or `RAY_ADDRESS`, or starts a local one.
         seed: The actors' seeds derive from it.
@@ -54,18 +61,23 @@ class ActorPool:
 
     Attributes:
         steps: The valid steps in the chunks that have been read.
+
+    Examples:
+        >>> with ActorPool("CartPole-v1", None, actors=1, length=8, total_steps=16) as pool:
+        ...     [chunk.shape for chunk in pool]
+        [(8, 1), (8, 1)]
     """
 
     def __init__(
         self,
-        make_env: str | Callable[..., Any],
-        make_policy: Callable[..., Any] | None,
+        make_env: str | Callable[..., object],
+        make_policy: Callable[..., object] | None,
         *,
         actors: int,
         length: int,
         backend: Literal["process", "ray"] = "process",
         seed: int | None = None,
-        initial_state: Any = None,
+        initial_state: object = None,
         info_keys: Iterable[str] | Mapping[str, Any] = (),
         total_steps: int | None = None,
         progress: bool = False,
@@ -74,7 +86,7 @@ class ActorPool:
         on_failure: Literal["raise", "replace"] = "raise",
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
-        shipping.refuse_while_loading()
+        refuse_while_loading()
         if not (callable(make_env) or isinstance(make_env, str)):
             raise TypeError(
                 "make_env must be an env id or a function that makes an env, "
@@ -88,61 +100,76 @@ class ActorPool:
             raise ValueError(f"ray_options={ray_options!r} needs backend='ray'")
         if not isinstance(ray_options, Mapping | None):
             raise TypeError(f"ray_options must be a dict or None, got {checks.brief(ray_options)}")
-        actors, length = checks.integer("actors", actors), checks.integer("length", length)
-        size = actors if queue_size is None else checks.integer("queue_size", queue_size, 0)
-        seed, timeout = checks.seed(seed), checks.seconds("timeout", timeout)
-        self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
+        actors = checks.integer("actors", actors, 1, _MAX_ACTORS[backend])
+        length = checks.integer("length", length)
+        queue_size = checks.integer("queue_size", actors if queue_size is None else queue_size, 0)
+        seed = checks.seed(seed)
+        timeout = checks.seconds("timeout", timeout)
+        if total_steps is not None:
+            total_steps = checks.integer("total_steps", total_steps)
         keys, defaults = parse_info_keys(info_keys)
         if "policy_version" in keys:
             raise ValueError(f"info_keys must not hold the pool's 'policy_version', got {keys}")
         if initial_state is not None:
             if make_policy is None:
                 raise ValueError("initial_state was given without a make_policy to use it")
-            RecurrentState(initial_state, 1)
+            RecurrentState(initial_state, 1)  # to check it
         if isinstance(make_env, str):
             make_vec(make_env, 1).close()
         options = {"length": length, "initial_state": initial_state, "info_keys": defaults or keys}
-        self._content = make_env, make_policy, options  # it keeps the parcel's descriptors open
-        parcel = shipping.pack("make_env and make_policy", self._content, local=backend != "ray")
+        # Keeping the spec keeps the payload's descriptors open, for actors that start later.
+        self._spec = _actor.ActorSpec(make_env, make_policy, options)
+        payload = serialize("make_env and make_policy", self._spec, local=backend == "process")
 
         self.steps = 0
-        with contextlib.ExitStack() as held:
-            connect: Callable[[], Link] = functools.partial(ProcessLink, parcel.descriptors)
+        self._total_steps = total_steps
+        with contextlib.ExitStack() as resources:
             if backend == "ray":
-                from envtools.parallel import _ray
-
-                connect = functools.partial(_ray.RayLink, _ray.actor_options(ray_options or {}))
-                held.enter_context(_ray.connection())
-            self._scores = ScoreBoard(self._total, progress)
-            held.callback(self._scores.close)
-            replace = on_failure == "replace"
-            self._feed = Feed(
-                connect, parcel, size=size, seed=seed, timeout=timeout, replace=replace
+                start_actor = _ray_backend(ray_options or {}, resources)
+            else:
+                start_actor = _process_backend(payload)
+            self._scores = ScoreBoard(total_steps, progress)
+            resources.callback(self._scores.close)
+            self._supervisor = ActorSupervisor(
+                start_actor,
+                payload,
+                queue_size=queue_size,
+                seed=seed,
+                timeout=timeout,
+                replace=on_failure == "replace",
             )
-            held.callback(self._feed.close)
-            self._feed.start(actors)
-            self._close = weakref.finalize(self, _release, held.pop_all(), os.getpid())
+            resources.callback(self._supervisor.close)
+            self._supervisor.start(actors)
+            self._close = weakref.finalize(self, _release, resources.pop_all(), os.getpid())
 
-    def publish(self, params: Any) -> int:
-        """Send a copy of `params` to the actors, and return its version: 1, 2 and so on.
+    def publish(self, params: object) -> int:
+        """Send the actors a copy of the policy's parameters. This call waits for nobody.
 
         Before its next chunk, each actor calls `policy.load_state_dict(params)` with the newest
-        ones. `extras["policy_version"]` records which those were, or 0 for none. Tensors travel
-        on the CPU. This call waits for nobody.
+        ones. `extras["policy_version"]` records which those were, or 0 for none.
+
+        Args:
+            params: Anything that can be pickled, such as a `state_dict`. Tensors travel on the CPU.
+
+        Returns:
+            The version of these parameters: 1, 2 and so on.
         """
         if not self._close.alive:
             raise RuntimeError("this ActorPool is closed")
-        if self._content[1] is None:
+        if self._spec.make_policy is None:
             raise ValueError("params were published, but make_policy is None")
         file = io.BytesIO()
         _ParamsPickler(file).dump(params)
-        self._feed.published = self._feed.published[0] + 1, file.getvalue()
-        return self._feed.published[0]
+        version = self._supervisor.published.version + 1
+        self._supervisor.published = Published(version, file.getvalue())
+        return version
 
     def pop_episodes(self) -> list[EpisodeScore]:
-        """Return `(lane, score, length)` for each episode that ended in the chunks just read.
+        """Take the episodes that ended in the chunks read since the last call.
 
-        Lanes are numbered through the actors: with `N` each, `lane // N` is the actor's rank.
+        Returns:
+            `(lane, score, length)` for each. Lanes are numbered through the actors: with `N` each,
+            `lane // N` is the actor's rank.
         """
         return self._scores.pop()
 
@@ -150,21 +177,26 @@ class ActorPool:
         """End the actors, and the local Ray cluster if the pool started one."""
         self._close()
 
-    def __iter__(self) -> ActorPool:
+    def __iter__(self: _Pool) -> _Pool:
         return self
 
     def __next__(self) -> Chunk:
-        if self._total is not None and self.steps >= self._total:
+        """Wait for a chunk from whichever actor is ready.
+
+        Returns:
+            A `[length, N]` chunk, where `N` is the number of envs in one actor.
+
+        Raises:
+            WorkerError: An actor failed and is not being replaced. The pool is now closed.
+        """
+        if self._total_steps is not None and self.steps >= self._total_steps:
             raise StopIteration
-        while True:
-            error, result = self._feed.take()
-            if error is None:
-                break
-            if not result:
+        while isinstance(taken := self._supervisor.take(), ActorFailure):
+            if not taken.replaced:
                 self.close()
-                raise error
-            warnings.warn(f"replacing an actor: {error}", RuntimeWarning, stacklevel=2)
-        chunk, episodes = result
+                raise taken.error
+            warnings.warn(f"replacing an actor: {taken.error}", RuntimeWarning, stacklevel=2)
+        chunk, episodes = taken
         self.steps += int(np.count_nonzero(chunk.valid))
         self._scores.make_room(chunk.valid.size)
         for episode in episodes:
@@ -172,16 +204,30 @@ class ActorPool:
         self._scores.show(self.steps)
         return chunk
 
-    def __enter__(self) -> ActorPool:
+    def __enter__(self: _Pool) -> _Pool:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
 
-def _release(held: contextlib.ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # a fork has a copy of the pool, but no say
-        held.close()
+def _process_backend(payload: Payload) -> Callable[[int], ActorHandle]:
+    return lambda rank: Worker(_actor.main, rank, payload.descriptors, ONE_THREAD)
+
+
+def _ray_backend(
+    ray_options: Mapping[str, Any], resources: contextlib.ExitStack
+) -> Callable[[int], ActorHandle]:
+    from envtools.parallel import _ray
+
+    options = _ray.actor_options(ray_options)
+    resources.enter_context(_ray.connection())
+    return lambda rank: _ray.RayHandle(options)
+
+
+def _release(resources: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # a fork has a copy of the pool, but must not end its actors
+        resources.close()
 
 
 class _ParamsPickler(cloudpickle.Pickler):

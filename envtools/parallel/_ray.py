@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 from envtools._data import checks
+from envtools._processes import protocol
 from envtools._processes.failure import Failure
+from envtools._processes.protocol import Reply
+from envtools._processes.stall_timer import CHECK_SECONDS, StallTimer
 from envtools.parallel._actor import Actor
-from envtools.parallel._links import Lost
-from envtools.parallel._patience import CHECK_SECONDS
 from envtools.parallel._setup import ONE_THREAD
 
 ray: Any = checks.require("ray", "ray")
 _users = 0  # the open pools on a connection that this module made
 
 
-class _RayActor(Actor):
+class _RayActor:
+    """Answers requests as a child process does, but Ray runs the loop and carries the messages."""
+
     def __init__(self, paths: list[str]) -> None:
-        super().__init__()
         sys.path += [path for path in paths if path not in sys.path]
+        self._actor = Actor()
+
+    def answer(self, request: bytes) -> bytes:
+        return protocol.answer(self._actor, request)
 
 
 def actor_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,38 +45,38 @@ def actor_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-class RayLink:
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        _check_connected()
-        self._actor = ray.remote(**options)(_RayActor).remote(sys.path)
+class RayHandle:
+    """The `ActorHandle` of an actor on Ray, which starts with its first request."""
 
-    def call(self, request: bytes, on_wait: Callable[[], None]) -> bytes:
-        _check_connected()
-        reply = self._actor.answer.remote(request)
-        while True:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._actor: Any = None
+
+    def call(self, request: bytes, timer: StallTimer, on_check: Callable[[], object]) -> Reply:
+        pending = None
+        while ray.is_initialized():  # otherwise any call to Ray would start a new cluster
+            if self._actor is None:
+                self._actor = ray.remote(**self._options)(_RayActor).remote(sys.path)
+            if pending is None:
+                pending = self._actor.answer.remote(request)
             try:
-                return ray.get(reply, timeout=CHECK_SECONDS)
+                return protocol.decode_reply(ray.get(pending, timeout=CHECK_SECONDS))
             except ray.exceptions.GetTimeoutError:
                 pass
             except ray.exceptions.RayError as error:
-                raise Lost(Failure(f"was lost by Ray: {error}")) from None
-            on_wait()
-            _check_connected()
+                return Reply(failure=Failure(f"was lost by Ray: {error}"))
+            on_check()
+            if timer.expired():
+                return Reply(failure=Failure(timer.message()))
+        return Reply(failure=Failure("was lost, as Ray was shut down"))
 
-    def stall(self, what: str) -> Failure:
-        return Failure(what)
-
-    def close(self, seconds: float) -> None:
-        if ray.is_initialized():
-            with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(self._actor.answer.remote(pickle.dumps(("close", ()))), timeout=seconds)
+    def stop(self, seconds: float) -> None:
+        if self._actor is None or not ray.is_initialized():
+            return
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(self._actor.answer.remote(protocol.encode_request("close")), timeout=seconds)
         if ray.is_initialized():  # it may have been shut down during that wait
             ray.kill(self._actor)
-
-
-def _check_connected() -> None:
-    if not ray.is_initialized():  # any call to Ray would now start a new cluster
-        raise Lost(Failure("was lost, as Ray was shut down"))
 
 
 @contextlib.contextmanager

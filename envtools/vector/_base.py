@@ -1,9 +1,9 @@
-"""What the vector envs share: the arguments of `reset`, and the layout of infos."""
+"""What the vector envs share: the arguments of `reset`, and the merging of infos."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -13,9 +13,14 @@ from gymnasium.vector.utils import batch_space
 
 from envtools._data import checks
 
+MAX_ENVS = 100_000  # more would take minutes to make, and is surely a mistake
+
+Seeds = int | np.integer | Sequence[int | None] | np.ndarray | None  # one for all envs, or one each
 Final = tuple[int, Any, dict[str, Any]]  # a lane that was reset, its final observation and info
 
-_WHOLE, _FLOATS = (int, np.integer), (float, np.floating)
+_INTEGERS = (int, np.integer)
+_FLOATS = (float, np.floating)
+_Env = TypeVar("_Env", bound="BaseVectorEnv")
 
 
 class BaseVectorEnv(VectorEnv):
@@ -29,14 +34,16 @@ class BaseVectorEnv(VectorEnv):
         metadata: dict[str, Any],
         autoreset_mode: AutoresetMode,
     ) -> None:
-        self.num_envs, self.autoreset_mode = num_envs, autoreset_mode
+        self.num_envs = num_envs
+        self.autoreset_mode = autoreset_mode
         self.metadata = {**metadata, "autoreset_mode": autoreset_mode}
-        self.single_observation_space, self.single_action_space = observation_space, action_space
+        self.single_observation_space = observation_space
+        self.single_action_space = action_space
         self.observation_space = batch_space(observation_space, num_envs)
         self.action_space = batch_space(action_space, num_envs)
         self._ready = False  # every lane has been reset, and no call has failed since
 
-    def __enter__(self) -> Any:
+    def __enter__(self: _Env) -> _Env:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -78,7 +85,7 @@ class BaseVectorEnv(VectorEnv):
             options = {key: value for key, value in options.items() if key != "reset_mask"}
         return {lane: seeds[lane] for lane in lanes}, options
 
-    def _one_each(self, values: Any) -> Sequence[Any]:
+    def _one_each(self, values: object) -> Sequence[object]:
         """Return the argument of `set_attr` as one value for each env."""
         if not isinstance(values, (list, tuple)):
             values = [values] * self.num_envs
@@ -91,14 +98,18 @@ class BaseVectorEnv(VectorEnv):
 
     def _add_finals(self, infos: dict[str, Any], finals: list[Final]) -> None:
         """Add the four keys that same-step mode has on a step that ends an episode."""
-        final_obs, ended = np.empty(self.num_envs, object), np.zeros(self.num_envs, bool)
+        final_obs = np.empty(self.num_envs, object)
+        ended = np.zeros(self.num_envs, bool)
         final_info: dict[str, Any] = {}
         for lane, obs, info in finals:
-            final_obs[lane], ended[lane] = obs, True
+            final_obs[lane] = obs
+            ended[lane] = True
             if info:
                 self._add_info(final_info, info, lane)
-        infos["final_obs"], infos["_final_obs"] = final_obs, ended
-        infos["final_info"], infos["_final_info"] = final_info, ended.copy()
+        infos["final_obs"] = final_obs
+        infos["_final_obs"] = ended
+        infos["final_info"] = final_info
+        infos["_final_info"] = ended.copy()
 
     def _add_info(
         self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
@@ -107,7 +118,7 @@ class BaseVectorEnv(VectorEnv):
         for key, value in env_info.items():
             array = vector_infos.get(key)
             if isinstance(array, np.ndarray) and array.dtype.kind in "iub":
-                whole = isinstance(value, _WHOLE) and type(value) is not bool
+                whole = isinstance(value, _INTEGERS) and type(value) is not bool
                 if isinstance(value, _FLOATS) or (whole and array.dtype.kind == "b"):
                     vector_infos[key] = array.astype(type(value))
                 elif isinstance(value, np.ndarray) and value.dtype.kind == "f":

@@ -18,8 +18,9 @@ from envtools._recording.spaces import ARRAY_SPACES, leaf_spaces
 from envtools.vector._base import Final
 
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info
-Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos, list[Final]]
+Actions = Sequence[object] | np.ndarray  # one for each env
 
+NO_LANE = -1
 _CONTAINERS = (dict, np.ndarray, list, tuple, set)
 
 
@@ -32,6 +33,17 @@ class Description(NamedTuple):
     render_mode: str | None
 
 
+class BlockStep(NamedTuple):
+    """One step of a block's envs, before their infos are merged."""
+
+    obs: Any  # a batch from the observation space
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: Infos
+    finals: list[Final]
+
+
 def is_numeric(space: spaces.Space[Any]) -> bool:
     """Tell whether a batch from `space` is nothing but arrays of fixed shapes."""
     return all(isinstance(leaf, ARRAY_SPACES) for leaf in leaf_spaces(space))
@@ -41,14 +53,14 @@ class Stacker:
     """Batches observations as Gymnasium does, into memory that no env holds."""
 
     def __init__(self, space: spaces.Space[Any]) -> None:
-        self._space, self._numeric = space, is_numeric(space)
-        self._plain = isinstance(space, ARRAY_SPACES)
-        self._dtype, self._shape = space.dtype, space.shape
+        self._space = space
+        self._numeric = is_numeric(space)
+        self._one_array = isinstance(space, ARRAY_SPACES)
 
     def __call__(self, items: list[Any]) -> Any:
-        if self._plain:
+        if self._one_array:  # several times quicker than Gymnasium's general way
             batch = np.array(items)
-            if batch.dtype == self._dtype and batch.shape[1:] == self._shape:
+            if batch.dtype == self._space.dtype and batch.shape[1:] == self._space.shape:
                 return batch
         out: Any = create_empty_array(self._space, len(items))
         out = concatenate(self._space, items, out)
@@ -56,22 +68,34 @@ class Stacker:
 
 
 class Block:
-    """Envs `first`, `first + 1`, ... of a vector env, stepped one after another.
+    """Consecutive envs of a vector env, stepped one after another.
 
-    `cursor[0]` is kept at the env that is running, or -1, so that even a crash can be traced to it.
-    `stack` turns the block's observations into what `reset` and `step` return.
+    Args:
+        factories: A function that makes each env.
+        mode: The autoreset mode.
+        first_lane: The lane of the first env.
+        running_lane: One integer, kept at the lane whose env is running, or at `NO_LANE`. In shared
+            memory, it traces even a crash to its env.
+
+    Attributes:
+        stack: Turns the envs' observations into what `reset` and `step` return.
     """
 
     def __init__(
-        self, factories: Sequence[Callable[[], Any]], first: int, mode: AutoresetMode, cursor: Any
+        self,
+        factories: Sequence[Callable[[], object]],
+        mode: AutoresetMode,
+        first_lane: int = 0,
+        running_lane: memoryview | None = None,
     ) -> None:
-        self._first, self._cursor = first, cursor
+        self._first_lane = first_lane
+        self._running_lane = running_lane or [NO_LANE]
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._envs: list[gymnasium.Env[Any, Any]] = []
         seen = set()
         try:
-            for lane, factory in enumerate(factories, first):
-                cursor[0] = lane
+            for lane, factory in enumerate(factories, first_lane):
+                self._running_lane[0] = lane
                 env = as_gymnasium(factory(), "an env id, or a function that returns an Env")
                 if id(env.unwrapped) in seen:
                     raise ValueError(f"env must make a new Env on each call, got {env} twice")
@@ -81,10 +105,10 @@ class Block:
             with contextlib.suppress(Exception):
                 self.close()
             raise
-        cursor[0] = -1
+        self._running_lane[0] = NO_LANE
         self.stack: Callable[[list[Any]], Any] = Stacker(self._envs[0].observation_space)
         self._obs: list[Any] = [None] * len(self._envs)
-        self._due: set[int] = set()  # the envs that ended, and have not been reset yet
+        self._needs_reset = [False] * len(self._envs)
 
     def describe(self) -> list[Description]:
         return [
@@ -100,69 +124,79 @@ class Block:
         """Reset those lanes of `seeds` that are in this block."""
         infos = []
         for i, env in enumerate(self._envs):
-            if (lane := self._first + i) in seeds:
-                self._cursor[0] = lane
+            lane = self._first_lane + i
+            if lane in seeds:
+                self._running_lane[0] = lane
                 self._obs[i], info = env.reset(seed=seeds[lane], options=options)
-                self._due.discard(i)
+                self._needs_reset[i] = False
                 if info:
                     infos.append((lane, _snapshot(info)))
-        self._cursor[0] = -1
+        self._running_lane[0] = NO_LANE
         return self.stack(self._obs), infos
 
-    def step(self, actions: Sequence[Any] | np.ndarray) -> Step:
+    def step(self, actions: Actions) -> BlockStep:
         """Step each env with its action, or reset it if next-step mode has that due."""
-        first, cursor, due, observations = self._first, self._cursor, self._due, self._obs
-        count = len(observations)
-        rewards, terminations = np.zeros(count), np.zeros(count, bool)
+        count = len(self._envs)
+        rewards = np.zeros(count)
+        terminations = np.zeros(count, bool)
         truncations = np.zeros(count, bool)
-        infos, finals = [], []
-        for i, (env, action) in enumerate(zip(self._envs, actions, strict=False)):
-            cursor[0] = first + i
-            if due and i in due:
-                due.remove(i)
+        infos = []
+        finals = []
+        for i, env in enumerate(self._envs):
+            lane = self._first_lane + i
+            self._running_lane[0] = lane
+            if self._needs_reset[i]:
+                self._needs_reset[i] = False
                 obs, info = env.reset()
             else:
-                obs, rewards[i], terminated, truncated, info = env.step(action)
+                obs, rewards[i], terminated, truncated, info = env.step(actions[i])
                 if terminated or truncated:
-                    terminations[i], truncations[i] = terminated, truncated
+                    terminations[i] = terminated
+                    truncations[i] = truncated
                     if self._same_step:
-                        # The env may write its next observation into the very same array.
-                        final = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
-                        finals.append((first + i, final, _snapshot(info) if info else {}))
+                        finals.append(_final(lane, obs, info))
                         obs, info = env.reset()
                     else:
-                        due.add(i)
-            observations[i] = obs
+                        self._needs_reset[i] = True
+            self._obs[i] = obs
             if info:
-                infos.append((first + i, _snapshot(info)))
-        cursor[0] = -1
-        return self.stack(observations), rewards, terminations, truncations, infos, finals
+                infos.append((lane, _snapshot(info)))
+        self._running_lane[0] = NO_LANE
+        return BlockStep(self.stack(self._obs), rewards, terminations, truncations, infos, finals)
 
     def call(
-        self, lanes: set[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[tuple[int, Any]]:
-        results = []
-        for lane, env in enumerate(self._envs, self._first):
+        self, lanes: set[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> dict[int, Any]:
+        """Call a method, or read an attribute, of those `lanes` that are in this block."""
+        results = {}
+        for lane, env in enumerate(self._envs, self._first_lane):
             if lane in lanes:
-                self._cursor[0] = lane
+                self._running_lane[0] = lane
                 found = env.get_wrapper_attr(name)
-                results.append((lane, found(*args, **kwargs) if callable(found) else found))
-        self._cursor[0] = -1
+                results[lane] = found(*args, **kwargs) if callable(found) else found
+        self._running_lane[0] = NO_LANE
         return results
 
-    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
         """Give each env its value from those of all lanes."""
-        for lane, env in enumerate(self._envs, self._first):
-            self._cursor[0] = lane
+        for lane, env in enumerate(self._envs, self._first_lane):
+            self._running_lane[0] = lane
             env.set_wrapper_attr(name, values[lane])
-        self._cursor[0] = -1
+        self._running_lane[0] = NO_LANE
 
     def close(self) -> None:
         """Close every env, even if one of them raises."""
-        envs, self._envs = self._envs, []
+        envs = self._envs
+        self._envs = []
         with contextlib.ExitStack() as stack:
             for env in reversed(envs):
                 stack.callback(env.close)
+
+
+def _final(lane: int, obs: object, info: dict[str, Any]) -> Final:
+    """Copy the end of an episode, since the env's reset may write into the very same arrays."""
+    obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
+    return lane, obs, _snapshot(info) if info else {}
 
 
 def _snapshot(info: dict[str, Any]) -> dict[str, Any]:
@@ -174,7 +208,7 @@ def _snapshot(info: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Any) -> object:
     if isinstance(value, dict):
         return _snapshot(value)
     if type(value) in (list, tuple):

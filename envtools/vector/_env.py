@@ -12,88 +12,125 @@ from gymnasium.vector.utils import iterate
 from envtools._data import arrays, checks, nest
 from envtools._recording.resets import reset_needed
 from envtools._recording.spaces import ARRAY_SPACES
-from envtools.vector._base import BaseVectorEnv
-from envtools.vector._block import Block, Description, Infos
-from envtools.vector._workers import Workers
+from envtools.vector._base import BaseVectorEnv, Seeds
+from envtools.vector._block import Actions, Block, Description, Infos
+from envtools.vector._worker_group import WorkerGroup
 
 
 class BlockVectorEnv(BaseVectorEnv):
     """Envs stepped in blocks, here or in worker processes. It is also a context manager."""
 
-    def __init__(self, lanes: Block | Workers, mode: AutoresetMode) -> None:
-        self._lanes = lanes
+    def __init__(self, envs: Block | WorkerGroup, mode: AutoresetMode) -> None:
+        self._envs = envs
         try:
-            found = lanes.describe()
-            _check_alike(found)
-            observation_space, action_space, metadata, self.render_mode = found[0]
-            super().__init__(len(found), observation_space, action_space, metadata, mode)
+            descriptions = envs.describe()
+            _check_alike(descriptions)
+            first = descriptions[0]
+            super().__init__(
+                len(descriptions), first.observation_space, first.action_space, first.metadata, mode
+            )
         except BaseException:
-            lanes.close()
+            envs.close()
             raise
-        self._array_actions = isinstance(action_space, ARRAY_SPACES)
+        self.render_mode = first.render_mode
+        self._array_actions = isinstance(first.action_space, ARRAY_SPACES)
         self._manual = mode is AutoresetMode.DISABLED
         self._ended = np.zeros(self.num_envs, bool)  # kept only if autoreset is disabled
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        """Reset all envs, or those of `options["reset_mask"]`. Env `i` gets `seed + i`."""
+    def reset(
+        self, *, seed: Seeds = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or some of them.
+
+        Args:
+            seed: One integer, of which env `i` gets `seed + i`, or one for each env.
+            options: Passed to each env, except for `"reset_mask"`: `[N]` flags of those to reset.
+
+        Returns:
+            The `[N, ...]` observations of all envs, and the merged infos of those that were reset.
+        """
         seeds, options = self._reset_arguments(seed, options)
         self._ready = False
-        obs, infos = self._lanes.reset(seeds, options)
+        obs, infos = self._envs.reset(seeds, options)
         self._ended[list(seeds)] = False
         self._ready = True
         return obs, self._merged(infos)
 
-    def step(self, actions: Any) -> Any:
-        """Step every env. All that is returned is the caller's to keep."""
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        """Step every env.
+
+        Args:
+            actions: `[N, ...]`, a batch from the action space. Lists and tensors work too.
+
+        Returns:
+            The `[N, ...]` observations, the `[N]` rewards, terminations and truncations, and the
+            merged infos. All of it is the caller's to keep.
+        """
         if not self._ready:
-            if isinstance(self._lanes, Workers) and not self.closed:
-                self._lanes.check_usable()
+            if isinstance(self._envs, WorkerGroup) and not self.closed:
+                self._envs.check_usable()  # if the workers have stopped, a reset would not help
             self._check_ready()
         if self._manual and self._ended.any():
             raise reset_needed(self._ended)
-        if not (self._array_actions and type(actions) is np.ndarray and actions.ndim):
-            actions = nest.apply(
-                lambda x: arrays.as_numpy(x) if arrays.is_tensor(x) else x, actions
-            )
-            try:
-                actions = list(iterate(self.action_space, actions))
-            except (TypeError, KeyError, ValueError) as error:
-                raise self._wrong_actions(actions) from error
-        if len(actions) != self.num_envs:
-            raise self._wrong_actions(actions)
+        actions = self._split_actions(actions)
 
         self._ready = False
-        obs, reward, terminated, truncated, lane_infos, finals = self._lanes.step(actions)
-        infos = self._merged(lane_infos) if lane_infos else {}
-        if finals:
-            self._add_finals(infos, finals)
+        step = self._envs.step(actions)
+        infos = self._merged(step.infos)
+        if step.finals:
+            self._add_finals(infos, step.finals)
         if self._manual:
-            self._ended = terminated | truncated
+            self._ended = step.terminated | step.truncated
         self._ready = True
-        return obs, reward, terminated, truncated, infos
+        return step.obs, step.reward, step.terminated, step.truncated, infos
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, or read an attribute that is not one."""
+    def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
+        """Call a method of every env, or read an attribute that is not one.
+
+        Args:
+            name: The method, on the env or any of its wrappers.
+            *args: Passed to the method.
+            **kwargs: Passed to the method.
+
+        Returns:
+            One result for each env.
+        """
         return tuple(self._call_some(range(self.num_envs), name, args, kwargs))
 
     def _call_some(
-        self, lanes: Sequence[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, lanes: Sequence[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> list[Any]:
         self._check_open()
-        results = dict(self._lanes.call(set(lanes), name, args, kwargs))
+        results = self._envs.call(set(lanes), name, args, kwargs)
         return [results[lane] for lane in lanes]
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Read an attribute of every env."""
+        """Read an attribute of every env.
+
+        Args:
+            name: The attribute, on the env or any of its wrappers.
+
+        Returns:
+            One value for each env.
+        """
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute of every env, to one value or to a list of one for each."""
+    def set_attr(self, name: str, values: object) -> None:
+        """Set an attribute of every env.
+
+        Args:
+            name: The attribute, on the env or any of its wrappers.
+            values: One value for all, or a list or tuple of one for each env.
+        """
         self._check_open()
-        self._lanes.set_attr(name, self._one_each(values))
+        self._envs.set_attr(name, self._one_each(values))
 
     def render(self) -> tuple[Any, ...]:
-        """Return every env's frame."""
+        """Render every env.
+
+        Returns:
+            One frame for each env.
+        """
         return self.call("render")
 
     @property
@@ -107,13 +144,28 @@ class BlockVectorEnv(BaseVectorEnv):
         return self.call("np_random")
 
     @np_random.setter
-    def np_random(self, value: Any) -> None:
+    def np_random(self, value: object) -> None:
         self.set_attr("np_random", value)
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         """Close the envs, and end any workers."""
-        self._ready, self.closed = False, True
-        self._lanes.close()
+        self._ready = False
+        self.closed = True
+        self._envs.close()
+
+    def _split_actions(self, actions: Any) -> Actions:
+        """Return a batch of actions as something that gives env `i` its action at index `i`."""
+        if not (self._array_actions and type(actions) is np.ndarray and actions.ndim):
+            actions = nest.apply(
+                lambda leaf: arrays.as_numpy(leaf) if arrays.is_tensor(leaf) else leaf, actions
+            )
+            try:
+                actions = list(iterate(self.action_space, actions))
+            except (TypeError, KeyError, ValueError) as error:
+                raise self._wrong_actions(actions) from error
+        if len(actions) != self.num_envs:
+            raise self._wrong_actions(actions)
+        return actions
 
     def _merged(self, lane_infos: Infos) -> dict[str, Any]:
         infos: dict[str, Any] = {}
@@ -121,18 +173,20 @@ class BlockVectorEnv(BaseVectorEnv):
             self._add_info(infos, info, lane)
         return infos
 
-    def _wrong_actions(self, actions: Any) -> ValueError:
+    def _wrong_actions(self, actions: object) -> ValueError:
         return ValueError(
             f"actions must be a batch from {self.action_space}, with one action for each of "
             f"{self.num_envs} envs, got {checks.brief(actions)}"
         )
 
 
-def _check_alike(found: list[Description]) -> None:
-    for lane, other in enumerate(found):
+def _check_alike(descriptions: list[Description]) -> None:
+    for lane, description in enumerate(descriptions[1:], 1):
         for name in ("observation_space", "action_space"):
-            if lane and getattr(other, name) != getattr(found[0], name):
+            expected = getattr(descriptions[0], name)
+            found = getattr(description, name)
+            if found != expected:
                 raise ValueError(
-                    f"all envs must have one {name}, but env 0 has {getattr(found[0], name)} and "
-                    f"env {lane} has {getattr(other, name)}"
+                    f"all envs must have one {name}, but env 0 has {expected} and "
+                    f"env {lane} has {found}"
                 )

@@ -10,10 +10,12 @@ import gymnasium
 from gymnasium.vector import AutoresetMode
 
 from envtools._data import checks
+from envtools._processes.child import MAX_CHILDREN
 from envtools._recording.modes import parse_mode
+from envtools.vector._base import MAX_ENVS
 from envtools.vector._block import Block
 from envtools.vector._env import BlockVectorEnv
-from envtools.vector._workers import Workers
+from envtools.vector._worker_group import WorkerGroup
 
 Factory = Callable[..., gymnasium.Env[Any, Any]]
 
@@ -25,26 +27,29 @@ def make_vec(
     workers: int = 0,
     autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
     step_timeout: float | None = None,
-    **env_kwargs: Any,
+    **env_kwargs: object,
 ) -> BlockVectorEnv:
     """Make a `gymnasium.vector.VectorEnv` that gives the data and infos of `SyncVectorEnv`.
 
     Args:
         env: An env id, a function that returns a new env, or a list of one function for each env.
-        num_envs: How many envs to make.
+        num_envs: How many envs to make, up to 100,000.
         workers: 0 steps the envs in this process. Otherwise they are shared out over this many
-            processes, and a failure there raises `envtools.parallel.WorkerError`.
+            processes, up to 4,096, and a failure there raises `envtools.parallel.WorkerError`.
         autoreset_mode: Same-step by default, so that every step is a real one.
         step_timeout: The seconds that a `step` or `reset` may take. It needs `workers`.
         **env_kwargs: Passed to `gymnasium.make`, or to the function.
+
+    Returns:
+        A vector env that is also a context manager.
 
     Examples:
         >>> with make_vec("CartPole-v1", 4) as envs:
         ...     envs.reset(seed=0)[0].shape
         (4, 4)
     """
-    num_envs = checks.integer("num_envs", num_envs)
-    workers = checks.integer("workers", workers, 0, num_envs)
+    num_envs = checks.integer("num_envs", num_envs, 1, MAX_ENVS)
+    workers = checks.integer("workers", workers, 0, min(num_envs, MAX_CHILDREN))
     mode = parse_mode(autoreset_mode)
     step_timeout = checks.seconds("step_timeout", step_timeout)
     if step_timeout is not None and not workers:
@@ -54,11 +59,11 @@ def make_vec(
         )
     factories = [functools.partial(make, **env_kwargs) for make in _factories(env, num_envs)]
     if workers:
-        return BlockVectorEnv(Workers(factories, workers, mode, step_timeout), mode)
-    return BlockVectorEnv(Block(factories, 0, mode, [-1]), mode)
+        return BlockVectorEnv(WorkerGroup(factories, mode, workers, step_timeout), mode)
+    return BlockVectorEnv(Block(factories, mode), mode)
 
 
-def _factories(env: Any, num_envs: int) -> Sequence[Factory]:
+def _factories(env: object, num_envs: int) -> Sequence[Factory]:
     if isinstance(env, str):
         return [functools.partial(make_env, env)] * num_envs
     if callable(env):

@@ -18,7 +18,7 @@ import gymnasium
 _loading = False
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """An object for a child, with what else it takes for that to work there."""
 
     pickled: bytes
@@ -26,7 +26,7 @@ class Parcel(NamedTuple):
     specs: dict[str, bytes]  # so that ids which the user's script registered work
     authkey: bytes  # so that it may use the parent's managers and queues
 
-    def open(self) -> Any:
+    def load(self) -> Any:
         """Return the object. Call this once, in the child."""
         global _loading
         if self.authkey:
@@ -55,21 +55,30 @@ def refuse_while_loading() -> None:
         )
 
 
-def pack(name: str, content: Any, *, local: bool = True, share_tensors: bool = False) -> Parcel:
+def serialize(
+    name: str, content: object, *, local: bool = True, share_tensors: bool = False
+) -> Payload:
     """Pickle `content` for one child. Lambdas, and the classes of a script or notebook, work.
 
-    A `local` parcel may hold the queues, locks and values of `multiprocessing`'s spawn context.
+    Args:
+        name: What to call `content` in an error.
+        content: The object.
+        local: The child is on this machine, so `content` may hold the queues, locks and values of
+            `multiprocessing`'s spawn context.
+        share_tensors: Move torch tensors into shared memory, rather than copy them.
     """
-    reducers = reduction.ForkingPickler(io.BytesIO()).dispatch_table if local else {}
-    if not share_tensors:
-        reducers = {k: v for k, v in reducers.items() if not k.__module__.startswith("torch")}
-
-    table = ChainMap(cloudpickle.Pickler.dispatch_table, dict(reducers))
+    reducers = {}
+    if local:
+        for kind, reducer in reduction.ForkingPickler(io.BytesIO()).dispatch_table.items():
+            if share_tensors or not kind.__module__.startswith("torch"):
+                reducers[kind] = reducer
+    table = ChainMap(cloudpickle.Pickler.dispatch_table, reducers)
 
     class Pickler(cloudpickle.Pickler):
         dispatch_table = table
 
-    file, spawner = io.BytesIO(), _Spawner()
+    file = io.BytesIO()
+    spawner = _Spawner()
     context.set_spawning_popen(spawner if local else None)  # type: ignore[arg-type]
     try:
         Pickler(file).dump(content)
@@ -81,10 +90,12 @@ def pack(name: str, content: Any, *, local: bool = True, share_tensors: bool = F
     finally:
         context.set_spawning_popen(None)
     authkey = bytes(multiprocessing.current_process().authkey) if local else b""
-    return Parcel(file.getvalue(), spawner.descriptors, _registered_specs(), authkey)
+    return Payload(file.getvalue(), spawner.descriptors, _registered_specs(), authkey)
 
 
 class _Inherited(int):
+    """A descriptor that has the same number in the child."""
+
     def detach(self) -> int:
         return int(self)
 

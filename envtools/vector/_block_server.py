@@ -1,0 +1,90 @@
+"""A worker's side of `make_vec`: a block of envs whose arrays go through shared memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from envtools._data import nest
+from envtools._processes import protocol
+from envtools._processes.channel import Channel
+from envtools._processes.serialization import Payload
+from envtools.vector._base import Final
+from envtools.vector._block import Actions, Block, Description, Infos
+from envtools.vector._step_memory import StepMemory
+
+
+class Unshared(NamedTuple):
+    """The part of a step or reset that does not go through shared memory."""
+
+    obs: list[object]
+    infos: Infos
+    finals: list[Final]
+
+
+class BlockServer:
+    """The handler that holds a `Block`."""
+
+    _block: Block
+
+    def build(
+        self, payload: Payload, lanes: range, mode: AutoresetMode, memory: StepMemory, rank: int
+    ) -> list[Description]:
+        os.set_inheritable(memory.descriptor, False)
+        self._memory = memory
+        self._lanes = slice(lanes.start, lanes.stop)
+        self._block = Block(payload.load(), mode, lanes.start, memory.map_running_lanes()[rank])
+        return self._block.describe()
+
+    def attach(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:
+        """Map the shared arrays, once the parent has made room for them."""
+        self._arrays = self._memory.map_arrays(observation_space, action_space, self._lanes)
+        if self._arrays.obs is None:
+            self._block.stack = list  # the parent batches them
+
+    def reset(
+        self, seeds: dict[int, int | None], options: dict[str, Any] | None
+    ) -> Unshared | None:
+        obs, infos = self._block.reset(seeds, options)
+        return self._share(obs, infos, [])
+
+    def step(self, actions: Actions | None = None) -> Unshared | None:
+        """Step with `actions`, or with those in shared memory."""
+        arrays = self._arrays
+        if actions is None:
+            assert arrays.action is not None
+            actions = arrays.action.copy()  # an env may keep its action
+        step = self._block.step(actions)
+        arrays.reward[:] = step.reward
+        arrays.terminated[:] = step.terminated
+        arrays.truncated[:] = step.truncated
+        return self._share(step.obs, step.infos, step.finals)
+
+    def call(
+        self, lanes: set[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> dict[int, Any]:
+        return self._block.call(lanes, name, args, kwargs)
+
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        self._block.set_attr(name, values)
+
+    def close(self) -> None:
+        if hasattr(self, "_block"):
+            self._block.close()
+
+    def _share(self, obs: Any, infos: Infos, finals: list[Final]) -> Unshared | None:
+        """Put the observations into shared memory if they fit, and return whatever is left."""
+        if self._arrays.obs is None:
+            return Unshared(obs, infos, finals)
+        nest.put(self._arrays.obs, ..., obs)
+        if infos or finals:
+            return Unshared([], infos, finals)
+        return None
+
+
+def main(channel: Channel) -> None:
+    protocol.serve(channel, BlockServer())

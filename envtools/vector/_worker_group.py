@@ -1,0 +1,213 @@
+"""The parent's side of a vector env's workers: asking them, and naming the env that failed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from envtools._data import nest
+from envtools._processes import child
+from envtools._processes.failure import Failure, WorkerError
+from envtools._processes.protocol import encode_request
+from envtools._processes.serialization import serialize
+from envtools._processes.stall_timer import StallTimer
+from envtools._processes.worker import Worker, replies
+from envtools.vector import _block_server
+from envtools.vector._block import NO_LANE, Actions, BlockStep, Description, Infos, Stacker
+from envtools.vector._block_server import Unshared
+from envtools.vector._step_memory import StepArrays, StepMemory
+
+_STEP_WITH_SHARED_ACTIONS = encode_request("step")
+
+
+class WorkerGroup:
+    """Does what a `Block` does, with a block in each of several processes."""
+
+    def __init__(
+        self,
+        factories: Sequence[Callable[[], object]],
+        mode: AutoresetMode,
+        count: int,
+        timeout: float | None,
+    ) -> None:
+        edges = [len(factories) * rank // count for rank in range(count + 1)]
+        self._lanes = [range(start, stop) for start, stop in itertools.pairwise(edges)]
+        payloads = [
+            serialize("env and its keywords", factories[lanes.start : lanes.stop])
+            for lanes in self._lanes
+        ]
+        self._timeout = timeout
+        self._owner = os.getpid()
+        self._workers: list[Worker] = []
+        self._stop_workers = weakref.finalize(self, child.stop_all, self._workers)
+        self._why_stopped = "they were closed"
+        self._arrays: StepArrays | None = None
+
+        memory = StepMemory.create(count, len(factories))
+        try:
+            self._running_lanes = memory.map_running_lanes()
+            builds = []
+            for rank, payload in enumerate(payloads):
+                self._running_lanes[rank][0] = NO_LANE
+                descriptors = [memory.descriptor, *payload.descriptors]
+                self._workers.append(Worker(_block_server.main, rank, descriptors))
+                lanes = self._lanes[rank]
+                builds.append(encode_request("build", payload, lanes, mode, memory, rank))
+            self._descriptions = list(itertools.chain.from_iterable(self._ask(builds)))
+            first = self._descriptions[0]
+            self._stack = Stacker(first.observation_space)
+            self._arrays = memory.map_arrays(first.observation_space, first.action_space)
+            self._ask_all("attach", first.observation_space, first.action_space)
+        except BaseException:
+            self._stop()
+            raise
+        finally:
+            os.close(memory.descriptor)
+
+    def describe(self) -> list[Description]:
+        return self._descriptions
+
+    def reset(
+        self, seeds: dict[int, int | None], options: dict[str, Any] | None
+    ) -> tuple[Any, Infos]:
+        step = self._gather(self._ask_all("reset", seeds, options, timeout=self._timeout))
+        return step.obs, step.infos
+
+    def step(self, actions: Actions) -> BlockStep:
+        if self._share_actions(actions):
+            requests = [_STEP_WITH_SHARED_ACTIONS] * len(self._workers)
+        else:
+            requests = [
+                encode_request("step", actions[lanes.start : lanes.stop]) for lanes in self._lanes
+            ]
+        return self._gather(self._ask(requests, self._timeout))
+
+    def call(
+        self, lanes: set[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> dict[int, Any]:
+        results = {}
+        for part in self._ask_all("call", lanes, name, args, kwargs, fatal=False):
+            results.update(part)
+        return results
+
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        self._ask_all("set_attr", name, values, fatal=False)
+
+    def close(self) -> None:
+        """Close the envs and end the processes. Only an error from an env's `close` is raised."""
+        try:
+            if self._stop_workers.alive and os.getpid() == self._owner:
+                with contextlib.suppress(WorkerError):  # a worker that is dead or stuck
+                    self._ask_all("close", timeout=child.CLOSE_SECONDS, fatal=False)
+        finally:
+            self._stop()
+
+    def check_usable(self) -> None:
+        if os.getpid() != self._owner:
+            raise RuntimeError("this env was made before the process forked; make it in the child")
+        if not self._stop_workers.alive:
+            raise WorkerError(f"the workers have stopped, so make a new env: {self._why_stopped}")
+
+    def _share_actions(self, actions: Actions) -> bool:
+        """Put the actions into shared memory, if an env would get just the same in process."""
+        self.check_usable()  # a fork must not write to its parent's memory
+        assert self._arrays is not None
+        shared = self._arrays.action
+        if shared is None or type(actions) is not np.ndarray:
+            return False
+        if actions.dtype != shared.dtype or actions.shape != shared.shape:
+            return False
+        shared[...] = actions
+        return True
+
+    def _gather(self, parts: list[Unshared | None]) -> BlockStep:
+        """Copy a step out of shared memory, and join to it what the workers sent."""
+        arrays = self._arrays
+        assert arrays is not None
+        observations = []
+        infos = []
+        finals = []
+        for part in parts:
+            if part is not None:
+                observations += part.obs
+                infos += part.infos
+                finals += part.finals
+        if arrays.obs is None:
+            obs = self._stack(observations)
+        else:
+            obs = nest.apply(np.ndarray.copy, arrays.obs)
+        reward = arrays.reward.copy()
+        return BlockStep(
+            obs, reward, arrays.terminated.copy(), arrays.truncated.copy(), infos, finals
+        )
+
+    def _ask_all(
+        self, method: str, *arguments: object, timeout: float | None = None, fatal: bool = True
+    ) -> list[Any]:
+        request = encode_request(method, *arguments)
+        return self._ask([request] * len(self._workers), timeout, fatal)
+
+    def _ask(
+        self, requests: list[bytes], timeout: float | None = None, fatal: bool = True
+    ) -> list[Any]:
+        """Send each worker its request, and return their results by rank.
+
+        If an env raises and that is not `fatal`, its own error is raised and the workers live on.
+        Anything else that goes wrong, Ctrl-C included, ends them: a late reply would otherwise be
+        taken for the answer to the next request.
+        """
+        self.check_usable()
+        results = [None] * len(requests)
+        errors = {}
+        try:
+            timer = StallTimer(timeout, "did not answer within {:g} s")
+            for worker in self._workers:
+                worker.send(requests[worker.rank], timer)
+            for worker, reply in replies(self._workers):
+                if reply.failure is None:
+                    results[worker.rank] = reply.result
+                elif fatal or reply.failure.lost:
+                    raise self._error(worker.rank, reply.failure)
+                else:
+                    errors[worker.rank] = self._error(worker.rank, reply.failure)
+        except BaseException as error:
+            self._why_stopped = str(error).partition("\n")[0] or type(error).__name__
+            self._stop()
+            raise
+        if errors:
+            raise _original(errors[min(errors)])
+        return results
+
+    def _error(self, rank: int, failure: Failure) -> WorkerError:
+        """Name the env that was running, or else the worker's whole block."""
+        lanes = self._lanes[rank]
+        lane = self._running_lanes[rank][0]
+        self._running_lanes[rank][0] = NO_LANE  # or it would also be blamed for a later failure
+        if len(lanes) == 1:
+            lane = lanes[0]
+        if lane == NO_LANE:
+            return failure.error(f"worker {rank}, with envs {lanes[0]} to {lanes[-1]},", rank)
+        return failure.error(f"env {lane} in worker {rank}", rank)
+
+    def _stop(self) -> None:
+        """End the processes, and unmap the shared memory."""
+        self._stop_workers()
+        self._arrays = None
+        self._running_lanes = []
+
+
+def _original(error: WorkerError) -> Exception:
+    """Return the env's own error if there is one, with the remote traceback as its cause."""
+    original = error.__cause__
+    error.__cause__ = None
+    if not isinstance(original, Exception):
+        return error
+    original.__cause__ = error
+    return original
