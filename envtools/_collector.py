@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, overload
 
 import gymnasium
-import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks
-from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
-from envtools._recording import ale
+from envtools._data.nest import Nest
+from envtools._recording.decoder import Decoder
+from envtools._recording.info import InfoKeys
 from envtools._recording.legacy import as_gymnasium
-from envtools._recording.notes import Note
-from envtools._recording.policy import PolicyOutput, RecurrentState, random_policy
+from envtools._recording.policy import (
+    Arrays,
+    Policy,
+    PolicyOutput,
+    RandomPolicy,
+    RecurrentPolicy,
+    RecurrentState,
+)
 from envtools._recording.resets import MaskOptions
 from envtools._recording.scores import EpisodeScore, Scores
 from envtools._recording.spaces import action_for_env
-from envtools._recording.tap import VectorTap
-from envtools.vector._atari import scored
+from envtools._recording.vector_recorder import VectorRecorder
 from envtools.vector._make import make_vec
+
+EnvLike: TypeAlias = str | gymnasium.Env[Any, Any] | VectorEnv
+_Self = TypeVar("_Self", bound="Collector")
 
 
 class Collector:
     """An iterator of `[length, N]` chunks, and a context manager that closes the env.
 
     It steps only while you wait for a chunk, so each chunk comes from the policy as it is now.
-    If the policy or the env raises, the rows so far stay for the next `collect` or `flush`.
+    After an error or Ctrl-C, the rows so far stay for the next `collect` or `flush`.
 
     Args:
         env: An env id, a `gymnasium.Env` or a `VectorEnv` in any autoreset mode.
@@ -47,68 +56,135 @@ class Collector:
     Attributes:
         env: The vector env that is being run.
         steps: The valid steps taken so far, over all lanes.
+
+    Examples:
+        >>> def policy(obs):
+        ...     return (obs[:, 2] > 0).astype(int)  # push the way that the pole leans
+        >>> with Collector("CartPole-v1", policy, length=64, seed=0, total_steps=128) as collector:
+        ...     [chunk.obs.shape for chunk in collector]
+        [(64, 1, 4), (64, 1, 4)]
+        >>> collector.pop_episodes()[0]
+        EpisodeScore(lane=0, score=41.0, length=41)
     """
 
+    @overload
     def __init__(
         self,
-        env: str | gymnasium.Env[Any, Any] | VectorEnv,
-        policy: Callable[..., Any] | None = None,
+        env: EnvLike,
+        policy: Policy | None = None,
         *,
         length: int,
         seed: int | None = None,
-        initial_state: Any = None,
-        info_keys: Iterable[str] | Mapping[str, Any] = (),
+        initial_state: None = None,
+        info_keys: InfoKeys = (),
+        total_steps: int | None = None,
+        progress: bool = False,
+        autoreset_mode: AutoresetMode | str | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: RecurrentPolicy,
+        *,
+        length: int,
+        seed: int | None = None,
+        initial_state: Arrays,
+        info_keys: InfoKeys = (),
+        total_steps: int | None = None,
+        progress: bool = False,
+        autoreset_mode: AutoresetMode | str | None = None,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: Callable[..., Arrays | PolicyOutput] | None = None,
+        *,
+        length: int,
+        seed: int | None = None,
+        initial_state: Arrays | None = None,
+        info_keys: InfoKeys = (),
         total_steps: int | None = None,
         progress: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
         checks.callable_or_none("policy", policy)
         length = checks.integer("length", length)
-        self._seed, progress = checks.seed(seed), checks.flag("progress", progress)
+        seed = checks.seed(seed)
+        progress = checks.flag("progress", progress)
         self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
         if policy is None and initial_state is not None:
             raise ValueError("initial_state was given without a policy to use it")
 
         self.env = _as_vector_env(env)
-        self.steps = 0
-        lanes = self.env.num_envs
-        self._tap = VectorTap(self.env, length, info_keys, autoreset_mode)
-        self._recorder = self._tap.recorder
+        decoder = Decoder.for_env(self.env, autoreset_mode)
+        lanes = decoder.num_lanes
         self._action_space = self.env.single_action_space
-        self._policy = random_policy(self.env, self._seed) if policy is None else policy
+        self._recorder = VectorRecorder(decoder, self._action_space, length, info_keys)
+        if policy is None:
+            policy = RandomPolicy(self.env.action_space, seed)
+        self._policy: Callable[..., Arrays | PolicyOutput] = policy
         self._state = None if initial_state is None else RecurrentState(initial_state, lanes)
-        if self._seed is not None and ale.is_ale(self._tap.base):
-            self._seed = ale.ale_seed(self._seed, lanes)
-        self._obs: Any = None
+        self._seed = None if seed is None else decoder.dialect.seed(seed)
+        self._earlier_steps = 0
+        self._caught_up = False  # the scores and the state have seen all that the recorder has
         self._closed = False
         self._scores = Scores(lanes, self._total, progress)
         self._scores.make_room(length * lanes)
 
+    @property
+    def steps(self) -> int:
+        """The valid steps taken so far, over all lanes. Set it to resume an earlier run's count."""
+        return self._earlier_steps + self._recorder.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._earlier_steps = steps - self._recorder.steps
+
     def collect(self, rows: int | None = None) -> Chunk:
-        """Run the policy for one chunk. With `rows`, stop there and pad the rest."""
+        """Run the policy for one chunk.
+
+        Args:
+            rows: Stop after so many rows, and pad the rest.
+
+        Returns:
+            A `[length, N]` chunk.
+        """
         recorder = self._recorder
         rows = recorder.length if rows is None else checks.integer("rows", rows, 1, recorder.length)
         if self._closed:
             raise RuntimeError("this Collector is closed")
         if self._exhausted():
             raise RuntimeError(f"this Collector has taken its total_steps of {self._total}")
-        while not recorder.finished:
-            if recorder.row >= rows or self._spent():
-                recorder.flush()  # emits nothing if all rows were filler
-            else:
+        recorder.finish_if_full()
+        while not recorder.chunks:  # rows that are all filler make no chunk
+            count = rows - recorder.row
+            if self._total is not None:  # without filler, so many rows would reach the total
+                count = min(count, math.ceil((self._total - self.steps) / recorder.num_lanes))
+            if count <= 0:
+                recorder.flush()
+            for _ in range(count):
                 self._step()
         self._scores.show(self.steps)
-        return recorder.finished.pop(0)
+        return recorder.chunks.pop_oldest()
 
     def flush(self) -> Chunk | None:
-        """Return the rows that an error or Ctrl-C left unfinished, padded, or None if none."""
+        """Take the rows that an error or Ctrl-C left behind.
+
+        Returns:
+            A `[length, N]` chunk, padded if need be, or None if there are no such rows.
+        """
         self._recorder.flush()
-        return self._recorder.finished.pop(0) if self._recorder.finished else None
+        return self._recorder.chunks.pop_oldest() if self._recorder.chunks else None
 
     def pop_episodes(self) -> list[EpisodeScore]:
-        """Return `(lane, score, length)` for each episode that finished since the last call.
+        """Take the episodes that have finished since the last call.
 
-        On `make_atari`, these are whole games with their unclipped scores.
+        Returns:
+            `(lane, score, length)` for each, oldest first. On `make_atari`, these are whole games
+            with their unclipped scores.
         """
         return self._scores.pop()
 
@@ -130,60 +206,68 @@ class Collector:
         except StopIteration as error:  # it would end the user's loop as if all were well
             raise RuntimeError("the policy or the env raised StopIteration") from error
 
-    def __enter__(self) -> Collector:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _spent(self) -> bool:
-        return self._total is not None and self.steps >= self._total
-
     def _exhausted(self) -> bool:
-        return self._spent() and not self._recorder.row and not self._recorder.finished
+        if self._total is None or self.steps < self._total:
+            return False
+        return self._recorder.row == 0 and not self._recorder.chunks
 
     def _step(self) -> None:
-        tap, recorder, recurrent = self._tap, self._recorder, self._state
-        if not tap.in_sync:
+        recorder = self._recorder
+        decoder = recorder.decoder
+        if not (recorder.in_sync and self._caught_up):
             self._reset(None)
-        elif tap.waiting is not None and tap.mode is AutoresetMode.DISABLED:
+        elif decoder.waiting is not None and decoder.mode is AutoresetMode.DISABLED:
             # The options reach the sub-envs, and many take any dict to mean more than None does.
-            self._reset(None if tap.waiting.all() else MaskOptions(tap.waiting.copy()))
+            self._reset(None if decoder.waiting.all() else MaskOptions(decoder.waiting.copy()))
 
-        obs = recorder.obs_spec.convert(self._obs)
-        if recurrent is None:
-            state, output = None, self._policy(obs)
+        action, next_state = self._ask_policy()
+        env_action = action_for_env(self._action_space, action)
+        recorder.act(action, env_action)
+        self._caught_up = False
+        step = recorder.record(self.env.step(env_action))
+        if self._state is not None and next_state is not None:
+            self._state.advance(next_state)
+        self._scores.step(step, decoder.dialect)
+        self._caught_up = True
+
+    def _ask_policy(self) -> tuple[Nest, Nest | None]:
+        """Annotate the coming step, and return its action and the state that follows it."""
+        recorder = self._recorder
+        obs = recorder.copy_obs()  # the policy may change it in place
+        state = extras = returned_state = next_state = None
+        if self._state is None:
+            output = self._policy(obs)
         else:
-            state = recurrent.entering(recorder.reset[recorder.row])
-            output = self._policy(obs, recurrent.for_policy())
-        extras = next_state = None
+            state = self._state.entering(recorder.episode_starts)
+            output = self._policy(obs, self._state.for_policy())
         if isinstance(output, PolicyOutput):
-            output, extras, next_state = output.action, output.extras, output.state
-        if recurrent is not None:
-            next_state = recurrent.checked(next_state)
-        elif next_state is not None:
+            extras = output.extras
+            returned_state = output.state
+            output = output.action
+        if self._state is not None:
+            next_state = self._state.checked(returned_state)
+        elif returned_state is not None:
             raise ValueError("the policy returned a state; pass initial_state to the Collector")
         action = recorder.action_spec.copy(output)
         if extras is not None or state is not None:
-            recorder.annotate(Note(extras, state, next_state))
-
-        filler = tap.waiting
-        self._obs, reward, *_ = tap.step(action, action_for_env(self._action_space, action))
-        if recurrent is not None:
-            recurrent.advance(next_state)
-        self._scores.step(*scored(tap.base, as_numpy(reward), tap.ended))
-        self.steps += recorder.num_lanes
-        if filler is not None:
-            self._scores.restart(filler)
-            self.steps -= int(np.count_nonzero(filler))
+            recorder.annotate(extras, state, next_state)
+        return action, next_state
 
     def _reset(self, options: dict[str, Any] | None) -> None:
-        self._obs, _ = self._tap.reset(self._seed, options)
+        self._caught_up = False
+        self._recorder.reset(self.env, self._seed, options)
         self._seed = None
-        self._scores.restart(self._recorder.reset[self._recorder.row])
+        self._scores.restart(self._recorder.episode_starts)
+        self._caught_up = True
 
 
-def _as_vector_env(env: Any) -> VectorEnv:
+def _as_vector_env(env: object) -> VectorEnv:
     if isinstance(env, VectorEnv):
         return env
     if isinstance(env, str):

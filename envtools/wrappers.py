@@ -2,100 +2,129 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, SupportsFloat
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium
-from gymnasium.error import ResetNeeded
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from envtools._data import checks
 from envtools._data.chunk import Chunk
+from envtools._recording.annotation import with_lane_axis
+from envtools._recording.chunk_queue import OnChunk
+from envtools._recording.decoder import Decoder
+from envtools._recording.info import InfoKeys
 from envtools._recording.legacy import as_gymnasium
 from envtools._recording.methods import RecordingMethods
-from envtools._recording.notes import with_lane_axis
-from envtools._recording.outbox import Outbox
-from envtools._recording.recorder import ONLY_LANE, Recorder
-from envtools._recording.tap import VectorTap
+from envtools._recording.policy import Arrays
+from envtools._recording.recorder import SingleRecorder
+from envtools._recording.vector_recorder import VectorRecorder
 
 __all__ = ["RecordChunks", "VectorRecordChunks"]
 
+Obs = TypeVar("Obs")
+Action = TypeVar("Action")
 
-class RecordChunks(RecordingMethods, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
+
+class RecordChunks(
+    RecordingMethods, gymnasium.Wrapper[Obs, Action, Obs, Action], RecordConstructorArgs
+):
     """Record one environment as `[length, 1]` chunks. `step` and `reset` pass through unchanged.
 
     Args:
         env: A `gymnasium.Env`, or an old `gym.Env` with the `gym` extra.
         length: The rows in each chunk.
         on_chunk: Called with each chunk, during the step that fills it. Without it, chunks wait
-            for `pop_chunks`.
+            for `pop_chunks`, as do those of a deep copy of the wrapper.
         info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
             have, pass a dict of keys and their defaults.
+
+    Examples:
+        >>> env = RecordChunks(gymnasium.make("CartPole-v1"), length=4)
+        >>> obs, info = env.reset(seed=0)
+        >>> for _ in range(6):
+        ...     obs, reward, terminated, truncated, info = env.step(0)
+        >>> env.close()
+        >>> [int(chunk.valid.sum()) for chunk in env.pop_chunks()]
+        [4, 2]
     """
+
+    _recorder: SingleRecorder
 
     def __init__(
         self,
-        env: gymnasium.Env[Any, Any],
+        env: gymnasium.Env[Obs, Action],
         length: int,
         *,
-        on_chunk: Callable[[Chunk], Any] | None = None,
-        info_keys: Iterable[str] | Mapping[str, Any] = (),
+        on_chunk: OnChunk | None = None,
+        info_keys: InfoKeys = (),
     ) -> None:
         env = as_gymnasium(env, "a gymnasium.Env (for a vector env, use VectorRecordChunks)")
         gymnasium.Wrapper.__init__(self, env)
-        self._outbox = Outbox(on_chunk)
-        self._recorder = Recorder(env.observation_space, env.action_space, length, None, info_keys)
-        self._running = False
+        if isinstance(on_chunk, _Uncopied):  # Gymnasium is making this env again from its spec
+            on_chunk = on_chunk.fn
+        self._recorder = SingleRecorder(
+            env.observation_space, env.action_space, length, (), info_keys, on_chunk
+        )
         RecordConstructorArgs.__init__(
             self,
             length=self._recorder.length,
             on_chunk=None if on_chunk is None else _Uncopied(on_chunk),
             info_keys=dict(info_keys)
             if isinstance(info_keys, Mapping)
-            else self._recorder.info.keys,
+            else self._recorder.info_keys,
         )
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        """Reset the env. An episode that was still running is recorded as truncated."""
-        self._running = False
+    ) -> tuple[Obs, dict[str, Any]]:
+        """Reset the env. An episode that was still running is recorded as truncated.
+
+        Args:
+            seed: Passed to the env.
+            options: Passed to the env.
+
+        Returns:
+            What the env returned.
+        """
+        self._recorder.in_sync = False
         result = self.env.reset(seed=seed, options=options)
         self._recorder.restart(result[0])
-        self._running = True
         return result
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        """Step the env and record the transition."""
-        if not self._running:
-            raise ResetNeeded(
-                "call reset() before the first step, after an episode's end, and after a step "
-                "that raised"
-            )
+    def step(self, action: Action) -> tuple[Obs, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Step the env and record the transition.
+
+        Args:
+            action: Passed to the env, once it has been checked against the action space's shape.
+
+        Returns:
+            What the env returned.
+        """
         recorder = self._recorder
         recorder.act(action)
-        self._running = False  # an env that raises may have moved
         result = self.env.step(action)
         obs, reward, terminated, truncated, info = result
-        if recorder.info.keys:
-            recorder.info.write(recorder.row, recorder.valid[recorder.row], [([info], ONLY_LANE)])
-        if terminated or truncated:
-            recorder.record_ending(obs, reward, bool(terminated), bool(truncated))
-        else:
-            recorder.record(obs, reward)
-            self._running = True
-        if recorder.finished:
-            self._outbox.deliver(recorder.finished)
+        recorder.record(obs, reward, terminated, truncated, info)
+        if recorder.chunks.has_news:
+            recorder.chunks.deliver()
         return result
 
     def annotate(
-        self, extras: Mapping[str, Any] | None = None, state: Any = None, next_state: Any = None
+        self,
+        extras: Mapping[str, object] | None = None,
+        state: Arrays | None = None,
+        next_state: Arrays | None = None,
     ) -> None:
         """Attach the policy's outputs to the coming step. Do it for every step, or for none.
 
-        `extras` have no lane axis, like the action. States have lanes first, `[1, ...]`; one
-        without that axis is given it.
+        Args:
+            extras: Values such as log-probabilities, with no lane axis, like the action.
+            state: `[1, ...]`, the recurrent state that the policy was given. One without the lane
+                axis is given it.
+            next_state: The state that the policy returned, which `Chunk.next_value` needs.
         """
         super().annotate(extras, with_lane_axis(state), with_lane_axis(next_state))
 
@@ -116,19 +145,31 @@ class VectorRecordChunks(RecordingMethods, VectorWrapper):
         env: A `gymnasium.vector.VectorEnv`.
         length: The rows in each chunk.
         on_chunk: Called with each chunk, during the step that fills it. Without it, chunks wait
-            for `pop_chunks`.
+            for `pop_chunks`, as do those of a deep copy of the wrapper.
         info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
             have, pass a dict of keys and their defaults.
         autoreset_mode: How the env resets, if it does not declare that itself.
+
+    Examples:
+        >>> chunks = []
+        >>> envs = gymnasium.make_vec("CartPole-v1", 3)
+        >>> envs = VectorRecordChunks(envs, length=8, on_chunk=chunks.append)
+        >>> obs, info = envs.reset(seed=0)
+        >>> for _ in range(16):
+        ...     _ = envs.step(envs.action_space.sample())
+        >>> [chunk.obs.shape for chunk in chunks]
+        [(8, 3, 4), (8, 3, 4)]
     """
+
+    _recorder: VectorRecorder
 
     def __init__(
         self,
         env: VectorEnv,
         length: int,
         *,
-        on_chunk: Callable[[Chunk], Any] | None = None,
-        info_keys: Iterable[str] | Mapping[str, Any] = (),
+        on_chunk: OnChunk | None = None,
+        info_keys: InfoKeys = (),
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
         if not isinstance(env, VectorEnv):
@@ -137,47 +178,66 @@ class VectorRecordChunks(RecordingMethods, VectorWrapper):
                 f"got {checks.brief(env)}"
             )
         VectorWrapper.__init__(self, env)
-        self._outbox = Outbox(on_chunk)
-        self._tap = VectorTap(env, length, info_keys, autoreset_mode)
-        self._recorder = self._tap.recorder
-        self.metadata = {**env.metadata, "autoreset_mode": self._tap.mode}
+        decoder = Decoder.for_env(env, autoreset_mode)
+        self._recorder = VectorRecorder(
+            decoder, env.single_action_space, length, info_keys, on_chunk
+        )
+        self.metadata = {**env.metadata, "autoreset_mode": decoder.mode}
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        """Reset all lanes, or those of `options["reset_mask"]`, truncating running episodes."""
-        return self._tap.reset(seed, options)
+    def reset(
+        self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset the envs. Episodes that were still running are recorded as truncated.
 
-    def step(self, actions: Any) -> Any:
-        """Step the env and record a row."""
-        result = self._tap.step(actions, actions)
-        if self._recorder.finished:
-            self._outbox.deliver(self._recorder.finished)
+        Args:
+            seed: Passed to the env.
+            options: Passed to the env. Its `reset_mask`, `[N]` bool, picks the lanes to reset.
+
+        Returns:
+            What the env returned.
+        """
+        return self._recorder.reset(self.env, seed, options)
+
+    def step(self, actions: Arrays) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step the envs and record a row.
+
+        Args:
+            actions: `[N, ...]`, passed to the env once their shapes have been checked.
+
+        Returns:
+            What the env returned.
+        """
+        recorder = self._recorder
+        recorder.act(actions)
+        result: tuple[Any, ...] = self.env.step(actions)
+        recorder.record(result)
+        if recorder.chunks.has_news:
+            recorder.chunks.deliver()
         return result
 
     def close(self, **kwargs: Any) -> None:
-        """Flush the open chunk and close the env."""
+        """Flush the open chunk and close the env.
+
+        Args:
+            **kwargs: Passed to the env.
+        """
         try:
             self.flush()
         finally:
             self.env.close(**kwargs)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Uncopied:
     """A callback that survives Gymnasium's deep copies of a spec.
 
     Copying `buffer.add` would copy the whole buffer, and then feed the copy.
     """
 
-    def __init__(self, fn: Callable[[Chunk], Any]) -> None:
-        self._fn: Callable[[Chunk], Any] = fn._fn if isinstance(fn, _Uncopied) else fn
+    fn: OnChunk
 
-    def __call__(self, chunk: Chunk) -> Any:
-        return self._fn(chunk)
+    def __call__(self, chunk: Chunk) -> object:
+        return self.fn(chunk)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Uncopied:
+    def __deepcopy__(self, memo: dict[int, object]) -> _Uncopied:
         return self
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Uncopied) and self._fn == other._fn
-
-    def __hash__(self) -> int:
-        return hash(self._fn)

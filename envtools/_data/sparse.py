@@ -25,18 +25,19 @@ class Sparse(NamedTuple):
 
 
 class SparseBuilder:
-    """Gathers a `Sparse` row by row."""
+    """Gathers a `Sparse` row by row. An interrupted call leaves no cell with a wrong value."""
 
-    def __init__(self, rows: int, num_lanes: int, empty: Nest) -> None:
+    def __init__(self, rows: int, num_lanes: int) -> None:
         self.slot = np.empty((rows, num_lanes), np.int32)
         self.slot.view(np.int8).fill(-1)  # filling bytes is several times quicker
-        self._parts = [empty]
+        self._parts: dict[int, Nest] = {}  # by the slot of their first value
         self._count = 0
 
     def keep(self, row: int, lanes: np.ndarray, values: Nest) -> None:
         """Give `values`, which the builder now owns, to the cells `[row, lanes]`."""
-        start, self._count = self._count, self._count + len(lanes)
-        self._parts.append(values)
+        start = self._count
+        self._parts[start] = values
+        self._count = start + len(lanes)
         if len(lanes) == 1:
             self.slot[row, lanes[0]] = start
         else:
@@ -48,5 +49,6 @@ class SparseBuilder:
         self.keep(row, lanes, nest.take(batch, lanes))
 
     def build(self) -> Sparse:
-        parts = self._parts
-        return Sparse(self.slot, parts[1] if len(parts) == 2 else nest.concatenate(parts))
+        """Return all that was kept. `keep` must have been called, if only with no lanes."""
+        parts = list(self._parts.values())
+        return Sparse(self.slot, parts[0] if len(parts) == 1 else nest.concatenate(parts))

@@ -12,6 +12,7 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from envtools._data import checks, nest
 from envtools._data.arrays import as_numpy
@@ -28,14 +29,14 @@ class Spec(ABC):
         """Allocate storage shaped `[*lead, ...]`."""
 
     @abstractmethod
-    def convert(self, value: Any) -> Nest:
+    def convert(self, value: object) -> Nest:
         """Check `value` and return it as arrays, which may share its memory."""
 
     @abstractmethod
-    def write(self, out: Nest, row: int, value: Any) -> None:
-        """Check `value` and copy it to `out[row]`."""
+    def write(self, out: Any, row: int, value: object) -> None:
+        """Check `value` and copy it to `out[row]`, where `out` is from `zeros`."""
 
-    def copy(self, value: Any) -> Nest:
+    def copy(self, value: object) -> Nest:
         """Check `value` and return it as arrays of their own."""
         return nest.apply(owned, self.convert(value))
 
@@ -43,8 +44,10 @@ class Spec(ABC):
 class ArraySpec(Spec):
     """Numbers of a fixed shape."""
 
-    def __init__(self, name: str, lead: Shape, item: Shape, dtype: Any) -> None:
-        self.name, self.item, self.shape = name, item, lead + item
+    def __init__(self, name: str, lead: Shape, item: Shape, dtype: DTypeLike) -> None:
+        self.name = name
+        self.item = item
+        self.shape = lead + item
         self.dtype = np.dtype(dtype)
         self._scalars = () if self.shape else _lossless_scalars(self.dtype)
         self._narrow = len(self.shape) == 2 and self.shape[0] >= 64 * self.shape[1]
@@ -52,7 +55,7 @@ class ArraySpec(Spec):
     def zeros(self, *lead: int) -> np.ndarray:
         return np.zeros(lead + self.item, self.dtype)
 
-    def convert(self, value: Any) -> np.ndarray:
+    def convert(self, value: object) -> np.ndarray:
         if type(value) is np.ndarray and value.shape == self.shape:
             if value.dtype is self.dtype:
                 return value
@@ -60,7 +63,7 @@ class ArraySpec(Spec):
                 return value.astype(self.dtype)
         return checks.cast(self.name, checks.numeric(self.name, value, self.shape), self.dtype)
 
-    def copy(self, value: Any) -> np.ndarray:
+    def copy(self, value: object) -> np.ndarray:
         return self.convert(value).copy()
 
     def write(self, out: np.ndarray, row: int, value: Any) -> None:
@@ -89,12 +92,13 @@ class ObjectSpec(Spec):
     """Values of no fixed shape, such as text or graphs, one to a cell of an object array."""
 
     def __init__(self, name: str, lead: Shape) -> None:
-        self.name, self.lead = name, lead
+        self.name = name
+        self.lead = lead
 
     def zeros(self, *lead: int) -> np.ndarray:
         return np.zeros(lead, object)
 
-    def convert(self, value: Any) -> np.ndarray:
+    def convert(self, value: object) -> np.ndarray:
         array = np.empty(self.lead, object)
         if not self.lead:
             array[()] = value
@@ -108,7 +112,7 @@ class ObjectSpec(Spec):
             array[lane] = item
         return array
 
-    def write(self, out: np.ndarray, row: int, value: Any) -> None:
+    def write(self, out: np.ndarray, row: int, value: object) -> None:
         out[row, ...] = self.copy(value)
 
 
@@ -116,57 +120,66 @@ class DictSpec(Spec):
     """A dict with fixed keys."""
 
     def __init__(self, name: str, items: dict[Any, Spec]) -> None:
-        self.name, self.items = name, items
+        self.name = name
+        self.items = items
 
     def zeros(self, *lead: int) -> Nest:
         return {key: spec.zeros(*lead) for key, spec in self.items.items()}
 
-    def convert(self, value: Any) -> Nest:
-        self._check(value)
-        return {key: spec.convert(value[key]) for key, spec in self.items.items()}
+    def convert(self, value: object) -> Nest:
+        given = self._checked(value)
+        return {key: spec.convert(given[key]) for key, spec in self.items.items()}
 
-    def write(self, out: Nest, row: int, value: Any) -> None:
-        self._check(value)
+    def write(self, out: Any, row: int, value: object) -> None:
+        given = self._checked(value)
         for key, spec in self.items.items():
-            spec.write(out[key], row, value[key])
+            spec.write(out[key], row, given[key])
 
-    def _check(self, value: Any) -> None:
-        is_mapping = isinstance(value, (dict, Mapping))
-        if not is_mapping or value.keys() != self.items.keys():
-            got = f"keys {list(value)}" if is_mapping else checks.brief(value)
-            raise ValueError(
-                f"{self.name} must have the keys {list(self.items)} on every step, got {got}"
-            )
+    def _checked(self, value: object) -> Mapping[Any, object]:
+        if not isinstance(value, (dict, Mapping)):
+            got = checks.brief(value)
+        elif value.keys() != self.items.keys():
+            got = f"keys {list(value)}"
+        else:
+            return value
+        raise ValueError(
+            f"{self.name} must have the keys {list(self.items)} on every step, got {got}"
+        )
 
 
 class TupleSpec(Spec):
     """A tuple of fixed length."""
 
     def __init__(self, name: str, items: Sequence[Spec], kind: type = tuple) -> None:
-        self.name, self.items, self.kind = name, items, kind
+        self.name = name
+        self.items = items
+        self.kind = kind
 
     def zeros(self, *lead: int) -> Nest:
         return nest.retuple(self.kind, [spec.zeros(*lead) for spec in self.items])
 
-    def convert(self, value: Any) -> Nest:
-        self._check(value)
-        return nest.retuple(self.kind, [s.convert(value[i]) for i, s in enumerate(self.items)])
+    def convert(self, value: object) -> Nest:
+        given = self._checked(value)
+        return nest.retuple(
+            self.kind, [spec.convert(given[i]) for i, spec in enumerate(self.items)]
+        )
 
-    def write(self, out: Nest, row: int, value: Any) -> None:
-        self._check(value)
+    def write(self, out: Any, row: int, value: object) -> None:
+        given = self._checked(value)
         for i, spec in enumerate(self.items):
-            spec.write(out[i], row, value[i])
+            spec.write(out[i], row, given[i])
 
-    def _check(self, value: Any) -> None:
+    def _checked(self, value: object) -> Sequence[object] | np.ndarray:
         # Gymnasium's Tuple space takes lists and arrays as well.
-        sized = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim)
-        if not sized or len(value) != len(self.items):
-            raise ValueError(
-                f"{self.name} must be a tuple of {len(self.items)}, got {checks.brief(value)}"
-            )
+        if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim):  # noqa: SIM102
+            if len(value) == len(self.items):
+                return value
+        raise ValueError(
+            f"{self.name} must be a tuple of {len(self.items)}, got {checks.brief(value)}"
+        )
 
 
-def spec_of(name: str, value: Any, lead: Shape) -> Spec:
+def spec_of(name: str, value: object, lead: Shape) -> Spec:
     """Take a field's spec from its first value."""
     if isinstance(value, Mapping):
         return DictSpec(name, {k: spec_of(f"{name}[{k!r}]", v, lead) for k, v in value.items()})
@@ -179,7 +192,7 @@ def spec_of(name: str, value: Any, lead: Shape) -> Spec:
     return ArraySpec(name, lead, array.shape[len(lead) :], array.dtype)
 
 
-def as_leaf(name: str, value: Any, lead: Shape) -> np.ndarray:
+def as_leaf(name: str, value: object, lead: Shape) -> np.ndarray:
     """Return `value` as an array that begins with the axes `lead`. Text becomes objects."""
     try:
         array = as_numpy(value)
@@ -201,7 +214,7 @@ def owned(array: np.ndarray) -> np.ndarray:
     return result
 
 
-def owned_nest(name: str, value: Any, lead: Shape) -> Nest:
+def owned_nest(name: str, value: object, lead: Shape) -> Nest:
     """Copy a user's nest of `[*lead, ...]` arrays. A list of dicts or tuples is stacked."""
     if isinstance(value, list) and value and isinstance(value[0], Mapping | tuple) and lead:
         rows = [owned_nest(f"{name}[{i}]", row, lead[1:]) for i, row in enumerate(value)]

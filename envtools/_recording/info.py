@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,17 +12,64 @@ from envtools._data import checks
 from envtools._data.arrays import as_numpy
 from envtools._data.spec import ObjectSpec, owned
 
-Path = tuple[str, ...]  # a key, and the keys below it where its value is a dict
-Found = Iterator[tuple[Path, np.ndarray, np.ndarray]]  # a path, some lanes, and their values
+# A vector env's info: a dict of batches, each perhaps with a mask under "_key", or a dict a lane.
+Info: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+InfoKeys: TypeAlias = Iterable[str] | Mapping[str, object]  # keys, or keys and their defaults
+Path: TypeAlias = tuple[str, ...]  # a key, and the keys below it where its value is a dict
 
 
-def find(info: Any, key: str, lanes: np.ndarray, path: Path = ()) -> Found:
-    """Yield what `lanes` report under `key`, from a vector env's dict or a list of dicts."""
-    if isinstance(info, (list, tuple)):
+class InfoSource(NamedTuple):
+    """An info, and the lanes to read from it."""
+
+    info: Info
+    lanes: np.ndarray
+
+
+class _Found(NamedTuple):
+    """What some lanes report under one path."""
+
+    path: Path
+    lanes: np.ndarray
+    values: np.ndarray
+
+
+def split_infos(info: Info, num_lanes: int, without: Collection[str] = ()) -> list[dict[str, Any]]:
+    """Turn a vector env's info into one new dict for each lane, less the keys in `without`."""
+    if not isinstance(info, (dict, Mapping)):
+        return [{key: item[key] for key in item or () if key not in without} for item in info]
+    result: list[dict[str, Any]] = [{} for _ in range(num_lanes)]
+    for key, values in info.items():
+        if key in without or _is_mask(key, info):
+            continue
+        if isinstance(values, Mapping):
+            values = split_infos(values, num_lanes)
+        elif not (isinstance(values, (list, tuple)) or np.ndim(values)) or len(values) != num_lanes:
+            values = [values] * num_lanes  # one value for the whole batch
+        mask = info.get(f"_{key}")
+        for lane in range(num_lanes) if mask is None else np.flatnonzero(mask).tolist():
+            result[lane][key] = values[lane]
+    return result
+
+
+def only(info: Info, keys: Collection[str]) -> Info:
+    """Return the part of a vector env's info that holds `keys` and their masks."""
+    if not isinstance(info, Mapping):
+        return [{key: item[key] for key in keys if key in item} for item in info]
+    return {name: info[name] for key in keys for name in (key, f"_{key}") if name in info}
+
+
+def _is_mask(key: object, info: Mapping[str, Any]) -> bool:
+    return isinstance(key, str) and key.startswith("_") and key[1:] in info
+
+
+def _find(info: Info, key: str, lanes: np.ndarray, path: Path = ()) -> Iterator[_Found]:
+    """Yield what `lanes` report under `key`."""
+    if not isinstance(info, (dict, Mapping)):
         for lane in lanes:
             if key in info[lane]:
                 for inner, value in _flattened(info[lane][key], (key,)):
-                    yield inner, np.array([lane]), _typed(ObjectSpec(key, (1,)).convert([value]))
+                    values = _typed(ObjectSpec(key, (1,)).convert([value]))
+                    yield _Found(inner, np.array([lane]), values)
         return
     if key not in info:
         return
@@ -29,24 +77,17 @@ def find(info: Any, key: str, lanes: np.ndarray, path: Path = ()) -> Found:
         lanes = lanes[as_numpy(info[f"_{key}"])[lanes]]
     value = info[key]
     if isinstance(value, Mapping):
-        for inner in value:
-            if not (str(inner).startswith("_") and inner[1:] in value):  # not a mask
-                yield from find(value, inner, lanes, (*path, key))
+        for inner_key in value:
+            if not _is_mask(inner_key, value):
+                yield from _find(value, inner_key, lanes, (*path, key))
     elif len(lanes):
         array = as_numpy(value)
         if array.ndim == 0:
             raise ValueError(f"info[{key!r}] must hold a value for each lane, got {value!r}")
-        yield (*path, key), lanes, _typed(array[lanes])
+        yield _Found((*path, key), lanes, _typed(array[lanes]))
 
 
-def only(info: Any, keys: Collection[str]) -> Any:
-    """Return the part of a vector env's info that holds `keys` and their masks."""
-    if isinstance(info, (list, tuple)):
-        return [only(item, keys) for item in info]
-    return {name: info[name] for key in keys for name in (key, f"_{key}") if name in info}
-
-
-def _flattened(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _flattened(value: object, path: Path) -> Iterator[tuple[Path, object]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flattened(item, (*path, key))
@@ -63,7 +104,7 @@ def _typed(values: np.ndarray) -> np.ndarray:
     return owned(values.astype(object))
 
 
-def parse_info_keys(info_keys: Any) -> tuple[list[str], dict[str, Any]]:
+def parse_info_keys(info_keys: object) -> tuple[list[str], dict[str, Any]]:
     """Return the keys, and the defaults of those that have one."""
     if isinstance(info_keys, Iterable) and not isinstance(info_keys, str):
         keys = list(info_keys)
@@ -76,63 +117,79 @@ def parse_info_keys(info_keys: Any) -> tuple[list[str], dict[str, Any]]:
 
 
 class InfoColumns:
-    """The `[T, N, ...]` arrays of the chosen info keys, for the open chunk."""
+    """The `[T, N, ...]` arrays of the chosen info keys, for one chunk."""
 
-    def __init__(self, info_keys: Any, length: int, num_lanes: int) -> None:
+    def __init__(self, info_keys: InfoKeys, length: int, num_lanes: int) -> None:
         self.keys, defaults = parse_info_keys(info_keys)
         self._shape = (length, num_lanes)
         self._defaults = {
-            path: values
+            found.path: found.values
             for key in defaults
-            for path, _, values in find([defaults], key, np.arange(1))
+            for found in _find([defaults], key, np.arange(1))
         }
         self._columns = {path: self._column(values) for path, values in self._defaults.items()}
-        self._chosen = {path[0] for path in self._defaults if len(path) > 1}
-        self._settled = False
+        # A dict as a key's default names the inner keys to record, and the others are left out.
+        self._picked = {path[0] for path in self._defaults if len(path) > 1}
+        self._settled = False  # a step has shown which columns there are
 
-    def write(self, row: int, valid: np.ndarray, sources: list[tuple[Any, np.ndarray]]) -> None:
-        """Fill `row` for the `valid` lanes from `(info, lanes)` pairs. Later pairs win."""
-        found = [f for info, lanes in sources for key in self.keys for f in find(info, key, lanes)]
-        everyone = np.flatnonzero(valid)
-        columns = dict(self._columns)
-        missing: dict[Path, np.ndarray] = {path: valid.copy() for path in columns}
-        for path, lanes, values in [(p, everyone, v) for p, v in self._defaults.items()] + found:
+    def write(self, row: int, valid: np.ndarray, sources: list[InfoSource]) -> None:
+        """Fill `row` for the lanes of the mask `valid`. Of two sources, the later one wins."""
+        found = [_Found(path, valid.nonzero()[0], x) for path, x in self._defaults.items()]
+        for info, lanes in sources:
+            for key in self.keys:
+                found += _find(info, key, lanes)
+        columns = dict(self._columns)  # a step that is refused must add no column
+        missing = {path: valid.copy() for path in columns}
+        for path, lanes, values in found:
             if path not in columns:
-                if len(path) > 1 and path[0] in self._chosen:
-                    continue  # a dict as the default names the inner keys to record
+                if len(path) > 1 and path[0] in self._picked:
+                    continue
                 if self._settled:
                     raise ValueError(f"{_name(path)} was not there on earlier steps; {_ADVICE}")
-                columns[path], missing[path] = self._column(values), valid.copy()
-            column = columns[path]
-            if values.shape[1:] != column.shape[2:]:
-                raise ValueError(
-                    f"{_name(path)} must keep its shape {column.shape[2:]}, got {values.shape[1:]}"
-                )
-            # A key that starts as 0 and goes on as 0.7 must not be rounded, nor an int8 wrap.
-            floats = values.dtype.kind == column.dtype.kind == "f"
-            if not floats and not np.can_cast(values.dtype, column.dtype):
-                column = columns[path] = column.astype(np.result_type(values, column))
-            column[row, lanes] = values
+                columns[path] = self._column(values)
+                missing[path] = valid.copy()
+            columns[path] = _fitted(path, columns[path], values)
+            columns[path][row, lanes] = values
             missing[path][lanes] = False
-        missing.update({(k,): valid for k in self.keys if all(k != p[0] for p in columns)})
-        for path, lanes in missing.items():
-            if lanes.any():
-                raise KeyError(f"{_name(path)} is missing in lane {lanes.argmax()}; {_ADVICE}")
-        self._columns, self._settled = columns, True
+        reported = {path[0] for path in columns}
+        missing.update({(key,): valid for key in self.keys if key not in reported})
+        for path, mask in missing.items():
+            if mask.any():
+                raise KeyError(f"{_name(path)} is missing in lane {mask.argmax()}; {_ADVICE}")
+        self._columns = columns
+        self._settled = True
 
-    def take(self) -> dict[str, Any]:
-        """Hand over the columns as a nest, and start new ones."""
+    def as_extras(self) -> dict[str, Any]:
+        """Return the columns, nested as they are in the info."""
         extras: dict[str, Any] = {}
         for path, column in self._columns.items():
             parent = extras
             for key in path[:-1]:
                 parent = parent.setdefault(key, {})
             parent[path[-1]] = column
-        self._columns = {path: self._column(column[0]) for path, column in self._columns.items()}
         return extras
+
+    def renewed(self) -> InfoColumns:
+        """Return empty columns of the same kinds, for the next chunk."""
+        if not self.keys:
+            return self
+        result = copy.copy(self)
+        result._columns = {path: self._column(old[0]) for path, old in self._columns.items()}
+        return result
 
     def _column(self, values: np.ndarray) -> np.ndarray:
         return np.zeros(self._shape + values.shape[1:], values.dtype)
+
+
+def _fitted(path: Path, column: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return `column` in a dtype that holds `values`, so that 0.7 after 0 is not rounded."""
+    if values.shape[1:] != column.shape[2:]:
+        raise ValueError(
+            f"{_name(path)} must keep its shape {column.shape[2:]}, got {values.shape[1:]}"
+        )
+    if values.dtype.kind == column.dtype.kind == "f" or np.can_cast(values.dtype, column.dtype):
+        return column
+    return column.astype(np.result_type(values, column))
 
 
 _ADVICE = "for a key that only some steps have, give a default, as in info_keys={'cost': 0.0}"

@@ -8,13 +8,11 @@ from gymnasium import spaces
 from gymnasium.vector import (
     AsyncVectorEnv,
     AutoresetMode,
-    SyncVectorEnv,
     VectorEnv,
     VectorObservationWrapper,
     VectorWrapper,
 )
 
-from envtools._recording.ale import is_ale
 from envtools._recording.spaces import leaf_spaces
 
 
@@ -23,7 +21,7 @@ def layers(env: VectorEnv) -> list[Any]:
     return [env, *layers(env.env)] if isinstance(env, VectorWrapper) else [env]
 
 
-def parse_mode(value: Any) -> AutoresetMode:
+def parse_mode(value: object) -> AutoresetMode:
     """Return an `AutoresetMode`, given one or its string value."""
     try:
         return AutoresetMode(value)
@@ -34,15 +32,8 @@ def parse_mode(value: Any) -> AutoresetMode:
         ) from None
 
 
-def find_mode(env: VectorEnv, given: Any = None) -> AutoresetMode:
-    """Return the mode that the user gave, or else the outermost trustworthy declaration."""
-    if given is not None:
-        mode = parse_mode(given)
-        *wrappers, base = layers(env)
-        known = is_stock(base) and all(map(_is_stock_wrapper, wrappers))
-        if known and mode is not find_mode(env):
-            raise ValueError(f"autoreset_mode is {mode}, but {env} runs in {find_mode(env)}")
-        return mode
+def declared_mode(env: VectorEnv) -> AutoresetMode:
+    """Return the outermost trustworthy declaration of the autoreset mode."""
     for layer in layers(env):
         if getattr(layer, "autoreset_mode", None) is not None:
             return parse_mode(layer.autoreset_mode)
@@ -57,23 +48,19 @@ def find_mode(env: VectorEnv, given: Any = None) -> AutoresetMode:
     )
 
 
-def is_stock(env: Any) -> bool:
-    """Tell whether `env` is known to keep its `autoreset_mode` and to honour `reset_mask`."""
-    ours = type(env).__module__.startswith("envtools.vector.")
-    return ours or type(env) in (SyncVectorEnv, AsyncVectorEnv) or is_ale(env)
-
-
-def _is_stock_wrapper(wrapper: VectorWrapper) -> bool:
-    return type(wrapper).__module__.startswith("gymnasium.wrappers.")
+def has_only_stock_wrappers(env: VectorEnv) -> bool:
+    """Tell whether every vector wrapper is one of Gymnasium's own."""
+    return all(
+        type(layer).__module__.startswith("gymnasium.wrappers.") for layer in layers(env)[:-1]
+    )
 
 
 def keys_from_wrappers(env: VectorEnv, keys: list[str]) -> list[str]:
     """Return those of `keys` that a vector wrapper may put at the top level of the info."""
-    wrappers = layers(env)[:-1]
-    if not all(map(_is_stock_wrapper, wrappers)):
+    if not keys or not has_only_stock_wrappers(env):
         return keys
     # Of Gymnasium's own wrappers, only RecordEpisodeStatistics adds one.
-    added = {getattr(wrapper, "_stats_key", None) for wrapper in wrappers}
+    added = {getattr(wrapper, "_stats_key", None) for wrapper in layers(env)[:-1]}
     return [key for key in keys if key in added]
 
 

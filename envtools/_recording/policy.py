@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
 from envtools._data.spec import owned_nest, spec_of
+
+# Arrays or tensors, alone or in dicts and tuples, as a user may hand them in.
+Arrays: TypeAlias = ArrayLike | Mapping[str, Any] | Sequence[Any]
 
 
 @dataclasses.dataclass
@@ -25,22 +30,37 @@ class PolicyOutput:
         state: The recurrent state after this step, `[N, ...]`.
     """
 
-    action: Any
-    extras: Mapping[str, Any] | None = None
-    state: Any = None
+    action: Arrays
+    extras: Mapping[str, object] | None = None
+    state: Arrays | None = None
 
 
-def random_policy(env: VectorEnv, seed: int | None) -> Callable[..., Any]:
-    """Sample from a private copy of the action space, apart from the env's own random numbers."""
-    space = deepcopy(env.action_space)
-    space.seed(int(np.random.SeedSequence(seed, spawn_key=(1,)).generate_state(1)[0]))
-    return lambda obs: space.sample()
+# The arguments are `Any` so that a policy can declare the types of its own observations and state.
+Policy: TypeAlias = Callable[[Any], Arrays | PolicyOutput]
+RecurrentPolicy: TypeAlias = Callable[[Any, Any], PolicyOutput]
+
+
+class RandomPolicy:
+    """Samples from a private copy of the action space, apart from the env's random numbers."""
+
+    def __init__(self, action_space: spaces.Space[Any], seed: int | None) -> None:
+        self._space = deepcopy(action_space)
+        self._seed = seed
+        self._process: int | None = None
+
+    def __call__(self, obs: object) -> Arrays:
+        # Without a seed, each forked process draws actions of its own.
+        if self._process is None or (self._seed is None and self._process != os.getpid()):
+            seeds = np.random.SeedSequence(self._seed, spawn_key=(1,))
+            self._space.seed(int(seeds.generate_state(1)[0]))
+            self._process = os.getpid()
+        return self._space.sample()
 
 
 class RecurrentState:
     """The state of every lane, held as arrays and handed out in `initial_state`'s library."""
 
-    def __init__(self, initial_state: Any, num_lanes: int) -> None:
+    def __init__(self, initial_state: Arrays, num_lanes: int) -> None:
         for name, leaf in nest.named_leaves(initial_state, "initial_state"):
             if isinstance(leaf, list) and any(getattr(item, "ndim", 0) for item in leaf):
                 raise TypeError(
@@ -67,7 +87,7 @@ class RecurrentState:
         result = arrays.like(leaf.copy(), model)
         return result.to(model.dtype) if arrays.is_tensor(model) else result
 
-    def checked(self, state: Any) -> Nest:
+    def checked(self, state: Arrays | None) -> Nest:
         """Return a copy of the state that the policy gave back."""
         if state is None:
             raise ValueError(
@@ -76,4 +96,5 @@ class RecurrentState:
         return self._spec.copy(state)
 
     def advance(self, state: Nest) -> None:
+        """Move on to a `checked` state, once its step has been recorded."""
         self._state = state

@@ -1,33 +1,42 @@
-"""The recorder: it turns resets and steps into chunks, and knows nothing of environments."""
+"""The recorder: it turns resets and steps into chunks, and never calls an environment."""
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.error import ResetNeeded
 
 from envtools._data import checks, nest
-from envtools._data.boundary import Origin, new_stream
-from envtools._data.chunk import Chunk
+from envtools._data.boundary import new_stream
 from envtools._data.nest import Nest
-from envtools._data.sparse import SparseBuilder
-from envtools._data.spec import ArraySpec
-from envtools._recording.info import InfoColumns
-from envtools._recording.notes import NO_NOTE, Note, checked_note, note_specs
+from envtools._data.spec import ArraySpec, Shape
+from envtools._recording.annotation import Annotation, AnnotationSpec, annotation_spec
+from envtools._recording.chunk_queue import ChunkQueue, OnChunk
+from envtools._recording.info import InfoColumns, InfoKeys, InfoSource
+from envtools._recording.open_chunk import OpenChunk
 from envtools._recording.spaces import space_spec
 
-ONLY_LANE = np.arange(1)
+_ONLY_LANE = np.arange(1)
 
 
 class Recorder:
-    """Fills one chunk at a time, straight into the arrays that the chunk will own.
+    """Fills one chunk at a time. A step is `act`, then the env's step, then a subclass's `record`.
 
-    A step is `act`, then `record`. Row `row` is the open one: its `obs`, `reset` and `valid` are
-    known, and whatever else is written to it counts only once `record` moves on. So a step that
-    fails half-way leaves all earlier rows as they were.
+    An exception, Ctrl-C included, may strike between any two statements. Three rules make that
+    harmless:
 
-    `num_lanes` is None for a single env, whose values come without a lane axis.
+    - `in_sync` is False from before the env is called until its result has been recorded. Until a
+      reset sets it again no step is accepted, so no episode runs across a step that was missed.
+    - One assignment makes a step count, to `OpenChunk.rows`.
+    - One assignment finishes a chunk, to `_open`. All the work before it can be done twice, and
+      `finish_if_full` does it again if need be.
+
+    Attributes:
+        chunks: The finished chunks. Call `finish_if_full` before taking any.
+        in_sync: The recorder knows where every lane is, and the env can be stepped.
     """
 
     def __init__(
@@ -35,232 +44,169 @@ class Recorder:
         observation_space: spaces.Space[Any],
         action_space: spaces.Space[Any],
         length: int,
-        num_lanes: int | None,
-        info_keys: Any,
+        lead: Shape,
+        info_keys: InfoKeys,
+        on_chunk: OnChunk | None,
     ) -> None:
-        self.length = checks.integer("length", length)
-        self.num_lanes = num_lanes or 1
-        self._lead = () if num_lanes is None else (num_lanes,)
-        self.obs_spec = space_spec("the env's observation", observation_space, self._lead)
-        self.action_spec = space_spec("action", action_space, self._lead)
-        self._reward_spec = ArraySpec("the env's reward", self._lead, (), np.float32)
-        self.info = InfoColumns(info_keys, self.length, self.num_lanes)
-        self.finished: list[Chunk] = []
-
-        self._stream = new_stream()
-        self._position = np.zeros(self.num_lanes, np.int64)
-        self._specs = NO_NOTE
-        self._note = NO_NOTE  # for the open row
-        self._last_state: Nest = None  # the state that followed the last recorded row
-        self._open(self.obs_spec.zeros(self.length, self.num_lanes))
+        """`lead` is the batch shape in which values arrive: `(N,)`, or `()` from a single env."""
+        self.length = length = checks.integer("length", length)
+        self.num_lanes = lead[0] if lead else 1
+        self.obs_spec = space_spec("the env's observation", observation_space, lead)
+        self.action_spec = space_spec("action", action_space, lead)
+        self.chunks = ChunkQueue(on_chunk)
+        self.in_sync = False
+        self._open = OpenChunk(
+            number=0,
+            position=np.zeros(self.num_lanes, np.int64),
+            obs=self.obs_spec.zeros(length, *lead),
+            action=self.action_spec.zeros(length, *lead),
+            reward=np.zeros((length, *lead), np.float32),
+            info=InfoColumns(info_keys, length, self.num_lanes),
+        )
+        self.info_keys = self._open.info.keys
+        self._lead = lead
+        self._streams: dict[int, int] = {}  # by process id, as a fork goes its own way
+        self._annotation_spec: AnnotationSpec | None = None
+        self._annotation: Annotation | None = None  # for the open row
         # glibc keeps freed memory for reuse only up to twice the largest block yet freed. Without
         # this one, which is never touched, each new chunk would be faulted in page by page.
-        size = sum(leaf.nbytes for leaf in nest.leaves((self._obs, self._action, self._reward)))
-        np.empty(min(2 * size, 30 * 2**20), np.uint8)
+        arrays = nest.leaves((self._open.obs, self._open.action, self._open.reward))
+        np.empty(min(2 * sum(leaf.nbytes for leaf in arrays), 30 * 2**20), np.uint8)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         # A copied env goes its own way, so its chunks must never be joined to the original's.
-        self.__dict__.update(state, _stream=new_stream())
-        self._aim()
+        self.__dict__.update(state, _streams={})
 
-    def _open(self, obs: Nest) -> None:
-        shape = (self.length, self.num_lanes)
-        self.row = 0
-        self._obs = obs
-        self._action = self.action_spec.zeros(*shape)
-        self._reward = np.zeros(shape, np.float32)
-        self._terminated = np.zeros(shape, bool)
-        self._truncated = np.zeros(shape, bool)
-        # An ending decides these for up to two rows ahead: a filler, and then a first step.
-        self.reset = np.zeros((self.length + 2, self.num_lanes), bool)
-        self.valid = ~self.reset
-        self._successors = SparseBuilder(*shape, self.obs_spec.zeros(0))
-        self._open_notes()
-        self._aim()
+    @property
+    def row(self) -> int:
+        """The open row, which is also the number of complete rows in the open chunk."""
+        return self._open.rows
 
-    def _aim(self) -> None:
-        """View the arrays in the shape in which values arrive, as writing scalars is quicker."""
-        self._into_obs = self._as_arriving(self._obs)
-        self._into_action = self._as_arriving(self._action)
-        self._into_reward = self._as_arriving(self._reward)
+    @property
+    def steps(self) -> int:
+        """The valid steps recorded so far, over all lanes."""
+        chunk = self._open
+        return int(chunk.position.sum() + np.count_nonzero(chunk.valid[: chunk.rows]))
 
-    def _as_arriving(self, rows: Nest) -> Nest:
-        return rows if self._lead else nest.apply(lambda leaf: leaf[:, 0], rows)
+    @property
+    def obs(self) -> Nest:
+        """A view of the observations that the coming step starts from, `[N, ...]`."""
+        return self._open.obs_at(self._open.rows)
 
-    def _open_notes(self) -> None:
-        extras, _, next_state = self._specs
-        shape = (self.length, self.num_lanes)
-        self._extras = {} if extras is None else extras.zeros(*shape)
-        self._state: Nest = None
-        self._next_states = next_state and SparseBuilder(*shape, next_state.zeros(0))
+    @property
+    def episode_starts(self) -> np.ndarray:
+        """A view of the mask of the lanes in which the coming step is an episode's first."""
+        return self._open.reset[self._open.rows]
 
-    def obs(self, row: int) -> Nest:
-        """Return a view of one row's observations."""
-        return nest.apply(lambda leaf: leaf[row], self._obs)
-
-    def annotate(self, note: Note) -> None:
+    def annotate(self, extras: object, state: object, next_state: object) -> None:
         """Check and copy the policy's outputs for the coming step."""
-        if self.row or self._position.any():
-            self._note = checked_note(self._specs, note)
-        else:
-            self._expect(note)
+        spec = self._annotation_spec or AnnotationSpec()
+        if self._open.rows == 0 and self._open.number == 0:
+            spec = annotation_spec(extras, state, next_state, self._lead, self.info_keys)
+        annotation = spec.copy(extras, state, next_state)
+        self._annotation_spec = spec
+        self._annotation = annotation
 
-    def _expect(self, note: Note) -> None:
-        """Make `note` the first one, and the model for all that follow."""
-        specs = note_specs(note, self._lead, self.num_lanes, self.info.keys)
-        self._note, self._specs = checked_note(specs, note), specs
-        self._open_notes()
-
-    def act(self, action: Any) -> None:
-        """Check and copy the action. Call it before the env, which may change or reject it."""
-        if self._note is NO_NOTE and self._specs is not NO_NOTE:
-            checked_note(self._specs, NO_NOTE)  # raises if the annotation was forgotten
-        self.action_spec.write(self._into_action, self.row, action)
-
-    def record(
-        self,
-        next_obs: Any,
-        reward: Any,
-        flags: tuple[Any, Any] | None = None,
-        restarted: tuple[Any, np.ndarray, Nest] | None = None,
-        filler: np.ndarray | None = None,
-    ) -> None:
-        """Complete the open row.
-
-        Args:
-            next_obs: What the env returned, which is the next row's `obs`.
-            reward: What the env paid.
-            flags: Checked `(terminated, truncated)`, or None if no episode ended. `truncated`
-                may be None if it is clear in all lanes.
-            restarted: The lanes that the env has already reset, as a mask and as an index, and
-                their final observations.
-            filler: A mask of the lanes that will spend the next step on their reset.
-        """
-        row = self.row
-        full = row + 1 == self.length
-        if full:
-            obs = nest.apply(np.empty_like, self._obs)  # every row is written before it leaves
-            self.obs_spec.write(self._as_arriving(obs), 0, next_obs)
-        else:
-            self.obs_spec.write(self._into_obs, row + 1, next_obs)
-        if type(reward) is float and not self._lead:
-            self._into_reward[row] = reward
-        else:
-            self._reward_spec.write(self._into_reward, row, reward)
-        if flags is not None:
-            self._terminated[row] = flags[0]
-            if flags[1] is not None:
-                self._truncated[row] = flags[1]
-            if restarted is not None:
-                self.reset[row + 1], lanes, final = restarted
-                self._successors.keep(row, lanes, final)
-            elif filler is not None:
-                self.valid[row + 1] = ~filler
-                self.reset[row + 2] = filler
-        if self._note is not NO_NOTE:
-            self._record_note(row, flags is not None)
-        self.row = row + 1
-        if full:
-            self._successors.keep_missing(row, nest.apply(lambda leaf: leaf[0], obs))
-            self._finish(obs)
-
-    def record_ending(self, final: Any, reward: Any, terminated: bool, truncated: bool) -> None:
-        """Complete the open row of a single env whose episode ended, ready for its `restart`."""
-        kept = self.obs_spec.zeros(1)
-        self.obs_spec.write(kept, 0, final)
-        self.record(final, reward, (terminated, truncated), restarted=(True, ONLY_LANE, kept))
-
-    def _record_note(self, row: int, ended: bool) -> None:
-        (extras, state, self._last_state), self._note = self._note, NO_NOTE
-        if extras is not None:
-            nest.put(self._extras, (row, ...), extras)
-        if row == 0:
-            self._state = state
-        if ended:
-            self._keep_state(row, self._truncated[row].nonzero()[0])
-
-    def _keep_state(self, row: int, lanes: np.ndarray) -> None:
-        if self._next_states is not None and len(lanes):
-            self._next_states.keep(row, lanes, nest.take(self._last_state, lanes))
+    def act(self, action: object) -> None:
+        """Check and copy the action, just before the env gets it and may change it."""
+        if not self.in_sync:
+            raise ResetNeeded(
+                "call reset() before the first step, after a single env's episode has ended, and "
+                "after a call that raised"
+            )
+        if self._open.rows == self._open.limit:
+            self.finish_if_full()
+        if self._annotation is None and self._annotation_spec is not None:
+            self._annotation_spec.copy(None, None, None)  # raises if annotate() was forgotten
+        self.action_spec.write(self._open.action, self._open.rows, action)
+        self.in_sync = False
 
     def restart(
-        self, obs: Any, mask: np.ndarray | None = None, *, filler: np.ndarray | None = None
+        self, obs: object, mask: np.ndarray | None = None, filler: np.ndarray | None = None
     ) -> None:
-        """Begin new episodes in the lanes of `mask`, or in all, truncating those still running.
+        """Begin new episodes, and truncate those still running.
 
-        `filler` marks the lanes among them that will reset once more on the next step.
+        Args:
+            obs: The observations of all lanes.
+            mask: The lanes that have been reset, or None for all.
+            filler: The lanes that will spend the coming step on a reset all the same.
         """
-        row = self.row
-        marked = np.count_nonzero(self.reset[row]) == self.num_lanes  # all have just ended
-        if row and not marked:
-            self._cut(row - 1, mask)
-        self.obs_spec.write(self._into_obs, row, obs)
-        if not marked:
-            lanes: Any = ... if mask is None else mask
-            self.valid[row, lanes] = self.reset[row, lanes] = True
-            self.reset[row + 1, lanes] = False
+        self.finish_if_full()
+        chunk = self._open
+        row = chunk.rows
+        chunk.clear_open_row()
+        if row and np.count_nonzero(chunk.reset[row]) < self.num_lanes:  # some are still running
+            chunk.truncate(mask)
+        self.obs_spec.write(chunk.obs, row, obs)
+        lanes = slice(None) if mask is None else mask
+        chunk.valid[row, lanes] = True
+        chunk.reset[row, lanes] = True
         if filler is not None:
-            self.valid[row, filler] = self.reset[row, filler] = False
-            self.reset[row + 1, filler] = True
-        self._note = NO_NOTE  # it was made for observations that are now gone
-
-    def _cut(self, last: int, mask: np.ndarray | None) -> None:
-        """Keep the successors of row `last` before a reset overwrites them, and end it there."""
-        cut = self.valid[last] & (self._successors.slot[last] < 0)
-        lanes = (cut if mask is None else cut & mask).nonzero()[0]
-        self._successors.keep(last, lanes, nest.take(self.obs(last + 1), lanes))
-        running = lanes[~(self._terminated[last] | self._truncated[last])[lanes]]
-        if len(running):
-            self._truncated[last, running] = True
-            self._keep_state(last, running)
+            chunk.valid[row, filler] = False
+            chunk.reset[row, filler] = False
+        self._annotation = None  # it was made for observations that are now gone
+        self.in_sync = True
 
     def flush(self) -> None:
         """Finish the open chunk early, if it has any rows."""
-        row = self.row
-        if row == 0:
-            return
-        obs = self.obs_spec.zeros(self.length, self.num_lanes)
-        nest.put(obs, 0, self.obs(row))
-        # Zeros may lie outside a space, so the padding repeats real observations and actions.
-        nest.put(self._obs, slice(row + 1, None), nest.apply(lambda leaf: leaf[0], obs))
-        nest.apply(lambda leaf: np.copyto(leaf[row:], leaf[row - 1]), self._action)
-        self._finish(obs)
+        if 0 < self._open.rows < self._open.limit:
+            self._open.end_early()
+        self.finish_if_full()
 
-    def _finish(self, next_obs: Nest) -> None:
-        rows, length = self.row, self.length
-        ahead = self.reset[rows : rows + 2].copy(), self.valid[rows : rows + 2].copy()
-        valid, reset = self.valid[:length], self.reset[:length]
-        valid[rows:] = False
-        extras = {**self._extras, **self.info.take()}
-        total = np.count_nonzero(valid)
-        counts: Any = length
-        if total < valid.size:
-            counts = valid.sum(axis=0, dtype=np.int32)
-            np.copyto(self._reward, 0, where=~valid)
-            for flag in (self._terminated, self._truncated, reset):
-                flag &= valid
-        if total:
-            next_states = None
-            if self._next_states is not None:
-                self._next_states.keep_missing(rows - 1, self._last_state)
-                next_states = self._next_states.build()
-            origin = Origin(self._stream, np.arange(self.num_lanes), self._position, False)
-            self.finished.append(
-                Chunk(
-                    obs=self._obs,
-                    action=self._action,
-                    reward=self._reward,
-                    terminated=self._terminated,
-                    truncated=self._truncated,
-                    reset=reset,
-                    valid=valid,
-                    extras=extras,
-                    state=self._state,
-                    _successors=self._successors.build(),
-                    _next_states=next_states,
-                    _origin=origin,
-                )
-            )
-            self._position = self._position + counts
-        self._open(next_obs)
-        self.reset[:2], self.valid[:2] = ahead
+    def finish_if_full(self) -> None:
+        """Queue the open chunk and open the next, if it has reached its limit."""
+        full = self._open
+        if full.rows == full.limit:
+            chunk = full.to_chunk(self._stream())
+            if chunk is not None:
+                self.chunks.put(full.number, chunk)
+            self._open = full.following()
+
+    def _stream(self) -> int:
+        process = os.getpid()
+        if process not in self._streams:
+            self._streams = {process: new_stream()}
+        return self._streams[process]
+
+    def _commit(self, next_obs: object, any_ended: bool) -> None:
+        """Complete the open row, whose reward and flags have been written."""
+        chunk = self._open
+        rows = chunk.rows + 1
+        if self._annotation is not None:
+            chunk.annotate(self._annotation, any_ended=any_ended)
+            self._annotation = None
+        if rows < chunk.limit:
+            self.obs_spec.write(chunk.obs, rows, next_obs)
+            chunk.rows = rows
+        else:
+            chunk.following_obs = nest.apply(np.empty_like, chunk.obs)
+            self.obs_spec.write(chunk.following_obs, 0, next_obs)
+            chunk.rows = rows
+            self.finish_if_full()
+
+
+class SingleRecorder(Recorder):
+    """Records one env, which never resets by itself."""
+
+    _reward_spec = ArraySpec("the env's reward", (), (), np.float32)
+
+    def record(
+        self, obs: object, reward: object, terminated: bool, truncated: bool, info: dict[str, Any]
+    ) -> None:
+        """Record what the env's `step` returned."""
+        chunk = self._open
+        row = chunk.rows
+        self._reward_spec.write(chunk.reward, row, reward)
+        if self.info_keys:
+            chunk.info.write(row, chunk.valid[row], [InfoSource([info], _ONLY_LANE)])
+        if terminated or truncated:
+            chunk.terminated[row] = bool(terminated)
+            chunk.truncated[row] = bool(truncated)
+            final_obs = self.obs_spec.zeros(1)
+            self.obs_spec.write(final_obs, 0, obs)
+            chunk.successors.keep(row, _ONLY_LANE, final_obs)
+            chunk.reset[row + 1] = True
+            self._commit(obs, True)
+        else:
+            self._commit(obs, False)
+            self.in_sync = True

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from envtools._recording.decoder import VectorStep
+from envtools._recording.dialect import Dialect
+
 
 class EpisodeScore(NamedTuple):
     """A finished episode, as `pop_episodes` reports it.
@@ -29,7 +32,9 @@ class ScoreBoard:
     def __init__(self, total_steps: int | None, progress: bool) -> None:
         self._finished: deque[tuple[int, float, int]] = deque(maxlen=10_000)
         self._recent: deque[float] = deque(maxlen=100)
-        self._unread, self._total, self._bar = 0, total_steps, None
+        self._unread = 0
+        self._total = total_steps
+        self._bar = None
         if progress:
             from tqdm.auto import tqdm
 
@@ -41,11 +46,13 @@ class ScoreBoard:
             self._finished = deque(self._finished, episodes)
 
     def add(self, lane: int, score: float, length: int) -> None:
+        """Take note of a finished episode."""
         self._finished.append((lane, score, length))
         self._recent.append(score)
         self._unread += 1
 
     def pop(self) -> list[EpisodeScore]:
+        """Return the episodes that were added since the last call."""
         episodes = [EpisodeScore(*row) for row in self._finished]
         if self._unread > len(episodes):
             warnings.warn(
@@ -59,6 +66,7 @@ class ScoreBoard:
         return episodes
 
     def show(self, steps: int) -> None:
+        """Bring the progress bar, if there is one, to so many steps."""
         if self._bar is None:
             return
         if recent := self._recent:
@@ -84,14 +92,19 @@ class Scores(ScoreBoard):
         self._began = np.zeros(num_lanes, np.int64)
         self._clock = 0
 
-    def step(self, reward: np.ndarray, ended: np.ndarray | None) -> None:
+    def step(self, step: VectorStep, dialect: Dialect) -> bool:
+        """Count one step of every lane. Tell whether that finished any episode."""
+        reward, ended = dialect.scored(step)
         self._score += reward
         self._clock += 1
         if ended is not None:
-            score, began, clock = self._score, self._began, self._clock
             for lane in ended.nonzero()[0].tolist():
-                self.add(lane, score.item(lane), clock - began.item(lane))
-                score[lane], began[lane] = 0.0, clock
+                self.add(lane, self._score.item(lane), self._clock - self._began.item(lane))
+                self._score[lane] = 0.0
+                self._began[lane] = self._clock
+        if step.filler is not None:
+            self.restart(step.filler)
+        return ended is not None
 
     def restart(self, lanes: np.ndarray) -> None:
         """Count from now in `lanes`, a mask or an index."""

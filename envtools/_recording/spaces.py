@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envtools._data.nest import Nest
 from envtools._data.spec import ArraySpec, DictSpec, ObjectSpec, Shape, Spec, TupleSpec
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -34,7 +33,7 @@ def leaf_spaces(space: spaces.Space[Any]) -> Iterator[spaces.Space[Any]]:
         yield space
 
 
-def action_for_env(space: spaces.Space[Any], action: Nest) -> Any:
+def action_for_env(space: spaces.Space[Any], action: Any) -> Any:
     """Turn a checked batch of actions into what a vector env takes, with each Box clipped."""
     if type(action) is np.ndarray:
         if isinstance(space, spaces.Box):

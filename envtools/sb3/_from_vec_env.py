@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import operator
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from envtools._data import checks
-from envtools.sb3._recording import flags, require_vec_env
-from envtools.sb3._spaces import delivered_space
+from envtools._data import checks, nest
+from envtools._recording.dialect import GymnasiumDialect
+from envtools.sb3._dialect import require_vec_env, vec_env_decoder
 from envtools.vector._base import BaseVectorEnv
-
-_SB3_KEYS = ("terminal_observation", "TimeLimit.truncated")
 
 
 def from_vec_env(venv: VecEnv) -> VectorEnv:
-    """Present an SB3 `VecEnv` as a same-step `gymnasium.vector.VectorEnv`."""
+    """Present an SB3 `VecEnv` as a same-step `gymnasium.vector.VectorEnv`.
+
+    Args:
+        venv: The `VecEnv`, with any wrappers.
+
+    Returns:
+        The vector env. It cannot reset only some of its envs, and closing it closes `venv`.
+    """
     require_vec_env(venv)
     return SB3VectorEnv(venv)
 
@@ -26,10 +32,14 @@ def from_vec_env(venv: VecEnv) -> VectorEnv:
 class SB3VectorEnv(BaseVectorEnv):
     """The result of `from_vec_env`. The `VecEnv` is its `venv`."""
 
+    _step_dialect = GymnasiumDialect  # nothing is known about the envs inside
+
     def __init__(self, venv: VecEnv) -> None:
-        spaces = delivered_space(venv), venv.action_space
-        super().__init__(venv.num_envs, *spaces, venv.metadata, AutoresetMode.SAME_STEP)
-        self.venv, self.render_mode = venv, venv.render_mode
+        self._decoder = vec_env_decoder(venv)
+        space = self._decoder.observation_space
+        super().__init__(venv.num_envs, space, venv.action_space, venv.metadata, self._decoder.mode)
+        self.venv = venv
+        self.render_mode = venv.render_mode
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Reset all envs; a `VecEnv` cannot reset only some. Env `i` gets `seed + i`."""
@@ -40,7 +50,8 @@ class SB3VectorEnv(BaseVectorEnv):
             self.venv.seed(lanes[0])
         if options:
             self.venv.set_options(options)
-        obs, infos = self.venv.reset(), {}  # type: Any, dict[str, Any]
+        obs = self.venv.reset()
+        infos: dict[str, Any] = {}
         for lane, info in enumerate(self.venv.unwrapped.reset_infos):
             self._add_info(infos, info, lane)
         self._ready = True
@@ -49,18 +60,20 @@ class SB3VectorEnv(BaseVectorEnv):
     def step(self, actions: Any) -> Any:
         """Step every env."""
         self._check_ready()
-        obs, rewards, dones, lane_infos = self.venv.step(np.asarray(actions))
-        infos: dict[str, Any] = {}
+        step = self._decoder.decode(self.venv.step(np.asarray(actions)))
+        lane_infos = self._decoder.lane_infos(step)
         finals = []
-        for lane, given in enumerate(lane_infos):
-            info = {key: value for key, value in given.items() if key not in _SB3_KEYS}
-            if dones[lane]:
-                finals.append((lane, given.get("terminal_observation"), info))
-                info = self.venv.unwrapped.reset_infos[lane]
+        for i, lane in enumerate(step.ended_lanes.tolist()):
+            final_obs = nest.apply(operator.itemgetter(i), step.final_obs)
+            finals.append((lane, final_obs, lane_infos[lane]))
+            lane_infos[lane] = self.venv.unwrapped.reset_infos[lane]
+        infos: dict[str, Any] = {}
+        for lane, info in enumerate(lane_infos):
             self._add_info(infos, info, lane)
         if finals:
             self._add_finals(infos, finals)
-        return deepcopy(obs), np.array(rewards, np.float64), *flags(dones, lane_infos), infos
+        reward = step.reward.astype(np.float64)
+        return deepcopy(step.obs), reward, step.terminated, step.truncated, infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env."""

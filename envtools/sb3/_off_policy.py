@@ -23,7 +23,7 @@ from envtools._data import checks
 from envtools._data.chunk import Chunk, numpy_chunk
 from envtools._data.nest import Nest
 from envtools.sb3._constructors import Env, StockSAC, StockTD3
-from envtools.sb3._recording import require_vec_env
+from envtools.sb3._dialect import require_vec_env
 from envtools.sb3._replay_buffer import NStepReplayBuffer, copy_steps
 from envtools.sb3._saved_settings import read_settings, write_settings
 from envtools.sb3._shortcuts import batched_optimizers, temporarily

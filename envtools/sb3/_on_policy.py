@@ -14,14 +14,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._data import nest
 from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
-from envtools._recording.notes import Note
-from envtools.sb3._recording import VecRecorder
+from envtools._recording.vector_recorder import VectorRecorder
+from envtools.sb3._dialect import keeps_filler, vec_env_decoder
 from envtools.sb3._rollout_buffers import (
     ChunkBuffer,
     DictChunkBuffer,
@@ -29,6 +30,7 @@ from envtools.sb3._rollout_buffers import (
     with_time_out_bonus,
 )
 from envtools.sb3._shortcuts import batched_optimizers
+from envtools.sb3._spaces import chosen_space
 from envtools.sb3._to_vec_env import to_vec_env_with_filler
 
 _OURS = {RolloutBuffer: ChunkBuffer, DictRolloutBuffer: DictChunkBuffer}
@@ -41,7 +43,7 @@ class ChunkMixin(OnPolicyAlgorithm):
     """The latest rollout, with the extras `value` and `log_prob`. It is set before callbacks get
     `on_rollout_end`."""
 
-    _recorder: VecRecorder | None = None
+    _recorder: VectorRecorder | None = None
     _recorded: tuple[Any, ...] = ()  # the `_position` at which the recorder stands
 
     @staticmethod
@@ -62,7 +64,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         return [*super()._excluded_save_params(), "last_chunk", "_recorder", "_recorded"]
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        has_filler = self.env is not None and getattr(self.env.unwrapped, "keeps_filler", False)
+        has_filler = self.env is not None and keeps_filler(self.env)
         if has_filler and not isinstance(self.rollout_buffer, FromChunk):
             raise ValueError(
                 f"{self._custom_part()} cannot leave out the filler steps of this next-step env; "
@@ -102,19 +104,20 @@ class ChunkMixin(OnPolicyAlgorithm):
             "n_rollout_steps": n_rollout_steps,
         }
         self._recorded = ()  # a rollout that is left unfinished is not carried on
-        outputs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        while not recorder.finished:
+        # By row, since rows that are all filler make no chunk, and are then recorded again.
+        row_values: dict[int, torch.Tensor] = {}
+        row_log_probs: dict[int, torch.Tensor] = {}
+        while not recorder.chunks:
             row = recorder.row
             if not self._step(env, recorder, callback, names):
                 return False
-            outputs[row] = names["values"], names["log_probs"]
+            row_values[row] = names["values"]
+            row_log_probs[row] = names["log_probs"]
         self._recorded = self._position(env)
 
-        chunk = self.last_chunk = recorder.finished.pop()
-        for key, rows in zip(
-            ("value", "log_prob"), zip(*outputs.values(), strict=True), strict=True
-        ):
-            chunk.extras[key] = as_numpy(torch.stack(rows)).reshape(chunk.shape)
+        chunk = self.last_chunk = recorder.chunks.pop_oldest()
+        for key, rows in (("value", row_values), ("log_prob", row_log_probs)):
+            chunk.extras[key] = as_numpy(torch.stack(list(rows.values()))).reshape(chunk.shape)
         with torch.no_grad():
             next_value = chunk.next_value(chunk.extras["value"], self._value)
         self._fill(rollout_buffer, chunk, next_value)
@@ -128,56 +131,59 @@ class ChunkMixin(OnPolicyAlgorithm):
         # VecFrameStack resets into the array that it last returned, but SB3 renews the starts.
         return env, self._last_obs, self._last_episode_starts
 
-    def _recorder_for(self, env: VecEnv, length: int) -> VecRecorder:
+    def _recorder_for(self, env: VecEnv, length: int) -> VectorRecorder:
         """Return the recorder, or begin a new stream if the env has been reset or replaced."""
         recorder = self._recorder
         unmoved = self._recorded and all(map(operator.is_, self._recorded, self._position(env)))
         if recorder and recorder.length == length and unmoved:
             return recorder
-        recorder = self._recorder = VecRecorder(env, length)
+        decoder = vec_env_decoder(env)
+        recorder = self._recorder = VectorRecorder(decoder, chosen_space(env), length)
         starts = np.asarray(self._last_episode_starts, bool)
-        recorder.restart(self._last_obs, starts, filler=getattr(env.unwrapped, "pending", None))
+        recorder.restart(self._last_obs, starts, filler=decoder.waiting)
         return recorder
 
     def _step(
-        self, env: VecEnv, recorder: VecRecorder, callback: BaseCallback, names: dict[str, Any]
+        self, env: VecEnv, recorder: VectorRecorder, callback: BaseCallback, names: dict[str, Any]
     ) -> bool:
         row = recorder.row
         if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
             self.policy.reset_noise(env.num_envs)
         with torch.no_grad():
             obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            actions, values, log_probs, *states = self._act(obs_tensor, recorder)
-        actions = sent = as_numpy(actions)
-        space = self.action_space
-        if isinstance(space, spaces.Box):
-            squashed = self.policy.squash_output
-            sent = (
-                self.policy.unscale_action(sent) if squashed else sent.clip(space.low, space.high)
-            )
-        if states:
-            recorder.annotate(Note(None, *states))
+            chosen, values, log_probs = self._act(obs_tensor, recorder)
+        actions = as_numpy(chosen)
+        sent = self._bounded(actions)
         recorder.act(actions)
 
         try:
             new_obs, rewards, dones, infos = env.step(sent)
-            self.num_timesteps += int(np.count_nonzero(recorder.valid[row]))
+            filler = recorder.decoder.waiting
+            self.num_timesteps += env.num_envs - (0 if filler is None else int(filler.sum()))
             names.update(n_steps=row, obs_tensor=obs_tensor, actions=actions, clipped_actions=sent)
             names.update(values=values, log_probs=log_probs, new_obs=new_obs, rewards=rewards)
             names.update(dones=dones, infos=infos)
             callback.update_locals(names)
             go_on = callback.on_step()
             self._update_info_buffer(infos, dones)
-            recorder.record_step(new_obs, rewards, dones, infos)  # callbacks may have edited them
+            recorder.record((new_obs, rewards, dones, infos))  # callbacks may have edited them
         except BaseException:
             self._last_obs = None  # the env has moved on, so a later learn() must reset it
             raise
         self._last_obs = new_obs  # type: ignore[assignment]
-        self._last_episode_starts = recorder.reset[recorder.row].copy()
+        self._last_episode_starts = recorder.episode_starts.copy()
         return go_on
 
-    def _act(self, obs: Any, recorder: VecRecorder) -> tuple[Any, ...]:
-        """Return actions, values and log-probabilities, and any states to record."""
+    def _bounded(self, actions: np.ndarray) -> np.ndarray:
+        """Return the actions as the env gets them, which for a Box is within its bounds."""
+        if not isinstance(self.action_space, spaces.Box):
+            return actions
+        if self.policy.squash_output:
+            return self.policy.unscale_action(actions)
+        return actions.clip(self.action_space.low, self.action_space.high)
+
+    def _act(self, obs: PyTorchObs, recorder: VectorRecorder) -> tuple[torch.Tensor, ...]:
+        """Return actions, values and log-probabilities. A subclass may annotate the step too."""
         return self.policy(obs)
 
     def _value(self, obs: Any, state: Any = None) -> torch.Tensor:
@@ -189,7 +195,8 @@ class ChunkMixin(OnPolicyAlgorithm):
             return
         # A user's own buffer class gets the calls that it would get from SB3.
         rewards = with_time_out_bonus(chunk, next_value, self.gamma)
-        value, log_prob = (torch.tensor(chunk.extras[key]) for key in ("value", "log_prob"))
+        value = torch.tensor(chunk.extras["value"])
+        log_prob = torch.tensor(chunk.extras["log_prob"])
         for t, reward in enumerate(rewards):
             obs = nest.take(chunk.obs, t)
             buffer.add(obs, chunk.action[t].copy(), reward, chunk.reset[t], value[t], log_prob[t])

@@ -15,12 +15,13 @@ from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, Rec
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples, RNNStates
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 
 from envtools._data import nest
 from envtools._data.arrays import as_numpy
+from envtools._recording.vector_recorder import VectorRecorder
 from envtools.sb3._on_policy import ChunkMixin
-from envtools.sb3._recording import VecRecorder
 from envtools.sb3._rollout_buffers import FromChunk
 from envtools.torch._pieces import Pieces
 
@@ -44,7 +45,9 @@ def _process_sequence(features: torch.Tensor, states: Any, starts: torch.Tensor,
     if len(features) != states[0].shape[1] or lstm.proj_size or (lstm.dropout and lstm.training):
         return _stock_process_sequence(features, states, starts, lstm)
     # One step of each env. The cell function spares the fused kernel's set-up.
-    keep, hidden, cell = (1.0 - starts)[:, None], [], []
+    keep = (1.0 - starts)[:, None]
+    hidden = []
+    cell = []
     for layer, weights in enumerate(lstm.all_weights):
         state = (states[0][layer] * keep, states[1][layer] * keep)
         features, memory = torch.lstm_cell(features, state, *weights)
@@ -75,7 +78,8 @@ class _Unpadded(FromChunk):
         first = [
             tensor(getattr(self, name)[rows[pieces.first]]).transpose(0, 1) for name in _STATES
         ]
-        actor, critic = _PieceStates(first[:2]), _PieceStates(first[2:])
+        actor = _PieceStates(first[:2])
+        critic = _PieceStates(first[2:])
         actor.pieces = critic.pieces = pieces
         return RecurrentRolloutBufferSamples(
             observations=nest.apply(tensor, nest.take(self.observations, rows)),
@@ -140,8 +144,8 @@ class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
         kind = ChunkMixin if self._is_fused() else sb3_contrib.RecurrentPPO
         return kind.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
 
-    def _act(self, obs: Any, recorder: VecRecorder) -> tuple[Any, ...]:
-        reset = recorder.reset[recorder.row]
+    def _act(self, obs: PyTorchObs, recorder: VectorRecorder) -> tuple[torch.Tensor, ...]:
+        reset = recorder.episode_starts
         starts = torch.as_tensor(reset, dtype=torch.float32, device=self.device)
         before = nest.apply(
             lambda x: np.where(reset[:, None], 0, as_numpy(x)), self._last_lstm_states
@@ -149,10 +153,11 @@ class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
         for name, state in zip(_STATES, nest.leaves(before), strict=True):
             getattr(self.rollout_buffer, name)[recorder.row] = state
         *outputs, self._last_lstm_states = self.policy(obs, self._last_lstm_states, starts)
-        lanes_first = nest.apply(
+        state, next_state = nest.apply(  # chunks keep states with lanes first
             lambda x: as_numpy(x).swapaxes(0, 1), (before, self._last_lstm_states)
         )
-        return (*outputs, *lanes_first)
+        recorder.annotate(None, state, next_state)
+        return tuple(outputs)
 
     def _value(self, obs: Any, state: Any = None) -> torch.Tensor:
         critic = nest.apply(

@@ -20,7 +20,7 @@ from envtools._data.nest import Nest
 from envtools._data.sparse import Sparse
 from envtools._data.transitions import Transitions
 from envtools.buffers import ReplayBuffer
-from envtools.sb3._recording import Infos, flags
+from envtools.sb3._dialect import Infos, flags
 
 _VERSION = 1
 _FEW_ENVS = 16  # up to this many, adding the envs' steps one by one is quicker than as a chunk

@@ -36,13 +36,16 @@ class FromChunk(RolloutBuffer):
         self.observations = nest.apply(np.copy, obs)
         # The dtype that SB3 stores and trains on depends on its version.
         self.actions = chunk.action.reshape(*rows, self.action_dim).astype(self.actions.dtype)
-        self.values, self.log_probs = chunk.extras["value"].copy(), chunk.extras["log_prob"].copy()
+        self.values = chunk.extras["value"].copy()
+        self.log_probs = chunk.extras["log_prob"].copy()
         self.rewards = with_time_out_bonus(chunk, next_value, self.gamma)
         self.episode_starts = chunk.reset.astype(np.float32)
         self.advantages, self.returns = gae(
             chunk, value=self.values, next_value=next_value, gamma=self.gamma, lam=self.gae_lambda
         )
-        self.valid, self.pos, self.full = chunk.valid, self.buffer_size, True
+        self.valid = chunk.valid
+        self.pos = self.buffer_size
+        self.full = True
 
 
 class ChunkBuffer(FromChunk):

@@ -8,8 +8,6 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from envtools._data.nest import Nest
-
 
 def zero_based(space: spaces.Space[Any]) -> spaces.Space[Any]:
     """Return `space` with every discrete part counting from 0, as SB3 assumes that they do."""
@@ -22,7 +20,7 @@ def zero_based(space: spaces.Space[Any]) -> spaces.Space[Any]:
     return space
 
 
-def shifted(space: spaces.Space[Any], value: Nest, sign: int) -> Nest:
+def shifted(space: spaces.Space[Any], value: Any, sign: int) -> Any:
     """Move a value from `space` to `zero_based(space)` with a `sign` of -1, and back with 1."""
     if isinstance(space, spaces.Dict):
         return {key: shifted(inner, value[key], sign) for key, inner in space.items()}

@@ -7,7 +7,8 @@ import dataclasses
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks
-from envtools._recording import ale, modes, resets
+from envtools._recording import modes
+from envtools._recording.decoder import dialect_of
 from envtools.testing._vector_probes import Probe
 
 __tracebackhide__ = __unittest = True
@@ -67,22 +68,24 @@ def check_vector_env(
         strict: Raise an `AssertionError` that holds the report, if there is any problem.
         max_steps: How long to wait for an episode's end.
         seed: Seeds the resets and the actions.
+
+    Returns:
+        What was seen, with a sentence for each problem.
     """
     if not isinstance(envs, VectorEnv):
         raise TypeError(f"envs must be a gymnasium.vector.VectorEnv, got {checks.brief(envs)}")
-    max_steps, seed = checks.integer("max_steps", max_steps), checks.integer("seed", seed, 0)
+    max_steps = checks.integer("max_steps", max_steps)
+    seed = checks.integer("seed", seed, 0)
     strict = checks.flag("strict", strict)
-    base = modes.layers(envs)[-1]
-    if ale.is_ale(base):
-        seed = ale.ale_seed(seed, envs.num_envs)
+    dialect = dialect_of(envs)
     problems = []
     try:
-        declared = modes.find_mode(envs)
+        declared = dialect.mode()
     except ValueError:
         declared = None
         problems.append("it declares no autoreset mode in a metadata dict of its own")
 
-    probe = Probe(envs, seed, max_steps)
+    probe = Probe(envs, dialect.seed(seed), max_steps)
     observed: AutoresetMode | None = AutoresetMode.SAME_STEP
     if probe.has_final_obs:
         final_obs = probe.final_obs()
@@ -104,13 +107,14 @@ def check_vector_env(
     if final_obs != "right":
         problems.append(_FINAL_OBS_PROBLEMS[final_obs])
     reused = tuple(sorted(probe.reused))
-    if set(reused) - ({"obs"} if getattr(base, "copy", True) is False else set()):
+    asked_for = {"obs"} if getattr(dialect.base, "copy", True) is False else set()
+    if set(reused) - asked_for:
         problems.append(f"a later step overwrites what it returned as {', '.join(reused)}")
     if reset_mask.startswith("resets"):
         problems.append(f"asked to reset one lane with reset_mask, it {reset_mask}")
     elif reset_mask == "refused" and mode is AutoresetMode.DISABLED:
         problems.append("it resets no lane by itself, and refuses reset_mask")
-    if mode is AutoresetMode.NEXT_STEP and resets.keeps_pending_autoreset(base):
+    if mode is AutoresetMode.NEXT_STEP and dialect.keeps_pending_autoreset():
         problems.append("after reset(), a lane that had just ended is reset again by the next step")
     try:
         modes.refuse_wrong_data(envs, mode or AutoresetMode.NEXT_STEP)

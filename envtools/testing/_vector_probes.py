@@ -11,17 +11,21 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._recording.finals import FinalObservations
+from envtools._recording.decoder import Decoder
+from envtools._recording.dialect import GymnasiumDialect, reports_final_obs
+from envtools._recording.info import Info
 from envtools._recording.spaces import space_spec
 
 _ENDINGS = 30  # a final observation can look wrong by chance, but hardly so often
 
 
 class Step(NamedTuple):
+    """A copy of what one step returned."""
+
     obs: Nest
     reward: np.ndarray
     ended: np.ndarray
-    info: Any
+    info: Info
 
 
 class Probe:
@@ -33,7 +37,9 @@ class Probe:
     """
 
     def __init__(self, envs: VectorEnv, seed: int, max_steps: int) -> None:
-        self._envs, self._seed, self._max_steps = envs, seed, max_steps
+        self._envs = envs
+        self._seed = seed
+        self._max_steps = max_steps
         self._obs = space_spec("obs", envs.single_observation_space, (envs.num_envs,))
         self._action = space_spec("action", envs.single_action_space, (envs.num_envs,))
         self._space = copy.deepcopy(envs.action_space)
@@ -58,32 +64,43 @@ class Probe:
 
     @property
     def has_final_obs(self) -> bool:
-        info = self._end.info
-        return "final_obs" in (info[self.lane] if isinstance(info, list) else info)
+        """Whether the first ending came with `info["final_obs"]`."""
+        return reports_final_obs(self._end.info, self.lane)
 
     def final_obs(self) -> str:
         """Play on from the first ending, and say what `info["final_obs"]` holds."""
-        reader = FinalObservations(self._envs.single_observation_space, self._envs.num_envs)
-        before, action, step = self._before, self._actions[-1], self._end
-        seen: list[tuple[bool, bool]] = []
+        envs = self._envs
+        decoder = Decoder(
+            GymnasiumDialect(envs),
+            AutoresetMode.SAME_STEP,
+            envs.single_observation_space,
+            envs.num_envs,
+        )
+        before = self._before
+        action = self._actions[-1]
+        step = self._end
+        endings = 0
+        unlike_before = False  # some final observation differs from the one before it
+        unlike_reset = False  # some differs from the first one of the next episode
         moved: list[bool] = []
         last_actions = []
         for count in range(self._max_steps):
             if step.ended.any():
                 lanes = np.flatnonzero(step.ended)
                 try:
-                    final = reader.read(step.info, lanes)
+                    final = decoder.read_final_obs(step.obs, step.info, lanes)
                 except (TypeError, ValueError):
                     return "unreadable"
-                others = nest.take(before, lanes), nest.take(step.obs, lanes)
-                seen += zip(*(nest.differs(final, other) for other in others), strict=True)
+                endings += len(lanes)
+                unlike_before |= bool(nest.differs(final, nest.take(before, lanes)).any())
+                unlike_reset |= bool(nest.differs(final, nest.take(step.obs, lanes)).any())
                 last_actions.append(nest.take(self._action.copy(action), lanes[:1]))
             moved += nest.differs(before, step.obs)[~step.ended].tolist()
-            unlike_before, unlike_reset = np.any(seen, axis=0)
             enough = count >= 100 or len(last_actions) > 1
-            if len(seen) >= _ENDINGS or (enough and unlike_before and unlike_reset):
+            if endings >= _ENDINGS or (enough and unlike_before and unlike_reset):
                 break
-            before, action = step.obs, self._space.sample()
+            before = step.obs
+            action = self._space.sample()
             step = self._step(action)
         if unlike_before and not unlike_reset:
             return "overwritten"
@@ -173,13 +190,15 @@ class Probe:
             if self._just_ended and seed is not None:
                 with contextlib.suppress(Exception):
                     self._step(self._space.sample())
-        self._just_ended, self._replayed = False, None
+        self._just_ended = False
+        self._replayed = None
         obs, _ = self._envs.reset(seed=seed, options=options)
         self._returned = {"obs": (obs, copy.deepcopy(obs))}
         return self._obs.copy(obs)
 
     def _step(self, action: Any) -> Step:
-        self._just_ended, self._replayed = False, None
+        self._just_ended = False
+        self._replayed = None
         obs, reward, terminated, truncated, info = self._envs.step(copy.deepcopy(action))
         for name, (array, kept) in self._returned.items():
             pairs = zip(nest.leaves(array), nest.leaves(kept), strict=True)

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from numpy.typing import ArrayLike
 
 from envtools._data import checks
 from envtools._recording import ale
@@ -33,8 +34,11 @@ def make_atari(
         num_envs: How many games to run.
         life_loss: Make a lost life end the episode as `terminated`, while the game plays on.
         **ale_kwargs: Passed to ale-py's `AtariVectorEnv`. `autoreset_mode` is same-step by default.
+
+    Returns:
+        A `gymnasium.vector.VectorEnv`, which is also a context manager.
     """
-    native = checks.require("ale_py.vector_env", "atari").AtariVectorEnv
+    checks.require("ale_py.vector_env", "atari")  # which also registers the games
     num_envs = checks.integer("num_envs", num_envs)
     life_loss = checks.flag("life_loss", life_loss)
     mode = parse_mode(ale_kwargs.pop("autoreset_mode", AutoresetMode.SAME_STEP))
@@ -42,34 +46,12 @@ def make_atari(
         raise ValueError(
             f"autoreset_mode must be SAME_STEP, or NEXT_STEP without life_loss, got {mode}"
         )
-    for name, fault in (("episodic_life", "restarts the game"), ("life_loss_info", "gives junk")):
-        if ale_kwargs.pop(name, False):
-            raise ValueError(f"{name}=True {fault} at each lost life; use life_loss=True instead")
-    for name in ("stack_num", "img_height", "img_width"):
-        if name in ale_kwargs:  # ALE hangs on 0
-            ale_kwargs[name] = checks.integer(name, ale_kwargs[name])
     clip = bool(ale_kwargs.pop("reward_clipping", True))
-    settings = {**_settings_of(game), **ale_kwargs}
-
-    shared = dict(VectorEnv.metadata)
-    try:
-        # Next-step is the mode in which ALE reports a game's true last observation and info.
-        games = native(
-            num_envs=num_envs, reward_clipping=False, autoreset_mode="NextStep", **settings
-        )
-    finally:  # ALE writes its mode into the dict that all other vector envs inherit
-        VectorEnv.metadata.clear()
-        VectorEnv.metadata.update(shared)
-    ale.refuse_batches(games)
+    games = ale.make_native(num_envs, {**_settings_of(game), **ale_kwargs})
     return AtariGames(games, mode, life_loss, clip)
 
 
-def scored(base: Any, reward: np.ndarray, ended: np.ndarray | None) -> tuple[np.ndarray, Any]:
-    """Return what a step counts for in scores: on Atari, unclipped rewards and whole games."""
-    return base._game_outcome if type(base) is AtariGames else (reward, ended)
-
-
-def _settings_of(game: Any) -> dict[str, Any]:
+def _settings_of(game: object) -> dict[str, Any]:
     specs = {k: s.kwargs for k, s in gymnasium.registry.items() if "ale_py" in str(s.entry_point)}
     names = {kwargs["game"] for kwargs in specs.values() if "game" in kwargs}
     if isinstance(game, str) and game in names:
@@ -86,64 +68,102 @@ def _settings_of(game: Any) -> dict[str, Any]:
 class AtariGames(BaseVectorEnv):
     """Atari games on ALE's threads. It is also a context manager."""
 
-    def __init__(self, games: Any, mode: AutoresetMode, life_loss: bool, clip: bool) -> None:
-        observation_space, action_space = games.single_observation_space, games.single_action_space
-        super().__init__(games.num_envs, observation_space, action_space, {}, mode)
-        self._games, self._life_loss, self._clip = games, life_loss, clip
+    _step_dialect = ale.WholeGamesDialect
+
+    def __init__(self, games: VectorEnv, mode: AutoresetMode, life_loss: bool, clip: bool) -> None:
+        action_space = games.single_action_space
+        super().__init__(games.num_envs, games.single_observation_space, action_space, {}, mode)
+        self._native = ale.AleDialect(games)
+        self._life_loss = life_loss
+        self._clip = clip
         self._action = space_spec("actions", action_space, (self.num_envs,))
         self._owner = os.getpid()
         self._lives = np.zeros(self.num_envs, np.int32)
-        # The last step's raw rewards, and a mask of the games that it ended, or None.
-        self._game_outcome: tuple[np.ndarray, np.ndarray | None] = np.zeros(self.num_envs), None
+        # What the last step counts for in scores, which `WholeGamesDialect` reads.
+        self._raw_reward = np.zeros(self.num_envs)
+        self._game_over: np.ndarray | None = None
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        """Restart all games, or those of `options["reset_mask"]`. Game `i` gets `seed + i`."""
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Restart games.
+
+        Args:
+            seed: One for each game, or one integer, from which game `i` gets `seed + i`.
+            options: Its `reset_mask`, `[N]` bool, picks the games to restart. The default is all.
+
+        Returns:
+            The observations of all games, and their info.
+        """
         seeds, _ = self._reset_arguments(seed, options)
         self._check_process()
         mask = np.zeros(self.num_envs, bool)
         mask[list(seeds)] = True
-        folded = np.array([-1 if s is None else s % 2**31 for s in seeds.values()], np.int64)
         self._ready = False
-        obs, info = self._games.reset(seed=folded, options={"reset_mask": mask})
+        obs, info = self._native.base.reset(
+            seed=ale.lane_seeds(seeds.values()), options={"reset_mask": mask}
+        )
         self._lives = info["lives"].copy()
         self._ready = True
         return obs, info
 
-    def step(self, actions: Any) -> Any:
-        """Play four frames of every game."""
+    def step(
+        self, actions: ArrayLike
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        """Play four frames of every game.
+
+        Args:
+            actions: `[N]`, one for each game.
+
+        Returns:
+            `obs, reward, terminated, truncated, info`, each with one entry for each game.
+        """
         self._check_ready()
         self._check_process()
         actions = np.ascontiguousarray(self._action.convert(actions))
-        ale.check_actions(self._games, actions)
+        self._native.check_actions(actions)
         self._ready = False
-        obs, reward, terminated, truncated, info = self._games.step(actions)
-        raw, over = reward.astype(np.float64), terminated | truncated
-        info["raw_reward"], info["game_over"] = raw.copy(), over.copy()
-        ended = over
+        obs, reward, terminated, truncated, info = self._native.base.step(actions)
+        raw_reward = reward.astype(np.float64)
+        game_over = terminated | truncated
+        info["raw_reward"] = raw_reward.copy()
+        info["game_over"] = game_over.copy()
+        ended = game_over
         if self._life_loss:
             # Some games linger on 0 lives before they end, and that is one loss, not two.
             lost = (info["lives"] < self._lives) & (info["lives"] > 0)
-            terminated, ended = terminated | lost, over | lost
-        any_over = bool(np.count_nonzero(over))
+            terminated = terminated | lost
+            ended = game_over | lost
         if self.autoreset_mode is AutoresetMode.SAME_STEP and np.count_nonzero(ended):
-            finals: list[Final] = [(i, obs[i].copy(), {}) for i in ended.nonzero()[0].tolist()]
-            final_info = {}
-            for key, value in info.items():
-                final_info[key], final_info[f"_{key}"] = value * ended, ended.copy()
-            if any_over:
-                obs, restarted = self._games.reset(options={"reset_mask": over})
-                info.update({key: np.where(over, new, info[key]) for key, new in restarted.items()})
-            self._add_finals(info, finals)
-            info["final_info"] = final_info
+            obs = self._autoreset(obs, info, ended, game_over)
         self._lives = info["lives"].copy()
-        self._game_outcome = raw, over if any_over else None
+        self._raw_reward = raw_reward
+        self._game_over = game_over if np.count_nonzero(game_over) else None
         self._ready = True
-        return obs, np.sign(raw) if self._clip else raw.copy(), terminated, truncated, info
+        reward = np.sign(raw_reward) if self._clip else raw_reward.copy()
+        return obs, reward, terminated, truncated, info
+
+    def _autoreset(
+        self, obs: np.ndarray, info: dict[str, Any], ended: np.ndarray, game_over: np.ndarray
+    ) -> np.ndarray:
+        """Put the endings into `info`, restart the games that are over, and return the new obs."""
+        finals: list[Final] = [(lane, obs[lane].copy(), {}) for lane in ended.nonzero()[0].tolist()]
+        final_info = {}
+        for key, value in info.items():
+            final_info[key] = value * ended
+            final_info[f"_{key}"] = ended.copy()
+        if game_over.any():
+            obs, reset_info = self._native.base.reset(options={"reset_mask": game_over})
+            for key, value in reset_info.items():
+                info[key] = np.where(game_over, value, info[key])
+        self._add_finals(info, finals)
+        info["final_info"] = final_info
+        return obs
 
     def close_extras(self, **kwargs: Any) -> None:
         """End ALE's threads."""
         if os.getpid() == self._owner:
-            self._games = None
+            vars(self).pop("_native", None)
 
     def _check_process(self) -> None:
         if os.getpid() != self._owner:

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envtools._data import checks
+from envtools._recording.dialect import GymnasiumDialect, TrustedDialect
 
 MAX_ENVS = 100_000  # more would take minutes to make, and is surely a mistake
 
@@ -25,6 +26,8 @@ _Env = TypeVar("_Env", bound="BaseVectorEnv")
 
 class BaseVectorEnv(VectorEnv):
     """A `VectorEnv` with a metadata dict of its own, which therefore tells the truth."""
+
+    _step_dialect: type[GymnasiumDialect] = TrustedDialect  # how recorders read its steps
 
     def __init__(
         self,

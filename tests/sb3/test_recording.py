@@ -1,5 +1,6 @@
 """`VecRecordChunks` under stock training."""
 
+import copy
 from functools import partial
 
 import gymnasium as gym
@@ -12,6 +13,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNorm
 
 from envtools import make_vec
 from envtools.sb3 import VecRecordChunks, to_vec_env
+from tests.recording import helpers as h
+from tests.recording.interrupts import SCRIPTS, assert_right, at_every_line, drive_wrapper
 from tests.sb3.on_helpers import VECTOR, Noise, scripts, tiny
 
 ZEROS = np.zeros(2, np.int64)
@@ -104,3 +107,34 @@ def test_an_end_without_a_final_observation_is_not_bootstrapped():
         venv.step(ZEROS)
     (chunk,) = venv.pop_chunks()
     assert chunk.terminated.tolist() == [[True, False]] and not chunk.truncated.any()
+
+
+def test_ctrl_c_at_each_line():
+    def trial(interrupter):
+        inner = [h.logged(script, ("terminated", "truncated")) for script in SCRIPTS]
+        venv = DummyVecEnv([lambda env=env: env for env in inner])
+        venv = VecRecordChunks(venv, 2, info_keys=["step"])
+        chunks = drive_wrapper(venv, interrupter, venv.reset, lambda: venv.step(ZEROS), "step")
+        assert_right(chunks, [env.log for env in inner])
+
+    at_every_line(trial)
+
+
+def test_a_step_that_failed_cannot_be_awaited_again():
+    venv = VecRecordChunks(DummyVecEnv([lambda: h.failing_once(h.logged([9]), 1)]), 2)
+    venv.reset()
+    with pytest.raises(OSError, match="the env broke"):
+        venv.step(ZEROS[:1])
+    with pytest.raises(ResetNeeded):
+        venv.step_wait()
+
+
+def test_a_deep_copy_feeds_no_real_sink():
+    chunks = []
+    venv = VecRecordChunks(DummyVecEnv([Toggle] * 2), 1, on_chunk=lambda c: chunks.append(c))
+    venv.reset()
+    imagined = copy.deepcopy(venv)
+    imagined.step(ZEROS)
+    assert not chunks
+    assert len(imagined.pop_chunks()) == 1
+    assert venv.get_attr("steps") == [0, 0]

@@ -1,0 +1,201 @@
+"""The one decoder of vector steps, for every autoreset mode and dialect.
+
+Where a lane's episode ends on step `t`:
+
+    mode        obs returned by t    step t + 1
+    same-step   the next episode's   a real step; the final observation was in t's info
+    next-step   the final one        filler: its action is ignored, and it returns a first obs
+    disabled    the final one        allowed only after a reset of that lane
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envtools._data import checks, nest
+from envtools._data.nest import Nest
+from envtools._data.spec import ArraySpec
+from envtools._recording import ale, modes, resets
+from envtools._recording.dialect import Dialect, GymnasiumDialect, StepResult
+from envtools._recording.info import Info, InfoSource, only, split_infos
+from envtools._recording.spaces import space_spec
+
+_NO_LANES = np.arange(0)
+
+
+def dialect_of(env: VectorEnv) -> GymnasiumDialect:
+    """Return the dialect that a Gymnasium vector env speaks. Its class may name one."""
+    base = modes.layers(env)[-1]
+    if ale.is_ale(base):
+        return ale.AleDialect(env)
+    return getattr(type(base), "_step_dialect", GymnasiumDialect)(env)
+
+
+@dataclasses.dataclass(slots=True)
+class VectorStep:
+    """One step of all lanes. A mask is `[N]` bool, or None where it would have no lane in it.
+
+    Attributes:
+        obs: The observations as the env returned them, not yet checked.
+        reward: `[N]`. On filler it means nothing.
+        terminated: `[N]` bool, False on filler.
+        truncated: `[N]` bool, False on filler.
+        info: As the env returned it; see `Decoder.lane_infos`.
+        filler: A mask of the lanes that spent this step on their reset.
+        restarted: A mask of the lanes whose `obs` is the first of an episode.
+        ended: A mask of the lanes whose episode ended.
+        ended_lanes: `[K]`, the same lanes as an index.
+        final_obs: `[K, ...]`, a copy of their final observations, or None if `obs` holds those.
+        waiting: A mask of the lanes that ended, and have not been reset.
+    """
+
+    obs: object
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: Info
+    filler: np.ndarray | None
+    restarted: np.ndarray | None
+    ended: np.ndarray | None
+    ended_lanes: np.ndarray
+    final_obs: Nest | None = None
+    waiting: np.ndarray | None = None
+
+
+class Decoder:
+    """Follows an env through its resets and steps, and says what each step means.
+
+    It never calls the env. Tell it of every reset and every step, in order.
+
+    Attributes:
+        waiting: A mask of the lanes that have ended and not yet been reset, or None.
+    """
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        mode: AutoresetMode,
+        observation_space: spaces.Space[Any],
+        num_lanes: int,
+    ) -> None:
+        self.dialect = dialect
+        self.mode = mode
+        self.observation_space = observation_space
+        self.num_lanes = int(num_lanes)
+        self.waiting: np.ndarray | None = None
+        self._shape = (self.num_lanes,)
+        self._terminated = ArraySpec("the env's terminated", self._shape, (), bool)
+        self._truncated = ArraySpec("the env's truncated", self._shape, (), bool)
+        self._no_flags = bytes(self.num_lanes)
+        self._one_final = space_spec("info['final_obs']", observation_space, ())
+        self._all_finals = space_spec("info['final_obs']", observation_space, self._shape)
+
+    @classmethod
+    def for_env(cls, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None) -> Decoder:
+        """Return the decoder of a Gymnasium vector env."""
+        dialect = dialect_of(env)
+        return cls(
+            dialect, dialect.mode(autoreset_mode), env.single_observation_space, env.num_envs
+        )
+
+    def after_reset(self, info: Info, mask: np.ndarray | None = None) -> None:
+        """Take note that the lanes of `mask`, or all lanes, have been reset."""
+        self.dialect.after_reset(info)
+        if self.waiting is None:
+            return
+        if self.mode is AutoresetMode.NEXT_STEP and self.dialect.keeps_pending_autoreset():
+            return
+        if mask is None or mask[self.waiting].all():
+            self.waiting = None
+        else:
+            self.waiting = self.waiting & ~mask
+
+    def before_step(self, actions: object) -> None:
+        """Raise if the env must not be stepped now, or not with these actions."""
+        if self.waiting is not None and self.mode is AutoresetMode.DISABLED:
+            raise resets.reset_needed(self.waiting)
+        self.dialect.check_actions(actions)
+
+    def decode(self, result: StepResult) -> VectorStep:
+        """Say what the result of a step means."""
+        obs, reward, terminated, truncated, info = self.dialect.unpack(result)
+        reward = checks.numeric("the env's reward", reward, self._shape)
+        terminated = self._terminated.convert(terminated)
+        truncated = self._truncated.convert(truncated)
+        filler = self.waiting
+        ended = None
+        # Comparing bytes costs a fraction of any NumPy call, and most steps set no flag.
+        if terminated.tobytes() != self._no_flags or truncated.tobytes() != self._no_flags:
+            if filler is not None:
+                real = ~filler
+                terminated = terminated & real
+                truncated = truncated & real
+            ended = terminated | truncated
+        lanes = _NO_LANES if ended is None else ended.nonzero()[0]
+        step = VectorStep(obs, reward, terminated, truncated, info, filler, filler, None, lanes)
+        if len(lanes):
+            step.ended = ended
+            if self.mode is AutoresetMode.SAME_STEP:
+                step.restarted = ended
+                step.final_obs = self.read_final_obs(obs, info, lanes)
+            else:
+                step.waiting = ended
+        self.dialect.after_step(step)
+        self.waiting = step.waiting
+        return step
+
+    def read_final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> Nest:
+        """Copy the final observations of the `lanes` that a same-step env has just reset."""
+        finals = self.dialect.final_obs(obs, info, lanes)
+        if finals is None:
+            raise _no_final_obs(lanes[0])
+        if isinstance(finals, list) or (isinstance(finals, np.ndarray) and finals.dtype.hasobject):
+            result = self._one_final.zeros(len(lanes))
+            for i, lane in enumerate(lanes.tolist()):
+                if finals[lane] is None:
+                    raise _no_final_obs(lane)
+                self._one_final.write(result, i, finals[lane])
+            return result
+        return nest.take(self._all_finals.convert(finals), lanes)
+
+    def info_sources(self, step: VectorStep, keys: list[str]) -> list[InfoSource]:
+        """Say where `keys` describe each real lane's step. Of two sources, the later one wins."""
+        lanes = np.arange(self.num_lanes)
+        if step.filler is not None:
+            lanes = lanes[~step.filler]
+        final_info = None if step.final_obs is None else self.dialect.final_info(step.info)
+        if final_info is None:
+            return [InfoSource(step.info, lanes)]
+        added = only(step.info, self.dialect.keys_from_wrappers(keys))
+        return [
+            InfoSource(step.info, np.setdiff1d(lanes, step.ended_lanes)),
+            InfoSource(added, step.ended_lanes),
+            InfoSource(final_info, step.ended_lanes),
+        ]
+
+    def lane_infos(self, step: VectorStep) -> list[dict[str, Any]]:
+        """Return a new dict for each lane that describes its step, and not a reset after it."""
+        infos = self.split(step.info)
+        final_info = None if step.final_obs is None else self.dialect.final_info(step.info)
+        if final_info is not None:
+            finals = self.split(final_info)
+            for lane in step.ended_lanes.tolist():
+                added = self.dialect.keys_from_wrappers(list(infos[lane]))
+                infos[lane] = {key: infos[lane][key] for key in added} | finals[lane]
+        return infos
+
+    def split(self, info: Info) -> list[dict[str, Any]]:
+        """Return an info as a new dict for each lane, without the dialect's own keys."""
+        return split_infos(info, self.num_lanes, self.dialect.boundary_keys)
+
+
+def _no_final_obs(lane: int) -> ValueError:
+    return ValueError(
+        f"an episode ended in lane {lane} of a same-step env, but info['final_obs'] has nothing "
+        "for it; if the env resets on the next step, pass autoreset_mode=AutoresetMode.NEXT_STEP"
+    )

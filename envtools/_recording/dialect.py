@@ -1,0 +1,153 @@
+"""Dialects: the conventions by which one kind of vector env reports its steps.
+
+A dialect only says where things are and what to beware of. What they mean in each autoreset mode
+is worked out once, in `Decoder`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from envtools._recording import modes, resets
+from envtools._recording.info import Info
+
+if TYPE_CHECKING:
+    from envtools._recording.decoder import VectorStep
+
+StepResult: TypeAlias = tuple[Any, ...]  # whatever an env's `step` returns
+
+
+class Dialect(ABC):
+    """What `Decoder` asks about an env. The defaults suit an env with no quirks.
+
+    Attributes:
+        boundary_keys: The info keys that carry final observations and the like.
+        may_overwrite_final_obs: The env resets before it copies a final observation.
+        is_trusted: The env is known to keep its declared mode, and to honour `reset_mask`.
+    """
+
+    boundary_keys: tuple[str, ...] = ()
+    may_overwrite_final_obs = False
+    is_trusted = False
+
+    @abstractmethod
+    def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
+        """Return a step as `obs, reward, terminated, truncated, info`."""
+
+    @abstractmethod
+    def final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> object:
+        """Find the final observations of the `lanes` that a same-step env has just reset.
+
+        Returns:
+            A batch of all lanes, a list or object array with one item for each lane, or None if
+            the env gave none. Only the items of `lanes` are read.
+        """
+
+    def final_info(self, info: Info) -> Info | None:
+        """Return the ended lanes' last infos, if for those lanes `info` describes the reset."""
+        return None
+
+    def keys_from_wrappers(self, keys: list[str]) -> list[str]:
+        """Return those of `keys` that describe the last step even beside a `final_info`."""
+        return []
+
+    def seed(self, seed: int) -> int:
+        """Return a seed that the env accepts."""
+        return seed
+
+    def keeps_pending_autoreset(self) -> bool:
+        """Tell whether a next-step env still resets a finished lane after `reset()` has."""
+        return False
+
+    def scored(self, step: VectorStep) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the rewards that count towards scores, and a mask of the scores now final."""
+        return step.reward, step.ended
+
+    def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:  # noqa: B027
+        """Raise for a set-up that would give wrong data."""
+
+    def check_actions(self, actions: object) -> None:  # noqa: B027
+        """Raise for actions that must not reach the env."""
+
+    def after_reset(self, info: Info) -> None:  # noqa: B027
+        """Take note of a reset."""
+
+    def after_step(self, step: VectorStep) -> None:  # noqa: B027
+        """Take note of a step, and raise if it shows that the env cannot be recorded."""
+
+
+class GymnasiumDialect(Dialect):
+    """Gymnasium's conventions: five results, and `final_obs` and `final_info` in the info.
+
+    Attributes:
+        env: The vector env, with its wrappers.
+        base: The env inside them.
+    """
+
+    boundary_keys = ("final_obs", "final_info")
+
+    def __init__(self, env: VectorEnv) -> None:
+        self.env = env
+        self.base = modes.layers(env)[-1]
+        self.may_overwrite_final_obs = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
+        if type(self.base) in (SyncVectorEnv, AsyncVectorEnv):
+            self.is_trusted = True
+
+    def mode(self, given: AutoresetMode | str | None = None) -> AutoresetMode:
+        """Return the autoreset mode that the user gave, or else the one that the env declares."""
+        if given is None:
+            return modes.declared_mode(self.env)
+        mode = modes.parse_mode(given)
+        if self.is_trusted and modes.has_only_stock_wrappers(self.env):
+            declared = modes.declared_mode(self.env)
+            if mode is not declared:
+                raise ValueError(f"autoreset_mode is {mode}, but {self.env} runs in {declared}")
+        return mode
+
+    def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
+        return result
+
+    def final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> object:
+        if isinstance(info, (dict, Mapping)):
+            return info.get("final_obs")
+        return [item.get("final_obs") for item in info]
+
+    def final_info(self, info: Info) -> Info | None:
+        if not isinstance(info, Mapping):
+            return [item.get("final_info", item) for item in info]
+        final = info.get("final_info")
+        if isinstance(final, np.ndarray):  # one dict for each lane
+            return list(final)
+        return final
+
+    def keys_from_wrappers(self, keys: list[str]) -> list[str]:
+        return modes.keys_from_wrappers(self.env, keys)
+
+    def keeps_pending_autoreset(self) -> bool:
+        return resets.keeps_pending_autoreset(self.base)
+
+    def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
+        modes.refuse_wrong_data(self.env, mode)
+
+    def after_step(self, step: VectorStep) -> None:
+        if step.waiting is not None and reports_final_obs(step.info, step.ended_lanes[0]):
+            raise ValueError(
+                f"{self.env} reports info['final_obs'], as same-step envs do, but is taken to have "
+                "another mode; pass autoreset_mode=AutoresetMode.SAME_STEP"
+            )
+
+
+class TrustedDialect(GymnasiumDialect):
+    """For an env that keeps every one of Gymnasium's conventions."""
+
+    is_trusted = True
+
+
+def reports_final_obs(info: Info, lane: int) -> bool:
+    """Tell whether a Gymnasium info has the key for the final observation of `lane`."""
+    return "final_obs" in (info if isinstance(info, (dict, Mapping)) else info[lane])
