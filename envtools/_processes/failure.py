@@ -18,7 +18,7 @@ class WorkerError(RuntimeError):
 
     Args:
         message: What went wrong, and where.
-        rank: See below.
+        rank: The worker that it is about, if there is one.
 
     Attributes:
         rank: The number of the worker, or None if the error is about all of them.

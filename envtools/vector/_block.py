@@ -142,9 +142,10 @@ class Block:
         truncations = np.zeros(count, bool)
         infos = []
         finals = []
+        running_lane = self._running_lane
         for i, env in enumerate(self._envs):
             lane = self._first_lane + i
-            self._running_lane[0] = lane
+            running_lane[0] = lane
             if self._needs_reset[i]:
                 self._needs_reset[i] = False
                 obs, info = env.reset()
@@ -161,7 +162,7 @@ class Block:
             self._obs[i] = obs
             if info:
                 infos.append((lane, _snapshot(info)))
-        self._running_lane[0] = NO_LANE
+        running_lane[0] = NO_LANE
         return BlockStep(self.stack(self._obs), rewards, terminations, truncations, infos, finals)
 
     def call(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
@@ -17,13 +17,9 @@ from envtools.vector._base import Final
 from envtools.vector._block import Actions, Block, Description, Infos
 from envtools.vector._step_memory import StepMemory
 
-
-class Unshared(NamedTuple):
-    """The part of a step or reset that does not go through shared memory."""
-
-    obs: list[object]
-    infos: Infos
-    finals: list[Final]
+# The observations, infos and finals that do not go through shared memory. A named tuple would have
+# its class pickled on every step.
+Unshared = tuple[list[object], Infos, list[Final]]
 
 
 class BlockServer:
@@ -79,10 +75,10 @@ class BlockServer:
     def _share(self, obs: Any, infos: Infos, finals: list[Final]) -> Unshared | None:
         """Put the observations into shared memory if they fit, and return whatever is left."""
         if self._arrays.obs is None:
-            return Unshared(obs, infos, finals)
+            return obs, infos, finals
         nest.put(self._arrays.obs, ..., obs)
         if infos or finals:
-            return Unshared([], infos, finals)
+            return [], infos, finals
         return None
 
 

@@ -134,11 +134,10 @@ class WorkerGroup:
         observations = []
         infos = []
         finals = []
-        for part in parts:
-            if part is not None:
-                observations += part.obs
-                infos += part.infos
-                finals += part.finals
+        for worker_obs, worker_infos, worker_finals in filter(None, parts):
+            observations += worker_obs
+            infos += worker_infos
+            finals += worker_finals
         if arrays.obs is None:
             obs = self._stack(observations)
         else:

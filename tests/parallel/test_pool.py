@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from envtools import NStepBuffer, ReplayBuffer, batching, make_vec
+from envtools._data.assembly import origin_of
 from envtools.parallel import ActorPool, WorkerError
 from tests.parallel import cast
 from tests.vector import helpers as h
@@ -135,7 +136,7 @@ class Behaviour:
                 chunks.append(next(pool))
         starts = [chunk for chunk in chunks if first(chunk, STEP) == 0]
         assert len({chunk.extras["draw"].item(0) for chunk in starts}) == 4
-        assert len({chunk._origin.stream for chunk in chunks}) == 4
+        assert len({origin_of(chunk).stream for chunk in chunks}) == 4
         assert all((chunk.action == 7).all() for chunk in chunks)
         assert_never_joined(chunks)
 
@@ -199,6 +200,8 @@ def test_a_forgotten_pool_ends_its_actors():
         ({"make_policy": 3}, "make_policy must be"),
         ({"make_policy": functools.partial(print, threading.Lock())}, "must be picklable"),
         ({"actors": 0}, "actors must be"),
+        ({"actors": 10**6}, "actors must be an integer from 1 to 4096"),
+        ({"actors": 10**6, "backend": "ray"}, "actors must be an integer from 1 to 32768"),
         ({"length": None}, "length must be"),
         ({"backend": "thread"}, "backend must be 'process' or 'ray'"),
         ({"seed": -1}, "seed must be"),

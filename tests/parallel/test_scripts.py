@@ -33,7 +33,7 @@ STUCK = """
 def test_nothing_outlives_ctrl_c_or_the_parent(tool, event, tmp_path):
     with h.script(tmp_path, STUCK, tool) as parent:
         family = {int(parent.stdout.readline()) for _ in range(2)} | h.children(parent.pid)
-        assert len(family) == 6  # each worker has a guard, and a child of its own
+        assert len(family) == 6  # each worker has a watchdog, and a child of its own
         if event == "death":
             parent.kill()
         else:
