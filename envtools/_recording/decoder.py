@@ -128,26 +128,32 @@ class Decoder:
         terminated = self._terminated.convert(terminated)
         truncated = self._truncated.convert(truncated)
         filler = self.waiting
-        ended = None
-        # Comparing bytes costs a fraction of any NumPy call, and most steps set no flag.
-        if terminated.tobytes() != self._no_flags or truncated.tobytes() != self._no_flags:
-            if filler is not None:
-                real = ~filler
-                terminated = terminated & real
-                truncated = truncated & real
-            ended = terminated | truncated
-        lanes = _NO_LANES if ended is None else ended.nonzero()[0]
-        step = VectorStep(obs, reward, terminated, truncated, info, filler, filler, None, lanes)
-        if len(lanes):
-            step.ended = ended
-            if self.mode is AutoresetMode.SAME_STEP:
-                step.restarted = ended
-                step.final_obs = self.read_final_obs(obs, info, lanes)
-            else:
-                step.waiting = ended
+        step = VectorStep(obs, reward, terminated, truncated, info, filler, filler, None, _NO_LANES)
+        self._find_endings(step)
         self.dialect.after_step(step)
         self.waiting = step.waiting
         return step
+
+    def _find_endings(self, step: VectorStep) -> None:
+        # Comparing bytes costs a fraction of any NumPy call, and most steps set few flags or none.
+        any_truncated = step.truncated.tobytes() != self._no_flags
+        if not any_truncated and step.terminated.tobytes() == self._no_flags:
+            return
+        if step.filler is not None:  # its flags mean nothing, and `a > b` is `a & ~b` in one call
+            step.terminated = step.terminated > step.filler
+            if any_truncated:
+                step.truncated = step.truncated > step.filler
+        ended = step.terminated | step.truncated
+        lanes = ended.nonzero()[0]
+        if len(lanes) == 0:
+            return
+        step.ended = ended
+        step.ended_lanes = lanes
+        if self.mode is AutoresetMode.SAME_STEP:
+            step.restarted = ended
+            step.final_obs = self.read_final_obs(step.obs, step.info, lanes)
+        else:
+            step.waiting = ended
 
     def read_final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> Nest:
         """Copy the final observations of the `lanes` that a same-step env has just reset."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class OpenChunk:
         number: How many chunks the recorder opened before this one.
         position: `[N]`, each lane's valid steps in those chunks.
         rows: The rows that are complete.
+        touched: The last row in which a step was begun.
         limit: The rows at which the chunk is finished: its length, or less after a flush.
         following_obs: The next chunk's `obs`, with row 0 written, once the limit is reached.
     """
@@ -48,6 +50,7 @@ class OpenChunk:
         self.number = number
         self.position = position
         self.rows = 0
+        self.touched = -1
         self.limit = length
         self.obs = obs
         self.action = action
@@ -64,6 +67,15 @@ class OpenChunk:
         self._next_states = SparseBuilder(length, num_lanes)
         # The states after the last complete row and after the open one, each at `row % 2`.
         self._latest_states: list[Nest | None] = [None, None]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> OpenChunk:
+        """Copy only the observations that are written, as a tree search copies very often."""
+        written = slice(self.rows + 1)
+        obs = nest.apply(np.empty_like, self.obs)
+        nest.put(obs, written, nest.view(self.obs, written))
+        result = copy.copy(self)
+        vars(result).update(copy.deepcopy({**vars(self), "obs": None}, memo), obs=obs)
+        return result
 
     def obs_at(self, row: int) -> Nest:
         """Return a view of one row's observations, `[N, ...]`."""
@@ -85,6 +97,8 @@ class OpenChunk:
     def clear_open_row(self) -> None:
         """Undo whatever a failed step wrote that the next step might not overwrite."""
         row = self.rows
+        if self.touched < row:
+            return
         self.terminated[row] = False
         self.truncated[row] = False
         self.reset[row + 1] = False
@@ -147,7 +161,8 @@ class OpenChunk:
 
     def following(self) -> OpenChunk:
         """Return the chunk that carries on where this finished one stops."""
-        counts = self.valid[: self.rows].sum(axis=0, dtype=np.int32)
+        valid = self.valid[: self.rows]
+        counts = self.rows if valid.all() else valid.sum(axis=0, dtype=np.int32)
         result = OpenChunk(
             number=self.number + 1,
             position=self.position + counts,

@@ -114,11 +114,13 @@ class Recorder:
                 "call reset() before the first step, after a single env's episode has ended, and "
                 "after a call that raised"
             )
-        if self._open.rows == self._open.limit:
+        if self._open.rows == self._open.limit:  # a flush was interrupted
             self.finish_if_full()
         if self._annotation is None and self._annotation_spec is not None:
             self._annotation_spec.copy(None, None, None)  # raises if annotate() was forgotten
-        self.action_spec.write(self._open.action, self._open.rows, action)
+        chunk = self._open
+        self.action_spec.write(chunk.action, chunk.rows, action)
+        chunk.touched = chunk.rows
         self.in_sync = False
 
     def restart(
@@ -135,15 +137,17 @@ class Recorder:
         chunk = self._open
         row = chunk.rows
         chunk.clear_open_row()
-        if row and np.count_nonzero(chunk.reset[row]) < self.num_lanes:  # some are still running
+        some_running = np.count_nonzero(chunk.reset[row]) < self.num_lanes
+        if some_running and row > 0:
             chunk.truncate(mask)
         self.obs_spec.write(chunk.obs, row, obs)
-        lanes = slice(None) if mask is None else mask
-        chunk.valid[row, lanes] = True
-        chunk.reset[row, lanes] = True
+        if some_running:
+            lanes = slice(None) if mask is None else mask
+            chunk.valid[row, lanes] = True
+            chunk.reset[row, lanes] = True
         if filler is not None:
-            chunk.valid[row, filler] = False
             chunk.reset[row, filler] = False
+            chunk.valid[row, filler] = False
         self._annotation = None  # it was made for observations that are now gone
         self.in_sync = True
 
@@ -196,7 +200,10 @@ class SingleRecorder(Recorder):
         """Record what the env's `step` returned."""
         chunk = self._open
         row = chunk.rows
-        self._reward_spec.write(chunk.reward, row, reward)
+        if type(reward) is float:
+            chunk.reward[row] = reward
+        else:
+            self._reward_spec.write(chunk.reward, row, reward)
         if self.info_keys:
             chunk.info.write(row, chunk.valid[row], [InfoSource([info], _ONLY_LANE)])
         if terminated or truncated:

@@ -75,7 +75,7 @@ class VectorRecorder(Recorder):
         """Check and copy `action`. The env is about to get it, or `env_action` in its place."""
         if self.in_sync:
             self.decoder.before_step(action if env_action is None else env_action)
-        super().act(action)
+        Recorder.act(self, action)
 
     def record(self, result: StepResult) -> VectorStep:
         """Record what the env's `step` returned, and return it decoded."""
