@@ -6,7 +6,6 @@ import operator
 from typing import Any
 
 import numpy as np
-import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
@@ -23,6 +22,7 @@ from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
 from envtools._recording.vector_recorder import VectorRecorder
 from envtools.sb3._dialect import keeps_filler, vec_env_decoder
+from envtools.sb3._on_policy_constructors import StockA2C, StockPPO
 from envtools.sb3._rollout_buffers import (
     ChunkBuffer,
     DictChunkBuffer,
@@ -88,7 +88,17 @@ class ChunkMixin(OnPolicyAlgorithm):
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
     ) -> bool:
-        """Record one chunk and fill the buffer. Return False if a callback stopped the run."""
+        """Record one chunk, and fill the buffer from it.
+
+        Args:
+            env: The envs to step.
+            callback: Told of every step, as by SB3.
+            rollout_buffer: The buffer to fill.
+            n_rollout_steps: The rows of the chunk.
+
+        Returns:
+            False if a callback stopped the run.
+        """
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         if self.use_sde:
@@ -204,9 +214,9 @@ class ChunkMixin(OnPolicyAlgorithm):
         buffer.compute_returns_and_advantage(torch.tensor(next_value[-1]), dones)
 
 
-class A2C(ChunkMixin, sb3.A2C):
+class A2C(ChunkMixin, StockA2C):
     """SB3's `A2C`, which also takes Gymnasium vector envs, and has `last_chunk`."""
 
 
-class PPO(ChunkMixin, sb3.PPO):
+class PPO(ChunkMixin, StockPPO):
     """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""

@@ -9,19 +9,21 @@ from collections.abc import Generator
 from typing import Any
 
 import numpy as np
-import sb3_contrib
 import torch
 from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples, RNNStates
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._data import nest
 from envtools._data.arrays import as_numpy
 from envtools._recording.vector_recorder import VectorRecorder
 from envtools.sb3._on_policy import ChunkMixin
+from envtools.sb3._on_policy_constructors import StockRecurrentPPO
 from envtools.sb3._rollout_buffers import FromChunk
 from envtools.torch._pieces import Pieces
 
@@ -102,7 +104,7 @@ class _DictBuffer(_Unpadded, RecurrentDictRolloutBuffer):  # type: ignore[misc]
     pass
 
 
-class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
+class RecurrentPPO(ChunkMixin, StockRecurrentPPO):
     """sb3-contrib's `RecurrentPPO`, quicker, with Gymnasium vector envs and `last_chunk`."""
 
     _last_lstm_states: Any
@@ -138,10 +140,24 @@ class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
             self.logger.record("train/explained_variance", explained)
 
     def collect_rollouts(
-        self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
     ) -> bool:
-        """Record one chunk and fill the buffer. Return False if a callback stopped the run."""
-        kind = ChunkMixin if self._is_fused() else sb3_contrib.RecurrentPPO
+        """Record one chunk, and fill the buffer from it.
+
+        Args:
+            env: The envs to step.
+            callback: Told of every step, as by SB3.
+            rollout_buffer: The buffer to fill.
+            n_rollout_steps: The rows of the chunk.
+
+        Returns:
+            False if a callback stopped the run.
+        """
+        kind = ChunkMixin if self._is_fused() else StockRecurrentPPO
         return kind.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
 
     def _act(self, obs: PyTorchObs, recorder: VectorRecorder) -> tuple[torch.Tensor, ...]:

@@ -207,6 +207,19 @@ def test_a_deep_copy_feeds_no_real_sink(kind, bound):
     assert h.rows(imagined.pop_chunks()) == h.rows(sink)
 
 
+def test_a_deep_copy_has_observations_of_its_own():
+    env = RecordChunks(h.logged([9]), 4)
+    env.reset()
+    env.step(0)
+    imagined = copy.deepcopy(env)
+    imagined.reset()
+    env.step(1)
+    imagined.step(0)
+    env.close(), imagined.close()
+    assert h.column(env.pop_chunks(), "next_obs") == [[0, 1], [0, 2]]
+    assert h.column(imagined.pop_chunks(), "obs") == [[0, 0], [1, 0]]
+
+
 def test_a_shallow_copy_steps_the_same_env_into_the_same_recording():
     env = RecordChunks(h.logged([2]), 8)
     twin = copy.copy(env)
