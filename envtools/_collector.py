@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
+from envtools._recording.chunk_queue import hands_over_chunks
 from envtools._recording.decoder import Decoder
 from envtools._recording.info import InfoKeys
 from envtools._recording.legacy import as_gymnasium
@@ -143,6 +144,7 @@ class Collector:
     def steps(self, steps: int) -> None:
         self._earlier_steps = steps - self._recorder.steps
 
+    @hands_over_chunks
     def collect(self, rows: int | None = None) -> Chunk:
         """Run the policy for one chunk.
 
@@ -170,6 +172,7 @@ class Collector:
         self._scores.show(self.steps)
         return recorder.chunks.pop_oldest()
 
+    @hands_over_chunks
     def flush(self) -> Chunk | None:
         """Take the rows that an error or Ctrl-C left behind.
 
@@ -198,6 +201,7 @@ class Collector:
     def __iter__(self) -> Collector:
         return self
 
+    @hands_over_chunks
     def __next__(self) -> Chunk:
         if self._exhausted():
             raise StopIteration

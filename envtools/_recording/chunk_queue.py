@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 from envtools._data import assembly, checks
 from envtools._data.chunk import Chunk
 
 OnChunk: TypeAlias = Callable[[Chunk], object]
+Method = TypeVar("Method", bound=Callable[..., object])
 
 _MANY_CHUNKS = 1024
 _MANY_BYTES = 256 * 2**20
@@ -57,25 +59,16 @@ class ChunkQueue:
 
     def pop_oldest(self) -> Chunk:
         """Return the oldest chunk, and forget it."""
-        waiting = self._waiting
-        oldest, *later = waiting
-        try:
-            self._waiting = {number: waiting[number] for number in later}
-            return waiting[oldest].chunk
-        except BaseException:  # Ctrl-C, so the caller has not got it
-            self._waiting = waiting
-            raise
+        oldest, *later = self._waiting
+        chunk = self._waiting[oldest].chunk
+        self._waiting = {number: self._waiting[number] for number in later}
+        return chunk
 
     def pop_all(self) -> list[Chunk]:
         """Return the chunks that no callback has taken, oldest first, and forget them."""
-        waiting = self._waiting
-        chunks = [delivery.chunk for delivery in waiting.values() if not delivery.returned]
-        try:
-            self._waiting = {}
-            return chunks
-        except BaseException:  # Ctrl-C, so the caller has not got them
-            self._waiting = waiting
-            raise
+        chunks = [delivery.chunk for delivery in self._waiting.values() if not delivery.returned]
+        self._waiting = {}
+        return chunks
 
     def _warn_if_many(self) -> None:
         count = len(self._waiting)
@@ -92,6 +85,26 @@ class ChunkQueue:
                 RuntimeWarning,
                 stacklevel=4,
             )
+
+
+def hands_over_chunks(method: Method) -> Method:
+    """Decorate a public method that pops chunks from `self._recorder`, to undo that if it raises.
+
+    Ctrl-C may strike after the pop and before the return. A pop replaces the queue's dict and
+    leaves the old one as it was, so putting that back is enough.
+    """
+
+    @functools.wraps(method)
+    def guarded(self: Any, *args: object, **kwargs: object) -> object:
+        queue = self._recorder.chunks
+        waiting = queue._waiting
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException:
+            queue._waiting = waiting
+            raise
+
+    return cast(Method, guarded)
 
 
 class _Delivery:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from envtools._data.chunk import Chunk
+from envtools._recording.chunk_queue import hands_over_chunks
 from envtools._recording.policy import Arrays
 from envtools._recording.recorder import Recorder
 
@@ -33,6 +34,7 @@ class RecordingMethods:
         """
         self._recorder.annotate(extras, state, next_state)
 
+    @hands_over_chunks
     def pop_chunks(self) -> list[Chunk]:
         """Take the finished chunks that no `on_chunk` has taken.
 
