@@ -3,13 +3,13 @@
 The parent sends `build`, and `run` once every worker is built. A claim answers the open request
 early, and the parent's grant is the next one. So the function's result answers the last grant:
 
-    run -> Claim, grant -> Claim, ..., grant -> result
+    run -> claim, grant -> claim, ..., grant -> Finished
 """
 
 from __future__ import annotations
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from envtools._data import checks
 from envtools._processes import protocol
@@ -18,8 +18,10 @@ from envtools._processes.serialization import Payload
 from envtools.parallel._setup import seed_everything
 
 
-class Claim(NamedTuple):
-    steps: int
+class Finished(NamedTuple):
+    """A worker's last reply. All earlier ones are claims, which are plain numbers of steps."""
+
+    result: Any
 
 
 class WorkerContext:
@@ -50,7 +52,7 @@ class WorkerContext:
             How many are granted: fewer at the end, and 0 once the budget is spent or the run is
             being stopped.
         """
-        claim = protocol.encode_reply(Claim(checks.integer("k", k)))
+        claim = protocol.encode_reply(checks.integer("k", k))
         with self._lock:
             if self._finished:
                 return 0
@@ -79,9 +81,9 @@ class FunctionRunner:
         self._context = WorkerContext(self._channel, rank, seed)
         seed_everything(seed)
 
-    def run(self) -> object:
+    def run(self) -> Finished:
         try:
-            return self._fn(self._context, *self._args)
+            return Finished(self._fn(self._context, *self._args))
         finally:
             self._context._finish()
 

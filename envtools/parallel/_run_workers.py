@@ -138,13 +138,13 @@ class _Run:
         for worker, reply in replies(running, on_check=lambda: show(self._granted)):
             if reply.failure:
                 self._fail(worker, reply.failure)
-            elif isinstance(reply.result, _context.Claim):
-                steps = min(reply.result.steps, self._total_steps - self._granted)
+            elif isinstance(reply.result, _context.Finished):
+                results[worker.rank] = reply.result.result
+                worker.channel.hang_up()  # so that it exits, and frees its memory
+            else:
+                steps = min(reply.result, self._total_steps - self._granted)
                 self._granted += steps
                 self._send(worker, "grant", steps, self._granted)
-            else:
-                results[worker.rank] = reply.result
-                worker.channel.hang_up()  # so that it exits, and frees its memory
         show(self._granted)
         return results
 
