@@ -20,7 +20,7 @@ from envtools._processes.child import MAX_CHILDREN
 from envtools._processes.serialization import Payload, refuse_while_loading, serialize
 from envtools._processes.worker import Worker
 from envtools._recording.info import parse_info_keys
-from envtools._recording.policy import RecurrentState
+from envtools._recording.policy import Arrays, RecurrentState
 from envtools._recording.scores import EpisodeScore, ScoreBoard
 from envtools.parallel import _actor
 from envtools.parallel._setup import ONE_THREAD
@@ -77,7 +77,7 @@ class ActorPool:
         length: int,
         backend: Literal["process", "ray"] = "process",
         seed: int | None = None,
-        initial_state: object = None,
+        initial_state: Arrays | None = None,
         info_keys: Iterable[str] | Mapping[str, Any] = (),
         total_steps: int | None = None,
         progress: bool = False,
