@@ -171,7 +171,7 @@ for alpha in (None, 0.5):
     if alpha:
         replay.update_priorities(batch.index, np.arange(8.0))
     results += [batch.reward, batch.next_obs, replay.sample_sequences(4, length=5).obs]
-results += [x.obs for x in batching.pack(batching.episodes(chunks), length=30, batch_size=2)]
+results += [x.obs for x in batching.pack(batching.episodes(chunks), length=120, batch_size=2)]
 
 env = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 4)
 replay = ReplayBuffer(100, gamma=0.9, frame_stack=4, seed=0)
