@@ -29,5 +29,3 @@ __all__ = [
     "make_vec",
     "returns",
 ]
-
-ReplayBuffer.__module__ = __name__

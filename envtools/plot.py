@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from envtools._data import boundary, checks
-from envtools._data.chunk import Chunk, numpy_chunk
+from envtools._data.assembly import numpy_chunk
+from envtools._data.chunk import Chunk
 from envtools.batching._compare import Comparison
 
 checks.require("matplotlib", "plot")

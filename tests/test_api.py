@@ -28,7 +28,7 @@ LAYERS = [
         ["_processes", "_recording", "vector", "wrappers", "_collector"],
         ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
     ),
-    (["buffers", "batching"], ["lz4"]),
+    (["_table", "buffers", "batching"], ["lz4"]),
     (["parallel"], ["ray", "torch"]),  # torch, to unpickle tensors that were published
 ]
 # Each adapter may add only these to the layers above.

@@ -6,14 +6,15 @@ whose successor is kept apart. Cells are numbered `t * N + n`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from envtools._data import arguments, arrays, checks, nest
 from envtools._data.boundary import Origin
-from envtools._data.chunk import MASKS, Chunk, numpy_chunk
+from envtools._data.chunk import MASKS, Chunk
 from envtools._data.nest import Nest
 from envtools._data.sparse import Sparse
 
@@ -95,6 +96,11 @@ def next_obs_at(chunk: Chunk[Any], cells: np.ndarray) -> Nest:
     return chunk._next_obs_at(cells)
 
 
+def cells_with_own_next_obs(chunk: Chunk) -> np.ndarray:
+    """List the cells above the last row whose `next_obs` need not be the next row's `obs`."""
+    return np.flatnonzero(chunk._successors.slot[:-1] >= 0)
+
+
 class NumberedObservations(NamedTuple):
     """All the observations of some steps, each once. The `obs` of cell `i` has the number `i`."""
 
@@ -110,10 +116,37 @@ def numbered_observations(chunk: Chunk) -> NumberedObservations:
     return NumberedObservations(nest.apply(arrays.cells, chunk.obs), others, next_obs)
 
 
-def _successor_numbers(slot: np.ndarray, stride: int, others_before: Any) -> np.ndarray:
+def count_observations(chunk: Chunk) -> int:
+    """Return how many observations `numbered_observations` lists."""
+    slot, others = chunk._successors
+    return slot.size + len(nest.leaves(others)[0])
+
+
+def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
+    """Do `numbered_observations` for `[L, 1]` chunks laid end to end, into one new nest.
+
+    Returns that nest, and the number of each cell's successor.
+    """
+    slots = [column._successors.slot for column in columns]
+    others = [nest.apply(_with_lane_axis, column._successors.values) for column in columns]
+    joined = nest.concatenate_alike([column.obs for column in columns] + others)
+    counts = np.array([len(x if type(x) is np.ndarray else nest.leaves(x)[0]) for x in others])
+    others_before = (counts.cumsum() - counts).repeat(list(map(len, slots)))
+    next_obs = _successor_numbers(arrays.join_small(slots, np.int32), 1, others_before)
+    arguments.check_leading_axes("obs", joined, (len(next_obs) + counts.sum(), 1))
+    return nest.apply(arrays.cells, joined), next_obs
+
+
+_with_lane_axis = operator.itemgetter((slice(None), None))
+
+
+def _successor_numbers(
+    slot: np.ndarray, stride: int, others_before: np.ndarray | int
+) -> np.ndarray:
     numbers = np.arange(stride, len(slot) + stride)
     numbers[-stride:] -= stride  # padding in the last row may have no successor
-    np.add(slot, others_before + len(slot), out=numbers, where=slot >= 0)
+    apart = (slot >= 0).nonzero()[0]
+    numbers[apart] = (slot + others_before)[apart] + len(slot)
     return numbers
 
 
@@ -132,6 +165,15 @@ def map_arrays(chunk: Chunk[Any], fn: Callable[[Any], object]) -> Chunk[Any]:
 def nbytes(chunk: Chunk) -> int:
     """Return about how much memory a chunk's arrays take."""
     return sum(leaf.nbytes for leaf in nest.leaves((chunk._rows(), chunk._successors)))
+
+
+def numpy_chunk(name: str, value: object) -> Chunk:
+    """Check that an argument is a chunk, and return it with arrays in place of any tensors."""
+    if not isinstance(value, Chunk):
+        raise TypeError(f"{name} must be a Chunk, got {checks.brief(value)}")
+    if type(value.reward) is np.ndarray:
+        return value
+    return map_arrays(value, arrays.as_numpy)
 
 
 def checked_chunk(name: str, value: object) -> Chunk:

@@ -59,7 +59,3 @@ class Origin(NamedTuple):
     def alone(cls, num_lanes: int) -> Origin:
         """The origin of a chunk that is a whole stream by itself."""
         return cls(new_stream(), np.arange(num_lanes), np.zeros(num_lanes, np.int64), True)
-
-    def follows(self, expected: np.ndarray, valid: np.ndarray, reset: np.ndarray) -> np.ndarray:
-        """Mark the lanes whose row 0 carries on an open episode that stopped at `expected`."""
-        return (self.position == expected) & valid[0] & ~reset[0]

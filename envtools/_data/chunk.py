@@ -461,15 +461,3 @@ class Chunk(StablePickle, Generic[Array]):
                 "the result; with a wrapper, pass next_state to annotate()"
             )
         return nest.take(kept.values, kept.slot.take(cells))
-
-    def _converted(self, fn: Callable[[Any], Any]) -> "Chunk[Any]":
-        from envtools._data.assembly import map_arrays
-
-        return map_arrays(self, fn)
-
-
-def numpy_chunk(name: str, value: object) -> Chunk:
-    """Check that an argument is a chunk, and return it with arrays in place of any tensors."""
-    if not isinstance(value, Chunk):
-        raise TypeError(f"{name} must be a Chunk, got {checks.brief(value)}")
-    return value if type(value.reward) is np.ndarray else value._converted(as_numpy)

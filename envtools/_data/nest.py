@@ -56,6 +56,8 @@ def leaves(nest: object) -> list[np.ndarray]:
 
 def view(nest: SomeNest, index: Index | None) -> SomeNest:
     """Do `leaf[index]` for every leaf. None adds a first axis."""
+    if type(nest) is np.ndarray:
+        return nest[index]  # type: ignore[index]
     return apply(lambda leaf: leaf[index], nest)
 
 
@@ -82,6 +84,18 @@ def put(nest: object, index: Index, values: object) -> None:
 def concatenate(nests: Sequence[SomeNest]) -> SomeNest:
     """Join nests of one structure along their first axis."""
     return apply(lambda *parts: arrays.concatenate(parts), *nests)
+
+
+def concatenate_alike(nests: Sequence[Any]) -> Nest:
+    """Join many nests of arrays, and raise unless they have one structure and the same dtypes."""
+    first = nests[0]
+    if not isinstance(first, (dict, tuple)):
+        return np.concatenate(nests, casting="no")
+    if len(set(map(len, nests))) > 1:
+        raise ValueError("the nests differ in size")
+    if isinstance(first, dict):
+        return {key: concatenate_alike([nest[key] for nest in nests]) for key in first}
+    return retuple(type(first), [concatenate_alike(items) for items in zip(*nests, strict=True)])
 
 
 def allocate(model: SomeNest, rows: int) -> SomeNest:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from envtools._data import checks
-from envtools.batching import _plans
+from envtools.batching import _grouping
 
 
 class Strategy(NamedTuple):
@@ -74,12 +74,12 @@ def compare(
     steps = sum(sizes)
     items = [(size, None) for size in sizes]
     batches = [sizes[start : start + lanes] for start in range(0, len(sizes), lanes)]
-    buckets = _plans.chosen_buckets(iter(items), lanes, max_buckets, len(items))
+    buckets = _grouping.chosen_buckets(iter(items), lanes, max_buckets, len(items))
     shapes = {
         f"pad to {top}": [(top, len(batch)) for batch in batches],
         "pad each batch": [(max(batch), len(batch)) for batch in batches],
         "bucket": [(size, lanes) for size, _ in buckets],
-        "pack": [(top, lanes) for _ in _plans.packed(items, top, lanes)],
+        "pack": [(top, lanes) for _ in _grouping.packed(items, top, lanes)],
         "chunk_and_shuffle": [(rows, lanes)] * math.ceil(steps / (rows * lanes)),
     }
     table = []

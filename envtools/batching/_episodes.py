@@ -3,83 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from envtools._data import boundary, checks
-from envtools._data.chunk import Chunk, numpy_chunk
-from envtools.batching import _layout
+from envtools._data import checks
+from envtools._data.assembly import checked_chunk, origin_of, unread_chunk
+from envtools._data.chunk import Chunk
+from envtools._table import plans
+from envtools._table.backlog import Backlog, Size
+from envtools._table.schema import Schema
+from envtools.batching._join import AnyChunks, Range, each_chunk
 
 
-class _Open(NamedTuple):
-    """An episode that the next chunk may carry on."""
-
-    parts: list[Chunk]
-    position: int
-
-
-def episodes(chunks: Chunk | Iterable[Chunk], *, drop_unfinished: bool = False) -> Iterator[Chunk]:
-    """Yield the episodes in a stream of chunks, each as an unpadded `[L, 1]` chunk, as they end.
+def episodes(chunks: AnyChunks, *, drop_unfinished: bool = False) -> Iterator[Chunk]:
+    """Cut a stream of chunks into episodes.
 
     Chunks of several streams may be interleaved. An episode that a gap or the end of the input
     cuts short comes out too, marked as truncated.
 
     Args:
-        chunks: Any iterable of chunks, such as a `Collector`.
+        chunks: A `[T, N]` chunk, or any iterable of them, such as a `Collector`.
         drop_unfinished: Leave out the episodes that are still running when their stream ends.
+
+    Returns:
+        An iterator that gives each episode as it ends, as an unpadded `[L, 1]` chunk.
+
+    Examples:
+        >>> from envtools import Collector
+        >>> from envtools.testing import ScriptedEnv
+        >>> with Collector(ScriptedEnv([2, 5]), length=3, total_steps=7) as collector:
+        ...     [episode.shape for episode in episodes(collector)]
+        [(2, 1), (5, 1)]
     """
-    return _episodes(
-        _layout.each_chunk("chunks", chunks), checks.flag("drop_unfinished", drop_unfinished)
-    )
+    drop_unfinished = checks.flag("drop_unfinished", drop_unfinished)
+    return _episodes(each_chunk("chunks", chunks), drop_unfinished)
 
 
-def _episodes(chunks: Iterator[Chunk], drop_unfinished: bool) -> Iterator[Chunk]:
-    streams: dict[int, dict[int, _Open]] = {}
+def _episodes(chunks: Iterable[object], drop_unfinished: bool) -> Iterator[Chunk]:
+    # Episodes are ranges of a backlog's table, so no step is ever released: a full one is left to
+    # its episodes. Streams whose data looks different have a backlog each.
+    backlogs: list[Backlog] = []
     for item in chunks:
-        chunk = numpy_chunk("each of chunks", item)
-        stream = chunk._origin.stream
-        lanes = streams.setdefault(stream, {})
-        yield from _advance(lanes, chunk)
-        if chunk._origin.last:
-            ended = [lanes.pop(lane) for lane in chunk._origin.lanes.tolist() if lane in lanes]
-            yield from () if drop_unfinished else (_whole(parts) for parts, _ in ended)
-        if not lanes:
-            del streams[stream]
+        chunk = checked_chunk("each of chunks", item)
+        backlog = _backlog_for(chunk, backlogs)
+        ended = backlog.add_chunk(chunk)
+        yield from _as_chunks(backlog, ended[ended["last"].argsort()])
+        if origin_of(chunk).last:
+            unfinished = backlog.linker.end_lanes(origin_of(chunk))
+            if not drop_unfinished:
+                backlog.linker.truncate(unfinished)
+                yield from _as_chunks(backlog, unfinished)
     if not drop_unfinished:
-        yield from (_whole(parts) for lanes in streams.values() for parts, _ in lanes.values())
+        for backlog in backlogs:
+            unfinished = backlog.linker.open_runs()
+            backlog.linker.truncate(unfinished)
+            yield from _as_chunks(backlog, unfinished)
 
 
-def _advance(lanes: dict[int, _Open], chunk: Chunk) -> Iterator[Chunk]:
-    """Add a chunk to its stream's open episodes, and yield those that end."""
-    origin, valid, width = chunk._origin, chunk.valid, chunk.shape[1]
-    names = origin.lanes.tolist()
-    expected = np.array([lanes[name].position if name in lanes else -1 for name in names])
-    broken = ~origin.follows(expected, valid, chunk.reset) & valid.any(axis=0)
-    for j in broken.nonzero()[0].tolist():
-        if names[j] in lanes:
-            yield _whole(lanes.pop(names[j]).parts)
+def _backlog_for(chunk: Chunk, backlogs: list[Backlog]) -> Backlog:
+    """Find or make the backlog that a chunk fits, with room for it."""
+    place = next((i for i, known in enumerate(backlogs) if known.schema.fits(chunk)), None)
+    for i, other in enumerate(backlogs):
+        tails = other.linker.streams.get(origin_of(chunk).stream)
+        if i != place and tails is not None and tails["length"].any():
+            other.schema.check(chunk, "that of the episodes which its stream left open")
+    if place is None:
+        backlogs[:] = [known for known in backlogs if len(known.linker.open_runs())]
+        place = len(backlogs)
+        backlogs.append(Backlog(Schema.of_chunk(chunk)))
 
-    linked = boundary.links(valid, chunk.terminated, chunk.truncated, chunk.reset)
-    column, first = boundary.starts(valid, linked).T.nonzero()
-    last = (valid & ~linked).T.nonzero()[1]
-    newest = len(valid) - 1 - valid[::-1].argmax(axis=0)
-    flagged = (chunk.terminated | chunk.truncated)[last, column]
-    still_open = (last == newest[column]) & ~flagged
-    position = (origin.position + valid.sum(axis=0)).tolist()
-    starts, sizes = first * width + column, last - first + 1
-    for i in np.argsort(last, kind="stable").tolist():
-        j = int(column[i])
-        part = _layout.pick(chunk, starts[i : i + 1], sizes[i : i + 1])
-        parts = lanes.pop(names[j]).parts if names[j] in lanes else []
-        parts.append(part)
-        if still_open[i]:
-            lanes[names[j]] = _Open(parts, position[j])
-        else:
-            yield _whole(parts)
+    backlog = backlogs[place]
+    size = Size.of(chunk)
+    if not backlog.has_room(size):
+        runs = backlog.linker.open_runs()
+        kept = np.sort(plans.end_to_end(backlog.table, runs["first"], runs["length"]))
+        backlogs[place] = backlog.keeping(kept, size)
+    return backlogs[place]
 
 
-def _whole(parts: list[Chunk]) -> Chunk:
-    episode = parts[0] if len(parts) == 1 else _layout.join(parts)
-    episode.truncated[-1] |= ~episode.terminated[-1]
-    return episode
+def _as_chunks(backlog: Backlog, runs: np.ndarray) -> Iterator[Chunk]:
+    for first, length in zip(runs["first"].tolist(), runs["length"].tolist(), strict=True):
+        yield unread_chunk(Range(backlog.table, first, length))

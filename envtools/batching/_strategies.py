@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from envtools._data import checks
 from envtools._data.chunk import Chunk
-from envtools.batching import _layout, _plans
+from envtools._table import gather, plans
+from envtools._table.table import StepTable
+from envtools.batching import _grouping, _join
 
 
-def pad(episodes: Iterable[Chunk], *, length: int | None = None) -> Chunk:
-    """Put each episode in a lane of its own, padded to the longest of them or to `length`.
+def pad(episodes: Iterable[Chunk[Any]], *, length: int | None = None) -> Chunk:
+    """Put each episode in a lane of its own.
+
+    Args:
+        episodes: `N` chunks, each `[L, 1]`.
+        length: The rows to pad to; by default, as many as the longest episode has.
+
+    Returns:
+        A `[length, N]` chunk, whose `valid` marks the real steps.
 
     Examples:
         >>> short = Chunk.from_episode([0, 1], [0], [1.0], terminated=True)
@@ -23,25 +34,27 @@ def pad(episodes: Iterable[Chunk], *, length: int | None = None) -> Chunk:
         array([[ True,  True],
                [False,  True]])
     """
-    length = None if length is None else checks.integer("length", length)
-    columns = list(map(_layout.one_lane, _layout.each_chunk("episodes", episodes)))
-    if not columns:
+    if length is not None:
+        length = checks.integer("length", length)
+    items = list(_with_lengths(episodes))
+    if not items:
         raise ValueError("episodes is empty; pad needs at least one to know the shapes")
-    longest = max(len(column.reward) for column in columns)
+    lengths, columns = zip(*items, strict=True)
+    longest = max(lengths)
     if length is not None and longest > length:
-        raise _plans.too_long(longest, f"length={length}")
-    return _padded(columns, (length or longest, len(columns)))
+        raise _grouping.too_long(longest, f"length={length}")
+    return _padded(columns, np.array(lengths), (length or longest, len(columns)))
 
 
 def bucket(
-    episodes: Iterable[Chunk],
+    episodes: Iterable[Chunk[Any]],
     *,
     batch_size: int,
     boundaries: Sequence[int] | None = None,
     max_buckets: int = 8,
     buffer_size: int = 1024,
 ) -> Iterator[Chunk]:
-    """Batch episodes of like length, one to a lane, as `[boundary, batch_size]` chunks.
+    """Batch episodes of like length, one to a lane.
 
     Args:
         episodes: `[L, 1]` chunks.
@@ -51,30 +64,42 @@ def bucket(
             chosen from all of a list, or from the start of a stream. For a stream, one shape is
             kept back for longer episodes; if they outgrow that too, it adds one and warns.
         buffer_size: How many episodes of a stream to look at before choosing.
+
+    Returns:
+        An iterator of `[boundary, batch_size]` chunks.
     """
     batch_size = checks.integer("batch_size", batch_size)
     max_buckets = checks.integer("max_buckets", max_buckets)
     look_ahead = checks.integer("buffer_size", buffer_size)
-    items = _sized(episodes)
+    if isinstance(episodes, Sequence):
+        look_ahead = len(episodes)
+    items = _with_lengths(episodes)
     if boundaries is not None:
-        plan = _plans.fixed_buckets(items, batch_size, _checked_boundaries(boundaries))
+        batches = _grouping.fixed_buckets(items, batch_size, _checked_boundaries(boundaries))
     else:
-        look_ahead = len(episodes) if isinstance(episodes, Sequence) else look_ahead
-        plan = _plans.chosen_buckets(items, batch_size, max_buckets, look_ahead)
-    return (_padded(columns, (rows, batch_size)) for rows, columns in plan)
+        batches = _grouping.chosen_buckets(items, batch_size, max_buckets, look_ahead)
+    return (_padded(columns, _lengths(columns), (rows, batch_size)) for rows, columns in batches)
 
 
-def pack(episodes: Iterable[Chunk], *, length: int, batch_size: int) -> Iterator[Chunk]:
-    """Lay whole episodes end to end in the lanes of `[length, batch_size]` chunks.
+def pack(episodes: Iterable[Chunk[Any]], *, length: int, batch_size: int) -> Iterator[Chunk]:
+    """Lay whole episodes end to end in lanes. `reset` marks where each begins.
 
-    It reorders episodes within a few batches, to fill the lanes. `reset` marks where each begins.
+    It reorders episodes within a few batches, to fill the lanes.
+
+    Args:
+        episodes: `[L, 1]` chunks. One with more than `length` steps is refused.
+        length: The rows in every batch.
+        batch_size: The lanes in every batch.
+
+    Returns:
+        An iterator of `[length, batch_size]` chunks.
     """
     shape = checks.integer("length", length), checks.integer("batch_size", batch_size)
-    return (_packed(lanes, shape) for lanes in _plans.packed(_sized(episodes), *shape))
+    return (_packed(lanes, shape) for lanes in _grouping.packed(_with_lengths(episodes), *shape))
 
 
 def chunk_and_shuffle(
-    episodes: Iterable[Chunk],
+    episodes: Iterable[Chunk[Any]],
     *,
     length: int,
     batch_size: int,
@@ -92,18 +117,21 @@ def chunk_and_shuffle(
         batch_size: The lanes in every batch.
         buffer_size: How many lanes to shuffle among; at least `batch_size` are.
         seed: The same seed and input give the same order.
+
+    Returns:
+        An iterator of `[length, batch_size]` chunks.
     """
     shape = checks.integer("length", length), checks.integer("batch_size", batch_size)
     lanes = max(checks.integer("buffer_size", buffer_size), shape[1])
-    return _shuffled(_sized(episodes), shape, lanes, np.random.default_rng(checks.seed(seed)))
+    rng = np.random.default_rng(checks.seed(seed))
+    return _shuffled(_with_lengths(episodes), shape, lanes, rng)
 
 
-def _sized(episodes: Any) -> Iterator[tuple[int, Chunk]]:
-    columns = map(_layout.one_lane, _layout.each_chunk("episodes", episodes))
-    return ((len(column.reward), column) for column in columns)
+def _with_lengths(episodes: object) -> Iterator[tuple[int, Chunk]]:
+    return map(_join.with_length, _join.each_chunk("episodes", episodes))
 
 
-def _checked_boundaries(boundaries: Any) -> list[int]:
+def _checked_boundaries(boundaries: ArrayLike) -> list[int]:
     tops = [checks.integer("each of boundaries", top) for top in np.ravel(boundaries).tolist()]
     if not tops or any(low >= high for low, high in itertools.pairwise(tops)):
         raise ValueError(
@@ -112,57 +140,76 @@ def _checked_boundaries(boundaries: Any) -> list[int]:
     return tops
 
 
-def _sizes(columns: Iterable[Chunk]) -> np.ndarray:
-    return np.array([len(column.reward) for column in columns])
+def _lengths(episodes: Iterable[Chunk]) -> np.ndarray:
+    return np.array([episode.shape[0] for episode in episodes], np.int64)
 
 
-def _padded(columns: list[Chunk], shape: tuple[int, int]) -> Chunk:
-    sizes = _sizes(columns)
-    return _layout.pick(_layout.join(columns), sizes.cumsum() - sizes, sizes, shape)
+def _batch(
+    table: StepTable, first: np.ndarray, lengths: np.ndarray, shape: tuple[int, int]
+) -> Chunk:
+    """Copy out the `lengths[i]` steps from `first[i]` on as lane `i` of a padded chunk."""
+    rows = plans.side_by_side(table, first, lengths, shape)
+    return gather.chunk(table, plans.chunk(table, rows))
 
 
-def _end_to_end(columns: list[Chunk], ahead: Sequence[Chunk] = ()) -> Chunk:
-    """Join episodes, after any rows `ahead` of them that have been through this before."""
-    column = _layout.join([*ahead, *columns])
-    if columns:
-        sizes = _sizes(columns)
-        ends = column.shape[0] - sizes.sum() + sizes.cumsum()
-        _layout.separate(column, ends - sizes, ends - 1)
-    return column
+def _padded(episodes: Sequence[Chunk], lengths: np.ndarray, shape: tuple[int, int]) -> Chunk:
+    table, first = _join.as_ranges(episodes, lengths)
+    return _batch(table, first, lengths, shape)
 
 
 def _packed(lanes: list[list[Chunk]], shape: tuple[int, int]) -> Chunk:
-    sizes = np.array([_sizes(lane).sum() for lane in lanes])
-    column = _end_to_end(list(itertools.chain(*lanes)))
-    return _layout.pick(column, sizes.cumsum() - sizes, sizes, shape)
+    episodes = list(itertools.chain(*lanes))
+    lengths = _lengths(episodes)
+    table = _join.join(episodes)
+    _join.separate(table, lengths)
+    last_episodes = np.cumsum(list(map(len, lanes))) - 1
+    ends = lengths.cumsum()[last_episodes]
+    filled = np.diff(ends, prepend=0)
+    return _batch(table, ends - filled, filled, shape)
 
 
 def _shuffled(
-    items: Iterator[tuple[int, Chunk]], shape: tuple[int, int], lanes: int, rng: np.random.Generator
+    items: Iterator[tuple[int, Chunk]],
+    shape: tuple[int, int],
+    buffer_lanes: int,
+    rng: np.random.Generator,
 ) -> Iterator[Chunk]:
     """Whenever the buffer is full, give out a random half of it, and keep the rest to mix on."""
     length, width = shape
-    columns: list[Chunk] = []
-    held: list[Chunk] = []
+    held: list[Chunk] = []  # what was kept back, if anything, as one chunk
+    episodes: list[Chunk] = []
     steps = 0
     for size, episode in items:
-        columns.append(episode)
+        episodes.append(episode)
         steps += size
-        if steps >= lanes * length:
-            column, whole = _end_to_end(columns, held), steps // length
-            starts = rng.permutation(whole) * length
-            out = max(width, (whole - lanes // 2) // width * width)
-            yield from _batches(column, starts[:out], shape)
-            kept = np.append(starts[out:], whole * length)
-            sizes = np.minimum(steps - kept, length)
-            columns, steps = [], int(sizes.sum())
-            held = [_layout.pick(column, kept, sizes)] if steps else []
+        if steps < buffer_lanes * length:
+            continue
+        table = _end_to_end(held, episodes)
+        full_lanes = steps // length
+        starts = rng.permutation(full_lanes) * length
+        given_out = max(width, (full_lanes - buffer_lanes // 2) // width * width)
+        yield from _batches(table, starts[:given_out], shape)
+
+        kept = starts[given_out:]
+        if steps % length:
+            kept = np.append(kept, full_lanes * length)
+        lengths = np.minimum(steps - kept, length)
+        steps = int(lengths.sum())
+        held = [_join.read_ranges(table, kept, lengths)] if steps else []
+        episodes = []
     if steps:
-        starts = rng.permutation(-(-steps // length)) * length
-        yield from _batches(_end_to_end(columns, held), starts, shape)
+        starts = rng.permutation(math.ceil(steps / length)) * length
+        yield from _batches(_end_to_end(held, episodes), starts, shape)
 
 
-def _batches(column: Chunk, starts: np.ndarray, shape: tuple[int, int]) -> Iterator[Chunk]:
-    sizes = np.minimum(column.shape[0] - starts, shape[0])
-    for i in range(0, len(starts), shape[1]):
-        yield _layout.pick(column, starts[i : i + shape[1]], sizes[i : i + shape[1]], shape)
+def _end_to_end(held: list[Chunk], episodes: list[Chunk]) -> StepTable:
+    table = _join.join(held + episodes)
+    _join.separate(table, _lengths(episodes))
+    return table
+
+
+def _batches(table: StepTable, starts: np.ndarray, shape: tuple[int, int]) -> Iterator[Chunk]:
+    length, width = shape
+    lengths = np.minimum(table.capacity - starts, length)
+    for i in range(0, len(starts), width):
+        yield _batch(table, starts[i : i + width], lengths[i : i + width], shape)

@@ -1,113 +1,82 @@
-"""The replay file: a ZIP of one JSON header and NumPy arrays. See `docs/replay-format.md`.
-
-Each part of the buffer has one `visit` method, which shows its data to a `Visitor`. The same
-method saves and restores, so the two cannot fall out of step.
-"""
+"""The replay file's container: a ZIP of one JSON header and NumPy arrays."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import errno
 import functools
 import json
 import os
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from envtools._data import nest
 from envtools._data.nest import Nest
+from envtools._data.pickling import NewerFormatError
 
-VERSION = 1
 _HEADER = "envtools-replay.json"
 _BLOCK = 2**20
+_FRAMES_AT_ONCE = 256
+
+Header = dict[str, Any]  # as JSON has it
 
 
-class Visitor:
-    """Collects what it is shown, without copying it."""
+class Source(Protocol):
+    """Saved data, which is read straight into its place so that loading does not double memory."""
 
-    restoring = False
+    @property
+    def header(self) -> Header: ...
 
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {"version": VERSION}
-        self.arrays: dict[str, np.ndarray] = {}
+    def array(self, name: str, dtype: np.dtype) -> np.ndarray:
+        """Return an array of any length."""
 
-    def value(self, name: str, value: Any) -> Any:
-        """Visit something that JSON can hold, and return what it should now be."""
-        self.values[name] = value
-        return value
-
-    def array(self, name: str, array: np.ndarray) -> np.ndarray:
-        """Visit an array of any length, and return what it should now be."""
-        self.arrays[name] = array
-        return array
-
-    def rows(self, name: str, data: Nest, count: int) -> None:
-        """Visit the first `count` rows of a nest, which are restored in place."""
-        for i, leaf in enumerate(nest.leaves(data)):
-            self._fill(f"{name}/{i}", leaf[:count])
-
-    def _fill(self, name: str, array: np.ndarray) -> None:
-        self.arrays[name] = array
+    def read_into(self, name: str, out: np.ndarray) -> None:
+        """Fill `out` from an array of just that shape."""
 
 
-class Restorer(Visitor):
-    """Gives back what a `Visitor` collected."""
+class Contents(NamedTuple):
+    """Saved data in memory, which is also a `Source`."""
 
-    restoring = True
+    header: Header
+    arrays: dict[str, np.ndarray]
 
-    def __init__(self, values: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        if values["version"] > VERSION:
-            raise NewerFormatError(
-                f"it is in format {values['version']}, and this envtools reads formats up to "
-                f"{VERSION}: upgrade envtools"
-            )
-        self.values, self.arrays = values, arrays
-
-    def value(self, name: str, value: Any) -> Any:
-        return self.values[name]
-
-    def array(self, name: str, array: np.ndarray) -> np.ndarray:
+    def array(self, name: str, dtype: np.dtype) -> np.ndarray:
         return self.arrays[name]
 
-    def _fill(self, name: str, array: np.ndarray) -> None:
-        array[...] = self.arrays[name]
+    def read_into(self, name: str, out: np.ndarray) -> None:
+        out[...] = self.arrays[name]
 
 
-class NewerFormatError(ValueError):
-    """The data was saved by a later release."""
-
-
-class _FileRestorer(Restorer):
-    """Reads each array straight into its place, so that loading does not double memory."""
-
+class _File:
     def __init__(self, file: zipfile.ZipFile) -> None:
-        super().__init__(json.loads(file.read(_HEADER)), {})
+        self.header: Header = json.loads(file.read(_HEADER))
         self._file = file
 
-    def array(self, name: str, array: np.ndarray) -> np.ndarray:
+    def array(self, name: str, dtype: np.dtype) -> np.ndarray:
         with self._file.open(f"{name}.npy") as entry:
-            result = np.empty(_read_header(entry, array.dtype), array.dtype)
+            result = np.empty(_read_header(entry, dtype), dtype)
             _read_into(entry, result)
         return result
 
-    def _fill(self, name: str, array: np.ndarray) -> None:
-        if array.dtype.hasobject:
-            sizes = self.array(name, np.zeros(0, np.int32))
+    def read_into(self, name: str, out: np.ndarray) -> None:
+        if out.dtype.hasobject:
+            sizes = self.array(name, np.dtype(np.int32))
             with self._file.open(f"{name}.bin") as entry:
-                for i, size in zip(range(len(array)), sizes, strict=True):
-                    array[i] = entry.read(size)
+                for i, size in zip(range(len(out)), sizes, strict=True):
+                    out[i] = entry.read(size)
                 _expect_end(entry)
             return
         with self._file.open(f"{name}.npy") as entry:
-            if _read_header(entry, array.dtype) != array.shape:
-                raise ValueError(f"{name} does not have the shape {array.shape}")
-            _read_into(entry, array)
+            if _read_header(entry, out.dtype) != out.shape:
+                raise ValueError(f"{name} does not have the shape {out.shape}")
+            _read_into(entry, out)
 
 
 def _read_header(entry: IO[bytes], expected: np.dtype) -> tuple[int, ...]:
@@ -131,8 +100,17 @@ def _expect_end(entry: IO[bytes]) -> None:
         raise ValueError(f"{entry.name} is too long")
 
 
-def write(path: Path, collected: Visitor) -> None:
+def _refuse_special_file(path: Path) -> None:
+    """Saving would replace a pipe or a device, and loading would wait on it."""
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if path.exists() and not path.is_file():
+        raise ValueError(f"path must be a regular file, but {path} is a pipe, socket or device")
+
+
+def write(path: Path, contents: Contents) -> None:
     """Write a file whole or not at all: it takes the name `path` only once it is on disk."""
+    _refuse_special_file(path)
     path = Path(os.path.realpath(path))
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -140,8 +118,8 @@ def write(path: Path, collected: Visitor) -> None:
             with contextlib.suppress(OSError):  # there may be no earlier file
                 shutil.copymode(path, partial)
             with zipfile.ZipFile(raw, "w") as file:
-                file.writestr(_HEADER, json.dumps(collected.values))
-                for name, array in collected.arrays.items():
+                file.writestr(_HEADER, json.dumps(contents.header))
+                for name, array in contents.arrays.items():
                     _write_array(file, name, array)
             raw.flush()
             os.fsync(raw.fileno())
@@ -159,10 +137,11 @@ def _write_array(file: zipfile.ZipFile, name: str, array: np.ndarray) -> None:
     if array.dtype.hasobject:  # frames, as bytes of differing sizes
         sizes = np.empty(len(array), np.int32)
         with file.open(f"{name}.bin", "w", force_zip64=True) as entry:
-            for start in range(0, len(array), 256):
+            for start in range(0, len(array), _FRAMES_AT_ONCE):
+                part = slice(start, start + _FRAMES_AT_ONCE)
                 # An interrupted add can leave a row that was claimed but still holds 0.
-                frames = [frame or b"" for frame in array[start : start + 256].tolist()]
-                sizes[start : start + 256] = list(map(len, frames))
+                frames = [frame or b"" for frame in array[part].tolist()]
+                sizes[part] = list(map(len, frames))
                 entry.write(b"".join(frames))
         array = sizes
     with file.open(f"{name}.npy", "w", force_zip64=True) as entry:
@@ -173,8 +152,9 @@ def _write_array(file: zipfile.ZipFile, name: str, array: np.ndarray) -> None:
 
 
 @contextlib.contextmanager
-def read(path: Path) -> Iterator[Restorer]:
-    """Open a file for restoring, and name the cause of whatever goes wrong with it."""
+def read(path: Path) -> Iterator[Source]:
+    """Open a file for reading, and name the cause of whatever goes wrong with it."""
+    _refuse_special_file(path)
     with open(path, "rb") as raw:
         start = raw.read(30 + len(_HEADER))  # a ZIP begins with its first entry's name, at byte 30
         if not (b"PK\x03\x04".startswith(start[:4]) and _HEADER.encode().startswith(start[30:])):
@@ -183,7 +163,7 @@ def read(path: Path) -> Iterator[Restorer]:
             raise ValueError(f"cannot load {path}: it is cut short, as by an unfinished copy")
         try:
             with zipfile.ZipFile(raw) as file:
-                yield _FileRestorer(file)
+                yield _File(file)
         except NewerFormatError as error:
             raise ValueError(f"cannot load {path}: {error}") from None
         except (MemoryError, ImportError):
@@ -209,17 +189,19 @@ def refuse_unsavable(empty: Nest, name: str) -> None:
         raise TypeError(f"cannot save {name}: the keys of its dicts must be strings or integers")
 
 
-def encode(empty: Nest) -> Any:
+def encode(empty: Nest) -> Header:
     """Describe a nest's structure, dtypes and item shapes in JSON's terms."""
-    if isinstance(empty, dict):
+    if isinstance(empty, Mapping):
         return {"dict": [[key, encode(item)] for key, item in empty.items()]}
     if isinstance(empty, tuple):
-        names = {"name": type(empty).__name__, "fields": getattr(empty, "_fields", None)}
-        return {"tuple": [encode(item) for item in empty], **(names if names["fields"] else {})}
+        description: Header = {"tuple": [encode(item) for item in empty]}
+        if fields := getattr(empty, "_fields", None):
+            description.update(name=type(empty).__name__, fields=fields)
+        return description
     return {"dtype": empty.dtype.str, "shape": empty.shape[1:]}
 
 
-def decode(description: Any) -> Nest:
+def decode(description: Header) -> Nest:
     """Build a nest with no rows from the result of `encode`."""
     if "dict" in description:
         return {key: decode(item) for key, item in description["dict"]}
@@ -231,16 +213,17 @@ def decode(description: Any) -> Nest:
     return np.zeros((0, *description["shape"]), description["dtype"])
 
 
-def _named_tuple(name: str, fields: tuple[str, ...], items: list[Any]) -> tuple[Any, ...]:
+def _named_tuple(name: str, fields: tuple[str, ...], items: list[Nest]) -> tuple[Nest, ...]:
+    """Users' pickles of a stand-in name this function and its module, so neither may move."""
     return _stand_in(name, fields)(*items)
 
 
 @functools.cache
-def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+def _stand_in(name: str, fields: tuple[str, ...]) -> type:
     """Make a class in place of a saved named tuple's, since loading never imports code."""
     base = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
 
-    def reduce(self: Any) -> tuple[Any, ...]:
+    def reduce(self: tuple[Nest, ...]) -> tuple[object, ...]:
         return _named_tuple, (name, fields, list(self))
 
     return type(name, (base,), {"__slots__": (), "__reduce__": reduce})

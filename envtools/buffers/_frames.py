@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from envtools._data import checks
 from envtools._lazy import LazyModule
-from envtools.buffers._archive import Visitor
-from envtools.buffers._pool import Pool
+from envtools.buffers._row_store import RowStore
 
-_compiled = LazyModule("envtools.buffers._frame_kernels")
+if TYPE_CHECKING:
+    from envtools.buffers import _kernels
+else:
+    _kernels = LazyModule("envtools.buffers._kernels")
+
+_LARGEST_GROUP = 1024  # frames that share a key frame
 
 
 class Frames:
@@ -20,20 +24,29 @@ class Frames:
 
     A frame is shared only after its bytes have been compared, so nothing is assumed about how a
     stack is padded or cleared. It lives for as long as any stack refers to it.
+
+    Attributes:
+        rows: A handle is a row of this.
     """
 
     def __init__(self, item: tuple[int, ...], dtype: np.dtype, depth: int) -> None:
         self.depth = depth
         self.frame_bytes = math.prod(item) * dtype.itemsize // depth
-        self._item, self._dtype = item, dtype
-        self._pool = Pool(self._columns(), 1024)
+        self._item = item
+        self._dtype = dtype
+        self.rows = RowStore(self._no_rows(), 1024)
 
-    def _columns(self) -> dict[str, np.ndarray]:
+    def _no_rows(self) -> dict[str, np.ndarray]:
         return {"bytes": np.zeros(0, object), "users": np.zeros(0, np.int32)}
+
+    def column(self, name: str) -> np.ndarray:
+        """Return one of the columns of `rows`. Adding a frame may move it."""
+        return self.rows.data[name]  # type: ignore[call-overload,return-value]
 
     def store(self, stack: np.ndarray, before: np.ndarray | None, handles: list[int]) -> list[int]:
         """Store `stack`, which follows the stack `before` that is stored as `handles`, if any."""
-        size, new = self.frame_bytes, stack.tobytes()
+        size = self.frame_bytes
+        new = stack.tobytes()
         old = b"" if before is None else before.tobytes()
         result: list[int] = []
         for i in range(self.depth):
@@ -45,36 +58,34 @@ class Frames:
             else:
                 near = result or handles
                 handle = self._add(frame, near[-1] if near else None)
-            self._pool.data["users"][handle] += 1
+            self.column("users")[handle] += 1
             result.append(handle)
         return result
 
     def _add(self, frame: bytes, near: int | None) -> int:
-        handle = self._pool.claim_one()
-        self._pool.data["bytes"][handle] = frame
+        """Store a new frame, which is likely to resemble the frame `near`."""
+        handle = self.rows.claim_one()
+        self.column("bytes")[handle] = frame
         return handle
 
     def load(self, handles: np.ndarray) -> np.ndarray:
         """Build the stacks for `[B, depth]` handles."""
-        return self._decode(handles.reshape(-1)).view(self._dtype).reshape(-1, *self._item)
+        frames = self._decode(handles.reshape(-1))
+        return frames.view(self._dtype).reshape(len(handles), *self._item)
 
     def _decode(self, handles: np.ndarray) -> np.ndarray:
-        return np.frombuffer(bytearray().join(self._pool.data["bytes"][handles].tolist()), np.uint8)
+        return np.frombuffer(bytearray().join(self.column("bytes")[handles].tolist()), np.uint8)
 
     def release(self, handles: list[int]) -> None:
-        users = self._pool.data["users"]
+        users = self.column("users")
         for handle in handles:
             users[handle] -= 1
             if not users[handle]:
                 self._drop(handle)
 
     def _drop(self, handle: int) -> None:
-        self._pool.data["bytes"][handle] = b""
-        self._pool.release([handle])
-
-    def visit(self, name: str, archive: Visitor) -> None:
-        """Save or restore the frames."""
-        self._pool.visit(name, archive)
+        self.column("bytes")[handle] = b""
+        self.rows.release([handle])
 
 
 class CompressedFrames(Frames):
@@ -86,47 +97,53 @@ class CompressedFrames(Frames):
 
     def __init__(self, item: tuple[int, ...], dtype: np.dtype, depth: int) -> None:
         super().__init__(item, dtype, depth)
-        self._lz4: Any = checks.require("lz4.block", "atari")
+        self._lz4 = checks.require("lz4.block", "atari")
 
-    def _columns(self) -> dict[str, np.ndarray]:
-        # A key frame is its own key. For keys, `mean` and `count` describe their group so far.
-        group: dict[str, Any] = {"mean": np.zeros(0, np.float32), "count": np.zeros(0, np.uint16)}
-        return {**super()._columns(), "key": np.zeros(0, np.int32), **group}
+    def _no_rows(self) -> dict[str, np.ndarray]:
+        return {
+            **super()._no_rows(),
+            "key": np.zeros(0, np.int32),  # a key frame is its own key
+            "mean": np.zeros(0, np.float32),  # for a key: the mean size of its group's frames
+            "count": np.zeros(0, np.uint16),  # and how many they are
+        }
 
-    def _compress(self, data: Any) -> bytes:
+    def _compress(self, data: bytes | np.ndarray) -> bytes:
         block = self._lz4.compress(data, mode="high_compression", compression=2, store_size=False)
         return bytes(memoryview(block))  # lz4 shrank a larger block in place; copying packs tighter
 
     def _add(self, frame: bytes, near: int | None) -> int:
         if near is not None:
-            data = self._pool.data
-            key = int(data["key"][near])
-            base = self._lz4.decompress(data["bytes"][key], self.frame_bytes)
+            key = int(self.column("key")[near])
+            base = self._lz4.decompress(self.column("bytes")[key], self.frame_bytes)
             block = self._compress(np.frombuffer(frame, np.uint8) ^ np.frombuffer(base, np.uint8))
-            mean, count = float(data["mean"][key]), int(data["count"][key])
-            if len(block) < mean and count < 1024:
-                data["mean"][key] = (mean * count + len(block)) / (count + 1)
-                data["count"][key] = count + 1
-                data["users"][key] += 1
+            mean = float(self.column("mean")[key])
+            count = int(self.column("count")[key])
+            if len(block) < mean and count < _LARGEST_GROUP:
+                self.column("mean")[key] = (mean * count + len(block)) / (count + 1)
+                self.column("count")[key] = count + 1
+                self.column("users")[key] += 1
                 handle = super()._add(block, None)
-                self._pool.data["key"][handle] = key
+                self.column("key")[handle] = key
                 return handle
         block = self._compress(frame)
         handle = super()._add(block, None)
-        data = self._pool.data
-        data["key"][handle], data["mean"][handle], data["count"][handle] = handle, len(block), 1
+        self.column("key")[handle] = handle
+        self.column("mean")[handle] = len(block)
+        self.column("count")[handle] = 1
         return handle
 
     def _decode(self, handles: np.ndarray) -> np.ndarray:
-        data, size, decompress = self._pool.data, self.frame_bytes, self._lz4.decompress
-        needed, where = np.unique(np.append(handles, data["key"][handles]), return_inverse=True)
-        blocks = b"".join([decompress(block, size) for block in data["bytes"][needed].tolist()])
+        size = self.frame_bytes
+        keys = self.column("key")[handles]
+        needed, where = np.unique(np.append(handles, keys), return_inverse=True)
+        blocks = self.column("bytes")[needed].tolist()
+        joined = b"".join([self._lz4.decompress(block, size) for block in blocks])
         result = np.empty((len(handles), size), np.uint8)
-        _compiled.undo_xor(np.frombuffer(blocks, np.uint8).reshape(-1, size), where, result)
+        _kernels.undo_xor(np.frombuffer(joined, np.uint8).reshape(len(blocks), size), where, result)
         return result
 
     def _drop(self, handle: int) -> None:
         super()._drop(handle)
-        key = int(self._pool.data["key"][handle])
+        key = int(self.column("key")[handle])
         if key != handle:
             self.release([key])

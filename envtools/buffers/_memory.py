@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_ALWAYS_FITS = 2**28  # below this many bytes, the limit is not even looked up
+_PLAN_BYTES = 64  # about what a sample needs for each step, apart from its data
 
 
 def memory_limit() -> int | None:
@@ -23,7 +25,7 @@ def memory_limit() -> int | None:
     return min(limits, default=None)
 
 
-def check_fits(capacity: int, step_bytes: int) -> None:
+def check_capacity(capacity: int, step_bytes: int) -> None:
     """Raise if `capacity` steps of `step_bytes` each are more than there is memory for."""
     limit = memory_limit()
     if limit is not None and capacity * step_bytes > limit:
@@ -31,4 +33,14 @@ def check_fits(capacity: int, step_bytes: int) -> None:
             f"capacity={capacity:,} needs at least {capacity * step_bytes / 1e9:,.1f} GB at "
             f"{step_bytes:,} bytes a step, and this machine has {limit / 1e9:,.1f} GB. Keep it "
             f"well under {limit // step_bytes:,}, or store images with frame_stack and compress"
+        )
+
+
+def check_sample(name: str, steps: int, schema_bytes: int) -> None:
+    """Raise if a sample of so many steps is more than there is memory for."""
+    needed = steps * (2 * schema_bytes + _PLAN_BYTES)
+    if needed > _ALWAYS_FITS and needed > (memory_limit() or needed):
+        raise MemoryError(
+            f"{name} asks for {steps:,} steps, which need about {needed / 1e9:,.0f} GB; "
+            "draw several smaller samples"
         )

@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from envtools._data import arrays, checks, nest
-from envtools._data.boundary import Origin, new_stream
-from envtools._data.chunk import Chunk, numpy_chunk
-from envtools._data.nest import Nest
-from envtools._data.sparse import Sparse
+from envtools._data import checks
+from envtools._data.assembly import checked_chunk, origin_of
+from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
-from envtools._lazy import LazyModule
-from envtools.buffers._intake import Layout, one_outcome, stored_fields
-
-_returns = LazyModule("envtools.returns._kernels")
-_compiled = LazyModule("envtools.buffers._nstep_kernels")
-
-# A batch of windows is a dict of the fields of `Transitions`. Those that are still open hold what
-# they would be if cut off now, with sums in float64, and have a "lane" and its next "position".
-Windows = dict[str, Nest]
-_FIELDS = ("obs", "action", "reward", "discount", "next_obs", "num_steps", "extras")
+from envtools._table import gather, plans
+from envtools._table.backlog import ONE_STEP, Backlog, Size
+from envtools._table.schema import Flag, Schema, checked_outcome
+from envtools.buffers._threads import Locked
 
 
-class NStepBuffer:
+class _Waiting(NamedTuple):
+    """The steps whose windows have not come out. It is replaced whole, in case of Ctrl-C."""
+
+    backlog: Backlog
+    held: np.ndarray  # the indices of those that were found incomplete, rising
+    unseen: int  # from this index on, steps have not been looked at
+
+    def steps(self) -> np.ndarray:
+        return np.concatenate([self.held, np.arange(self.unseen, self.backlog.table.end)])
+
+
+class NStepBuffer(Locked):
     """Turns steps into n-step transitions as they arrive: exactly one for each real step.
 
     A step is held back only until its window is complete, which is after `n` steps or at its
     episode's end. Chunks of several streams may be interleaved, and a gap in a stream counts as
-    a truncation.
+    a truncation. Threads may share a buffer, and a copy goes on by itself.
+
+    Args:
+        n: The most rewards that one transition sums.
+        gamma: The discount for each step.
 
     Examples:
         >>> buffer = NStepBuffer(n=5, gamma=0.5)
@@ -42,10 +49,9 @@ class NStepBuffer:
     def __init__(self, n: int, gamma: float) -> None:
         self._n = min(checks.integer("n", n), 2**62)  # the kernels count in 64 bits
         self._gamma = checks.real("gamma", gamma)
-        self._layout: Layout | None = None
-        self._open: dict[int, Windows] = {}  # by stream
-        self._step_stream = new_stream()
-        self._steps_added = 0
+        self._waiting: _Waiting | None = None  # the first data decides what it looks like
+        self._step_lost = False  # an `add_step` was interrupted
+        self._make_lock()
 
     @property
     def n(self) -> int:
@@ -58,166 +64,120 @@ class NStepBuffer:
         return self._gamma
 
     def __repr__(self) -> str:
-        held = sum(len(windows["lane"]) for windows in self._open.values())
+        held = 0 if self._waiting is None else len(self._waiting.steps())
         return f"NStepBuffer(n={self._n}, gamma={self._gamma}, held={held})"
 
-    def add(self, chunk: Chunk) -> Transitions:
-        """Take in a chunk, and return the transitions that are now complete. There may be none.
+    def add(self, chunk: Chunk[Any]) -> Transitions:
+        """Take in a chunk's valid rows.
 
-        Within a lane, transitions come out in the order of their first steps.
+        Args:
+            chunk: `[T, N]`, with the structure, shapes and dtypes of the first data.
+
+        Returns:
+            The transitions that are now complete, of which there may be none. Within a lane they
+            are in the order of their first steps.
         """
-        chunk = numpy_chunk("chunk", chunk)
-        layout = self._layout or Layout.of_chunk(chunk)
-        layout.check(chunk)
-        stream = chunk._origin.stream
-        held, column, cut, untouched = _sort_out(self._open.get(stream), chunk)
-        done, still_open = self._advance(chunk, layout, held, column)
-
-        self._layout = layout
-        self._open.pop(stream, None)
-        if remaining := [part for part in (untouched, still_open) if part is not None]:
-            self._open[stream] = _joined(remaining)
-        return Transitions(**(done if cut is None else _joined([_closed(cut), done])))
+        chunk = checked_chunk("chunk", chunk)
+        with self._lock:
+            schema = self._schema() or Schema.of_chunk(chunk)
+            schema.check(chunk)
+            waiting = self._with_room(schema, Size.of(chunk))
+            waiting.backlog.add_chunk(chunk)
+            if origin_of(chunk).last:
+                linker = waiting.backlog.linker
+                linker.truncate(linker.end_lanes(origin_of(chunk)))
+            return self._take(waiting, self._n)
 
     def add_step(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
+        obs: object,
+        action: object,
+        reward: SupportsFloat,
+        next_obs: object,
+        terminated: Flag,
+        truncated: Flag,
         *,
-        reset: bool = False,
-        extras: Mapping[str, Any] | None = None,
+        reset: Flag = False,
+        extras: Mapping[str, object] | None = None,
     ) -> Transitions:
-        """Take in one step of one environment, and return the transitions now complete.
+        """Take in one step of one environment. No argument has a batch axis.
 
-        Pass `reset=True` with the first step after a `reset()` in mid-episode, so that no window
-        runs from the abandoned episode into the new one.
+        Args:
+            obs: What the policy saw.
+            action: What it did.
+            reward: What that paid.
+            next_obs: What `step` returned.
+            terminated: The episode ended here for good.
+            truncated: The episode was cut here.
+            reset: Pass True with the first step after a `reset()` in mid-episode, so that no
+                window runs from the abandoned episode into the new one.
+            extras: Other values to keep with the step.
+
+        Returns:
+            The transitions that are now complete, of which there may be none.
         """
-        reward, terminated, truncated, reset = one_outcome(reward, terminated, truncated, reset)
-        layout = self._layout or Layout.of_step(obs, action, extras)
-        step = {
-            "obs": layout.obs.copy(obs),
-            "action": layout.action.copy(action),
-            "reward": np.array(reward, np.float32),
-            "terminated": np.array(terminated),
-            "truncated": np.array(truncated),
-            "reset": np.array(reset),
-            "valid": np.array(True),
-            "extras": layout.extras.copy({} if extras is None else extras),
-        }
-        successor = nest.apply(lambda x: x[None], layout.next_obs.copy(next_obs))
-        origin = Origin(self._step_stream, np.arange(1), np.array([self._steps_added]), False)
-        chunk = Chunk(
-            **nest.apply(lambda x: x[None, None], step),
-            state=None,
-            _successors=Sparse(np.zeros((1, 1), np.int32), successor),
-            _next_states=None,
-            _origin=origin,
-        )
-        result = self.add(chunk)
-        self._steps_added += 1
-        return result
+        outcome = checked_outcome(reward, terminated, truncated, reset)
+        with self._lock:
+            schema = self._schema() or Schema.of_step(obs, action, extras)
+            step = schema.checked_step(obs, action, next_obs, extras, outcome)
+            follows = not self._step_lost
+            self._step_lost = True
+            waiting = self._with_room(schema, ONE_STEP)
+            waiting.backlog.add_step(step, follows)
+            result = self._take(waiting, self._n)
+            self._step_lost = False
+            return result
 
     def flush(self) -> Transitions:
-        """Return every step that is still held, as a shorter window that bootstraps."""
-        empty = self._layout.empty if self._layout else Layout.of_step(0.0, 0, None).empty
-        sums = np.zeros(0, np.float32)
-        nothing = {**empty, "next_obs": empty["obs"], "reward": sums, "discount": sums}
-        nothing["num_steps"] = np.zeros(0, np.int64)
-        result = nest.concatenate([_closed(part) for part in (nothing, *self._open.values())])
-        self._open = {}
-        return Transitions(**result)
+        """Give up every step that is still held.
 
-    def _advance(
-        self, chunk: Chunk, layout: Layout, held: Windows | None, column: np.ndarray
-    ) -> tuple[Windows, Windows | None]:
-        """Return the windows that `chunk` completes, and those that it leaves open."""
-        shape, origin = chunk.shape, chunk._origin
-        window = np.empty(shape), np.empty(shape), np.empty(shape, np.int64)
-        steps = chunk.reward, chunk.terminated, chunk.truncated
-        _returns.windows(*steps, chunk.reset, chunk.valid, self._gamma, None, self._n, *window)
+        Returns:
+            Those steps, as shorter windows that bootstrap.
+        """
+        with self._lock:
+            if self._waiting is None:  # with no data to go by, any kind of empty batch will do
+                backlog = Backlog(Schema.of_step(0.0, 0, None))
+                return self._windows(backlog, np.zeros(0, np.int64))
+            return self._take(self._waiting, 1)
 
-        most = len(column) + chunk.reward.size
-        places, sums = np.empty((4, most), np.int64), np.empty((2, most))
-        if held is None:
-            carried = np.zeros(0), np.zeros(0), column
-        else:
-            carried = held["reward"], held["discount"], held["num_steps"]
-        own, kept = chunk._successors
-        num_done, num_open = _compiled.advance(
-            *steps, chunk.valid, origin.last, self._gamma, self._n, *window, column, *carried,
-            own, len(nest.leaves(kept)[0]), places, sums, np.empty(shape[1], np.int64),
-        )  # fmt: skip
+    def __getstate__(self) -> dict[str, object]:
+        with self._lock:
+            state = {name: value for name, value in vars(self).items() if name != "_lock"}
+            if self._waiting is not None:
+                state["_waiting"] = _copied(self._waiting, ONE_STEP)
+        return state
 
-        data = {**stored_fields(chunk), "next_obs": chunk.obs}
-        other = {**(held or layout.empty), "next_obs": kept}
-        done = _gather(data, other, places[:, :num_done], sums[:, :num_done].astype(np.float32))
-        if not num_open:
-            return done, None
-        places, sums = places[:, : -num_open - 1 : -1].copy(), sums[:, : -num_open - 1 : -1].copy()
-        waiting = _gather(data, other, places, sums)
-        waiting["lane"] = origin.lanes[places[3]]
-        waiting["position"] = (origin.position + chunk.valid.sum(axis=0))[places[3]]
-        return done, waiting
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._make_lock()
 
+    def _schema(self) -> Schema | None:
+        return None if self._waiting is None else self._waiting.backlog.schema
 
-def _sort_out(
-    held: Windows | None, chunk: Chunk
-) -> tuple[Windows | None, np.ndarray, Windows | None, Windows | None]:
-    """Split a stream's open windows by what `chunk` means for them.
+    def _with_room(self, schema: Schema, size: Size) -> _Waiting:
+        waiting = self._waiting or _Waiting(Backlog(schema), np.zeros(0, np.int64), 0)
+        if not waiting.backlog.has_room(size):
+            waiting = _copied(waiting, size)
+        self._waiting = waiting
+        return waiting
 
-    Returns those that carry on in it, their columns there, those that it cuts off, and those
-    whose lane it says nothing about.
-    """
-    if held is None:
-        return None, np.arange(0), None, None
-    origin, lane = chunk._origin, held["lane"]
-    column_of = np.full(max(lane.max(), origin.lanes.max()) + 1, -1)
-    column_of[origin.lanes] = np.arange(len(origin.lanes))
-    column = column_of[lane]
-    present = column >= 0
-    expected = np.full(len(origin.lanes), -1)
-    expected[column[present]] = held["position"][present]
-    carries_on = present & origin.follows(expected, chunk.valid, chunk.reset)[column]
-    if carries_on.all():
-        return held, column, None, None
-    cut = present & ~carries_on & (chunk.valid.any(axis=0)[column] | origin.last)
+    def _take(self, waiting: _Waiting, least: int) -> Transitions:
+        """Give out the windows that have ended, or that have `least` steps."""
+        backlog = waiting.backlog
+        steps = waiting.steps()
+        complete = plans.complete(backlog.table, steps, least)
+        result = self._windows(backlog, steps[complete])
+        held = steps[~complete]
+        end = backlog.table.end
+        self._waiting = _Waiting(backlog, held, end)
+        backlog.release_before(held[0] if len(held) else end)
+        return result
 
-    def part(mask: np.ndarray) -> Windows | None:
-        return nest.take(held, mask.nonzero()[0]) if mask.any() else None
-
-    return part(carries_on), column[carries_on], part(cut), part(~(carries_on | cut))
+    def _windows(self, backlog: Backlog, first: np.ndarray) -> Transitions:
+        plan = plans.windows(backlog.table, first, self._n, self._gamma)
+        return gather.transitions(backlog.table, plan)
 
 
-def _gather(data: Windows, other: Windows, places: np.ndarray, sums: np.ndarray) -> Windows:
-    """Copy out some windows' data, from the chunk's `data` or, at negative places, from `other`."""
-    result = {"reward": sums[0], "discount": sums[1], "num_steps": places[2].copy()}
-    sources, successors = _copier(places[0]), _copier(places[1])
-    for name, field in data.items():
-        result[name] = nest.apply(successors if name == "next_obs" else sources, field, other[name])
-    return result
-
-
-def _copier(index: np.ndarray) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    outside = (index < 0).nonzero()[0]
-    rows = index[outside]
-
-    def copy(grid: np.ndarray, other: np.ndarray) -> np.ndarray:
-        out = arrays.cells(grid).take(index, 0, mode="clip")
-        if len(rows):
-            out[outside] = other.take(rows, 0)
-        return out
-
-    return copy
-
-
-def _closed(windows: Windows) -> Windows:
-    sums = {name: windows[name].astype(np.float32) for name in ("reward", "discount")}
-    return {**{name: windows[name] for name in _FIELDS}, **sums}
-
-
-def _joined(parts: list[Windows]) -> Windows:
-    return parts[0] if len(parts) == 1 else nest.concatenate(parts)
+def _copied(waiting: _Waiting, room: Size) -> _Waiting:
+    steps = waiting.steps()
+    return _Waiting(waiting.backlog.keeping(steps, room), np.arange(len(steps)), len(steps))

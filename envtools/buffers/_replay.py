@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import multiprocessing.context
 import os
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from envtools._data import checks, nest
-from envtools._data.chunk import Chunk, numpy_chunk
-from envtools._data.nest import Nest
+from envtools._data.assembly import checked_chunk, map_arrays
+from envtools._data.chunk import Chunk
+from envtools._data.pickling import StablePickle, check_version
+from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
-from envtools.buffers import _archive
-from envtools.buffers._intake import Layout, Outcome, one_outcome
-from envtools.buffers._memory import check_fits
-from envtools.buffers._ring import STEP, Ring
-from envtools.buffers._samplers import Priorities, Uniform
+from envtools._table import gather, plans
+from envtools._table.schema import Flag, Outcome, Schema, checked_outcome
+from envtools._table.table import STEP
+from envtools.buffers import _archive, _replay_format
+from envtools.buffers._memory import check_capacity, check_sample
+from envtools.buffers._replay_format import Storage
+from envtools.buffers._ring import Ring, Settings
+from envtools.buffers._samplers import Accept, Uniform
+from envtools.buffers._threads import Locked
+
+SomeBuffer = TypeVar("SomeBuffer", bound="ReplayBuffer")
 
 _MAX_CAPACITY = 2**30 - 1  # a step may need two observations, and they are numbered in 32 bits
 _MAX_PRIORITY = 1e38
 
 
-class ReplayBuffer:
+class ReplayBuffer(Locked, StablePickle):
     """The newest `capacity` steps, sampled as n-step transitions, sequences or whole episodes.
 
     The first data fixes the structure, shapes and dtypes. Threads may share a buffer.
@@ -36,7 +45,8 @@ class ReplayBuffer:
         alpha: Turns prioritized sampling on: a step is drawn in proportion to `priority**alpha`.
         frame_stack: The number of frames along an image's first axis. Each is then stored once.
         compress: Store images losslessly compressed. It needs the `atari` extra.
-        seed: Seeds the buffer's own random generator.
+        seed: Seeds the buffer's own random generator. Without one, its copies in worker
+            processes draw samples of their own.
 
     Examples:
         >>> replay = ReplayBuffer(4, gamma=0.5, n=3, seed=0)
@@ -56,102 +66,109 @@ class ReplayBuffer:
         compress: bool = False,
         seed: int | None = None,
     ) -> None:
-        check_fits(checks.integer("capacity", capacity), STEP.itemsize)
-        self._capacity = checks.integer("capacity", capacity, high=_MAX_CAPACITY)
-        self._gamma = checks.real("gamma", gamma)
-        self._n = checks.integer("n", n)
-        self._alpha = None if alpha is None else checks.real("alpha", alpha)
-        self._stack = None if frame_stack is None else checks.integer("frame_stack", frame_stack)
-        self._compress = checks.flag("compress", compress)
-        if self._compress:
+        check_capacity(checks.integer("capacity", capacity), STEP.itemsize)
+        self._settings = Settings(
+            capacity=checks.integer("capacity", capacity, high=_MAX_CAPACITY),
+            gamma=checks.real("gamma", gamma),
+            n=checks.integer("n", n),
+            alpha=None if alpha is None else checks.real("alpha", alpha),
+            frame_stack=None if frame_stack is None else checks.integer("frame_stack", frame_stack),
+            compress=checks.flag("compress", compress),
+        )
+        if compress:
             checks.require("lz4.block", "atari")
-        self._rng = np.random.Generator(np.random.PCG64(checks.seed(seed)))
-        self._lock = threading.Lock()
-        self._ring: Ring | None = None
-        self._priorities: Priorities | None = None
+        self._seeded = seed is not None
+        self._rng = _generator(checks.seed(seed))
+        self._storage: Storage | None = None  # the first data decides what it looks like
+        self._make_lock()
 
     @property
     def capacity(self) -> int:
         """The most steps that the buffer holds."""
-        return self._capacity
+        return self._settings.capacity
 
     @property
     def n(self) -> int:
         """The default `n` of `sample`."""
-        return self._n
+        return self._settings.n
 
     @property
     def gamma(self) -> float:
         """The default `gamma` of `sample`."""
-        return self._gamma
+        return self._settings.gamma
 
     @property
     def alpha(self) -> float | None:
         """The exponent of the priorities, or None if sampling is uniform."""
-        return self._alpha
+        return self._settings.alpha
 
     def __len__(self) -> int:
         """The number of steps held."""
-        oldest, end = (0, 0) if self._ring is None else self._ring.bounds.tolist()
-        return end - oldest
+        return 0 if self._storage is None else len(self._storage.ring.table)
 
     def __repr__(self) -> str:
-        given = {key: value for key, value in self._settings().items() if value is not None}
-        return f"ReplayBuffer(len={len(self)}, {', '.join(f'{k}={v}' for k, v in given.items())})"
+        given = [f"{k}={v}" for k, v in self._settings._asdict().items() if v is not None]
+        return f"ReplayBuffer(len={len(self)}, {', '.join(given)})"
 
-    def add(self, chunk: Chunk) -> None:
-        """Copy in a chunk's valid rows, dropping the oldest steps if there is no room."""
-        chunk = numpy_chunk("chunk", chunk)
-        cells = np.flatnonzero(chunk.valid)[-self._capacity :]
+    def add(self, chunk: Chunk[Any]) -> None:
+        """Copy in a chunk's valid rows, dropping the oldest steps if there is no room.
+
+        Args:
+            chunk: `[T, N]`, with the structure, shapes and dtypes of the first data.
+        """
+        chunk = checked_chunk("chunk", chunk)
         with self._lock:
-            ring = self._ring
-            if ring is None:
+            if self._storage is None:
                 state = None if chunk.state is None else nest.take(chunk.state, np.arange(0))
-                ring = self._start(Layout.of_chunk(chunk), state)
-            ring.layout.check(chunk)
-            _check_state(ring, chunk.state)
-            if len(cells):
-                first = self._make_room(ring, len(cells))
-                ring.add_chunk(chunk, cells)
-                if self._priorities is not None:
-                    self._priorities.admit(first, len(cells))
+                self._storage = Storage.empty(self._settings, Schema.of_chunk(chunk), state)
+            self._storage.ring.add_chunk(chunk)
 
     def add_step(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
+        obs: object,
+        action: object,
+        reward: SupportsFloat,
+        next_obs: object,
+        terminated: Flag,
+        truncated: Flag,
         *,
-        reset: bool = False,
-        extras: Mapping[str, Any] | None = None,
+        reset: Flag = False,
+        extras: Mapping[str, object] | None = None,
     ) -> None:
-        """Copy in one step of one environment.
+        """Copy in one step of one environment. No argument has a batch axis.
 
-        Pass `reset=True` with the first step after a `reset()` in mid-episode, so that no window
-        runs from the abandoned episode into the new one. After `load`, a new episode begins.
+        Args:
+            obs: What the policy saw.
+            action: What it did.
+            reward: What that paid.
+            next_obs: What `step` returned.
+            terminated: The episode ended here for good.
+            truncated: The episode was cut here.
+            reset: Pass True with the first step after a `reset()` in mid-episode, so that no
+                window runs from the abandoned episode into the new one. After `load`, a new
+                episode begins in any case.
+            extras: Other values to keep with the step.
         """
-        outcome = one_outcome(reward, terminated, truncated, reset)
-        self._add_steps([(obs, action, next_obs, extras, outcome)])
+        outcome = checked_outcome(reward, terminated, truncated, reset)
+        self._add_step(0, obs, action, next_obs, extras, outcome)
 
-    def _add_steps(self, steps: Iterable[tuple[Any, Any, Any, Any, Outcome]]) -> None:
-        """Do `add_step` for envs 0, 1 and so on, each of which has its own open episode."""
+    def _add_step(
+        self,
+        env: int,
+        obs: object,
+        action: object,
+        next_obs: object,
+        extras: Mapping[str, object] | None,
+        outcome: Outcome,
+    ) -> None:
+        """Do `add_step` for env number `env`, which has an open episode of its own."""
         with self._lock:
-            for env, (obs, action, next_obs, extras, outcome) in enumerate(steps):
-                layout = self._ring.layout if self._ring else Layout.of_step(obs, action, extras)
-                obs, next_obs = layout.obs.convert(obs), layout.next_obs.convert(next_obs)
-                action = layout.action.convert(action)
-                if extras is None and not layout.empty["extras"]:
-                    extras = {}
-                else:
-                    extras = layout.extras.convert({} if extras is None else extras)
-                ring = self._ring or self._start(layout, None)
-                first = self._make_room(ring, 1)
-                ring.add_step(env, obs, action, next_obs, extras, outcome)
-                if self._priorities is not None:
-                    self._priorities.admit(first, 1)
+            storage = self._storage
+            schema = storage.ring.schema if storage else Schema.of_step(obs, action, extras)
+            step = schema.checked_step(obs, action, next_obs, extras, outcome)
+            if storage is None:
+                storage = self._storage = Storage.empty(self._settings, schema, None)
+            storage.ring.add_step(env, step)
 
     def sample(
         self,
@@ -161,10 +178,17 @@ class ReplayBuffer:
         gamma: float | None = None,
         beta: float = 0.4,
     ) -> Transitions:
-        """Draw n-step transitions, with replacement, and with their `index` and `weight`.
+        """Draw n-step transitions, with replacement.
 
-        A window that reaches its lane's newest step is shortened there. `beta` is the exponent
-        of the importance weights, which are all 1 without `alpha`.
+        Args:
+            batch_size: How many.
+            n: The most rewards to sum, in place of the buffer's. A window that reaches its lane's
+                newest step is shortened there.
+            gamma: The discount, in place of the buffer's.
+            beta: The exponent of the importance weights, which are all 1 without `alpha`.
+
+        Returns:
+            `batch_size` transitions, with their `index` and `weight`.
         """
         return self._sample(batch_size, n, gamma, beta, None)
 
@@ -178,80 +202,99 @@ class ReplayBuffer:
     ) -> Transitions:
         """Do `sample`, passing the single rewards through `each_reward` before they are summed."""
         batch_size = checks.integer("batch_size", batch_size)
-        n = min(self._n if n is None else checks.integer("n", n), self._capacity)
-        gamma = self._gamma if gamma is None else checks.real("gamma", gamma)
+        settings = self._settings
+        n = min(settings.n if n is None else checks.integer("n", n), settings.capacity)
+        gamma = settings.gamma if gamma is None else checks.real("gamma", gamma)
         beta = checks.real("beta", beta)
         with self._lock:
-            ring = self._filled()
-            sampler = Uniform(ring) if self._priorities is None else self._priorities.steps
+            ring, priorities = self._filled()
+            table = ring.table
+            check_sample("batch_size", batch_size, ring.schema.step_bytes)
+            sampler = Uniform(table) if priorities is None else priorities.of_steps()
             index = sampler.draw(self._rng, batch_size)
-            weight = sampler.weight(index, beta)
-            fields = ring.windows(index, n, gamma)
+            plan = plans.windows(table, index, n, gamma)
             if each_reward is not None:
-                rewards = each_reward(ring.window_rewards(index, fields["num_steps"]))
-                ahead = np.arange(rewards.shape[1])
-                terms = np.where(ahead < fields["num_steps"][:, None], rewards * gamma**ahead, 0)
-                fields["reward"] = terms.sum(axis=1).astype(np.float32)
-            return Transitions(**fields, index=index, weight=weight)
+                plan = plans.with_other_rewards(table, plan, gamma, each_reward)
+            batch = gather.transitions(table, plan, index, sampler.weight(index, beta))
+        if ring.schema.has_objects:
+            return Transitions(**nest.apply(owned, batch.as_dict()))
+        return batch
 
     def sample_sequences(
         self, batch_size: int, length: int, *, burn_in: int = 0, beta: float = 0.4
     ) -> Chunk:
-        """Draw a `[burn_in + length, batch_size]` chunk of consecutive steps.
+        """Draw sequences of consecutive steps, with replacement.
 
-        Sequences run across episodes, and are padded where their lane's steps run out. Each has
-        at least one valid row after its burn-in. Its `index` is that of its row 0. If the added
-        chunks carry `state`, sequences start only where one of them did, and have that state.
+        Sequences run across episodes, and are padded where their lane's steps run out. If the
+        added chunks carry `state`, sequences start only where one of them did, and have that state.
+
+        Args:
+            batch_size: How many.
+            length: The rows after the burn-in, of which at least one is valid.
+            burn_in: Rows to put before those, as for warming up a recurrent state.
+            beta: The exponent of the importance weights, which are all 1 without `alpha`.
+
+        Returns:
+            A `[burn_in + length, batch_size]` chunk, with the `index` and `weight` of its row 0.
         """
         batch_size = checks.integer("batch_size", batch_size)
         burn_in = checks.integer("burn_in", burn_in, low=0)
         rows = burn_in + checks.integer("length", length)
         beta = checks.real("beta", beta)
         with self._lock:
-            ring = self._filled()
+            ring, priorities = self._filled()
+            table = ring.table
+            check_sample("batch_size times length", batch_size * rows, ring.schema.step_bytes)
 
-            def accept(index: np.ndarray) -> np.ndarray:
+            def can_start(index: np.ndarray) -> np.ndarray:
                 fit = np.ones(len(index), bool)
                 if ring.state is not None:
-                    fit = ring.steps["state"][index % ring.capacity] >= 0
+                    fit = table.field("state", index) >= 0
                 if burn_in:
-                    fit[fit] = ring.reach(index[fit], burn_in + 1) > burn_in
+                    reach = plans.reach(table, index[fit], burn_in + 1, one_episode=False)
+                    fit[fit] = reach > burn_in
                 return fit
 
-            sampler = Uniform(ring) if self._priorities is None else self._priorities.starts
+            sampler = Uniform(table) if priorities is None else priorities.of_starts()
             if burn_in or ring.state is not None:
-                index = self._draw_where(
-                    sampler,
-                    batch_size,
-                    accept,
-                    f"no sequence with more than burn_in={burn_in} steps"
-                    + ("" if ring.state is None else " that starts at a recorded state"),
-                )
+                lack = f"no sequence with more than burn_in={burn_in} steps"
+                if ring.state is not None:
+                    lack += " that starts at a recorded state"
+                index = self._draw_where(sampler, batch_size, can_start, lack)
             else:
                 index = sampler.draw(self._rng, batch_size)
-            return ring.sequences(index, rows, sampler.weight(index, beta))
+            return _sequences(ring, index, rows, sampler.weight(index, beta))
 
     def sample_episodes(self, count: int) -> list[Chunk]:
-        """Draw whole episodes as `[L, 1]` chunks, with replacement, each as likely as any other.
+        """Draw whole episodes, with replacement, each as likely as any other.
 
         An episode is whole once it has ended, and until its first step is dropped.
+
+        Args:
+            count: How many.
+
+        Returns:
+            A list of unpadded `[L, 1]` chunks.
         """
         count = checks.integer("count", count)
         with self._lock:
-            ring = self._filled()
-            whole = ring.steps["whole"]
-            index = self._draw_where(
-                Uniform(ring), count, lambda i: whole[i % ring.capacity], "no whole episode"
+            ring = self._filled().ring
+            table = ring.table
+            check_sample("count", count, ring.schema.step_bytes)
+            first = self._draw_where(
+                Uniform(table), count, lambda index: table.field("whole", index), "no whole episode"
             )
-            lengths = ring.reach(index, ring.capacity, one_episode=True).tolist()
-            return [ring.sequences(index[i : i + 1], n, None) for i, n in enumerate(lengths)]
+            lengths = plans.reach(table, first, table.capacity, one_episode=True).tolist()
+            return [_sequences(ring, first[i : i + 1], lengths[i], None) for i in range(count)]
 
-    def update_priorities(self, index: Any, priority: Any) -> None:
-        """Set the priorities of sampled transitions or sequences, such as to `abs(td_error)`.
+    def update_priorities(self, index: ArrayLike, priority: ArrayLike) -> None:
+        """Set the priorities of sampled transitions or sequences.
 
-        An index whose step has been dropped since is ignored.
+        Args:
+            index: `[B]`, from a sample. One whose step has been dropped since is ignored.
+            priority: `[B]` numbers of at least 0, such as `abs(td_error)`.
         """
-        if self._alpha is None:
+        if self.alpha is None:
             raise ValueError("update_priorities needs a buffer made with alpha, such as alpha=0.6")
         index = checks.numeric("index", index)
         if index.dtype.kind == "b":
@@ -265,104 +308,86 @@ class ReplayBuffer:
             wrong = priority[~((priority >= 0) & (priority <= _MAX_PRIORITY))][0]
             raise ValueError(f"priority must hold numbers from 0 to {_MAX_PRIORITY:g}, got {wrong}")
         with self._lock:
-            oldest, end = self._filled().bounds.tolist()
-            lowest, highest = index.min(), index.max()
+            ring, priorities = self._filled()
+            oldest, end = ring.table.bounds.tolist()
+            lowest = index.min()
+            highest = index.max()
             if lowest < 0 or highest >= end:
                 raise ValueError(
                     f"index must come from this buffer's samples, which lie from 0 to {end - 1}, "
                     f"got {lowest if lowest < 0 else highest}"
                 )
             if lowest < oldest:
-                index, priority = index[index >= oldest], priority[index >= oldest]
-            assert self._priorities is not None
-            self._priorities.update(index, priority)
+                priority = priority[index >= oldest]
+                index = index[index >= oldest]
+            assert priorities is not None
+            priorities.update(index, priority)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the buffer to a file, without pickle. A save that fails leaves the old file."""
+        """Write the buffer to a file, without pickle. A signal handler may call this.
+
+        Args:
+            path: A regular file, or a new one. If the save fails, an earlier file stays whole.
+        """
         with self._lock:
-            structure = self._structure()
-            for name, empty in (structure or {}).items():
-                _archive.refuse_unsavable(empty, name)
-            _archive.write(Path(path), self._collect(structure and _archive.encode(structure)))
+            contents = self._contents()
+            structure = contents.header["structure"]
+            if structure is not None:
+                for name, empty in structure.items():
+                    _archive.refuse_unsavable(empty, name)
+                contents.header["structure"] = _archive.encode(structure)
+            _archive.write(Path(path), contents)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> ReplayBuffer:
-        """Read a saved buffer. It draws the samples that the original would have drawn next."""
+    def load(cls: type[SomeBuffer], path: str | os.PathLike[str]) -> SomeBuffer:
+        """Read a saved buffer.
+
+        Args:
+            path: A file that `save` wrote, in this release or an earlier one.
+
+        Returns:
+            A buffer that draws the samples that the original would have drawn next.
+        """
         buffer = cls.__new__(cls)
-        with _archive.read(Path(path)) as archive:
-            structure = archive.values["structure"]
-            buffer._restore(archive, structure and _archive.decode(structure))
+        with _archive.read(Path(path)) as source:
+            check_version("it", source.header["version"], _replay_format.VERSION)
+            structure = source.header["structure"]
+            buffer._restore(source, structure and _archive.decode(structure))
         return buffer
 
-    def __getstate__(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def __getstate__(self) -> tuple[_archive.Header, dict[str, np.ndarray]]:
         with self._lock:
-            collected = self._collect(self._structure())
-        return collected.values, collected.arrays
+            header, arrays = self._contents()
+        if not self._seeded and multiprocessing.context.get_spawning_popen() is not None:
+            header["generator"] = _generator(None).bit_generator.state  # as after a fork
+        return header, arrays
 
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, np.ndarray]]) -> None:
-        archive = _archive.Restorer(*state)
-        self._restore(archive, archive.values["structure"])
+    def __setstate__(self, saved: tuple[_archive.Header, dict[str, np.ndarray]]) -> None:
+        source = _archive.Contents(*saved)
+        check_version("this ReplayBuffer", source.header["version"], _replay_format.VERSION)
+        self._restore(source, source.header["structure"])
 
-    def _settings(self) -> dict[str, Any]:
-        return {
-            "capacity": self._capacity,
-            "gamma": self._gamma,
-            "n": self._n,
-            "alpha": self._alpha,
-            "frame_stack": self._stack,
-            "compress": self._compress,
-        }
+    def _contents(self) -> _archive.Contents:
+        generator = self._rng.bit_generator.state
+        return _replay_format.write(self._settings, generator, self._seeded, self._storage)
 
-    def _structure(self) -> dict[str, Nest] | None:
-        ring = self._ring
-        if ring is None:
-            return None
-        return {**ring.layout.empty, **({} if ring.state is None else {"state": ring.state})}
-
-    def _collect(self, structure: Any) -> _archive.Visitor:
-        archive = _archive.Visitor()
-        archive.value("settings", self._settings())
-        archive.value("structure", structure)
-        self._visit(archive)
-        return archive
-
-    def _restore(self, archive: _archive.Restorer, structure: dict[str, Nest] | None) -> None:
-        ReplayBuffer.__init__(self, **archive.values["settings"])
+    def _restore(self, source: _archive.Source, structure: Any) -> None:
+        ReplayBuffer.__init__(self, **source.header["settings"])
+        self._rng.bit_generator.state = source.header["generator"]
+        self._seeded = source.header.get("seeded", True)
         if structure is not None:
-            empty = dict(structure)
-            state = empty.pop("state", None)
-            self._start(Layout(empty), state)
-        self._visit(archive)
+            self._storage = _replay_format.read(source, self._settings, structure)
 
-    def _visit(self, archive: _archive.Visitor) -> None:
-        generator = self._rng.bit_generator
-        generator.state = archive.value("generator", generator.state)
-        for part in (self._ring, self._priorities):
-            if part is not None:
-                part.visit(archive)
+    def _after_fork(self) -> None:
+        if not self._seeded:
+            self._rng = _generator(None)
 
-    def _start(self, layout: Layout, state: Nest) -> Ring:
-        ring = Ring(self._capacity, layout, state, self._stack, self._compress)
-        self._priorities = None if self._alpha is None else Priorities(ring, self._alpha)
-        self._ring = ring
-        return ring
-
-    def _make_room(self, ring: Ring, count: int) -> int:
-        """Drop steps until `count` more fit, and return the index that the first will get."""
-        oldest, end = ring.bounds.tolist()
-        excess = end - oldest + count - self._capacity
-        if excess > 0:
-            if self._priorities is not None:
-                self._priorities.forget(oldest, excess)
-            ring.evict(excess)
-        return end
-
-    def _filled(self) -> Ring:
-        if self._ring is None or not len(self):
+    def _filled(self) -> Storage:
+        if self._storage is None or not len(self._storage.ring.table):
             raise ValueError("the replay buffer is empty; add steps first, and check len(replay)")
-        return self._ring
+        return self._storage
 
-    def _draw_where(self, sampler: Uniform, count: int, accept: Any, lack: str) -> np.ndarray:
+    def _draw_where(self, sampler: Uniform, count: int, accept: Accept, lack: str) -> np.ndarray:
         before = self._rng.bit_generator.state
         index = sampler.draw_where(self._rng, count, accept)
         if index is None:
@@ -371,13 +396,16 @@ class ReplayBuffer:
         return index
 
 
-def _check_state(ring: Ring, state: Nest) -> None:
-    """A chunk without a state is always welcome: sequences just do not start in it."""
-    if state is None:
-        return
-    if ring.state is None or nest.layout(state, 1) != nest.layout(ring.state, 1):
-        expected = "None" if ring.state is None else nest.describe(ring.state, 1)
-        raise ValueError(
-            f"the chunk's state must be like the buffer's earlier data, {expected}, "
-            f"got {nest.describe(state, 1)}"
-        )
+def _generator(seed: int | None) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(seed))  # saved files hold this one's state
+
+
+def _sequences(ring: Ring, first: np.ndarray, length: int, weight: np.ndarray | None) -> Chunk:
+    """Copy out `length` rows from each of the steps `first` on. Without `weight` they are bare."""
+    table = ring.table
+    rows = plans.side_by_side(table, first, length, (length, len(first)))
+    plan = plans.chunk(table, rows, pad_with_next_obs=True)
+    chunk = gather.chunk(table, plan, None if weight is None else first, weight)
+    if ring.schema.has_objects:
+        return map_arrays(chunk, owned)
+    return chunk

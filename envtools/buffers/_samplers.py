@@ -1,22 +1,27 @@
-"""Choosing steps from the ring: uniformly, or in proportion to their priorities."""
+"""Choosing steps from a table: uniformly, or in proportion to their priorities."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from envtools._lazy import LazyModule
-from envtools.buffers._archive import Visitor
-from envtools.buffers._ring import Ring
+from envtools._table.table import StepTable
 
-_compiled = LazyModule("envtools.buffers._tree_kernels")
+if TYPE_CHECKING:
+    from envtools.buffers import _tree_kernels
+else:
+    _tree_kernels = LazyModule("envtools.buffers._tree_kernels")
 
 PRIORITY_FLOOR = 1e-6
 
+Accept = Callable[[np.ndarray], np.ndarray]  # marks the steps, given by index, that may be drawn
+
 
 class SumTree:
-    """A mass for each slot, from which slots can be drawn in proportion.
+    """A mass for each row, from which rows can be drawn in proportion.
 
     Attributes:
         mass: A view of the leaves, for reading.
@@ -41,23 +46,23 @@ class SumTree:
         """The smallest mass that is not 0."""
         return float(self._mins[-1])
 
-    def assign(self, slots: np.ndarray, mass: np.ndarray) -> None:
-        _compiled.assign(self._sums, self._mins, self._starts, slots, mass)
+    def assign(self, rows: np.ndarray, mass: np.ndarray) -> None:
+        _tree_kernels.assign(self._sums, self._mins, self._starts, rows, mass)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        slots = np.empty(count, np.int64)
-        _compiled.find(self._sums, self._starts, rng.random(count) * self.total, slots)
-        return slots
+        rows = np.empty(count, np.int64)
+        _tree_kernels.find(self._sums, self._starts, rng.random(count) * self.total, rows)
+        return rows
 
 
 class Uniform:
-    """Draws every step of a ring equally often."""
+    """Draws every step of a table equally often."""
 
-    def __init__(self, ring: Ring) -> None:
-        self._ring = ring
+    def __init__(self, table: StepTable) -> None:
+        self._table = table
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        oldest, end = self._ring.bounds.tolist()
+        oldest, end = self._table.bounds.tolist()
         # Several times quicker than rng.integers, and biased by less than one part in 10**7.
         return (rng.random(count) * (end - oldest)).astype(np.int64) + oldest
 
@@ -67,12 +72,11 @@ class Uniform:
     def weight(self, index: np.ndarray, beta: float) -> np.ndarray:
         return np.ones(len(index), np.float32)
 
-    def draw_where(
-        self, rng: np.random.Generator, count: int, accept: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray | None:
+    def draw_where(self, rng: np.random.Generator, count: int, accept: Accept) -> np.ndarray | None:
         """Draw from the steps that `accept` marks, or return None if there are none."""
-        oldest, end = self._ring.bounds.tolist()
-        found, tries = np.zeros(0, np.int64), count
+        oldest, end = self._table.bounds.tolist()
+        found = np.zeros(0, np.int64)
+        tries = count
         while tries == count or tries < end - oldest:
             index = self.draw(rng, tries)
             found = np.append(found, index[accept(index)])
@@ -82,24 +86,26 @@ class Uniform:
         index = np.arange(oldest, end)  # they are so rare that listing them is quicker
         index = index[accept(index)]
         mass = self.mass(index)
-        return rng.choice(index, count, p=mass / mass.sum()) if mass.any() else None
+        if not mass.any():
+            return None
+        return rng.choice(index, count, p=mass / mass.sum())
 
 
 class Proportional(Uniform):
     """Draws steps in proportion to their masses in a tree."""
 
-    def __init__(self, ring: Ring) -> None:
-        super().__init__(ring)
-        self.tree = SumTree(ring.capacity)
+    def __init__(self, table: StepTable) -> None:
+        super().__init__(table)
+        self.tree = SumTree(table.capacity)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         if not self.tree.total:
             return super().draw(rng, count)
-        oldest = int(self._ring.bounds[0])
-        return (self.tree.draw(rng, count) - oldest) % self._ring.capacity + oldest
+        oldest = self._table.oldest
+        return (self.tree.draw(rng, count) - oldest) % self._table.capacity + oldest
 
     def mass(self, index: np.ndarray) -> np.ndarray:
-        return self.tree.mass[index % self._ring.capacity]
+        return self.tree.mass[index % self._table.capacity]
 
     def weight(self, index: np.ndarray, beta: float) -> np.ndarray:
         if not self.tree.total:
@@ -110,39 +116,57 @@ class Proportional(Uniform):
 class Priorities:
     """Every step's priority, raised to `alpha`.
 
+    It catches up with the table whenever it is used, so an interrupted add cannot leave the two
+    out of step.
+
     Attributes:
-        steps: Draws from all steps.
-        starts: Draws from those at which a sequence may start.
+        highest: The highest priority so far, which new steps get.
     """
 
-    def __init__(self, ring: Ring, alpha: float) -> None:
-        self._ring, self._alpha = ring, alpha
-        self._highest = 1.0
-        self.steps = Proportional(ring)
-        self.starts = self.steps if ring.state is None else Proportional(ring)
+    def __init__(self, table: StepTable, alpha: float) -> None:
+        self._table = table
+        self._alpha = alpha
+        self.highest = 1.0
+        self._steps = Proportional(table)
+        self._starts = self._steps if table.states is None else Proportional(table)
+        self._seen = [0, 0]  # the table's bounds at the last catching up
+
+    def of_steps(self) -> Proportional:
+        """Return a sampler of all steps."""
+        self._catch_up()
+        return self._steps
+
+    def of_starts(self) -> Proportional:
+        """Return a sampler of the steps at which a sequence may start."""
+        self._catch_up()
+        return self._starts
 
     def update(self, index: np.ndarray, priority: np.ndarray) -> None:
+        self._catch_up()
         if len(index):
-            self._highest = max(self._highest, float(priority.max()))
+            self.highest = max(self.highest, float(priority.max()))
             self._assign(index, np.maximum(priority, PRIORITY_FLOOR) ** self._alpha)
 
-    def admit(self, first: int, count: int) -> None:
-        """Give new steps the highest priority so far."""
-        self._assign(np.arange(first, first + count), np.full(count, self._highest**self._alpha))
+    def restore(self, mass: np.ndarray, highest: float) -> None:
+        """Take the saved masses of the table's first rows."""
+        self.highest = highest
+        self._assign(np.arange(len(mass)), mass)
+        self._seen = self._table.bounds.tolist()
 
-    def forget(self, first: int, count: int) -> None:
-        self._assign(np.arange(first, first + count), np.zeros(count))
+    def _catch_up(self) -> None:
+        bounds = self._table.bounds.tolist()
+        if bounds == self._seen:
+            return
+        oldest, end = bounds
+        seen_oldest, seen_end = self._seen
+        dropped = np.arange(seen_oldest, min(oldest, seen_end))
+        new = np.arange(max(oldest, seen_end), end)
+        mass = np.repeat([0.0, self.highest**self._alpha], [len(dropped), len(new)])
+        self._assign(np.concatenate([dropped, new]), mass)  # of two for one row, the later wins
+        self._seen = bounds
 
     def _assign(self, index: np.ndarray, mass: np.ndarray) -> None:
-        slots = index % self._ring.capacity
-        self.steps.tree.assign(slots, mass)
-        if self.starts is not self.steps:
-            self.starts.tree.assign(slots, mass * (self._ring.steps["state"][slots] >= 0))
-
-    def visit(self, archive: Visitor) -> None:
-        """Save or restore the priorities. The sums follow from the leaves."""
-        self._highest = archive.value("highest_priority", self._highest)
-        written = min(int(self._ring.bounds[1]), self._ring.capacity)
-        archive.rows("priority", self.steps.tree.mass, written)
-        if archive.restoring:
-            self._assign(np.arange(written), self.steps.tree.mass[:written])
+        rows = index % self._table.capacity
+        self._steps.tree.assign(rows, mass)
+        if self._starts is not self._steps:
+            self._starts.tree.assign(rows, mass * (self._table.steps["state"][rows] >= 0))

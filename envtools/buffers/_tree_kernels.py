@@ -7,19 +7,17 @@ A node is always summed anew from its children, never adjusted, so rounding cann
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from envtools._jit import helper, kernel, prefetch_row
 
-Array = Any
-
 
 @helper
-def refresh(sums: Array, mins: Array, starts: Array, level: int, node: int) -> None:
-    first, leaves = starts[level - 1] + 8 * node, starts[1]
-    total, least = 0.0, np.inf
+def refresh(sums: np.ndarray, mins: np.ndarray, starts: np.ndarray, level: int, node: int) -> None:
+    first = starts[level - 1] + 8 * node
+    leaves = starts[1]
+    total = 0.0
+    least = np.inf
     for child in range(first, first + 8):
         total += sums[child]
         below = sums[child] if level == 1 else mins[child - leaves]
@@ -29,40 +27,45 @@ def refresh(sums: Array, mins: Array, starts: Array, level: int, node: int) -> N
 
 
 @kernel
-def assign(sums: Array, mins: Array, starts: Array, slots: Array, values: Array) -> None:
-    """Set some leaves. Of two values for one slot, the later wins."""
-    for i in range(len(slots)):
-        sums[slots[i]] = values[i]
+def assign(
+    sums: np.ndarray, mins: np.ndarray, starts: np.ndarray, rows: np.ndarray, values: np.ndarray
+) -> None:
+    """Set some leaves. Of two values for one row, the later wins."""
+    for i in range(len(rows)):
+        sums[rows[i]] = values[i]
     for level in range(1, len(starts) - 1):
         width = starts[level + 1] - starts[level]
-        if 2 * width <= len(slots):  # near the root, most nodes would be done many times over
+        if 2 * width <= len(rows):  # near the root, most nodes would be done many times over
             for node in range(min(width, (starts[level] - starts[level - 1]) // 8)):
                 refresh(sums, mins, starts, level, node)
             continue
         done = -1
-        for i in range(len(slots)):
-            node = slots[i] >> (3 * level)
+        for i in range(len(rows)):
+            node = rows[i] >> (3 * level)
             if node != done:
                 refresh(sums, mins, starts, level, node)
                 done = node
 
 
 @kernel
-def find(sums: Array, starts: Array, mass: Array, slots: Array) -> None:
+def find(sums: np.ndarray, starts: np.ndarray, mass: np.ndarray, rows: np.ndarray) -> None:
     """Find the leaf at each cumulative `mass`, which is used up. It is never an empty leaf."""
-    for i in range(len(slots)):
-        slots[i] = 0
+    for i in range(len(rows)):
+        rows[i] = 0
     for level in range(len(starts) - 3, -1, -1):
-        for i in range(len(slots)):
-            first = starts[level] + 8 * slots[i]
-            chosen, skipped, total = 0, 0.0, 0.0
+        for i in range(len(rows)):
+            first = starts[level] + 8 * rows[i]
+            chosen = 0
+            skipped = 0.0
+            total = 0.0
             for child in range(8):
                 value = sums[first + child]
-                hit = (value > 0.0) & (total <= mass[i])
-                chosen, skipped = (child if hit else chosen), (total if hit else skipped)
+                if (value > 0.0) & (total <= mass[i]):
+                    chosen = child
+                    skipped = total
                 total += value
-            slots[i] = 8 * slots[i] + chosen
+            rows[i] = 8 * rows[i] + chosen
             mass[i] -= skipped
             if level:
                 below = np.intp(sums.ctypes.data) + 8 * starts[level - 1]
-                prefetch_row(below, 64, slots[i])
+                prefetch_row(below, 64, rows[i])

@@ -11,8 +11,8 @@ from envtools.sb3._off_policy import SAC, TD3, ReplayMixin  # noqa: E402
 from envtools.sb3._on_policy import A2C, PPO  # noqa: E402
 from envtools.sb3._recording import VecRecordChunks  # noqa: E402
 from envtools.sb3._recurrent import RecurrentPPO  # noqa: E402
-from envtools.sb3._replay_buffer import NStepReplayBuffer  # noqa: E402
 from envtools.sb3._to_vec_env import to_vec_env  # noqa: E402
+from envtools.sb3.buffers import NStepReplayBuffer  # noqa: E402
 
 __all__ = [
     "A2C",
@@ -27,5 +27,3 @@ __all__ = [
     "from_vec_env",
     "to_vec_env",
 ]
-
-NStepReplayBuffer.__module__ = __name__  # its pickles name this path, which will never move

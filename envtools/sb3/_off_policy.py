@@ -20,15 +20,16 @@ from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._data import checks
-from envtools._data.chunk import Chunk, numpy_chunk
+from envtools._data.assembly import numpy_chunk
+from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools.sb3._constructors import Env, StockSAC, StockTD3
 from envtools.sb3._dialect import require_vec_env
-from envtools.sb3._replay_buffer import NStepReplayBuffer, copy_steps
 from envtools.sb3._saved_settings import read_settings, write_settings
 from envtools.sb3._shortcuts import batched_optimizers, temporarily
 from envtools.sb3._spaces import shifted
 from envtools.sb3._to_vec_env import GymnasiumVecEnv, to_vec_env
+from envtools.sb3.buffers import NStepReplayBuffer
 
 _STOCK = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
 
@@ -238,7 +239,7 @@ class ReplayMixin(OffPolicyAlgorithm):
                 )
         if stock:
             buffer = self._new_buffer(max(self.buffer_size, loaded.buffer_size * loaded.n_envs))
-            copy_steps(loaded, buffer)
+            buffer._copy_steps(loaded)
         elif (alpha := loaded.replay.alpha) != self._alpha():
             raise ValueError(
                 f"{source} holds a buffer with priority_alpha={alpha}, and this model has "

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from envtools._data import boundary, checks, nest
-from envtools._data.chunk import Chunk, numpy_chunk
+from envtools._data.assembly import numpy_chunk
+from envtools._data.chunk import Chunk
 
 __tracebackhide__ = __unittest = True
 

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from envtools import batching
-from envtools.batching._plans import best_boundaries
+from envtools.batching._grouping import best_boundaries
 from tests.batching.helpers import numbered, steps
 from tests.strategies import quick
 

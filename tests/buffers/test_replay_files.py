@@ -253,7 +253,8 @@ def interrupted(call, lines):
         if lines < 0:
             raise KeyboardInterrupt
         inner = frame.f_globals.get("__name__", "")
-        return trace if inner.startswith("envtools.buffers") and inner[-7:] != "_replay" else None
+        storage = inner.startswith(("envtools.buffers", "envtools._table"))
+        return trace if storage and inner[-7:] != "_replay" else None
 
     earlier = sys.gettrace()
     sys.settrace(trace)

@@ -1,28 +1,46 @@
-"""The envtools replay buffer, behind SB3's interface."""
+"""The envtools replay buffer, behind SB3's interface.
+
+SB3 saves a model's `replay_buffer_class` by its module's name, so this module is public.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike, DTypeLike
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from envtools._data import checks, nest
+from envtools._data.assembly import assemble
 from envtools._data.boundary import Origin, new_stream
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
+from envtools._data.pickling import check_version
 from envtools._data.sparse import Sparse
 from envtools._data.transitions import Transitions
+from envtools._table.schema import Outcome
 from envtools.buffers import ReplayBuffer
 from envtools.sb3._dialect import Infos, flags
 
-_VERSION = 1
+__all__ = ["NStepReplayBuffer"]
+
+_PICKLE_VERSION = 1
+_OWN_ATTRIBUTES = (
+    "replay",
+    "n_steps",
+    "gamma",
+    "_beta",
+    "_stream",
+    "_rows",
+    "_last_sample",
+    "_last",
+)
 _FEW_ENVS = 16  # up to this many, adding the envs' steps one by one is quicker than as a chunk
 
 
@@ -32,6 +50,11 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
     Where an observation is not its env's last `next_obs`, the env was reset, and windows end there.
 
     Args:
+        buffer_size: How many steps to keep, over all envs. SB3 passes this and the next four.
+        observation_space: The model's.
+        action_space: The model's.
+        device: Where samples go.
+        n_envs: How many envs each `add` has a step of.
         gamma: The model's gamma. SB3 does not pass it on, so it has no default.
         n_steps: The most rewards to sum.
         frame_stack: The frames along an image's first axis, each of which is then stored once.
@@ -66,7 +89,8 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
                 "NStepReplayBuffer needs the model's gamma, which SB3 does not pass on: "
                 "use replay_buffer_kwargs={'n_steps': 3, 'gamma': 0.99}"
             )
-        self.n_steps, self.gamma = checks.integer("n_steps", n_steps), checks.real("gamma", gamma)
+        self.n_steps = checks.integer("n_steps", n_steps)
+        self.gamma = checks.real("gamma", gamma)
         capacity = max(checks.integer("buffer_size", buffer_size), n_envs)
         # SB3's own ReplayBuffer.__init__ would allocate its arrays.
         buffers.BaseBuffer.__init__(
@@ -74,12 +98,19 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         )
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        seed = int(np.random.randint(2**31)) if seed is None else seed
-        options: dict[str, Any] = {"frame_stack": frame_stack, "compress": compress, "seed": seed}
-        self.replay = ReplayBuffer(capacity, gamma=gamma, n=n_steps, alpha=_alpha, **options)
+        self.replay = ReplayBuffer(
+            capacity,
+            gamma=gamma,
+            n=n_steps,
+            alpha=_alpha,
+            frame_stack=frame_stack,
+            compress=compress,
+            seed=_seed_from_numpy() if seed is None else seed,
+        )
         self._beta = 0.4
         self._last_sample: Transitions | None = None
-        self._stream, self._rows = new_stream(), 0
+        self._stream = new_stream()  # for the steps that are added as chunks of one row
+        self._rows = 0
         self._cut()
 
     def _cut(self) -> None:
@@ -87,72 +118,106 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         self._last: tuple[Nest, np.ndarray] | None = None  # the last next_obs, and which ended
 
     def add(
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Infos
+        self,
+        obs: Nest,
+        next_obs: Nest,
+        action: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike,
+        infos: Infos,
     ) -> None:
-        """Store one step of every env."""
+        """Store one step of every env.
+
+        Args:
+            obs: `[n_envs, ...]`.
+            next_obs: `[n_envs, ...]`, with the final observation where an episode ended.
+            action: `[n_envs, ...]`.
+            reward: `[n_envs]`.
+            done: `[n_envs]` flags.
+            infos: A dict for each env, in which `"TimeLimit.truncated"` marks a time limit.
+        """
         count = len(infos)
-        obs, next_obs = self._as_stored(obs, (count,)), self._as_stored(next_obs, (count,))
+        obs = self._as_stored(obs, count)
+        next_obs = self._as_stored(next_obs, count)
         action = self._stored_actions(action, (count,))
-        terminated, truncated = flags(done if count > 1 else np.asarray(done).ravel(), infos)
+        reward = np.asarray(reward, np.float32).reshape(count)
+        terminated, truncated = flags(np.asarray(done).ravel(), infos)
         if not self.handle_timeout_termination:
             terminated |= truncated
-        reward = np.asarray(reward, np.float32).reshape(count)
-        fields = obs, action, reward, terminated, truncated, self._starts(obs, count)
+        reset = self._starts(obs, count)
         if count <= _FEW_ENVS:
-            self._add_steps(next_obs, *fields)
+            scalars = (array.tolist() for array in (reward, terminated, truncated, reset))
+            for env, outcome in enumerate(map(Outcome, *scalars)):
+                before = nest.view(obs, env)
+                after = nest.view(next_obs, env)
+                self.replay._add_step(env, before, action[env], after, None, outcome)
         else:
-            self._add_row(next_obs, fields)
+            self._rows += 1
+            valid = np.ones((1, count), bool)
+            row = assemble(
+                obs=nest.view(obs, None),
+                action=action[None],
+                reward=reward[None],
+                terminated=terminated[None],
+                truncated=truncated[None],
+                reset=reset[None],
+                valid=valid,
+                extras={},
+                successors=Sparse.at(valid, next_obs),
+                origin=Origin(self._stream, np.arange(count), np.full(count, self._rows), False),
+            )
+            self.replay.add(row)
         self._last = nest.apply(np.copy, next_obs), terminated | truncated
+
+    def _copy_steps(self, stock: buffers.ReplayBuffer) -> None:
+        """Add all that one of SB3's own buffers holds, oldest first."""
+        size = stock.buffer_size
+        saving = stock.optimize_memory_usage
+        # When saving memory, the newest next_obs has overwritten the oldest row's observation.
+        first = stock.pos - size + saving if stock.full else 0
+        following = stock.observations if saving else stock.next_observations
+        for row in (np.arange(first, stock.pos) % size).tolist():
+            self.add(
+                nest.take(stock.observations, row),
+                nest.take(following, (row + saving) % size),
+                stock.actions[row].reshape(stock.n_envs, *(self.action_space.shape or (1,))),
+                stock.rewards[row],
+                stock.dones[row],
+                [{"TimeLimit.truncated": timeout} for timeout in stock.timeouts[row]],
+            )
+        self._cut()
 
     def _starts(self, obs: Nest, count: int) -> np.ndarray:
         """Mark the envs whose last step ended an episode, or did not lead to `obs`."""
-        last, self._last = self._last, None
+        last = self._last
+        self._last = None  # in case this add is interrupted
         if last is None or len(last[1]) != count:
             return np.ones(count, bool)
         expected, ended = last
-        if type(obs) is np.ndarray and obs.tobytes() == expected.tobytes():
+        if type(obs) is np.ndarray and obs.tobytes() == np.asarray(expected).tobytes():
             return ended
         return ended | nest.differs(obs, expected)
 
-    def _add_steps(self, next_obs: Nest, obs: Nest, action: np.ndarray, *outcome: Any) -> None:
-        outcomes = list(zip(*[array.tolist() for array in outcome], strict=True))
-        rows = _each(obs, len(action)), action, _each(next_obs, len(action))
-        self.replay._add_steps(zip(*rows, itertools.repeat(None), outcomes, strict=False))
-
-    def _add_row(self, next_obs: Nest, fields: tuple[Nest, ...]) -> None:
-        obs, action, reward, terminated, truncated, reset = nest.apply(lambda x: x[None], fields)
-        lanes = np.arange(reward.size)
-        self._rows += 1
-        chunk = Chunk(
-            obs, action, reward, terminated, truncated, reset, np.ones(reward.shape, bool),
-            extras={},
-            state=None,
-            _successors=Sparse(lanes.astype(np.int32)[None], next_obs),
-            _next_states=None,
-            _origin=Origin(self._stream, lanes, np.full(len(lanes), self._rows), False),
-        )  # fmt: skip
-        self.replay.add(chunk)
-
     def _add_chunk(self, chunk: Chunk) -> None:
         """Store a chunk whose observations and actions are as SB3 would pass them to `add`."""
-        slot, successors = chunk._successors
-        count = len(nest.leaves(successors)[0])
+        chunk = chunk.map_obs(lambda obs: self._as_stored(obs, len(nest.leaves(obs)[0])))
+        chunk = chunk.replace(action=self._stored_actions(chunk.action, chunk.shape), extras={})
         if not self.handle_timeout_termination:
             chunk = dataclasses.replace(chunk, terminated=chunk.terminated | chunk.truncated)
-        self.replay.add(
-            dataclasses.replace(
-                chunk,
-                obs=self._as_stored(chunk.obs, chunk.shape),
-                action=self._stored_actions(chunk.action, chunk.shape),
-                extras={},
-                state=None,
-                _successors=Sparse(slot, self._as_stored(successors, (count,))),
-                _paired_obs=None,
-            )
-        )
+        self.replay.add(dataclasses.replace(chunk, state=None))
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Draw n-step transitions. `VecNormalize` scales and clips their rewards one by one."""
+    def sample(  # type: ignore[override]
+        self, batch_size: int, env: VecNormalize | None = None
+    ) -> ReplayBufferSamples | DictReplayBufferSamples:
+        """Draw n-step transitions.
+
+        Args:
+            batch_size: How many.
+            env: Normalises the observations, and scales and clips the rewards one by one.
+
+        Returns:
+            SB3's samples, with `[batch_size, 1]` `rewards`, `dones` and `discounts`.
+        """
         each_reward = env.normalize_reward if env is not None and env.norm_reward else None
         batch = self.replay._sample(batch_size, self.n_steps, self.gamma, self._beta, each_reward)
         self._last_sample = batch
@@ -169,12 +234,15 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
 
     def reset(self) -> None:
         """Empty the buffer."""
-        seed = int(np.random.randint(2**31))
-        self.replay = ReplayBuffer(**self.replay._settings(), seed=seed)
+        self.replay = ReplayBuffer(**self.replay._settings._asdict(), seed=_seed_from_numpy())
         self._cut()
 
     def size(self) -> int:
-        """The steps held for each env."""
+        """Count the steps.
+
+        Returns:
+            How many are held for each env.
+        """
         return min(-(-len(self.replay) // self.n_envs), self.buffer_size)
 
     # SB3's base class assigns these two. Here they follow from the steps that are held.
@@ -187,41 +255,51 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_last_sample": None, "_last": None, "version": _VERSION}
+        # Version 1 has the attributes of SB3's base class and of any subclass, and these.
+        saved = {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
+        saved.update(version=_PICKLE_VERSION, replay=self.replay, n_steps=self.n_steps)
+        saved.update(gamma=self.gamma, _beta=self._beta, _stream=self._stream, _rows=self._rows)
+        return saved
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _VERSION:
-            raise ValueError(
-                f"this replay buffer was saved in format {state['version']}, and this envtools "
-                f"reads formats up to {_VERSION}: upgrade envtools"
-            )
-        vars(self).update(state)
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        check_version("this replay buffer", saved["version"], _PICKLE_VERSION)
+        for key in saved.keys() - {"version", *_OWN_ATTRIBUTES}:
+            setattr(self, key, saved[key])
+        self.replay = saved["replay"]
+        self.n_steps = saved["n_steps"]
+        self.gamma = saved["gamma"]
+        self._beta = saved["_beta"]
+        self._stream = saved["_stream"]
+        self._rows = saved["_rows"]
+        self._last_sample = None
+        self._cut()
 
-    def _as_stored(self, obs: Any, lead: tuple[int, ...]) -> Nest:
+    def _as_stored(self, obs: object, count: int) -> Nest:
         space = self.observation_space
         shape: Any = self.obs_shape
         if not isinstance(space, spaces.Dict):
-            return _shaped("obs", obs, lead, shape, space.dtype)
+            return _shaped("obs", obs, (count,), shape, space.dtype)
         if not isinstance(obs, dict) or obs.keys() != space.keys():
             raise ValueError(f"obs must be a dict of {list(space)}, got {checks.brief(obs)}")
         return {
-            k: _shaped(f"obs[{k!r}]", obs[k], lead, shape[k], s.dtype) for k, s in space.items()
+            key: _shaped(f"obs[{key!r}]", obs[key], (count,), shape[key], part.dtype)
+            for key, part in space.items()
         }
 
-    def _stored_actions(self, action: Any, lead: tuple[int, ...]) -> np.ndarray:
+    def _stored_actions(self, action: object, lead: tuple[int, ...]) -> np.ndarray:
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
         stored = _shaped("action", action, lead, self.action_space.shape or (1,), dtype)
         return stored.reshape(*lead, self.action_dim)
 
 
-def _each(obs: Nest, count: int) -> Any:
-    """Split a batch of observations by env."""
-    if isinstance(obs, dict):
-        return [{key: x[env] for key, x in obs.items()} for env in range(count)]
-    return obs
+def _seed_from_numpy() -> int:
+    """Draw from NumPy's global generator, which SB3 seeds with the model's seed."""
+    return int(np.random.randint(2**31))
 
 
-def _shaped(name: str, value: Any, lead: tuple[int, ...], item: Any, dtype: Any) -> np.ndarray:
+def _shaped(
+    name: str, value: object, lead: tuple[int, ...], item: tuple[int, ...], dtype: DTypeLike | None
+) -> np.ndarray:
     """Check a batch, and give a Discrete the axis of 1 that it has in SB3's buffers."""
     array = np.asarray(value, dtype)
     if array.shape == lead + item:
@@ -231,21 +309,3 @@ def _shaped(name: str, value: Any, lead: tuple[int, ...], item: Any, dtype: Any)
     if lead == (1,) and array.shape in (item, ()) and array.size == np.prod(item):
         return array.reshape(lead + item)  # SB3 takes a single env's step without its batch axis
     raise ValueError(f"{name} must have shape {lead + item} for this model, got {array.shape}")
-
-
-def copy_steps(stock: buffers.ReplayBuffer, target: NStepReplayBuffer) -> None:
-    """Add all that one of SB3's own buffers holds, oldest first."""
-    size, saving = stock.buffer_size, stock.optimize_memory_usage
-    # When saving memory, the oldest row's observation has been overwritten by the newest next_obs.
-    first = stock.pos - size + saving if stock.full else 0
-    for row in (np.arange(first, stock.pos) % size).tolist():
-        following = stock.observations if saving else stock.next_observations
-        target.add(
-            nest.take(stock.observations, row),
-            nest.take(following, (row + saving) % size),
-            stock.actions[row].reshape(stock.n_envs, *(target.action_space.shape or (1,))),
-            stock.rewards[row],
-            stock.dones[row],
-            [{"TimeLimit.truncated": timeout} for timeout in stock.timeouts[row]],
-        )
-    target._cut()

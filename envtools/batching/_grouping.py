@@ -1,4 +1,4 @@
-"""Which episodes go into which batch. Plans look only at lengths, so `compare` runs them too."""
+"""Which episodes go into which batch. This looks only at lengths, so `compare` runs it too."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ def best_boundaries(lengths: Sequence[int], count: int) -> list[int]:
     below = np.searchsorted(ordered, tops, side="right").astype(float)
     # added[i, j]: the cells of a bucket that ends at tops[j], and begins after tops[i].
     added = np.where(below > below[:, None], (below - below[:, None]) * tops, np.inf)
-    cells, choices = below * tops, []
+    cells = below * tops
+    choices = []
     for _ in range(min(count, len(tops)) - 1):
         totals = cells[:, None] + added
         choices.append(totals.argmin(axis=0))
@@ -95,7 +96,8 @@ def chosen_buckets(
     seen = deque(itertools.islice(items, look_ahead + 1))
     if seen:
         spare = len(seen) > look_ahead  # more may come, so one shape is kept for longer episodes
-        sizes, count = [size for size, _ in seen], max_buckets - spare
+        sizes = [size for size, _ in seen]
+        count = max_buckets - spare
         tops = best_boundaries(sizes, count) if count else [2 * max(sizes)]
         replayed = (seen.popleft() for _ in range(len(seen)))
         yield from fixed_buckets(
@@ -107,18 +109,18 @@ def packed(
     items: Iterable[Sized[Item]], length: int, batch_size: int
 ) -> Iterator[list[list[Item]]]:
     """Yield each batch as the episodes of each of its lanes."""
-    shelf: _Shelf[Item] = _Shelf()
+    waiting: _Waiting[Item] = _Waiting()
     for size, item in items:
         if size > length:
             raise too_long(size, f"length={length}")
-        shelf.add(size, item)
-        if shelf.steps >= _PACK_AHEAD * length * batch_size:
-            yield [shelf.fill(length) for _ in range(batch_size)]
-    while shelf.steps:
-        yield [shelf.fill(length) for _ in range(batch_size) if shelf.steps]
+        waiting.add(size, item)
+        if waiting.steps >= _PACK_AHEAD * length * batch_size:
+            yield [waiting.fill(length) for _ in range(batch_size)]
+    while waiting.steps:
+        yield [waiting.fill(length) for _ in range(batch_size) if waiting.steps]
 
 
-class _Shelf(dict[int, deque[tuple[int, Item]]]):
+class _Waiting(dict[int, deque[tuple[int, Item]]]):
     """Waiting episodes by length, each with the number of its arrival."""
 
     def __init__(self) -> None:
@@ -135,20 +137,24 @@ class _Shelf(dict[int, deque[tuple[int, Item]]]):
 
     def fill(self, room: int) -> list[Item]:
         """Take the oldest episode, so that none waits for ever, then the longest that still fit."""
-        lane, size = [], min(self, key=lambda size: self[size][0][0])
+        lane = []
+        size = min(self, key=lambda size: self[size][0][0])
         while size:
             lane.append(self[size].popleft()[1])
             if not self[size]:
                 del self[size]
                 self._sizes.remove(size)
-            self.steps, room = self.steps - size, room - size
+            self.steps -= size
+            room -= size
             size = self._best_fit(room)
         return lane
 
     def _best_fit(self, room: int) -> int:
         """The longest size that fits, preferring one that leaves no gap too small to use; or 0."""
         fitting = bisect.bisect_right(self._sizes, room)
-        if not fitting or self._sizes[fitting - 1] == room:
-            return room if fitting else 0
+        if not fitting:
+            return 0
+        if self._sizes[fitting - 1] == room:
+            return room
         roomy = bisect.bisect_right(self._sizes, room - self._sizes[0])
         return self._sizes[(roomy or fitting) - 1]

@@ -1,0 +1,128 @@
+"""`Backlog`: a table for steps that wait for the rest of their window or episode."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from envtools._data import nest
+from envtools._data.assembly import count_observations, numbered_observations
+from envtools._data.chunk import Chunk
+from envtools._table.link import Linker, places
+from envtools._table.schema import Schema, Step
+from envtools._table.table import STEP, Column, StepTable
+
+_SPARE_STEPS = 16
+
+
+class Size(NamedTuple):
+    """How much room some steps need."""
+
+    steps: int
+    observations: int
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> Size:
+        return cls(chunk.valid.size, count_observations(chunk))
+
+
+ONE_STEP = Size(steps=1, observations=2)
+
+
+class Backlog:
+    """Steps come in, and are released oldest first. Their rows are then used again.
+
+    When a backlog has no room, its owner copies the steps that it still needs to a new one, with
+    `keeping`. That leaves as much room again, so the copying takes linear time in all.
+
+    Observations are written a chunk at a time into a circle of rows, so the oldest step's `obs`
+    is the oldest row that is in use.
+    """
+
+    def __init__(self, schema: Schema, steps: int = 1, observations: int = 1) -> None:
+        self.schema = schema
+        self.table = StepTable(
+            steps=np.zeros(steps, STEP),
+            obs=Column(nest.allocate(schema.obs, observations)),
+            action=nest.allocate(schema.action, steps),
+            extras=nest.allocate(schema.extras, steps),
+        )
+        self.linker = Linker(self.table)
+        self._obs_capacity = observations
+        self._obs_end = 0
+
+    def has_room(self, size: Size) -> bool:
+        fits = len(self.table) + size.steps <= self.table.capacity
+        return fits and self._place_for(size.observations) is not None
+
+    def add_chunk(self, chunk: Chunk) -> np.ndarray:
+        """Append a checked chunk, for which there is room. Return the runs that it ends."""
+        found = numbered_observations(chunk)
+        cells = len(found.next_obs)
+        start = self._claim(count_observations(chunk))
+        nest.put(self.table.obs.data, slice(start, start + cells), found.obs)
+        nest.put(self.table.obs.data, slice(start + cells, self._obs_end), found.others)
+        self.table.write_cells(chunk, np.flatnonzero(chunk.valid))
+        obs_rows = np.arange(start, start + cells)
+        return self.linker.link_chunk(chunk, obs_rows, found.next_obs + start)
+
+    def add_step(self, step: Step, follows: bool) -> None:
+        """Append a checked step, for which there is room."""
+        start = self._claim(2)
+        nest.put(self.table.obs.data, (start, ...), step.obs)
+        nest.put(self.table.obs.data, (start + 1, ...), step.next_obs)
+        self.table.write_step(step)
+        self.linker.link_step(0, follows, start, start + 1, step.outcome)
+
+    def release_before(self, index: int) -> None:
+        """Let the rows of all earlier steps be used again."""
+        self.table.bounds[0] = index
+
+    def keeping(self, kept: np.ndarray, size: Size) -> Backlog:
+        """Return a backlog of the steps `kept`, which are rising, with room for `size` more."""
+        count = len(kept)
+        backlog = Backlog(
+            self.schema,
+            steps=2 * (count + size.steps + _SPARE_STEPS),
+            observations=2 * (2 * count + size.observations + 2 * _SPARE_STEPS),
+        )
+        old = self.table
+        new = backlog.table
+        rows = kept % old.capacity
+        steps = old.steps[rows]
+        own = np.arange(count)
+        following = np.maximum(places(kept, kept + steps["next"]), own)
+        apart = (following == own) | (steps["next_obs"] != steps["obs"][following])
+        obs_rows = np.concatenate([steps["obs"], steps["next_obs"][apart]])
+
+        steps["next"] = following - own
+        steps["obs"] = own
+        steps["next_obs"] = np.where(apart, count + apart.cumsum() - 1, following)
+        new.steps[:count] = steps
+        nest.put(new.obs.data, slice(len(obs_rows)), old.obs.take(obs_rows))
+        nest.put(new.action, slice(count), nest.take(old.action, rows))
+        nest.put(new.extras, slice(count), nest.take(old.extras, rows))
+        new.bounds[1] = count
+        backlog._obs_end = len(obs_rows)
+        backlog.linker = self.linker.moved(new, kept)
+        return backlog
+
+    def _claim(self, count: int) -> int:
+        start = self._place_for(count)
+        assert start is not None
+        self._obs_end = start + count
+        return start
+
+    def _place_for(self, count: int) -> int | None:
+        """Return the first of `count` free rows of observations, if there are so many in a row."""
+        table = self.table
+        oldest, end = table.bounds.tolist()
+        if oldest == end:
+            return 0 if count <= self._obs_capacity else None
+        in_use = table.steps["obs"].item(oldest % table.capacity)
+        if self._obs_end <= in_use:  # writing has gone round the circle, and reading has not
+            return self._obs_end if self._obs_end + count <= in_use else None
+        if self._obs_end + count <= self._obs_capacity:
+            return self._obs_end
+        return 0 if count <= in_use else None

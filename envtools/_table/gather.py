@@ -1,0 +1,78 @@
+"""Copying the rows that a plan names out of a table."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from envtools._data import nest
+from envtools._data.assembly import assemble
+from envtools._data.boundary import Origin
+from envtools._data.chunk import Chunk
+from envtools._data.nest import Nest
+from envtools._data.sparse import Sparse
+from envtools._data.transitions import Transitions
+from envtools._table.plans import ChunkPlan, WindowPlan
+from envtools._table.table import StepTable
+
+
+def transitions(
+    table: StepTable,
+    plan: WindowPlan,
+    index: np.ndarray | None = None,
+    weight: np.ndarray | None = None,
+) -> Transitions:
+    """Copy out n-step windows. Only a sample has an `index` and a `weight`."""
+    obs, next_obs, action, extras = _rows(table, plan.row, plan.obs_rows)
+    return Transitions(
+        obs=obs,
+        action=action,
+        reward=plan.reward,
+        discount=plan.discount,
+        next_obs=next_obs,
+        num_steps=plan.num_steps,
+        extras=extras,  # type: ignore[arg-type]
+        index=index,
+        weight=weight,
+    )
+
+
+def chunk(
+    table: StepTable,
+    plan: ChunkPlan,
+    index: np.ndarray | None = None,
+    weight: np.ndarray | None = None,
+) -> Chunk:
+    """Copy out a chunk. Only a sample has an `index`, a `weight`, and its first steps' states."""
+    shape = plan.row.shape
+    obs, successors, action, extras = _rows(table, plan.row, plan.obs_rows)
+    state = None
+    if index is not None and table.states is not None:
+        state = table.states.take(table.field("state", index))
+    return assemble(
+        obs=nest.apply(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), obs),
+        action=action,
+        reward=plan.reward,
+        terminated=plan.terminated,
+        truncated=plan.truncated,
+        reset=plan.reset,
+        valid=plan.valid,
+        extras=extras,
+        successors=Sparse(plan.slot, successors),
+        origin=Origin.alone(shape[1]),
+        state=state,
+        index=index,
+        weight=weight,
+    )
+
+
+def _rows(
+    table: StepTable, rows: np.ndarray, obs_rows: np.ndarray
+) -> tuple[Nest, Nest, Nest, Nest]:
+    """Return the steps' observations, the further ones that follow those, actions and extras."""
+    observations = table.obs.take(obs_rows)  # in one go, as stacks of frames overlap
+    return (
+        nest.view(observations, slice(rows.size)),
+        nest.view(observations, slice(rows.size, None)),
+        nest.take(table.action, rows),
+        nest.take(table.extras, rows) if table.extras else {},
+    )

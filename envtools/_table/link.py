@@ -1,0 +1,189 @@
+"""The linker: which step follows which, across chunks, streams, gaps and holes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from envtools._data.assembly import origin_of
+from envtools._data.boundary import Origin
+from envtools._data.chunk import Chunk
+from envtools._lazy import LazyModule
+from envtools._table.schema import Outcome
+from envtools._table.table import StepTable
+
+if TYPE_CHECKING:
+    from envtools._table import link_kernels
+else:
+    link_kernels = LazyModule("envtools._table.link_kernels")
+
+# A run is as much of an episode as arrived with no step missing.
+_RUN_FIELDS = [("first", np.int64), ("last", np.int64), ("length", np.int64)]
+RUN = np.dtype((np.record, _RUN_FIELDS))
+# Where a lane stands: its latest run, whose length is 0 once it has ended, and its position.
+TAIL = np.dtype((np.record, [*_RUN_FIELDS, ("position", np.int64)]))
+_NO_TAIL = np.array((-1, -1, 0, -1), TAIL)
+
+
+class Cells(NamedTuple):
+    """A chunk's steps as the kernel takes them, each `[T * N]`."""
+
+    obs: np.ndarray  # the rows at which the observations have been stored
+    next_obs: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    reset: np.ndarray
+    valid: np.ndarray
+
+
+class Lanes(NamedTuple):
+    """What the kernel needs to know of a chunk's lanes, each `[N]`."""
+
+    number: np.ndarray  # in the stream
+    position: np.ndarray  # the kernel moves it on
+    after_hole: np.ndarray
+    state: np.ndarray  # the row at which the state on entering row 0 has been stored, or -1
+
+
+class Linker:
+    """Appends steps to a table, and links each to the one before it in its lane.
+
+    The caller first stores a step's data where nothing refers to it yet. Linking is then one
+    compiled call, so Ctrl-C cannot leave it half done.
+
+    Attributes:
+        streams: For each stream of chunks, a `TAIL` for each lane.
+    """
+
+    def __init__(self, table: StepTable) -> None:
+        self.table = table
+        self.streams: dict[int, np.ndarray] = {}
+        self._envs = new_tails(1)  # for the steps that come one by one
+        self._tidy_at = 16
+
+    def link_chunk(
+        self,
+        chunk: Chunk,
+        obs_rows: np.ndarray,
+        next_obs_rows: np.ndarray,
+        state_rows: np.ndarray | None = None,
+        first_cell: int = 0,
+    ) -> np.ndarray:
+        """Append a checked chunk's valid rows from `first_cell` on, for which there must be room.
+
+        Returns the runs that have now ended. The end of the stream ends none: see `end_lanes`.
+        """
+        origin = origin_of(chunk)
+        count = chunk.shape[1]
+        cells = Cells(
+            obs=obs_rows,
+            next_obs=next_obs_rows,
+            reward=chunk.reward.ravel(),
+            terminated=chunk.terminated.ravel(),
+            truncated=chunk.truncated.ravel(),
+            reset=chunk.reset.ravel(),
+            valid=chunk.valid.ravel(),
+        )
+        lanes = Lanes(
+            number=origin.lanes.astype(np.int64),
+            position=origin.position.astype(np.int64),
+            after_hole=np.zeros(count, bool) if origin.after_hole is None else origin.after_hole,
+            state=np.full(count, -1) if state_rows is None else state_rows,
+        )
+        ended = np.empty(len(cells.valid) + count, RUN)
+        table = self.table
+        tails = self._tails_of(origin)
+        found = link_kernels.link_chunk(
+            table.steps, table.bounds, tails, cells, lanes, first_cell, ended
+        )
+        return ended[:found]
+
+    def link_step(
+        self, env: int, follows: bool, obs_row: int, next_obs_row: int, outcome: Outcome
+    ) -> None:
+        """Append one step of env number `env`. It `follows` that env's last unless one was lost."""
+        if env >= len(self._envs):
+            self._envs = _widened(self._envs, env + 1)
+        table = self.table
+        link_kernels.link_step(
+            table.steps, table.bounds, self._envs, env, follows, obs_row, next_obs_row, *outcome
+        )
+
+    def last_steps(self, origin: Origin) -> np.ndarray:
+        """Return the index of the latest step in each of a chunk's lanes, or -1."""
+        return self._tails_of(origin)["last"][origin.lanes]
+
+    def open_runs(self) -> np.ndarray:
+        """Return the tails of the runs that a later chunk may carry on."""
+        tails = np.concatenate([new_tails(0), *self.streams.values()])
+        return tails[tails["length"] > 0]
+
+    def end_lanes(self, origin: Origin) -> np.ndarray:
+        """Forget the lanes of a stream's last chunk. Return the tails of their open runs."""
+        tails = self._tails_of(origin)
+        ending = tails[origin.lanes]
+        tails[origin.lanes] = _NO_TAIL
+        if not self._has_steps(tails):
+            del self.streams[origin.stream]
+        return ending[ending["length"] > 0]
+
+    def truncate(self, runs: np.ndarray) -> None:
+        """End open runs, as a time limit would."""
+        last = runs["last"]
+        stored = last[last >= self.table.oldest]
+        self.table.steps["truncated"][stored % self.table.capacity] = True
+
+    def live_streams(self) -> dict[int, np.ndarray]:
+        """Return the streams of which the table still holds a step."""
+        return {key: tails for key, tails in self.streams.items() if self._has_steps(tails)}
+
+    def moved(self, table: StepTable, kept: np.ndarray) -> Linker:
+        """Return the linker of `table`, which holds only the steps `kept` of the present one."""
+
+        def renumbered(tails: np.ndarray) -> np.ndarray:
+            tails = tails.copy()
+            tails["first"] = places(kept, tails["first"])
+            tails["last"] = places(kept, tails["last"])
+            return tails
+
+        linker = Linker(table)
+        linker._envs = renumbered(self._envs)
+        linker.streams = {key: renumbered(tails) for key, tails in self.streams.items()}
+        linker.streams = linker.live_streams()
+        return linker
+
+    def _has_steps(self, tails: np.ndarray) -> bool:
+        return max(tails["last"].tolist(), default=-1) >= self.table.oldest
+
+    def _tails_of(self, origin: Origin) -> np.ndarray:
+        tails = self.streams.get(origin.stream)
+        if tails is None:
+            tails = new_tails(0)
+            if len(self.streams) >= self._tidy_at:  # most streams never say that they have ended
+                self.streams = self.live_streams()
+                self._tidy_at = 2 * len(self.streams) + 16
+        width = max(origin.lanes.tolist()) + 1
+        if len(tails) < width:
+            tails = _widened(tails, width)
+            self.streams[origin.stream] = tails
+        return tails
+
+
+def new_tails(count: int) -> np.ndarray:
+    """Return the tails of lanes that have had no step."""
+    return _NO_TAIL.repeat(count)
+
+
+def _widened(tails: np.ndarray, width: int) -> np.ndarray:
+    wider = new_tails(width)
+    wider[: len(tails)] = tails
+    return wider
+
+
+def places(kept: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Return where each of `index` is in the rising array `kept`, or -1."""
+    place = kept.searchsorted(index)
+    found = kept.searchsorted(index, side="right") > place
+    return np.where(found, place, -1)

@@ -1,0 +1,135 @@
+"""Episodes as ranges of a step table, and getting any episodes into one table."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from envtools._data import arguments, arrays, assembly, checks, nest
+from envtools._data.chunk import Chunk
+from envtools._table import gather, plans
+from envtools._table.table import STEP, Column, StepTable
+
+AnyChunks: TypeAlias = Chunk[Any] | Iterable[Chunk[Any]]
+
+
+class Range(NamedTuple):
+    """The `length` linked steps of a table from step `first` on."""
+
+    table: StepTable
+    first: int
+    length: int
+
+    def read(self) -> Chunk:
+        return read_ranges(self.table, np.array([self.first]), np.array([self.length]))
+
+
+def read_ranges(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> Chunk:
+    """Copy ranges of a table end to end, into a chunk of one lane."""
+    rows = plans.end_to_end(table, first, lengths)
+    return gather.chunk(table, plans.chunk(table, rows[:, None]))
+
+
+def each_chunk(name: str, chunks: Any) -> Iterator[object]:
+    """Check at once that an argument can be iterated. A lone chunk counts as a list of one."""
+    if isinstance(chunks, Chunk):
+        return iter([chunks])
+    if not isinstance(chunks, Iterable) and not hasattr(chunks, "__getitem__"):
+        raise TypeError(f"{name} must be an iterable of Chunk, got {checks.brief(chunks)}")
+    return iter(chunks)
+
+
+def with_length(item: object) -> tuple[int, Chunk]:
+    """Check that an item of `episodes` is an `[L, 1]` chunk, and pair it with `L`."""
+    if not isinstance(item, Chunk):
+        raise TypeError(f"each of episodes must be a Chunk, got {checks.brief(item)}")
+    length, lanes = item.shape
+    if lanes != 1:
+        raise ValueError(
+            f"each of episodes must have shape [L, 1], got {item.shape}; "
+            "cut rollouts into episodes with batching.episodes(chunks)"
+        )
+    return length, item
+
+
+def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[StepTable, np.ndarray]:
+    """Return a table that holds the episodes, and each one's first step. Copy only if need be."""
+    table = _table_of(episodes[0])
+    if table is not None and all(_table_of(episode) is table for episode in episodes):
+        return table, _first_steps(episodes)
+    return join(episodes), lengths.cumsum() - lengths
+
+
+def join(episodes: Sequence[Chunk]) -> StepTable:
+    """Copy `[L, 1]` chunks into a new table, in which each row is linked to the next."""
+    columns: list[Chunk] = []
+    for table, group in itertools.groupby(episodes, _table_of):
+        alike = list(group)
+        if table is None or len(alike) == 1:
+            columns += alike
+        else:
+            lengths = np.array([episode.shape[0] for episode in alike])
+            columns.append(read_ranges(table, _first_steps(alike), lengths))
+    try:
+        return _new_table(columns)
+    except (ValueError, TypeError, LookupError, RuntimeError):
+        # Checking each episode would double the time, so that waits until something is amiss.
+        columns = [assembly.checked_chunk("each of episodes", column) for column in columns]
+    _check_alike(columns)
+    return _new_table(columns)
+
+
+def _table_of(episode: Chunk) -> StepTable | None:
+    source = assembly.unread_source(episode)
+    return source.table if isinstance(source, Range) else None
+
+
+def _first_steps(episodes: Sequence[Chunk]) -> np.ndarray:
+    sources: list[Any] = list(map(assembly.unread_source, episodes))
+    return np.array([source.first for source in sources])
+
+
+def _new_table(columns: Sequence[Chunk]) -> StepTable:
+    def each(field: str) -> list[np.ndarray]:
+        return list(map(operator.attrgetter(field), columns))
+
+    obs, next_obs = assembly.joined_observations(columns)
+    size = len(next_obs)
+    action = nest.concatenate_alike(each("action"))
+    extras = nest.concatenate_alike(each("extras"))
+    arguments.check_leading_axes("the data", (action, extras), (size, 1))
+    steps = np.zeros(size, STEP)
+    steps["next"] = 1
+    steps["obs"] = np.arange(size)
+    steps["next_obs"] = next_obs
+    steps["reward"] = np.concatenate(each("reward")).reshape(size)
+    for flag in ("terminated", "truncated", "reset"):
+        steps[flag] = arrays.join_small(each(flag), bool).reshape(size)
+    steps["blank"] = ~arrays.join_small(each("valid"), bool).reshape(size)
+    return StepTable(steps, Column(obs), *nest.apply(arrays.cells, (action, extras)))
+
+
+def _check_alike(columns: Sequence[Chunk]) -> None:
+    for column in columns:
+        for name in ("obs", "action", "extras"):
+            expected = getattr(columns[0], name)
+            found = getattr(column, name)
+            if nest.layout(found, 2) != nest.layout(expected, 2):
+                raise ValueError(
+                    f"all episodes must have one kind of {name}: "
+                    f"got {nest.describe(expected, 2)} and {nest.describe(found, 2)}"
+                )
+
+
+def separate(table: StepTable, lengths: np.ndarray) -> None:
+    """Make sure that nothing crosses between the episodes with which a joined table ends.
+
+    Whole episodes have these flags already. A fragment is made to look like one.
+    """
+    ends = table.capacity - lengths.sum() + lengths.cumsum()
+    table.steps["truncated"][ends - 1] |= ~table.steps["terminated"][ends - 1]
+    table.steps["reset"][ends - lengths] = True

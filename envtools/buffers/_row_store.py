@@ -1,0 +1,63 @@
+"""Storage for things that the ring's steps refer to, and of which there is no fixed number."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from envtools._data import nest
+from envtools._data.nest import Nest
+from envtools._table.table import Column, locate
+
+
+class RowStore(Column):
+    """Rows of a nest, handed out and taken back. Freed rows are used again before new ones.
+
+    Attributes:
+        used: How many rows have ever been handed out. They are the first ones.
+    """
+
+    def __init__(self, empty: Nest, rows: int) -> None:
+        super().__init__(nest.allocate(empty, rows))
+        self.location = locate(self.data)
+        self.used = 0
+        self._free = np.empty(rows, np.int32)  # a stack, of which `_spare` entries are in use
+        self._spare = 0
+
+    @property
+    def free(self) -> np.ndarray:
+        """The rows that have been taken back."""
+        return self._free[: self._spare]
+
+    def claim(self, count: int) -> np.ndarray:
+        keep = max(0, self._spare - count)
+        reused = self._free[keep : self._spare].astype(np.int64)
+        first = self.extend(count - len(reused))
+        self._spare = keep
+        if len(reused) == count:
+            return reused
+        return np.concatenate([reused, np.arange(first, self.used)])
+
+    def claim_one(self) -> int:
+        if not self._spare:
+            return self.extend(1)
+        self._spare -= 1
+        return self._free.item(self._spare)
+
+    def release(self, rows: list[int] | np.ndarray) -> None:
+        self._free[self._spare : self._spare + len(rows)] = rows
+        self._spare += len(rows)
+
+    def extend(self, count: int) -> int:
+        """Hand out `count` rows that were never used, and return the first."""
+        first = self.used
+        if first + count > len(self._free):
+            rows = max(first + count, len(self._free) * 5 // 4)
+            data = nest.allocate(self.data, rows)
+            nest.put(data, slice(first), nest.view(self.data, slice(first)))
+            free = np.empty(rows, np.int32)
+            free[: self._spare] = self.free
+            self.data = data
+            self.location = locate(data)
+            self._free = free
+        self.used += count
+        return first
