@@ -182,7 +182,6 @@ flat = np.concatenate([np.ravel(result) for result in results])
 """
 
 
-@pytest.mark.xfail(reason="the replay ring reads fields of np.void records as attributes")
 def test_everything_gives_the_same_results_with_the_compiler_off(tmp_path):
     path = tmp_path / "plain.npy"
     python(

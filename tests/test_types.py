@@ -13,7 +13,6 @@ from tests.test_api import PRIVATE_CONSTRUCTORS, PUBLIC, ours
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ("tests/typed/right.py", "tests/typed/wrong.py")
-NOT_YET_DOCUMENTED = ("envtools.buffers", "envtools.batching._episodes", "envtools.batching._strat")
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +77,6 @@ def omissions(doc, fn):
 
 
 def test_every_public_callable_documents_its_arguments_and_its_result():
-    missing = {
-        name: list(omissions(doc or "", fn))
-        for name, doc, fn in public_callables()
-        if not fn.__module__.startswith(NOT_YET_DOCUMENTED)
-    }
+    missing = {name: list(omissions(doc or "", fn)) for name, doc, fn in public_callables()}
     assert len(missing) > 40
     assert {name: sections for name, sections in missing.items() if sections} == {}

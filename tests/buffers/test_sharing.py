@@ -1,6 +1,7 @@
 """Buffers under threads, forks, copies, signals and Ctrl-C."""
 
 import copy
+import functools
 import itertools
 import multiprocessing
 import pickle
@@ -156,15 +157,19 @@ def test_ctrl_c_at_any_line_of_an_nstep_buffer_leaves_its_windows_right(by_step)
         if next(lines) == stop_at:
             raise KeyboardInterrupt
 
-    for stop_at in itertools.count():  # noqa: B007
-        buffer, lines = NStepBuffer(3, 1), itertools.count()
-        batches = [add(buffer, t) for t in range(3)]
-        try:
-            at_each_line(lambda buffer=buffer: add(buffer, 3), interrupt)
-            break
-        except KeyboardInterrupt:
-            # A lone step has no position, so it is given again. A chunk's gap would show.
-            batches += [add(buffer, t) for t in range(3 if by_step else 4, 6)] + [buffer.flush()]
+    def started():
+        buffer = NStepBuffer(3, 1)
+        return buffer, [add(buffer, t) for t in range(3)]
+
+    lines, stop_at = itertools.count(), None
+    at_each_line(functools.partial(add, started()[0], 3), interrupt)
+    # On its last two lines, a call has done its work and only returns.
+    for stop_at in range(next(lines) - 2):  # noqa: B007
+        (buffer, batches), lines = started(), itertools.count()
+        with pytest.raises(KeyboardInterrupt):
+            at_each_line(functools.partial(add, buffer, 3), interrupt)
+        # A lone step has no position, so it is given again. A chunk's gap would show.
+        batches += [add(buffer, t) for t in range(3 if by_step else 4, 6)] + [buffer.flush()]
         seen = [obs for batch in batches for obs in batch.obs if obs != 3]
         assert len(seen) == len(set(seen)) >= 4
         for batch in batches:
