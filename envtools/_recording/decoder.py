@@ -74,6 +74,7 @@ class Decoder:
 
     Attributes:
         waiting: A mask of the lanes that have ended and not yet been reset, or None.
+        mid_step: A step was announced, and its result has not been decoded.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Decoder:
         self.observation_space = observation_space
         self.num_lanes = int(num_lanes)
         self.waiting: np.ndarray | None = None
+        self.mid_step = False
         self._shape = (self.num_lanes,)
         self._terminated = ArraySpec("the env's terminated", self._shape, (), bool)
         self._truncated = ArraySpec("the env's truncated", self._shape, (), bool)
@@ -106,20 +108,23 @@ class Decoder:
     def after_reset(self, info: Info, mask: np.ndarray | None = None) -> None:
         """Take note that the lanes of `mask`, or all lanes, have been reset."""
         self.dialect.after_reset(info)
-        if self.waiting is None:
-            return
-        if self.mode is AutoresetMode.NEXT_STEP and self.dialect.keeps_pending_autoreset():
+        if self.waiting is None or self.waits_despite_reset():
             return
         if mask is None or mask[self.waiting].all():
             self.waiting = None
         else:
             self.waiting = self.waiting & ~mask
 
+    def waits_despite_reset(self) -> bool:
+        """Tell whether a lane that has ended takes a step of filler even after a reset."""
+        return self.mode is AutoresetMode.NEXT_STEP and self.dialect.keeps_pending_autoreset()
+
     def before_step(self, actions: object) -> None:
         """Raise if the env must not be stepped now, or not with these actions."""
         if self.waiting is not None and self.mode is AutoresetMode.DISABLED:
             raise resets.reset_needed(self.waiting)
         self.dialect.check_actions(actions)
+        self.mid_step = True
 
     def decode(self, result: StepResult) -> VectorStep:
         """Say what the result of a step means."""
@@ -132,6 +137,7 @@ class Decoder:
         self._find_endings(step)
         self.dialect.after_step(step)
         self.waiting = step.waiting
+        self.mid_step = False
         return step
 
     def _find_endings(self, step: VectorStep) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import Any
 
@@ -9,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
-from gymnasium.vector import AsyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 
 def reset_needed(ended: np.ndarray) -> ResetNeeded:
@@ -27,6 +28,19 @@ def keeps_pending_autoreset(base: Any) -> bool:
         and not base.shared_memory
         and _pipes_keep_pending_autoreset(base.context)
     )
+
+
+def probe_pending_autoreset(env: VectorEnv) -> np.ndarray | None:
+    """Find the lanes that such an env will reset again, when its last step's result was lost.
+
+    The env cannot be asked. But a step uses up every pending reset, and its flags show the new
+    ones. Reset the env afterwards.
+    """
+    base = env.unwrapped
+    base.reset()
+    _, _, terminated, truncated, _ = base.step(copy.deepcopy(base.action_space).sample())
+    ended = terminated | truncated
+    return ended if ended.any() else None
 
 
 class _OneStepEnv(gymnasium.Env[Any, Any]):

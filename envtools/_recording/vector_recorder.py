@@ -18,6 +18,7 @@ from envtools._recording.dialect import StepResult
 from envtools._recording.info import InfoKeys
 from envtools._recording.overwrites import OverwriteWatch
 from envtools._recording.recorder import Recorder
+from envtools._recording.resets import probe_pending_autoreset
 
 
 class VectorRecorder(Recorder):
@@ -54,6 +55,8 @@ class VectorRecorder(Recorder):
             if not self.in_sync and not mask.all():
                 raise ResetNeeded("call reset() on all lanes before resetting some of them")
         self.finish_if_full()
+        if not self.in_sync and self.decoder.mid_step and self.decoder.waits_despite_reset():
+            self.decoder.waiting = probe_pending_autoreset(env)
         was_in_sync = self.in_sync
         self.in_sync = False
         try:

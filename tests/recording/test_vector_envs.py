@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as stock
 
 from envtools import Collector, VectorRecordChunks
@@ -279,3 +279,48 @@ def test_a_failed_async_worker_loses_no_rows():
         h.run(envs, 3)
     envs.close(terminate=True)
     assert h.column(envs.pop_chunks(), "next_obs", 1) == [[0, 1], [0, 2]]
+
+
+class LosesAStep(VectorWrapper):
+    """Raises KeyboardInterrupt once the env has taken its step number `at`."""
+
+    def __init__(self, env, at):
+        super().__init__(env)
+        self.left = at
+
+    def step(self, actions):
+        result = self.env.step(actions)
+        self.left -= 1
+        if self.left == 0:
+            raise KeyboardInterrupt
+        return result
+
+
+class CountsTo(gymnasium.Env):
+    observation_space = action_space = spaces.Discrete(9)
+
+    def __init__(self, last):
+        self.last = last
+
+    def reset(self, **_):
+        self.count = 0
+        return 0, {}
+
+    def step(self, action):
+        self.count += 1
+        return self.count, 1.0, self.count == self.last, False, {}
+
+
+@pytest.mark.parametrize("at", [1, 2, 3])
+def test_async_pipes_after_a_lost_step(at):
+    """The lost step is an ending in one lane, and filler in another."""
+    fns = [lambda last=last: CountsTo(last) for last in (1, 2, 3)]
+    envs = LosesAStep(AsyncVectorEnv(fns, shared_memory=False, autoreset_mode=h.NEXT), at)
+    with Collector(envs, length=8) as collector:
+        with pytest.raises(KeyboardInterrupt):
+            collector.collect()
+        chunk = collector.collect()
+    assert (chunk.reward[chunk.valid] == 1).all()
+    assert (chunk.next_obs == chunk.obs + 1)[chunk.valid].all()
+    assert (chunk.reset == (chunk.obs == 0))[chunk.valid].all()
+    assert chunk.valid[at:].any(axis=0).all()
