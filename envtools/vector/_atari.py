@@ -17,6 +17,7 @@ from envtools._recording.modes import parse_mode
 from envtools._recording.spaces import space_spec
 from envtools.vector._base import BaseVectorEnv, Final
 
+_MAX_GAMES = 4096  # an emulator takes over 1 MB, and about 0.2 s to start
 _FROM_ID = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 
 
@@ -31,7 +32,7 @@ def make_atari(
     Args:
         game: A name such as `"pong"`, or an id such as `"ALE/Pong-v5"`. An id brings its
             registered settings, which for v5 means sticky actions.
-        num_envs: How many games to run.
+        num_envs: How many games to run, up to 4,096.
         life_loss: Make a lost life end the episode as `terminated`, while the game plays on.
         **ale_kwargs: Passed to ale-py's `AtariVectorEnv`. `autoreset_mode` is same-step by default.
 
@@ -39,7 +40,7 @@ def make_atari(
         A `gymnasium.vector.VectorEnv`, which is also a context manager.
     """
     checks.require("ale_py.vector_env", "atari")  # which also registers the games
-    num_envs = checks.integer("num_envs", num_envs)
+    num_envs = checks.integer("num_envs", num_envs, 1, _MAX_GAMES)
     life_loss = checks.flag("life_loss", life_loss)
     mode = parse_mode(ale_kwargs.pop("autoreset_mode", AutoresetMode.SAME_STEP))
     if mode is AutoresetMode.DISABLED or (life_loss and mode is AutoresetMode.NEXT_STEP):

@@ -156,6 +156,7 @@ def test_metadata_stays_honest_and_calls_come_in_turn(breakout):
         ({"game": "Pong"}, "did you mean 'pong'"),
         ({"game": "CartPole-v1"}, "game must be"),
         ({"num_envs": 0}, "num_envs"),
+        ({"num_envs": 4097, "game": "no such game"}, "num_envs.*4,?096"),
         ({"life_loss": 2}, "life_loss"),
         ({"life_loss": True, "autoreset_mode": NEXT}, "without life_loss"),
         ({"autoreset_mode": DISABLED}, "autoreset_mode"),
