@@ -1,4 +1,4 @@
-"""SB3's off-policy classes, with the constructors that type checkers should see on ours.
+"""SB3's classes, with the constructors that type checkers should see on ours.
 
 Those also take a Gymnasium vector env, and a type cannot say "the parent's parameters, but for
 one". So the names are listed here, and a test holds them against the installed SB3. When a program
@@ -7,24 +7,73 @@ runs, these are SB3's classes themselves, with SB3's parameters and defaults.
 
 from __future__ import annotations
 
+import io
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium
+import sb3_contrib
 import stable_baselines3 as sb3
 from stable_baselines3.common.vec_env import VecEnv
 
 Env: TypeAlias = gymnasium.Env | gymnasium.vector.VectorEnv | VecEnv
+File: TypeAlias = str | Path | io.BufferedIOBase
 
 if not TYPE_CHECKING:
+    StockA2C = sb3.A2C
+    StockPPO = sb3.PPO
+    StockRecurrentPPO = sb3_contrib.RecurrentPPO
     StockDQN = sb3.DQN
     StockSAC = sb3.SAC
     StockTD3 = sb3.TD3
 else:
     import torch
-    from stable_baselines3.common.buffers import BaseBuffer
+    from stable_baselines3.common.buffers import BaseBuffer, RolloutBuffer
     from stable_baselines3.common.noise import ActionNoise
-    from stable_baselines3.common.policies import BasePolicy
+    from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
     from stable_baselines3.common.type_aliases import Schedule
+
+    class StockA2C(sb3.A2C):
+        def __init__(
+            self, policy: str | type[ActorCriticPolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., n_steps: int = ..., gamma: float = ...,
+            gae_lambda: float = ..., ent_coef: float = ..., vf_coef: float = ...,
+            max_grad_norm: float = ..., rms_prop_eps: float = ..., use_rms_prop: bool = ...,
+            use_sde: bool = ..., sde_sample_freq: int = ...,
+            rollout_buffer_class: type[RolloutBuffer] | None = ...,
+            rollout_buffer_kwargs: dict[str, Any] | None = ..., normalize_advantage: bool = ...,
+            stats_window_size: int = ..., tensorboard_log: str | None = ...,
+            policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
+            device: torch.device | str = ...,
+        ) -> None: ...  # fmt: skip
+
+    class StockPPO(sb3.PPO):
+        def __init__(
+            self, policy: str | type[ActorCriticPolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., n_steps: int = ..., batch_size: int = ...,
+            n_epochs: int = ..., gamma: float = ..., gae_lambda: float = ...,
+            clip_range: float | Schedule = ..., clip_range_vf: float | Schedule | None = ...,
+            normalize_advantage: bool = ..., ent_coef: float = ..., vf_coef: float = ...,
+            max_grad_norm: float = ..., use_sde: bool = ..., sde_sample_freq: int = ...,
+            rollout_buffer_class: type[RolloutBuffer] | None = ...,
+            rollout_buffer_kwargs: dict[str, Any] | None = ..., target_kl: float | None = ...,
+            stats_window_size: int = ..., tensorboard_log: str | None = ...,
+            policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
+            device: torch.device | str = ...,
+        ) -> None: ...  # fmt: skip
+
+    class StockRecurrentPPO(sb3_contrib.RecurrentPPO):
+        def __init__(
+            self, policy: str | type[ActorCriticPolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., n_steps: int = ..., batch_size: int | None = ...,
+            n_epochs: int = ..., gamma: float = ..., gae_lambda: float = ...,
+            clip_range: float | Schedule = ..., clip_range_vf: float | Schedule | None = ...,
+            normalize_advantage: bool = ..., ent_coef: float = ..., vf_coef: float = ...,
+            max_grad_norm: float = ..., use_sde: bool = ..., sde_sample_freq: int = ...,
+            target_kl: float | None = ..., stats_window_size: int = ...,
+            tensorboard_log: str | None = ..., policy_kwargs: dict[str, Any] | None = ...,
+            verbose: int = ..., seed: int | None = ..., device: torch.device | str = ...,
+        ) -> None: ...  # fmt: skip
 
     class StockDQN(sb3.DQN):
         def __init__(

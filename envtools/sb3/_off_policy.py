@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,7 +21,7 @@ from envtools._data import checks
 from envtools._data.assembly import numpy_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools.sb3._constructors import Env, StockSAC, StockTD3
+from envtools.sb3._constructors import Env, File, StockSAC, StockTD3
 from envtools.sb3._dialect import require_vec_env
 from envtools.sb3._saved_settings import read_settings, write_settings
 from envtools.sb3._shortcuts import batched_optimizers, temporarily
@@ -33,7 +31,6 @@ from envtools.sb3.buffers import NStepReplayBuffer
 
 _STOCK = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
 
-File: TypeAlias = str | Path | io.BufferedIOBase
 Model = TypeVar("Model", bound="ReplayMixin")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ from envtools._data import nest
 from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
 from envtools._recording.vector_recorder import VectorRecorder
+from envtools.sb3._constructors import Env, File, StockA2C, StockPPO
 from envtools.sb3._dialect import keeps_filler, vec_env_decoder
-from envtools.sb3._on_policy_constructors import StockA2C, StockPPO
 from envtools.sb3._rollout_buffers import (
     ChunkBuffer,
     DictChunkBuffer,
@@ -35,6 +35,8 @@ from envtools.sb3._to_vec_env import to_vec_env_with_filler
 
 _OURS = {RolloutBuffer: ChunkBuffer, DictRolloutBuffer: DictChunkBuffer}
 
+Model = TypeVar("Model", bound="ChunkMixin")
+
 
 class ChunkMixin(OnPolicyAlgorithm):
     """Collects each rollout as a chunk, and fills the rollout buffer from it."""
@@ -46,8 +48,24 @@ class ChunkMixin(OnPolicyAlgorithm):
     _recorder: VectorRecorder | None = None
     _recorded: tuple[Any, ...] = ()  # the `_position` at which the recorder stands
 
+    if TYPE_CHECKING:  # SB3's own methods, which take a vector env because they call `_wrap_env`
+
+        def set_env(self, env: Env, force_reset: bool = True) -> None: ...
+
+        @classmethod
+        def load(
+            cls: type[Model],
+            path: File,
+            env: Env | None = None,
+            device: torch.device | str = "auto",
+            custom_objects: dict[str, Any] | None = None,
+            print_system_info: bool = False,
+            force_reset: bool = True,
+            **kwargs: object,
+        ) -> Model: ...
+
     @staticmethod
-    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+    def _wrap_env(env: Env, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         if isinstance(env, VectorEnv):
             env = to_vec_env_with_filler(env)
         return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)

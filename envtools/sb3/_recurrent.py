@@ -22,8 +22,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from envtools._data import nest
 from envtools._data.arrays import as_numpy
 from envtools._recording.vector_recorder import VectorRecorder
+from envtools.sb3._constructors import StockRecurrentPPO
 from envtools.sb3._on_policy import ChunkMixin
-from envtools.sb3._on_policy_constructors import StockRecurrentPPO
 from envtools.sb3._rollout_buffers import FromChunk
 from envtools.torch._pieces import Pieces
 

@@ -8,7 +8,7 @@ import sb3_contrib
 import stable_baselines3
 
 from envtools import sb3
-from envtools.sb3 import _on_policy_constructors
+from envtools.sb3 import _constructors
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from envtools.sb3 import _on_policy_constructors
 def test_the_parameters_are_those_of_the_installed_class(stock):
     signature = inspect.signature(stock)
     assert inspect.signature(getattr(sb3, stock.__name__)) == signature
-    nodes = ast.walk(ast.parse(inspect.getsource(_on_policy_constructors)))
+    nodes = ast.walk(ast.parse(inspect.getsource(_constructors)))
     stubs = {node.name: node.body[0] for node in nodes if isinstance(node, ast.ClassDef)}
     declared = [arg.arg for arg in stubs[f"Stock{stock.__name__}"].args.args]
     assert declared == ["self", *(name for name in signature.parameters if name[0] != "_")]

@@ -96,6 +96,8 @@ def stable_baselines(chunk: Chunk) -> None:
     envs = envtools.make_vec("CartPole-v1", 4)
     assert_type(PPO("MlpPolicy", envs, n_steps=64).learn(100), PPO)
     assert_type(PPO.load("ppo.zip"), PPO)
+    assert_type(PPO.load("ppo.zip", env=envs), PPO)
+    A2C.load(Path("a2c.zip"), envs, device="cpu").set_env(envs)
     assert_type(A2C("MlpPolicy", "CartPole-v1").last_chunk, Chunk[np.ndarray] | None)
     assert_type(DQN("MlpPolicy", envs, n_steps=3, prioritized=True).learn(100), DQN)
     assert_type(DQN.load("dqn.zip", env=envs), DQN)
