@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint docs installs bench clean
+.PHONY: demo test lint docs installs conformance bench clean
 
 demo: .venv/.demo  ## Train A2C on CartPole-v1 until it is solved
 	.venv/bin/python examples/a2c.py
@@ -20,11 +20,14 @@ docs: .venv-tools/.ready  ## Build the manual into site/. Any warning is an erro
 installs: .venv-tools/.ready  ## Install in clean environments, and run there. ARGS picks groups.
 	.venv-tools/bin/python .ci/installs.py $(ARGS)
 
+conformance: .venv-conformance/.ready  ## Test against other people's envs. ARGS goes to pytest.
+	.venv-conformance/bin/python -m pytest -o testpaths=conformance $(ARGS)
+
 bench: .venv-bench/.ready  ## Rewrite the tables of docs/benchmarks.md. ARGS picks benchmarks.
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-bench .venv-tools site
+	rm -rf .venv .venv-bench .venv-conformance .venv-tools site
 
 %/bin/python:
 	$(PYTHON) -m venv $*
@@ -39,6 +42,10 @@ clean:
 
 .venv-bench/.ready: pyproject.toml constraints.txt benchmarks/peers.txt | .venv-bench/bin/python
 	.venv-bench/bin/python -m pip install -q -c constraints.txt -e ".[atari,ray,sb3]" -r benchmarks/peers.txt
+	touch $@
+
+.venv-conformance/.ready: pyproject.toml constraints.txt conformance/requirements.txt | .venv-conformance/bin/python
+	.venv-conformance/bin/python -m pip install -q -c constraints.txt -e ".[sb3]" -r conformance/requirements.txt
 	touch $@
 
 .venv-tools/.ready: constraints.txt | .venv-tools/bin/python
