@@ -9,6 +9,7 @@ from envtools._recording.scores import EpisodeScore
 from envtools.buffers import NStepBuffer, ReplayBuffer
 from envtools.returns._steps import Steps
 from envtools.vector import make_atari, make_vec
+from envtools.vector._as_vector_env import as_vector_env
 from envtools.wrappers import RecordChunks, VectorRecordChunks
 
 __version__ = "0.1.0"
@@ -24,6 +25,7 @@ __all__ = [
     "Steps",
     "Transitions",
     "VectorRecordChunks",
+    "as_vector_env",
     "batching",
     "make_atari",
     "make_vec",

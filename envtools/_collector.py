@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, overload
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
+from envtools._recording import modes
 from envtools._recording.chunk_queue import hands_over_chunks
-from envtools._recording.decoder import Decoder
+from envtools._recording.decoder import Decoder, dialect_of
+from envtools._recording.dialect import GymnasiumDialect, TrustedDialect
 from envtools._recording.info import InfoKeys
 from envtools._recording.legacy import as_gymnasium
 from envtools._recording.policy import (
@@ -24,13 +28,22 @@ from envtools._recording.policy import (
     RecurrentPolicy,
     RecurrentState,
 )
-from envtools._recording.resets import MaskOptions
 from envtools._recording.scores import EpisodeScore, Scores
 from envtools._recording.spaces import action_for_env
+from envtools._recording.tensors import EnvInputs
 from envtools._recording.vector_recorder import VectorRecorder
+from envtools.vector._as_vector_env import as_vector_env, is_foreign
 from envtools.vector._make import make_vec
 
-EnvLike: TypeAlias = str | gymnasium.Env[Any, Any] | VectorEnv
+
+class Batched(Protocol):
+    """A vector env of any library that `as_vector_env` knows."""
+
+    @property
+    def num_envs(self) -> int: ...
+
+
+EnvLike: TypeAlias = str | gymnasium.Env[Any, Any] | VectorEnv | Batched
 _Self = TypeVar("_Self", bound="Collector")
 
 
@@ -41,7 +54,8 @@ class Collector:
     After an error or Ctrl-C, the rows so far stay for the next `collect` or `flush`.
 
     Args:
-        env: An env id, a `gymnasium.Env` or a `VectorEnv` in any autoreset mode.
+        env: An env id, a `gymnasium.Env` or a `VectorEnv` in any autoreset mode, or anything
+            that `as_vector_env` takes. An env that gives tensors gets its actions as tensors.
         policy: Called as `policy(obs)` on a batch, or as `policy(obs, state)` if `initial_state`
             is given. It returns the actions or a `PolicyOutput`. None means random actions.
             Actions are recorded as given; the env's copy is clipped to a Box's bounds.
@@ -53,6 +67,9 @@ class Collector:
         total_steps: Stop with the row that brings the valid steps, over all lanes, to this many.
         progress: Show a progress bar with the mean score of the last 100 episodes.
         autoreset_mode: How a vector env resets, if it does not declare that itself.
+        reset_options: The `options` of the reset that begins each episode. A vector env's own
+            autoreset takes none, so a finished lane is reset with them through `reset_mask`.
+            Where that is not known to work, only the first episodes get them, with a warning.
 
     Attributes:
         env: The vector env that is being run.
@@ -81,6 +98,7 @@ class Collector:
         total_steps: int | None = None,
         progress: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
+        reset_options: Mapping[str, object] | None = None,
     ) -> None: ...
 
     @overload
@@ -96,6 +114,7 @@ class Collector:
         total_steps: int | None = None,
         progress: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
+        reset_options: Mapping[str, object] | None = None,
     ) -> None: ...
 
     def __init__(
@@ -110,6 +129,7 @@ class Collector:
         total_steps: int | None = None,
         progress: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
+        reset_options: Mapping[str, object] | None = None,
     ) -> None:
         checks.callable_or_none("policy", policy)
         length = checks.integer("length", length)
@@ -118,9 +138,18 @@ class Collector:
         self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
         if policy is None and initial_state is not None:
             raise ValueError("initial_state was given without a policy to use it")
+        self._reset_options = _checked_options(reset_options)
 
-        self.env = _as_vector_env(env)
+        if _needs_adapter(env, autoreset_mode):
+            env = as_vector_env(env, autoreset_mode=autoreset_mode)
+            autoreset_mode = None
+        self.env = _vectorized(env)
         decoder = Decoder.for_env(self.env, autoreset_mode)
+        self._inputs = EnvInputs(dialect_of(self.env))
+        self._resets_lanes = decoder.mode is AutoresetMode.DISABLED
+        if self._reset_options and not self._resets_lanes:
+            self._resets_lanes = _can_replace_autoreset(self.env, decoder)
+        self._ended: np.ndarray | None = None  # the lanes whose episode the last step ended
         lanes = decoder.num_lanes
         self._action_space = self.env.single_action_space
         self._recorder = VectorRecorder(decoder, self._action_space, length, info_keys)
@@ -226,15 +255,15 @@ class Collector:
         decoder = recorder.decoder
         if not (recorder.in_sync and self._caught_up):
             self._reset(None)
-        elif decoder.waiting is not None and decoder.mode is AutoresetMode.DISABLED:
-            # The options reach the sub-envs, and many take any dict to mean more than None does.
-            self._reset(None if decoder.waiting.all() else MaskOptions(decoder.waiting.copy()))
+        elif self._resets_lanes and self._ended is not None:
+            self._reset(self._ended)
 
         action, next_state = self._ask_policy()
         env_action = action_for_env(self._action_space, action)
         recorder.act(action, env_action)
         self._caught_up = False
-        step = recorder.record(self.env.step(env_action))
+        step = recorder.record(self.env.step(self._inputs.actions(env_action)))
+        self._ended = step.ended
         if self._state is not None and next_state is not None:
             self._state.advance(next_state)
         self._scores.step(step, decoder.dialect)
@@ -263,15 +292,52 @@ class Collector:
             recorder.annotate(extras, state, next_state)
         return action, next_state
 
-    def _reset(self, options: dict[str, Any] | None) -> None:
+    def _reset(self, mask: np.ndarray | None) -> None:
+        # The options reach the sub-envs, and many take any dict to mean more than None does.
+        options = None if self._reset_options is None else dict(self._reset_options)
+        if mask is not None and not mask.all():
+            options = self._inputs.masked(mask, options)
         self._caught_up = False
-        self._recorder.reset(self.env, self._seed, options)
+        obs, _ = self._recorder.reset(self.env, self._seed, options)
+        self._inputs.follow(obs)
+        self._ended = None
         self._seed = None
         self._scores.restart(self._recorder.episode_starts)
         self._caught_up = True
 
 
-def _as_vector_env(env: object) -> VectorEnv:
+def _checked_options(options: object) -> dict[str, Any] | None:
+    if options is None:
+        return None
+    if not isinstance(options, Mapping):
+        raise TypeError(f"reset_options must be a dict or None, got {checks.brief(options)}")
+    if "reset_mask" in options:
+        raise ValueError("reset_options must not hold 'reset_mask': the Collector picks the lanes")
+    return dict(options)
+
+
+def _can_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
+    """Tell whether a masked reset is known to do what the env's autoreset does. Warn if not."""
+    dialect = decoder.dialect
+    is_plain = type(dialect) in (GymnasiumDialect, TrustedDialect) and len(modes.layers(env)) == 1
+    if is_plain and dialect.is_trusted and not decoder.waits_despite_reset():
+        return True
+    warnings.warn(
+        f"only the first episodes get reset_options, since {env} begins later ones by itself; "
+        "build it with autoreset disabled, or set the options in a wrapper of each single env",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return False
+
+
+def _needs_adapter(env: object, autoreset_mode: AutoresetMode | str | None) -> bool:
+    if is_foreign(env):
+        return True
+    return isinstance(env, VectorEnv) and autoreset_mode is None and modes.find_mode(env) is None
+
+
+def _vectorized(env: object) -> VectorEnv:
     if isinstance(env, VectorEnv):
         return env
     if isinstance(env, str):

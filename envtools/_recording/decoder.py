@@ -11,6 +11,8 @@ Where a lane's episode ends on step `t`:
 from __future__ import annotations
 
 import dataclasses
+import operator
+import warnings
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from envtools._data import checks, nest
 from envtools._data.nest import Nest
 from envtools._data.spec import ArraySpec
 from envtools._recording import ale, modes, resets
-from envtools._recording.dialect import Dialect, GymnasiumDialect, StepResult
+from envtools._recording.dialect import Dialect, GymnasiumDialect, StepResult, reports_final_obs
 from envtools._recording.info import Info, InfoSource, only, split_infos
 from envtools._recording.spaces import space_spec
 
@@ -75,6 +77,7 @@ class Decoder:
     Attributes:
         waiting: A mask of the lanes that have ended and not yet been reset, or None.
         mid_step: A step was announced, and its result has not been decoded.
+        stand_in: `[N, ...]` observations to take for final ones that the env omits, or None.
     """
 
     def __init__(
@@ -90,6 +93,8 @@ class Decoder:
         self.num_lanes = int(num_lanes)
         self.waiting: np.ndarray | None = None
         self.mid_step = False
+        self.stand_in: Nest | None = None
+        self._doubts_mode = mode is not AutoresetMode.SAME_STEP and not dialect.is_trusted
         self._shape = (self.num_lanes,)
         self._terminated = ArraySpec("the env's terminated", self._shape, (), bool)
         self._truncated = ArraySpec("the env's truncated", self._shape, (), bool)
@@ -100,6 +105,11 @@ class Decoder:
     @classmethod
     def for_env(cls, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None) -> Decoder:
         """Return the decoder of a Gymnasium vector env."""
+        if not hasattr(env, "single_observation_space"):
+            raise TypeError(
+                f"{type(env).__name__} has no single_observation_space, so it does not keep "
+                "Gymnasium's conventions; wrap it in envtools.as_vector_env"
+            )
         dialect = dialect_of(env)
         return cls(
             dialect, dialect.mode(autoreset_mode), env.single_observation_space, env.num_envs
@@ -136,6 +146,8 @@ class Decoder:
         step = VectorStep(obs, reward, terminated, truncated, info, filler, filler, None, _NO_LANES)
         self._find_endings(step)
         self.dialect.after_step(step)
+        if self._doubts_mode:
+            self._check_mode(step)
         self.waiting = step.waiting
         self.mid_step = False
         return step
@@ -161,19 +173,59 @@ class Decoder:
         else:
             step.waiting = ended
 
+    def _check_mode(self, step: VectorStep) -> None:
+        """Warn, once, if an env that should not reset on an episode's last step seems to."""
+        if step.waiting is not None and self._reports_other_final_obs(step):
+            evidence = "its info has a final observation that is not the one that it returned"
+        elif step.filler is not None and self._pays_on_filler(step):
+            evidence = "it gave a reward on the step after an ending, which should be its reset"
+        else:
+            return
+        self._doubts_mode = False
+        warnings.warn(
+            f"the env is taken to run in {self.mode}, but {evidence}. If it is same-step, the "
+            "data is wrong; envtools.testing.check_vector_env shows its autoreset mode",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+    def _pays_on_filler(self, step: VectorStep) -> bool:
+        return self.dialect.rewards_show_mode and bool(step.reward[step.filler].any())
+
+    def _reports_other_final_obs(self, step: VectorStep) -> bool:
+        lanes = step.ended_lanes
+        if not reports_final_obs(step.info, lanes[0]):
+            return False
+        try:
+            final_obs = self.read_final_obs(step.obs, step.info, lanes)
+        except (TypeError, ValueError):  # the key means something else
+            return False
+        returned = nest.take(self._all_finals.convert(step.obs), lanes)
+        return bool(nest.differs(final_obs, returned).any())
+
     def read_final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> Nest:
         """Copy the final observations of the `lanes` that a same-step env has just reset."""
         finals = self.dialect.final_obs(obs, info, lanes)
         if finals is None:
-            raise _no_final_obs(lanes[0])
+            finals = [None] * self.num_lanes
         if isinstance(finals, list) or (isinstance(finals, np.ndarray) and finals.dtype.hasobject):
             result = self._one_final.zeros(len(lanes))
             for i, lane in enumerate(lanes.tolist()):
-                if finals[lane] is None:
-                    raise _no_final_obs(lane)
-                self._one_final.write(result, i, finals[lane])
+                final = finals[lane]
+                if final is None:
+                    final = self._stand_in_for(lane)
+                self._one_final.write(result, i, final)
             return result
         return nest.take(self._all_finals.convert(finals), lanes)
+
+    def _stand_in_for(self, lane: int) -> object:
+        if self.stand_in is None:
+            raise ValueError(
+                f"an episode ended in lane {lane} of an env that is taken to be same-step, but its "
+                "info has no final observation for it, as 'final_obs', 'final_observation' or "
+                f"'terminal_observation'. {self.dialect.no_final_obs_advice}"
+            )
+        return nest.apply(operator.itemgetter(lane), self.stand_in)
 
     def info_sources(self, step: VectorStep, keys: list[str]) -> list[InfoSource]:
         """Say where `keys` describe each real lane's step. Of two sources, the later one wins."""
@@ -196,18 +248,13 @@ class Decoder:
         final_info = None if step.final_obs is None else self.dialect.final_info(step.info)
         if final_info is not None:
             finals = self.split(final_info)
+            miscounted = self.dialect.miscounted_keys()
             for lane in step.ended_lanes.tolist():
                 added = self.dialect.keys_from_wrappers(list(infos[lane]))
-                infos[lane] = {key: infos[lane][key] for key in added} | finals[lane]
+                kept = {key: infos[lane][key] for key in added if key not in miscounted}
+                infos[lane] = kept | finals[lane]
         return infos
 
     def split(self, info: Info) -> list[dict[str, Any]]:
         """Return an info as a new dict for each lane, without the dialect's own keys."""
         return split_infos(info, self.num_lanes, self.dialect.boundary_keys)
-
-
-def _no_final_obs(lane: int) -> ValueError:
-    return ValueError(
-        f"an episode ended in lane {lane} of a same-step env, but info['final_obs'] has nothing "
-        "for it; if the env resets on the next step, pass autoreset_mode=AutoresetMode.NEXT_STEP"
-    )

@@ -6,12 +6,19 @@ is worked out once, in `Decoder`.
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorRewardWrapper,
+)
 
 from envtools._recording import modes, resets
 from envtools._recording.info import Info
@@ -21,6 +28,13 @@ if TYPE_CHECKING:
 
 StepResult: TypeAlias = tuple[Any, ...]  # whatever an env's `step` returns
 
+# Gymnasium's name, its name before 1.0, and SB3's.
+FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
+STAND_IN_ADVICE = (
+    "If the env cannot give one, envtools.as_vector_env(envs, missing_final_obs='previous') lets "
+    "the observation before it stand in, which biases the bootstrap at a time limit"
+)
+
 
 class Dialect(ABC):
     """What `Decoder` asks about an env. The defaults suit an env with no quirks.
@@ -29,11 +43,19 @@ class Dialect(ABC):
         boundary_keys: The info keys that carry final observations and the like.
         may_overwrite_final_obs: The env resets before it copies a final observation.
         is_trusted: The env is known to keep its declared mode, and to honour `reset_mask`.
+        rewards_show_mode: The mode is in doubt, and filler would have a reward of 0.
+        no_final_obs_advice: What to tell the user when a final observation is missing.
     """
 
     boundary_keys: tuple[str, ...] = ()
     may_overwrite_final_obs = False
     is_trusted = False
+    rewards_show_mode = False
+    no_final_obs_advice = (
+        "Do not guess the mode: envtools.testing.check_vector_env(envs, strict=False) observes "
+        "it. Only if it observes NEXT_STEP, pass autoreset_mode=AutoresetMode.NEXT_STEP, and "
+        f"likewise for DISABLED. Otherwise the final observation is lost. {STAND_IN_ADVICE}"
+    )
 
     @abstractmethod
     def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
@@ -54,6 +76,10 @@ class Dialect(ABC):
 
     def keys_from_wrappers(self, keys: list[str]) -> list[str]:
         """Return those of `keys` that describe the last step even beside a `final_info`."""
+        return []
+
+    def miscounted_keys(self) -> list[str]:
+        """Return the info keys whose episode statistics are wrong in same-step mode."""
         return []
 
     def seed(self, seed: int) -> int:
@@ -97,6 +123,10 @@ class GymnasiumDialect(Dialect):
         self.may_overwrite_final_obs = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
         if type(self.base) in (SyncVectorEnv, AsyncVectorEnv):
             self.is_trusted = True
+        if not self.is_trusted:
+            self.boundary_keys = (*FINAL_OBS_KEYS, "final_info")
+        shifts_rewards = any(isinstance(layer, VectorRewardWrapper) for layer in modes.layers(env))
+        self.rewards_show_mode = not (self.is_trusted or shifts_rewards)
 
     def mode(self, given: AutoresetMode | str | None = None) -> AutoresetMode:
         """Return the autoreset mode that the user gave, or else the one that the env declares."""
@@ -114,8 +144,8 @@ class GymnasiumDialect(Dialect):
 
     def final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> object:
         if isinstance(info, (dict, Mapping)):
-            return info.get("final_obs")
-        return [item.get("final_obs") for item in info]
+            return _final_obs_in(info)
+        return [_final_obs_in(item) for item in info]
 
     def final_info(self, info: Info) -> Info | None:
         if not isinstance(info, Mapping):
@@ -128,14 +158,26 @@ class GymnasiumDialect(Dialect):
     def keys_from_wrappers(self, keys: list[str]) -> list[str]:
         return modes.keys_from_wrappers(self.env, keys)
 
+    def miscounted_keys(self) -> list[str]:
+        return modes.miscounted_keys(self.env)
+
     def keeps_pending_autoreset(self) -> bool:
         return resets.keeps_pending_autoreset(self.base)
 
     def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
         modes.refuse_wrong_data(self.env, mode)
+        wrong = set(self.miscounted_keys()).intersection(info_keys)
+        if wrong and mode is AutoresetMode.SAME_STEP:
+            warnings.warn(
+                f"info_keys has {sorted(wrong)}, but before Gymnasium 1.4 the vector "
+                "RecordEpisodeStatistics leaves out the first step of a same-step env's episodes; "
+                "use pop_episodes(), or wrap each single env",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
     def after_step(self, step: VectorStep) -> None:
-        if step.waiting is not None and reports_final_obs(step.info, step.ended_lanes[0]):
+        if step.waiting is not None and "final_obs" in _keys(step.info, step.ended_lanes[0]):
             raise ValueError(
                 f"{self.env} reports info['final_obs'], as same-step envs do, but is taken to have "
                 "another mode; pass autoreset_mode=AutoresetMode.SAME_STEP"
@@ -149,5 +191,16 @@ class TrustedDialect(GymnasiumDialect):
 
 
 def reports_final_obs(info: Info, lane: int) -> bool:
-    """Tell whether a Gymnasium info has the key for the final observation of `lane`."""
-    return "final_obs" in (info if isinstance(info, (dict, Mapping)) else info[lane])
+    """Tell whether an info has a key for the final observation of `lane`."""
+    return any(key in _keys(info, lane) for key in FINAL_OBS_KEYS)
+
+
+def _keys(info: Info, lane: int) -> Collection[str]:
+    return info if isinstance(info, (dict, Mapping)) else info[lane]
+
+
+def _final_obs_in(info: Mapping[str, Any]) -> object:
+    for key in FINAL_OBS_KEYS:
+        if key in info:
+            return info[key]
+    return None

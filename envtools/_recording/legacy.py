@@ -1,4 +1,4 @@
-"""Accepting environments written for the old `gym` package."""
+"""Environments written for other packages: old `gym` ones are accepted, PettingZoo's sent on."""
 
 from __future__ import annotations
 
@@ -10,10 +10,25 @@ import gymnasium
 from envtools._data import checks
 
 
+def comes_from(env: object, package: str) -> bool:
+    """Tell whether the class of `env`, or an ancestor, is from `package`, without importing it."""
+    return any(kind.__module__.partition(".")[0] == package for kind in type(env).__mro__)
+
+
+def refuse_pettingzoo(env: object) -> None:
+    """Raise for a PettingZoo game, and name the route for it."""
+    if comes_from(env, "pettingzoo") or hasattr(env, "possible_agents"):
+        raise TypeError(
+            f"{type(env).__name__} is a PettingZoo game. Make each agent a lane with SuperSuit: "
+            "envtools.as_vector_env(supersuit.pettingzoo_env_to_vec_env_v1(parallel_env))"
+        )
+
+
 def as_gymnasium(env: Any, accepted: str) -> gymnasium.Env[Any, Any]:
     """Return a Gymnasium env as it is, and convert a `gym.Env` through Shimmy."""
     if isinstance(env, gymnasium.Env):
         return env
+    refuse_pettingzoo(env)
     ancestors = {f"{kind.__module__}.{kind.__name__}" for kind in type(env).__mro__}
     if "gym.core.Env" not in ancestors or getattr(env, "is_vector_env", False):
         raise TypeError(f"env must be {accepted}, got {checks.brief(env)}")

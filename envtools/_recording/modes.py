@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import gymnasium
 from gymnasium import spaces
 from gymnasium.vector import (
     AsyncVectorEnv,
@@ -12,6 +13,7 @@ from gymnasium.vector import (
     VectorObservationWrapper,
     VectorWrapper,
 )
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from envtools._recording.spaces import leaf_spaces
 
@@ -32,20 +34,55 @@ def parse_mode(value: object) -> AutoresetMode:
         ) from None
 
 
-def declared_mode(env: VectorEnv) -> AutoresetMode:
-    """Return the outermost trustworthy declaration of the autoreset mode."""
+def attribute(env: object, name: str) -> Any:
+    """Read an attribute of an env, through any `gymnasium.Wrapper`. None if there is none."""
+    while isinstance(env, gymnasium.Wrapper) and not hasattr(env, name):
+        env = env.env
+    return getattr(env, name, None)
+
+
+def find_mode(env: VectorEnv) -> AutoresetMode | None:
+    """Return the outermost trustworthy declaration of the autoreset mode, if there is one."""
     for layer in layers(env):
         if getattr(layer, "autoreset_mode", None) is not None:
             return parse_mode(layer.autoreset_mode)
         # All envs without a dict of their own share VectorEnv's, and ale-py writes into that one.
         inherited = layer.env.metadata if isinstance(layer, VectorWrapper) else VectorEnv.metadata
-        if layer.metadata is not inherited and "autoreset_mode" in layer.metadata:
-            return parse_mode(layer.metadata["autoreset_mode"])
-    raise ValueError(
-        f"cannot tell the autoreset mode of {env}: it has no autoreset_mode attribute, and no "
-        "metadata dict of its own that names one. Pass autoreset_mode=AutoresetMode.NEXT_STEP, "
-        "SAME_STEP or DISABLED"
-    )
+        metadata = getattr(layer, "metadata", None) or {}
+        if metadata is not inherited and "autoreset_mode" in metadata:
+            return parse_mode(metadata["autoreset_mode"])
+    return None
+
+
+def declared_mode(env: VectorEnv) -> AutoresetMode:
+    """Return the mode that the env declares, or raise."""
+    mode = find_mode(env)
+    if mode is None:
+        raise ValueError(
+            f"cannot tell the autoreset mode of {env}: it has no autoreset_mode attribute, and no "
+            "metadata dict of its own that names one. Wrap it in envtools.as_vector_env, or pass "
+            "the autoreset_mode that envtools.testing.check_vector_env observes. Do not guess: a "
+            "wrong mode gives wrong data"
+        )
+    return mode
+
+
+def converts_arrays(wrapper: object) -> bool:
+    """Tell whether this is one of Gymnasium's wrappers between array libraries."""
+    # By name, as importing them needs torch or JAX.
+    names = {kind.__name__ for kind in type(wrapper).__mro__}
+    return not names.isdisjoint({"ArrayConversion", "NumpyToTorch", "JaxToTorch", "JaxToNumpy"})
+
+
+def miscounted_keys(env: VectorEnv) -> list[str]:
+    """Return the info keys whose episode statistics are wrong if the env is same-step.
+
+    Before Gymnasium 1.4, the vector `RecordEpisodeStatistics` takes the first step of each later
+    episode for filler.
+    """
+    if tuple(map(int, gymnasium.__version__.split(".")[:2])) >= (1, 4):
+        return []
+    return [layer._stats_key for layer in layers(env) if isinstance(layer, RecordEpisodeStatistics)]
 
 
 def has_only_stock_wrappers(env: VectorEnv) -> bool:
@@ -79,5 +116,6 @@ def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:
             if type(wrapper).step is VectorObservationWrapper.step:
                 raise ValueError(
                     f"{type(wrapper).__name__} does not transform the final observations of a "
-                    "same-step env; build the env with autoreset_mode=AutoresetMode.NEXT_STEP"
+                    "same-step env; wrap each single env instead, or build the vector env itself "
+                    "anew with autoreset_mode=AutoresetMode.NEXT_STEP"
                 )

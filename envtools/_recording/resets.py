@@ -71,11 +71,13 @@ class MaskOptions(dict[str, Any]):
 
     Gymnasium's vector envs pop the mask, and its `RecordEpisodeStatistics` looks for it only
     afterwards. Given a plain dict, that wrapper clears the statistics of every lane.
+
+    It takes keywords as a dict does, since Gymnasium's array conversions rebuild it that way.
     """
 
-    def __init__(self, mask: np.ndarray) -> None:
-        super().__init__(reset_mask=mask)
-        self._mask = mask
+    def __init__(self, reset_mask: np.ndarray, **options: object) -> None:
+        super().__init__(options, reset_mask=reset_mask)
+        self._mask = reset_mask
 
     def __contains__(self, key: object) -> bool:
         return key == "reset_mask" or super().__contains__(key)

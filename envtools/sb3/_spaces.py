@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
 
 def zero_based(space: spaces.Space[Any]) -> spaces.Space[Any]:
@@ -29,17 +29,6 @@ def shifted(space: spaces.Space[Any], value: Any, sign: int) -> Any:
     return value
 
 
-def delivered_space(venv: VecEnv) -> spaces.Space[Any]:
-    """Return the observation space, allowing for `VecNormalize` turning integers into floats."""
-    space, normalizer = venv.observation_space, unwrap_vec_normalize(venv)
-    if normalizer is None or not normalizer.norm_obs:
-        return space
-    if isinstance(space, spaces.Dict):
-        keys = normalizer.norm_obs_keys or ()
-        return spaces.Dict([(k, _floats(s) if k in keys else s) for k, s in space.items()])
-    return _floats(space)
-
-
 def chosen_space(venv: VecEnv) -> spaces.Space[Any]:
     """Return the action space, allowing for SB3 choosing fractions even in a Box of integers."""
     space = venv.action_space
@@ -47,7 +36,3 @@ def chosen_space(venv: VecEnv) -> spaces.Space[Any]:
         return space
     dtype = np.result_type(space.low, np.float32).type
     return spaces.Box(space.low.astype(dtype), space.high.astype(dtype), dtype=dtype)
-
-
-def _floats(space: spaces.Space[Any]) -> spaces.Box:
-    return spaces.Box(-np.inf, np.inf, space.shape, np.float32)

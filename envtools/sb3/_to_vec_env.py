@@ -25,6 +25,7 @@ from envtools._recording.scores import Scores
 from envtools._recording.spaces import space_spec
 from envtools.sb3 import _lanes
 from envtools.sb3._spaces import shifted, zero_based
+from envtools.vector._as_vector_env import as_vector_env, is_foreign
 
 
 def to_vec_env(envs: VectorEnv, *, autoreset_mode: AutoresetMode | str | None = None) -> VecEnv:
@@ -40,6 +41,9 @@ def to_vec_env(envs: VectorEnv, *, autoreset_mode: AutoresetMode | str | None = 
     Returns:
         The `VecEnv`. Closing it closes `envs`.
     """
+    if is_foreign(envs) and not isinstance(envs, VecEnv):
+        envs = as_vector_env(envs, autoreset_mode=autoreset_mode)
+        autoreset_mode = None
     if not isinstance(envs, VectorEnv):
         raise TypeError(f"envs must be a gymnasium.vector.VectorEnv, got {checks.brief(envs)}")
     decoder = Decoder.for_env(envs, autoreset_mode)
@@ -59,6 +63,8 @@ def to_vec_env(envs: VectorEnv, *, autoreset_mode: AutoresetMode | str | None = 
 
 def to_vec_env_with_filler(envs: VectorEnv) -> VecEnv:
     """Do `to_vec_env`, but let a next-step env keep its filler unless masks are known to work."""
+    if is_foreign(envs):
+        envs = as_vector_env(envs)
     decoder = Decoder.for_env(envs)
     known_to_work = decoder.dialect.is_trusted and not _known_mask_fault(envs, decoder)
     if decoder.mode is AutoresetMode.NEXT_STEP and not known_to_work:

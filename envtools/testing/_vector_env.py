@@ -10,6 +10,7 @@ from envtools._data import checks
 from envtools._recording import modes
 from envtools._recording.decoder import dialect_of
 from envtools.testing._vector_probes import Probe
+from envtools.vector._as_vector_env import as_vector_env, is_foreign
 
 __tracebackhide__ = __unittest = True
 
@@ -56,7 +57,7 @@ class VectorEnvReport:
 
 
 def check_vector_env(
-    envs: VectorEnv, *, strict: bool = True, max_steps: int = 2000, seed: int = 0
+    envs: object, *, strict: bool = True, max_steps: int = 2000, seed: int = 0
 ) -> VectorEnvReport:
     """Play random actions up to an episode's end, and report what the env does there.
 
@@ -65,6 +66,7 @@ def check_vector_env(
 
     Args:
         envs: A vector env. Give it two or more lanes, or `reset_mask` cannot be tried.
+            One of SB3, SuperSuit or EnvPool is checked as `as_vector_env` presents it.
         strict: Raise an `AssertionError` that holds the report, if there is any problem.
         max_steps: How long to wait for an episode's end.
         seed: Seeds the resets and the actions.
@@ -72,6 +74,8 @@ def check_vector_env(
     Returns:
         What was seen, with a sentence for each problem.
     """
+    if is_foreign(envs):
+        envs = as_vector_env(envs)
     if not isinstance(envs, VectorEnv):
         raise TypeError(f"envs must be a gymnasium.vector.VectorEnv, got {checks.brief(envs)}")
     max_steps = checks.integer("max_steps", max_steps)

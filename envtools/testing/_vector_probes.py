@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._recording.decoder import Decoder
+from envtools._recording.decoder import Decoder, dialect_of
 from envtools._recording.dialect import GymnasiumDialect, reports_final_obs
 from envtools._recording.info import Info
 from envtools._recording.spaces import space_spec
+from envtools._recording.tensors import EnvInputs, without_tensors
 
 _ENDINGS = 30  # a final observation can look wrong by chance, but hardly so often
 
@@ -38,6 +40,7 @@ class Probe:
 
     def __init__(self, envs: VectorEnv, seed: int, max_steps: int) -> None:
         self._envs = envs
+        self._inputs = EnvInputs(dialect_of(envs))
         self._seed = seed
         self._max_steps = max_steps
         self._obs = space_spec("obs", envs.single_observation_space, (envs.num_envs,))
@@ -150,7 +153,7 @@ class Probe:
         mask = np.arange(len(moved)) == moved.argmax()
         try:
             for _ in range(3):  # a reset may land, by chance, where the lane already was
-                changed = nest.differs(before, self._reset(None, {"reset_mask": mask.copy()}))
+                changed = nest.differs(before, self._reset(None, dict(self._inputs.masked(mask))))
                 if changed.any():
                     break
         except Exception:
@@ -192,14 +195,18 @@ class Probe:
                     self._step(self._space.sample())
         self._just_ended = False
         self._replayed = None
-        obs, _ = self._envs.reset(seed=seed, options=options)
+        with warnings.catch_warnings():  # the probes allow for an env that ignores its seed
+            warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
+            obs, _ = self._envs.reset(seed=seed, options=options)
+        self._inputs.follow(obs)
         self._returned = {"obs": (obs, copy.deepcopy(obs))}
         return self._obs.copy(obs)
 
     def _step(self, action: Any) -> Step:
         self._just_ended = False
         self._replayed = None
-        obs, reward, terminated, truncated, info = self._envs.step(copy.deepcopy(action))
+        result = self._envs.step(self._inputs.actions(copy.deepcopy(action)))
+        obs, reward, terminated, truncated, info = without_tensors(result)
         for name, (array, kept) in self._returned.items():
             pairs = zip(nest.leaves(array), nest.leaves(kept), strict=True)
             if any(type(a) is np.ndarray and nest.differs(a, b, 0) for a, b in pairs):

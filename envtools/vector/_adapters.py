@@ -1,0 +1,280 @@
+"""Gymnasium vector envs that stand in front of vector envs with other conventions."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envtools._data import arrays, checks, nest
+from envtools._data.nest import Nest
+from envtools._recording import modes
+from envtools._recording.decoder import Decoder, VectorStep
+from envtools._recording.dialect import GymnasiumDialect, StepResult
+from envtools._recording.evidence import ZeroRewardWatch
+from envtools._recording.info import Info
+from envtools._recording.spaces import space_spec
+from envtools._recording.tensors import EnvInputs, without_tensors
+from envtools._recording.vec_env import VecEnvDialect, delivered_space
+from envtools.vector._base import BaseVectorEnv, Seeds
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+
+Options = dict[str, Any] | None
+
+
+class _AdaptedDialect(GymnasiumDialect):
+    """Not trusted: an adapter keeps Gymnasium's forms, but its source may ignore a mask."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        self.rewards_show_mode = False  # the adapter's own decoder has looked
+
+
+class Adapter(BaseVectorEnv):
+    """Decodes the steps of another env, and reports them in Gymnasium's form, as NumPy copies.
+
+    Attributes:
+        source: The other env.
+    """
+
+    _step_dialect = _AdaptedDialect
+
+    def __init__(
+        self, source: Any, decoder: Decoder, action_space: spaces.Space[Any], stand_in: bool
+    ) -> None:
+        space = decoder.observation_space
+        metadata = getattr(source, "metadata", None) or {}
+        super().__init__(decoder.num_lanes, space, action_space, metadata, decoder.mode)
+        self.source = source
+        self.render_mode = getattr(source, "render_mode", None)
+        self._decoder = decoder
+        self._obs_spec = space_spec("the env's observation", space, (self.num_envs,))
+        self._obs: Nest = ()  # the latest, once there has been a reset
+        self._stand_in = ZeroRewardWatch(source) if stand_in else None
+
+    def __repr__(self) -> str:
+        return f"as_vector_env({type(self.source).__name__}, num_envs={self.num_envs})"
+
+    def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
+        """Reset all lanes, or those of `options["reset_mask"]` where the source can."""
+        lanes, options = self._reset_arguments(seed, options)
+        mask = None
+        if len(lanes) < self.num_envs:
+            mask = np.isin(np.arange(self.num_envs), list(lanes))
+        if not lanes:
+            return self._obs_spec.copy(self._obs), {}
+        obs, info = self._reset_source(seed, mask, options or None)
+        obs = self._obs_spec.copy(obs)
+        if mask is not None:  # the source may have ignored it
+            mask |= nest.differs(obs, self._obs)
+        self._decoder.after_reset(info, mask)
+        self._obs = obs
+        self._ready = True
+        return self._obs_spec.copy(obs), self._merged(without_tensors(info))
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        """Step every lane. The actions may be arrays or tensors."""
+        self._check_ready()
+        self._decoder.before_step(actions)
+        if self._stand_in is not None:
+            self._decoder.stand_in = self._obs
+        self._ready = False
+        step = self._decoder.decode(self._step_source(actions))
+        step.info = without_tensors(step.info)
+        if self._stand_in is not None:
+            self._stand_in.step(step)
+        self._obs = self._obs_spec.copy(step.obs)
+        info = self._step_info(step)
+        self._ready = True
+        obs = self._obs_spec.copy(self._obs)
+        reward = step.reward.astype(np.float64)
+        return obs, reward, step.terminated.copy(), step.truncated.copy(), info
+
+    def render(self) -> Any:
+        """Return what the source renders."""
+        return self.source.render()
+
+    def close_extras(self, **kwargs: Any) -> None:
+        """Close the source."""
+        if hasattr(self.source, "close"):
+            self.source.close()
+
+    def _reset_source(
+        self, seed: Seeds, mask: np.ndarray | None, options: Options
+    ) -> tuple[object, Info]:
+        """Reset the lanes of `mask`, or all, and return the observations of all."""
+        raise NotImplementedError
+
+    def _step_source(self, actions: Any) -> StepResult:
+        raise NotImplementedError
+
+    def _info_after(self, step: VectorStep) -> Info:
+        """Return the info that goes with `step.obs`, which for an ended lane is its reset's."""
+        return step.info
+
+    def _step_info(self, step: VectorStep) -> dict[str, Any]:
+        info = self._merged(self._info_after(step))
+        if step.final_obs is None:
+            return info
+        lane_infos = self._decoder.lane_infos(step)
+        finals = [
+            (lane, nest.apply(operator.itemgetter(i), step.final_obs), lane_infos[lane])
+            for i, lane in enumerate(step.ended_lanes.tolist())
+        ]
+        self._add_finals(info, finals)
+        return info
+
+    def _merged(self, info: Info) -> dict[str, Any]:
+        """Return an info as one dict of batches, without the source's own boundary keys."""
+        if isinstance(info, Mapping):
+            own = self._decoder.dialect.boundary_keys
+            return {key: info[key] for key in info if str(key).removeprefix("_") not in own}
+        merged: dict[str, Any] = {}
+        for lane, item in enumerate(self._decoder.split(info)):
+            self._add_info(merged, item, lane)
+        return merged
+
+    def _refuse_mask(self, mask: np.ndarray | None, kind: str) -> None:
+        if mask is not None:
+            lanes = mask.nonzero()[0].tolist()
+            raise ValueError(f"reset_mask must be all True for {kind}, got lanes {lanes}")
+
+
+class VecEnvAdapter(Adapter):
+    """For an SB3 `VecEnv`, which is also its `venv`."""
+
+    def __init__(self, venv: VecEnv, dialect: VecEnvDialect, stand_in: bool) -> None:
+        decoder = Decoder(dialect, AutoresetMode.SAME_STEP, delivered_space(venv), venv.num_envs)
+        super().__init__(venv, decoder, venv.action_space, stand_in)
+        self.venv = venv
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env."""
+        return tuple(self.venv.env_method(name, *args, **kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Read an attribute of every env."""
+        return tuple(self.venv.get_attr(name))
+
+    def set_attr(self, name: str, values: object) -> None:
+        """Set an attribute of every env, to one value or to a list of one for each."""
+        for lane, value in enumerate(self._one_each(values)):
+            self.venv.env_method("set_wrapper_attr", name, value, indices=lane)
+
+    def render(self) -> tuple[Any, ...]:
+        """Return every env's frame."""
+        return tuple(self.venv.get_images())
+
+    def _reset_source(
+        self, seed: Seeds, mask: np.ndarray | None, options: Options
+    ) -> tuple[object, Info]:
+        self._refuse_mask(mask, "a VecEnv")
+        if seed is not None:
+            self.venv.seed(checks.seed(seed))
+        if options:
+            self.venv.set_options(options)
+        return self.venv.reset(), self.venv.unwrapped.reset_infos
+
+    def _step_source(self, actions: Any) -> StepResult:
+        return self.venv.step(arrays.as_numpy(actions))
+
+    def _info_after(self, step: VectorStep) -> Info:
+        infos = self._decoder.split(step.info)
+        for lane in step.ended_lanes.tolist():
+            infos[lane] = self.venv.unwrapped.reset_infos[lane]
+        return infos
+
+
+class FiveResultAdapter(Adapter):
+    """For an env whose `reset` and `step` have Gymnasium's signatures, in arrays or tensors."""
+
+    def __init__(self, dialect: GymnasiumDialect, mode: AutoresetMode, stand_in: bool) -> None:
+        source = dialect.env
+        lanes = checks.integer("num_envs", modes.attribute(source, "num_envs"))
+        decoder = Decoder(dialect, mode, _lane_space(source, "observation_space"), lanes)
+        dialect.check_setup(mode, ())
+        super().__init__(source, decoder, _lane_space(source, "action_space"), stand_in)
+        self._inputs = EnvInputs(dialect)
+
+    def _reset_source(
+        self, seed: Seeds, mask: np.ndarray | None, options: Options
+    ) -> tuple[object, Info]:
+        if mask is not None:
+            options = self._inputs.masked(mask, options)
+        if np.ndim(seed) == 0:  # type: ignore[arg-type]
+            seed = checks.seed(seed)
+        # Many simulators take only some of the keywords.
+        given = {"seed": seed, "options": options}
+        obs, info = self.source.reset(**{k: v for k, v in given.items() if v is not None})
+        self._inputs.follow(obs)
+        return obs, info
+
+    def _step_source(self, actions: Any) -> StepResult:
+        return self.source.step(self._inputs.actions(without_tensors(actions)))
+
+
+class SuperSuitAdapter(FiveResultAdapter):
+    """For SuperSuit's vector envs, in which each lane is one agent of a PettingZoo game."""
+
+    def _reset_source(
+        self, seed: Seeds, mask: np.ndarray | None, options: Options
+    ) -> tuple[object, Info]:
+        self._refuse_mask(mask, "SuperSuit")
+        obs, infos = self.source.reset(seed=checks.seed(seed), options=options)
+        if not all(isinstance(info, Mapping) for info in infos):
+            return obs, {}  # with num_cpus, they come in SuperSuit's own wire format
+        return obs, infos
+
+
+class EnvPoolAdapter(FiveResultAdapter):
+    """For EnvPool, which after a masked reset returns only the lanes that it reset."""
+
+    def __init__(self, dialect: GymnasiumDialect, mode: AutoresetMode, stand_in: bool) -> None:
+        config = dialect.base.config
+        if config["batch_size"] not in (0, config["num_envs"]):
+            raise ValueError(
+                f"batch_size={config['batch_size']} with num_envs={config['num_envs']} makes "
+                "EnvPool return other envs on every step, so a lane is not one env; leave it out"
+            )
+        if config.get("max_num_players", 1) != 1:
+            raise ValueError(
+                f"EnvPool's max_num_players must be 1, got {config['max_num_players']}"
+            )
+        super().__init__(dialect, mode, stand_in)
+
+    def _reset_source(
+        self, seed: Seeds, mask: np.ndarray | None, options: Options
+    ) -> tuple[object, Info]:
+        some_obs, some_info = super()._reset_source(seed, mask, options)
+        if mask is None:
+            return some_obs, some_info
+        assert isinstance(some_info, Mapping)
+        lanes = some_info["env_id"]
+        obs = copy.deepcopy(self._obs)
+        nest.put(obs, lanes, some_obs)
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        for row, lane in enumerate(lanes.tolist()):
+            infos[lane] = nest.apply(operator.itemgetter(row), some_info)
+        return obs, infos
+
+    def _step_source(self, actions: Any) -> StepResult:
+        return self.source.step(nest.apply(arrays.as_numpy, actions))
+
+
+def _lane_space(source: object, name: str) -> spaces.Space[Any]:
+    """Return one lane's space. An env with no `single_` spaces gives it under the plain name."""
+    space = modes.attribute(source, f"single_{name}")
+    if space is None:
+        space = modes.attribute(source, name)
+    if not isinstance(space, spaces.Space):
+        raise TypeError(
+            f"the env's single_{name} must be a Gymnasium space, got {checks.brief(space)}"
+        )
+    return space
