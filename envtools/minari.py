@@ -48,7 +48,7 @@ def _as_chunk(data: minari.EpisodeData, keys: list[str] | None) -> Chunk:
     terminated = np.asarray(data.terminations, bool)
     infos = {
         key: nest.apply(lambda x: x[-steps:], _restored(value))
-        for key, value in (data.infos or {}).items()
+        for key, value in _nested(data.infos or {}).items()
         if all(np.shape(x)[:1] in ((steps,), (steps + 1,)) for x in nest.leaves(value))
     }
     if missing := [key for key in keys or () if key not in infos]:
@@ -66,8 +66,20 @@ def _as_chunk(data: minari.EpisodeData, keys: list[str] | None) -> Chunk:
     )
 
 
+def _nested(infos: dict[str, Any]) -> dict[str, Any]:
+    """Turn keys such as `"outer/inner"` into nested dicts, as HDF5 does by itself."""
+    result: dict[str, Any] = {}
+    for path, value in infos.items():
+        *outer_keys, key = path.split("/")
+        parent = result
+        for outer_key in outer_keys:
+            parent = parent.setdefault(outer_key, {})
+        parent[key] = value
+    return result
+
+
 def _restored(info: Nest) -> Nest:
-    """Undo what HDF5 does to an info: a tuple becomes a dict, and text becomes bytes."""
+    """Undo what storage does to an info: a tuple becomes a dict, and text changes its type."""
     if isinstance(info, dict):
         items = {key: _restored(value) for key, value in info.items()}
         places = [f"_index_{i}" for i in range(len(items))]
@@ -76,6 +88,8 @@ def _restored(info: Nest) -> Nest:
         return items
     if isinstance(info, np.ndarray) and info.dtype.hasobject:
         return np.frompyfunc(lambda x: x.decode() if isinstance(x, bytes) else x, 1, 1)(info)
+    if isinstance(info, np.ndarray) and info.dtype.kind == "U":
+        return info.astype(object)
     return info
 
 
@@ -98,7 +112,8 @@ def to_dataset(
     """
     if kwargs.get("env") is None and not {"observation_space", "action_space"} <= kwargs.keys():
         raise TypeError("to_dataset needs env=, or both observation_space= and action_space=")
-    buffers = [_as_buffer(episode) for episode in _cut_into_episodes(episodes)]
+    is_arrow = kwargs.get("data_format") in ("arrow", "parquet")
+    buffers = [_as_buffer(episode, is_arrow) for episode in _cut_into_episodes(episodes)]
     if not buffers:
         raise ValueError("episodes is empty; a dataset needs at least one")
     path = minari.storage.get_dataset_path(dataset_id)
@@ -113,12 +128,15 @@ def to_dataset(
         raise
 
 
-def _as_buffer(episode: Chunk) -> EpisodeBuffer:
+def _as_buffer(episode: Chunk, is_arrow: bool) -> EpisodeBuffer:
     rows = episode.flatten()
     obs = rows["obs"]
     next_obs = rows["next_obs"]
     if nest.differs(nest.apply(lambda x: x[1:], obs), nest.apply(lambda x: x[:-1], next_obs)).any():
         raise ValueError("Minari cannot hold an episode whose next_obs is not the next row's obs")
+    infos = _storable("extras", nest.apply(_with_reset_row, rows["extras"]))
+    if is_arrow:
+        infos = dict(_arrow_columns(infos))
     return EpisodeBuffer(
         observations=_storable(
             "obs", nest.apply(lambda x, y: np.concatenate([x, y[-1:]]), obs, next_obs)
@@ -127,8 +145,21 @@ def _as_buffer(episode: Chunk) -> EpisodeBuffer:
         rewards=rows["reward"],
         terminations=rows["terminated"],
         truncations=rows["truncated"],
-        infos=_storable("extras", nest.apply(_with_reset_row, rows["extras"])),
+        infos=infos,
     )
+
+
+def _arrow_columns(info: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield infos in a form that Minari reads back from Arrow: not nested, and no 1-D arrays."""
+    if isinstance(info, tuple):
+        info = {f"_index_{i}": item for i, item in enumerate(info)}
+    if isinstance(info, dict):
+        for key, item in info.items():
+            yield from _arrow_columns(item, (*path, key))
+    elif isinstance(info, np.ndarray) and info.ndim == 1:
+        yield "/".join(path), list(info)  # NumPy's scalars keep the dtype
+    else:
+        yield "/".join(path), info
 
 
 def _with_reset_row(column: np.ndarray) -> np.ndarray:

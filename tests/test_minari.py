@@ -130,3 +130,16 @@ def test_an_existing_dataset_is_kept():
 def test_a_dataset_is_needed():
     with pytest.raises(TypeError, match="MinariDataset or its id"):
         from_dataset([two_steps()])
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet", "hdf5"])
+def test_extras_come_back_from_every_format(data_format):
+    episode = two_steps(
+        log_prob=np.float32([-0.5, -1]),
+        flag=np.array([True, False]),
+        word=np.array(["a", "bc"], object),
+        grid=np.ones((2, 2, 3), np.int8),
+        inner={"count": np.uint8([1, 2]), "pair": (np.float32([1, 2]), np.ones((2, 1)))},
+    )
+    to_dataset(episode, NAME, data_format=data_format, **SPACES)
+    assert_same_episodes(from_dataset(NAME), [episode])
