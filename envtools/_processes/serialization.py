@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import multiprocessing
 import os
 import pickle
+import sys
 import warnings
 from collections import ChainMap
 from multiprocessing import context, reduction
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium
+
+from envtools._processes.registrations import Registrations, is_stand_in
 
 _loading = False
 
@@ -23,7 +25,8 @@ class Payload(NamedTuple):
 
     pickled: bytes
     descriptors: list[int]  # which the child must inherit
-    specs: dict[str, bytes]  # so that ids which the user's script registered work
+    registrations: Registrations  # so that the ids and entry points of the user's script work
+    import_paths: list[str]  # the parent's `sys.path`, which a Ray actor does not start with
     authkey: bytes  # so that it may use the parent's managers and queues
 
     def load(self) -> Any:
@@ -35,12 +38,17 @@ class Payload(NamedTuple):
             os.set_inheritable(descriptor, False)
         # A package that is imported later on registers the parent's ids a second time.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+        sys.path += [path for path in self.import_paths if path not in sys.path]
         _loading = True
         try:
-            content = pickle.loads(self.pickled)  # first, as its modules may register ids
-            for env_id, spec in self.specs.items():
-                with contextlib.suppress(Exception):  # most ids will never be asked for
-                    gymnasium.registry[env_id] = pickle.loads(spec)
+            self.registrations.install()
+            registered = dict(gymnasium.registry)
+            # Last, since a script's class is defined anew by each pickle that holds it, and this
+            # one shares its globals with the user's functions.
+            content = pickle.loads(self.pickled)
+            for env_id, spec in registered.items():
+                if not is_stand_in(spec):  # the script's spec wins over that of a module
+                    gymnasium.registry[env_id] = spec
         finally:
             _loading = False
         return content
@@ -90,7 +98,9 @@ def serialize(
     finally:
         context.set_spawning_popen(None)
     authkey = bytes(multiprocessing.current_process().authkey) if local else b""
-    return Payload(file.getvalue(), spawner.descriptors, _registered_specs(), authkey)
+    pickled = file.getvalue()
+    registrations = Registrations.collect(pickled)
+    return Payload(pickled, spawner.descriptors, registrations, list(map(str, sys.path)), authkey)
 
 
 class _Inherited(int):
@@ -111,11 +121,3 @@ class _Spawner:
     def duplicate_for_child(self, descriptor: int) -> int:
         self.descriptors.append(descriptor)
         return descriptor
-
-
-def _registered_specs() -> dict[str, bytes]:
-    specs = {}
-    for env_id, spec in gymnasium.registry.items():
-        with contextlib.suppress(Exception):
-            specs[env_id] = cloudpickle.dumps(spec)
-    return specs

@@ -14,9 +14,9 @@ from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._processes import protocol
 from envtools._processes.channel import Channel
+from envtools._processes.seeding import seed_everything
 from envtools._processes.serialization import Payload
 from envtools._recording.scores import EpisodeScore
-from envtools.parallel._setup import seed_everything
 
 
 class ActorSpec(NamedTuple):

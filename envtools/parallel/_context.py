@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from envtools._data import checks
 from envtools._processes import protocol
 from envtools._processes.channel import Channel
+from envtools._processes.seeding import seed_everything
 from envtools._processes.serialization import Payload
-from envtools.parallel._setup import seed_everything
 
 
 class Finished(NamedTuple):

@@ -14,11 +14,12 @@ from envtools._data import checks
 from envtools._processes import child
 from envtools._processes.failure import Failure
 from envtools._processes.protocol import encode_request
+from envtools._processes.seeding import seed_for
 from envtools._processes.serialization import serialize
 from envtools._processes.stall_timer import StallTimer
 from envtools._processes.worker import Worker, replies
 from envtools.parallel import _context
-from envtools.parallel._setup import ONE_THREAD, seed_for
+from envtools.parallel._setup import ONE_THREAD
 
 Result = TypeVar("Result")
 

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, Protocol
 from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS
 from envtools._processes.failure import Failure, WorkerError
 from envtools._processes.protocol import Reply, encode_request
+from envtools._processes.seeding import seed_for
 from envtools._processes.serialization import Payload
 from envtools._processes.stall_timer import StallTimer
 from envtools.parallel._actor import Collected
-from envtools.parallel._setup import seed_for
 
 _MAX_FALSE_STARTS = 3  # so many actors in a row that fail before their first chunk are not bad luck
 

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 from envtools._data import nest
 from envtools._processes import protocol
 from envtools._processes.channel import Channel
+from envtools._processes.seeding import seed_everything, seed_for
 from envtools._processes.serialization import Payload
 from envtools.vector._base import Final
 from envtools.vector._block import Actions, Block, Description, Infos
@@ -45,6 +46,11 @@ class BlockServer:
     def reset(
         self, seeds: dict[int, int | None], options: dict[str, Any] | None
     ) -> Unshared | None:
+        # Many envs draw from the global generators, and those of a worker serve only its envs.
+        own_seeds = [seeds.get(lane) for lane in range(self._lanes.start, self._lanes.stop)]
+        given = [seed for seed in own_seeds if seed is not None]
+        if given:
+            seed_everything(seed_for(*given))
         obs, infos = self._block.reset(seeds, options)
         return self._share(obs, infos, [])
 
