@@ -30,6 +30,7 @@ nav:
   - chunks.md
   - recording.md
   - environments.md
+  - masks.md
   - returns.md
   - buffers.md
   - batching.md

@@ -4,6 +4,7 @@ from envtools import batching, returns
 from envtools._collector import Collector
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
+from envtools._observe import ObserveInfo, VectorObserveInfo
 from envtools._recording.policy import PolicyOutput
 from envtools._recording.scores import EpisodeScore
 from envtools.buffers import NStepBuffer, ReplayBuffer
@@ -19,11 +20,13 @@ __all__ = [
     "Collector",
     "EpisodeScore",
     "NStepBuffer",
+    "ObserveInfo",
     "PolicyOutput",
     "RecordChunks",
     "ReplayBuffer",
     "Steps",
     "Transitions",
+    "VectorObserveInfo",
     "VectorRecordChunks",
     "as_vector_env",
     "batching",

@@ -63,7 +63,8 @@ class Collector:
         seed: Seeds the first reset, and the random actions.
         initial_state: One lane's recurrent state. Lanes go back to it when an episode begins.
         info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
-            have, pass a dict of keys and their defaults.
+            have, pass a dict of keys and their defaults. They describe `next_obs`: for what a
+            policy must see, such as an action mask, use `ObserveInfo`.
         total_steps: Stop with the row that brings the valid steps, over all lanes, to this many.
         progress: Show a progress bar with the mean score of the last 100 episodes.
         autoreset_mode: How a vector env resets, if it does not declare that itself.
@@ -154,7 +155,7 @@ class Collector:
         self._action_space = self.env.single_action_space
         self._recorder = VectorRecorder(decoder, self._action_space, length, info_keys)
         if policy is None:
-            policy = RandomPolicy(self.env.action_space, seed)
+            policy = RandomPolicy(self.env.action_space, self._action_space, seed)
         self._policy: Callable[..., Arrays | PolicyOutput] = policy
         self._state = None if initial_state is None else RecurrentState(initial_state, lanes)
         self._seed = None if seed is None else decoder.dialect.seed(seed)

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from envtools._data import checks
 from envtools._data.chunk import Chunk
+from envtools._observe import ObserveInfo, VectorObserveInfo
 from envtools._recording.annotation import with_lane_axis
 from envtools._recording.chunk_queue import OnChunk
 from envtools._recording.decoder import Decoder
@@ -22,7 +23,7 @@ from envtools._recording.policy import Arrays
 from envtools._recording.recorder import SingleRecorder
 from envtools._recording.vector_recorder import VectorRecorder
 
-__all__ = ["RecordChunks", "VectorRecordChunks"]
+__all__ = ["ObserveInfo", "RecordChunks", "VectorObserveInfo", "VectorRecordChunks"]
 
 Obs = TypeVar("Obs")
 Action = TypeVar("Action")
@@ -39,7 +40,8 @@ class RecordChunks(
         on_chunk: Called with each chunk, during the step that fills it. Without it, chunks wait
             for `pop_chunks`, as do those of a deep copy of the wrapper.
         info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
-            have, pass a dict of keys and their defaults.
+            have, pass a dict of keys and their defaults. They describe `next_obs`: for what a
+            policy must see, such as an action mask, use `ObserveInfo`.
 
     Examples:
         >>> env = RecordChunks(gymnasium.make("CartPole-v1"), length=4)
@@ -147,7 +149,8 @@ class VectorRecordChunks(RecordingMethods, VectorWrapper):
         on_chunk: Called with each chunk, during the step that fills it. Without it, chunks wait
             for `pop_chunks`, as do those of a deep copy of the wrapper.
         info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
-            have, pass a dict of keys and their defaults.
+            have, pass a dict of keys and their defaults. They describe `next_obs`: for what a
+            policy must see, such as an action mask, use `ObserveInfo`.
         autoreset_mode: How the env resets, if it does not declare that itself.
 
     Examples:

@@ -86,9 +86,11 @@ def miscounted_keys(env: VectorEnv) -> list[str]:
 
 
 def has_only_stock_wrappers(env: VectorEnv) -> bool:
-    """Tell whether every vector wrapper is one of Gymnasium's own."""
+    """Tell whether every vector wrapper is one of Gymnasium's own, or says that it is as safe."""
     return all(
-        type(layer).__module__.startswith("gymnasium.wrappers.") for layer in layers(env)[:-1]
+        type(layer).__module__.startswith("gymnasium.wrappers.")
+        or vars(type(layer)).get("_keeps_conventions", False)
+        for layer in layers(env)[:-1]
     )
 
 

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
 from envtools._data.spec import owned_nest, spec_of
+from envtools._recording.masks import MASK_KEY, MASKABLE_SPACES, MaskLayout
 
 # Arrays or tensors, alone or in dicts and tuples, as a user may hand them in.
 Arrays: TypeAlias = ArrayLike | Mapping[str, Any] | Sequence[Any]
@@ -41,10 +42,18 @@ RecurrentPolicy: TypeAlias = Callable[[Any, Any], PolicyOutput]
 
 
 class RandomPolicy:
-    """Samples from a private copy of the action space, apart from the env's random numbers."""
+    """Samples from a private copy of the action space, apart from the env's random numbers.
 
-    def __init__(self, action_space: spaces.Space[Any], seed: int | None) -> None:
+    Where `obs["action_mask"]` is a mask for `single_space`, it draws only what that allows.
+    """
+
+    def __init__(
+        self, action_space: spaces.Space[Any], single_space: spaces.Space[Any], seed: int | None
+    ) -> None:
         self._space = deepcopy(action_space)
+        self._mask_layout = None
+        if isinstance(single_space, MASKABLE_SPACES):
+            self._mask_layout = MaskLayout(single_space)
         self._seed = seed
         self._process: int | None = None
 
@@ -54,6 +63,10 @@ class RandomPolicy:
             seeds = np.random.SeedSequence(self._seed, spawn_key=(1,))
             self._space.seed(int(seeds.generate_state(1)[0]))
             self._process = os.getpid()
+        if self._mask_layout is not None and isinstance(obs, dict) and MASK_KEY in obs:
+            actions = self._mask_layout.sample(obs[MASK_KEY], self._space.np_random)
+            if actions is not None:
+                return actions
         return self._space.sample()
 
 
