@@ -39,7 +39,7 @@ def kernel(fn: Function) -> Function:
 
 def helper(fn: Function) -> Function:
     """Let kernels call `fn`, which is compiled into each of them. To Python it stays as it is."""
-    register_jitable(**_OPTIONS)(fn)
+    register_jitable(forceinline=True, **_OPTIONS)(fn)  # a call would copy each array's header
     return fn
 
 

@@ -6,7 +6,6 @@ whose successor is kept apart. Cells are numbered `t * N + n`.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -83,7 +82,7 @@ def unread_chunk(source: Unread) -> Chunk:
 
 def unread_source(chunk: Chunk[Any]) -> Unread | None:
     """Return what `unread_chunk` was given, or None if the chunk has arrays of its own."""
-    return vars(chunk).get("_unread")
+    return chunk._unread
 
 
 def origin_of(chunk: Chunk[Any]) -> Origin:
@@ -127,17 +126,15 @@ def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
 
     Returns that nest, and the number of each cell's successor.
     """
-    slots = [column._successors.slot for column in columns]
-    others = [nest.apply(_with_lane_axis, column._successors.values) for column in columns]
-    joined = nest.concatenate_alike([column.obs for column in columns] + others)
-    counts = np.array([len(x if type(x) is np.ndarray else nest.leaves(x)[0]) for x in others])
+    slots, others = zip(*[column._successors for column in columns], strict=True)
+    with_lane_axis = nest.apply(lambda leaf: leaf[:, None], nest.concatenate_alike(others))
+    joined = nest.concatenate_alike([column.obs for column in columns] + [with_lane_axis])
+    if type(others[0]) is not np.ndarray:
+        others = tuple(nest.leaves(other)[0] for other in others)
+    counts = np.array(list(map(len, others)))
     others_before = (counts.cumsum() - counts).repeat(list(map(len, slots)))
     next_obs = _successor_numbers(arrays.join_small(slots, np.int32), 1, others_before)
-    arguments.check_leading_axes("obs", joined, (len(next_obs) + counts.sum(), 1))
     return nest.apply(arrays.cells, joined), next_obs
-
-
-_with_lane_axis = operator.itemgetter((slice(None), None))
 
 
 def _successor_numbers(
@@ -145,8 +142,7 @@ def _successor_numbers(
 ) -> np.ndarray:
     numbers = np.arange(stride, len(slot) + stride)
     numbers[-stride:] -= stride  # padding in the last row may have no successor
-    apart = (slot >= 0).nonzero()[0]
-    numbers[apart] = (slot + others_before)[apart] + len(slot)
+    np.copyto(numbers, slot + (others_before + len(slot)), where=slot >= 0)
     return numbers
 
 

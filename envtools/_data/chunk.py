@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,6 +63,7 @@ class Chunk(StablePickle, Generic[Array]):
     index: Array | Any = None
     weight: Array | Any = None
     _paired_obs: object = None  # the `obs` that `_successors` belongs to
+    _unread = cast(Any, None)  # no field: it is what `assembly.unread_chunk` was given, until read
 
     def __post_init__(self) -> None:
         # `dataclasses.replace` comes through here, and would change only a part of `next_obs`.
@@ -72,7 +73,7 @@ class Chunk(StablePickle, Generic[Array]):
                 "obs cannot be replaced by itself, as next_obs would keep the old final "
                 "observations; use chunk.map_obs(fn), which changes both"
             )
-        vars(self)["_paired_obs"] = self.obs
+        object.__setattr__(self, "_paired_obs", self.obs)
 
     @classmethod
     def from_arrays(
@@ -191,9 +192,8 @@ class Chunk(StablePickle, Generic[Array]):
     @property
     def shape(self) -> tuple[int, int]:
         """`(T, N)`: rows and lanes."""
-        unread = vars(self).get("_unread")
-        if unread is not None:
-            return unread.length, 1
+        if self._unread is not None:
+            return self._unread.length, 1
         return self._successors.slot.shape
 
     @property
@@ -395,16 +395,6 @@ class Chunk(StablePickle, Generic[Array]):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Chunk.__init__(self, **chunk_pickle.read(saved))
 
-    if not TYPE_CHECKING:  # or a type checker would accept any misspelt field
-
-        def __getattr__(self, name: str) -> object:
-            # An episode that `assembly.unread_chunk` made gets its fields when one is first used.
-            unread = vars(self).get("_unread")
-            if unread is not None and name in self.__dataclass_fields__:
-                vars(self).update(vars(unread.read()))
-                vars(self).pop("_unread", None)
-            return object.__getattribute__(self, name)
-
     def _with(self: SomeChunk, **changes: Any) -> SomeChunk:
         """Change fields that the caller knows to fit together."""
         return dataclasses.replace(self, **changes, _paired_obs=None)
@@ -461,3 +451,22 @@ class Chunk(StablePickle, Generic[Array]):
                 "the result; with a wrapper, pass next_state to annotate()"
             )
         return nest.take(kept.values, kept.slot.take(cells))
+
+
+class _ReadOnFirstUse:
+    """Stands behind a field, and is reached only while an unread chunk has no value for it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, chunk: "Chunk[Any] | None", owner: type) -> object:
+        if chunk is None:
+            return self
+        unread = chunk._unread
+        if unread is not None:
+            vars(chunk).update(vars(unread.read()), _unread=None)
+        return vars(chunk)[self._name]
+
+
+for _field in (*ROW_FIELDS, "state", "_successors", "_next_states", "_origin", "_paired_obs"):
+    setattr(Chunk, _field, _ReadOnFirstUse(_field))

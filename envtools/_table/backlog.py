@@ -73,7 +73,7 @@ class Backlog:
         nest.put(self.table.obs.data, (start, ...), step.obs)
         nest.put(self.table.obs.data, (start + 1, ...), step.next_obs)
         self.table.write_step(step)
-        self.linker.link_step(0, follows, start, start + 1, step.outcome)
+        self.linker.link_step(0, follows, start, start + 1, step)
 
     def release_before(self, index: int) -> None:
         """Let the rows of all earlier steps be used again."""

@@ -10,7 +10,7 @@ from envtools._data.assembly import origin_of
 from envtools._data.boundary import Origin
 from envtools._data.chunk import Chunk
 from envtools._lazy import LazyModule
-from envtools._table.schema import Outcome
+from envtools._table.schema import Step
 from envtools._table.table import StepTable
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Lanes(NamedTuple):
     """What the kernel needs to know of a chunk's lanes, each `[N]`."""
 
     number: np.ndarray  # in the stream
-    position: np.ndarray  # the kernel moves it on
+    position: np.ndarray  # the kernel moves this and the next on, row by row
     after_hole: np.ndarray
     state: np.ndarray  # the row at which the state on entering row 0 has been stored, or -1
 
@@ -89,7 +89,9 @@ class Linker:
         lanes = Lanes(
             number=origin.lanes.astype(np.int64),
             position=origin.position.astype(np.int64),
-            after_hole=np.zeros(count, bool) if origin.after_hole is None else origin.after_hole,
+            after_hole=np.zeros(count, bool)
+            if origin.after_hole is None
+            else origin.after_hole.copy(),
             state=np.full(count, -1) if state_rows is None else state_rows,
         )
         ended = np.empty(len(cells.valid) + count, RUN)
@@ -101,15 +103,16 @@ class Linker:
         return ended[:found]
 
     def link_step(
-        self, env: int, follows: bool, obs_row: int, next_obs_row: int, outcome: Outcome
+        self, env: int, follows: bool, obs_row: int, next_obs_row: int, step: Step
     ) -> None:
         """Append one step of env number `env`. It `follows` that env's last unless one was lost."""
         if env >= len(self._envs):
             self._envs = _widened(self._envs, env + 1)
         table = self.table
         link_kernels.link_step(
-            table.steps, table.bounds, self._envs, env, follows, obs_row, next_obs_row, *outcome
-        )
+            table.steps, table.bounds, self._envs, env, follows, obs_row, next_obs_row,
+            step.reward, step.terminated, step.truncated, step.reset,
+        )  # fmt: skip
 
     def last_steps(self, origin: Origin) -> np.ndarray:
         """Return the index of the latest step in each of a chunk's lanes, or -1."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from envtools._jit import helper, kernel
@@ -18,57 +20,70 @@ def goes_on(step: np.record, adjacent: bool, next_reset: bool) -> bool:
     return bool(linked)
 
 
+class Place(NamedTuple):
+    """Where the next step goes. Kernels carry it along, to spare a division for each step."""
+
+    oldest: int
+    index: int
+    row: int
+
+
 @helper
-def end_run(steps: np.ndarray, oldest: int, tail: np.record) -> None:
-    if tail.first >= oldest:
-        first = steps[tail.first % len(steps)]
+def place_in(steps: np.ndarray, bounds: np.ndarray) -> Place:
+    return Place(bounds[0], bounds[1], bounds[1] % len(steps))
+
+
+@helper
+def earlier(steps: np.ndarray, place: Place, index: int) -> np.record:
+    """Return a stored step. A negative row counts from the end, as the table does."""
+    return steps[place.row - (place.index - index)]
+
+
+@helper
+def end_run(steps: np.ndarray, place: Place, tail: np.record) -> None:
+    if tail.first >= place.oldest:
+        first = earlier(steps, place, tail.first)
         first.whole = first.reset
     tail.length = 0
 
 
 @helper
 def join(
-    steps: np.ndarray, oldest: int, index: int, tail: np.record, follows: bool, adjacent: bool
+    steps: np.ndarray, place: Place, step: np.record, tail: np.record, follows: bool, adjacent: bool
 ) -> bool:
-    """Link step `index` to its lane's latest step. Tell whether the two are of one run.
+    """Link a step to its lane's latest one. Tell whether the two are of one run.
 
     `follows` says that no step was missed between them, and `adjacent` that no invalid row lay
     there either.
     """
-    if tail.last < oldest:
+    if tail.last < place.oldest:
         return False
-    step = steps[index % len(steps)]
-    before = steps[tail.last % len(steps)]
+    before = earlier(steps, place, tail.last)
+    before.owns_next_obs = before.next_obs != step.obs
     joined = goes_on(before, adjacent, step.reset)
     if joined or (follows and step.reset):  # sequences run across episodes
-        before.next = index - tail.last
-    if before.next_obs == step.obs:
-        before.owns_next_obs = False
+        before.next = place.index - tail.last
     if not (joined or before.terminated or before.truncated):  # a gap, or an abandoned episode
         before.truncated = True
-        end_run(steps, oldest, tail)
+        end_run(steps, place, tail)
     return joined
 
 
 @helper
 def append(
-    steps: np.ndarray, bounds: np.ndarray, tail: np.record, follows: bool, adjacent: bool
+    steps: np.ndarray, place: Place, step: np.record, tail: np.record, follows: bool, adjacent: bool
 ) -> None:
-    """Link and count the next step, whose own data has been written."""
-    oldest = bounds[0]
-    index = bounds[1]
-    step = steps[index % len(steps)]
+    """Link a step whose own data has been written, and move its lane's tail on."""
     step.next = 0
     step.whole = False
     step.owns_next_obs = True
-    if not join(steps, oldest, index, tail, follows, adjacent):
-        tail.first = index
+    if not join(steps, place, step, tail, follows, adjacent):
+        tail.first = place.index
         tail.length = 0
-    tail.last = index
+    tail.last = place.index
     tail.length += 1
-    if step.terminated or step.truncated:
-        end_run(steps, oldest, tail)
-    bounds[1] = index + 1
+    if step.terminated | step.truncated:
+        end_run(steps, place, tail)
 
 
 @kernel
@@ -76,8 +91,9 @@ def link_step(
     steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, env: int, follows: bool,
     obs: int, next_obs: int, reward: float, terminated: bool, truncated: bool, reset: bool,
 ) -> None:  # fmt: skip
+    place = place_in(steps, bounds)
     tail = tails[env]
-    step = steps[bounds[1] % len(steps)]
+    step = steps[place.row]
     step.obs = obs
     step.next_obs = next_obs
     step.state = -1
@@ -85,7 +101,8 @@ def link_step(
     step.terminated = terminated
     step.truncated = truncated
     step.reset = reset or tail.length == 0
-    append(steps, bounds, tail, follows, follows)
+    append(steps, place, step, tail, follows, follows)
+    bounds[1] += 1
 
 
 @helper
@@ -102,21 +119,21 @@ def link_chunk(
 ) -> int:  # fmt: skip
     """Append the valid cells in time order. List the runs that end, and return how many."""
     width = len(lanes.number)
+    place = place_in(steps, bounds)
     count = 0
     for t in range(len(cells.valid) // width):
         for j in range(width):
-            cell = t * width + j
+            cell = np.uintp(t * width + j)  # an unsigned index needs no test for a negative one
             if not cells.valid[cell]:
                 continue
             position = lanes.position[j]
-            lanes.position[j] += 1
-            if cell < first_cell:
+            lanes.position[j] = position + 1
+            if t * width + j < first_cell:
                 continue
-            index = bounds[1]
-            step = steps[index % len(steps)]
+            step = steps[place.row]
             step.obs = cells.obs[cell]
             step.next_obs = cells.next_obs[cell]
-            step.state = lanes.state[j] if t == 0 else -1
+            step.state = -1 if t else lanes.state[j]
             step.reward = cells.reward[cell]
             step.terminated = cells.terminated[cell]
             step.truncated = cells.truncated[cell]
@@ -124,17 +141,23 @@ def link_chunk(
 
             tail = tails[lanes.number[j]]
             follows = tail.position == position
-            after_hole = lanes.after_hole[j] if t == 0 else not cells.valid[cell - width]
+            adjacent = follows and not lanes.after_hole[j]
             first = tail.first
             last = tail.last
             length = tail.length
-            append(steps, bounds, tail, follows, follows and not after_hole)
+            append(steps, place, step, tail, follows, adjacent)
             tail.position = position + 1
 
-            if tail.first == index and length > 0:  # this step cut an open run short
+            if tail.first == place.index and length > 0:  # this step cut an open run short
                 report(ended[count], first, last, length)
                 count += 1
             if tail.length == 0:
-                report(ended[count], tail.first, index, 1 if tail.first == index else length + 1)
+                length = 1 if tail.first == place.index else length + 1
+                report(ended[count], tail.first, place.index, length)
                 count += 1
+            row = place.row + 1 if place.row + 1 < len(steps) else 0
+            place = Place(place.oldest, place.index + 1, row)
+        for j in range(width):
+            lanes.after_hole[j] = not cells.valid[t * width + j]
+    bounds[1] = place.index
     return count

@@ -113,8 +113,8 @@ def reach(
 
 @kernel
 def walk(
-    steps: np.ndarray, here: np.ndarray, left: np.ndarray, cell: np.ndarray, stride: int,
-    rows: np.ndarray,
+    steps: np.ndarray, obs_location: np.ndarray, location: np.ndarray,
+    here: np.ndarray, left: np.ndarray, cell: np.ndarray, stride: int, rows: np.ndarray,
 ) -> None:  # fmt: skip
     """Write the rows of up to `left[i]` steps from `here[i]` on to `rows[cell[i]::stride]`.
 
@@ -131,6 +131,8 @@ def walk(
         for i in range(running):
             row = here[i]
             rows[cell[i]] = row
+            prefetch_leaves(obs_location, steps[row].obs)
+            prefetch_leaves(location, row)
             if left[i] > 1 and steps[row].next > 0 and cell[i] + stride < len(rows):
                 here[going_on] = ahead(steps, row, steps[row].next)
                 left[going_on] = left[i] - 1
@@ -141,39 +143,38 @@ def walk(
 
 
 @kernel
-def chunk(
-    steps: np.ndarray, obs_location: np.ndarray, location: np.ndarray, pad_with_next_obs: bool,
-    plan: ChunkPlan,
-) -> int:  # fmt: skip
+def chunk(steps: np.ndarray, pad_with_next_obs: bool, plan: ChunkPlan) -> int:
     """Fill in a plan from its rows. Return how many of `obs_rows` are in use."""
     length, lanes = plan.row.shape
-    count = length * lanes
+    cells = length * lanes
+    apart = 0
     for t in range(length):
         for j in range(lanes):
             row = plan.row[t, j]
-            valid = row >= 0 and not steps[row].blank
-            if not valid:
+            if row >= 0 and not steps[row].blank:
+                step = steps[row]
+                obs = step.obs
+                plan.reward[t, j] = step.reward
+                plan.terminated[t, j] = step.terminated
+                plan.truncated[t, j] = step.truncated
+                plan.reset[t, j] = step.reset
+                plan.valid[t, j] = True
+            else:
                 row = plan.row[t - 1, j] if t else max(plan.row[0, 0], 0)
                 plan.row[t, j] = row
-            step = steps[row]
-            obs = step.next_obs if pad_with_next_obs and not valid else step.obs
+                obs = steps[row].next_obs if pad_with_next_obs else steps[row].obs
             plan.obs_rows[t * lanes + j] = obs
-            plan.reward[t, j] = step.reward if valid else 0.0
-            plan.terminated[t, j] = valid & step.terminated
-            plan.truncated[t, j] = valid & step.truncated
-            plan.reset[t, j] = valid & step.reset
-            plan.valid[t, j] = valid
-            prefetch_leaves(obs_location, obs)
-            prefetch_leaves(location, row)
-
-    for t in range(length):
-        for j in range(lanes):
-            next_obs = steps[plan.row[t, j]].next_obs
             plan.slot[t, j] = -1
-            if t + 1 == length or (
-                plan.valid[t, j] and next_obs != plan.obs_rows[(t + 1) * lanes + j]
-            ):
-                plan.slot[t, j] = count - length * lanes
-                plan.obs_rows[count] = next_obs
-                count += 1
-    return count
+            if t and plan.valid[t - 1, j] and steps[plan.row[t - 1, j]].next_obs != obs:
+                apart = keep_apart(steps, plan, t - 1, j, apart)
+    for j in range(lanes):
+        apart = keep_apart(steps, plan, length - 1, j, apart)
+    return cells + apart
+
+
+@helper
+def keep_apart(steps: np.ndarray, plan: ChunkPlan, t: int, j: int, slot: int) -> int:
+    """Give a cell's `next_obs` a slot of its own, and return the next slot."""
+    plan.slot[t, j] = slot
+    plan.obs_rows[plan.row.size + slot] = steps[plan.row[t, j]].next_obs
+    return slot + 1

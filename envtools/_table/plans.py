@@ -109,7 +109,10 @@ def _walk(
     left = np.empty(len(first), np.int64)
     left[:] = lengths
     rows = np.empty(size, np.int64)
-    plan_kernels.walk(table.steps, first.astype(np.int64), left, first_cells, stride, rows)
+    here = first.astype(np.int64)
+    plan_kernels.walk(
+        table.steps, table.obs.location, table.location, here, left, first_cells, stride, rows
+    )
     return rows
 
 
@@ -118,18 +121,16 @@ def chunk(table: StepTable, rows: np.ndarray, *, pad_with_next_obs: bool = False
 
     There a lane repeats its last `obs`, or with `pad_with_next_obs` its last `next_obs`.
     """
-    masks = np.empty((4, *rows.shape), bool)
+    masks = np.zeros((4, *rows.shape), bool)
     plan = ChunkPlan(
         row=rows,
         obs_rows=np.empty(2 * rows.size, np.int64),
         slot=np.empty(rows.shape, np.int32),
-        reward=np.empty(rows.shape, np.float32),
+        reward=np.zeros(rows.shape, np.float32),
         terminated=masks[0],
         truncated=masks[1],
         reset=masks[2],
         valid=masks[3],
     )
-    count = plan_kernels.chunk(
-        table.steps, table.obs.location, table.location, pad_with_next_obs, plan
-    )
-    return plan._replace(obs_rows=plan.obs_rows[:count])
+    used = plan_kernels.chunk(table.steps, pad_with_next_obs, plan)
+    return ChunkPlan(rows, plan.obs_rows[:used], *plan[2:])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -18,23 +19,18 @@ _FLAGS = (bool, np.bool_)
 _REWARDS = (float, np.float64, np.float32, int)
 
 
-class Step(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Step:
     """One checked step of one env. Its arrays have no batch axis, and may be the caller's own."""
 
     obs: Nest
     action: Nest
-    next_obs: Nest
-    extras: Nest
-    outcome: Outcome
-
-
-class Outcome(NamedTuple):
-    """The scalars of a step."""
-
     reward: float
+    next_obs: Nest
     terminated: bool
     truncated: bool
     reset: bool
+    extras: Nest
 
 
 class Schema:
@@ -86,21 +82,39 @@ class Schema:
                 )
 
     def checked_step(
-        self, obs: object, action: object, next_obs: object, extras: object, outcome: Outcome
+        self,
+        obs: object,
+        action: object,
+        reward: SupportsFloat,
+        next_obs: object,
+        terminated: object,
+        truncated: object,
+        reset: object,
+        extras: object,
     ) -> Step:
         """Convert the arguments of `add_step`, or say which of them does not fit."""
-        checked_extras: Nest = {}
-        if extras is not None or self.extras:
-            checked_extras = self._extras_spec.convert({} if extras is None else extras)
-        data = (
+        if type(reward) not in _REWARDS:
+            reward = _scalar("reward", reward)
+        if not (type(terminated) in _FLAGS and type(truncated) in _FLAGS and type(reset) in _FLAGS):
+            terminated = _flag("terminated", terminated)
+            truncated = _flag("truncated", truncated)
+            reset = _flag("reset", reset)
+        step = Step(
             self._obs_spec.convert(obs),
             self._action_spec.convert(action),
+            float(reward),
             self._next_obs_spec.convert(next_obs),
-            checked_extras,
+            bool(terminated),
+            bool(truncated),
+            bool(reset),
+            {},
         )
+        if extras is not None or self.extras:
+            step.extras = self._extras_spec.convert({} if extras is None else extras)
         if self.has_objects:  # writing to a table copies only the references
-            data = nest.apply(owned, data)
-        return Step(*data, outcome)
+            for name in ("obs", "action", "next_obs", "extras"):
+                setattr(step, name, nest.apply(owned, getattr(step, name)))
+        return step
 
 
 def _step_spec(name: str, empty: Nest) -> Spec:
@@ -114,27 +128,12 @@ def _step_spec(name: str, empty: Nest) -> Spec:
     return ArraySpec(name, (), empty.shape[1:], empty.dtype)
 
 
-def checked_outcome(
-    reward: object, terminated: object, truncated: object, reset: object
-) -> Outcome:
-    """Check the scalars that `add_step` takes, and refuse a vector env's batch."""
-    if type(reward) not in _REWARDS:
-        reward = _scalar("reward", reward)
-    return Outcome(
-        float(reward),  # type: ignore[arg-type]
-        _flag("terminated", terminated),
-        _flag("truncated", truncated),
-        _flag("reset", reset),
-    )
-
-
-def _flag(name: str, value: object) -> bool:
-    if type(value) not in _FLAGS:
-        value = checks.flags(name, _scalar(name, value), ())
-    return bool(value)
+def _flag(name: str, value: object) -> np.ndarray:
+    return checks.flags(name, _scalar(name, value), ())
 
 
 def _scalar(name: str, value: object) -> np.ndarray:
+    """Check one of the scalars that `add_step` takes, and refuse a vector env's batch."""
     array = checks.numeric(name, value)
     if array.ndim:
         raise ValueError(

@@ -90,7 +90,8 @@ class StepTable:
         return self.bounds.item(1)
 
     def __len__(self) -> int:
-        return self.end - self.oldest
+        oldest, end = self.bounds.tolist()
+        return end - oldest
 
     def field(self, name: str, index: np.ndarray) -> np.ndarray:
         """Copy one field of the steps `index`."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from envtools._data import arguments, arrays, assembly, checks, nest
+from envtools._data import arrays, assembly, checks, nest
 from envtools._data.chunk import Chunk
 from envtools._table import gather, plans
 from envtools._table.table import STEP, Column, StepTable
@@ -66,14 +66,9 @@ def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[StepTable
 
 def join(episodes: Sequence[Chunk]) -> StepTable:
     """Copy `[L, 1]` chunks into a new table, in which each row is linked to the next."""
-    columns: list[Chunk] = []
-    for table, group in itertools.groupby(episodes, _table_of):
-        alike = list(group)
-        if table is None or len(alike) == 1:
-            columns += alike
-        else:
-            lengths = np.array([episode.shape[0] for episode in alike])
-            columns.append(read_ranges(table, _first_steps(alike), lengths))
+    columns = episodes
+    if any(map(assembly.unread_source, episodes)):
+        columns = list(_read_together(episodes))
     try:
         return _new_table(columns)
     except (ValueError, TypeError, LookupError, RuntimeError):
@@ -81,6 +76,17 @@ def join(episodes: Sequence[Chunk]) -> StepTable:
         columns = [assembly.checked_chunk("each of episodes", column) for column in columns]
     _check_alike(columns)
     return _new_table(columns)
+
+
+def _read_together(episodes: Sequence[Chunk]) -> Iterator[Chunk]:
+    """Read neighbours that are ranges of one table as one chunk, and pass the others on."""
+    for table, group in itertools.groupby(episodes, _table_of):
+        alike = list(group)
+        if table is None or len(alike) == 1:
+            yield from alike
+        else:
+            lengths = np.array([episode.shape[0] for episode in alike])
+            yield read_ranges(table, _first_steps(alike), lengths)
 
 
 def _table_of(episode: Chunk) -> StepTable | None:
@@ -101,7 +107,8 @@ def _new_table(columns: Sequence[Chunk]) -> StepTable:
     size = len(next_obs)
     action = nest.concatenate_alike(each("action"))
     extras = nest.concatenate_alike(each("extras"))
-    arguments.check_leading_axes("the data", (action, extras), (size, 1))
+    if any(leaf.shape[:2] != (size, 1) for leaf in nest.leaves((action, extras))):
+        raise ValueError("an action or an extra does not have its episode's shape")
     steps = np.zeros(size, STEP)
     steps["next"] = 1
     steps["obs"] = np.arange(size)
@@ -110,7 +117,9 @@ def _new_table(columns: Sequence[Chunk]) -> StepTable:
     for flag in ("terminated", "truncated", "reset"):
         steps[flag] = arrays.join_small(each(flag), bool).reshape(size)
     steps["blank"] = ~arrays.join_small(each("valid"), bool).reshape(size)
-    return StepTable(steps, Column(obs), *nest.apply(arrays.cells, (action, extras)))
+    return StepTable(
+        steps, Column(obs), nest.apply(arrays.cells, action), nest.apply(arrays.cells, extras)
+    )
 
 
 def _check_alike(columns: Sequence[Chunk]) -> None:

@@ -8,22 +8,24 @@ from envtools._jit import kernel
 
 
 @kernel
-def evict(
-    steps: np.ndarray, bounds: np.ndarray, count: int, obs_rows: np.ndarray, state_rows: np.ndarray
-) -> tuple[int, int]:
-    """Drop the oldest `count` steps. List the rows that only they used, and say how many."""
+def evict(steps: np.ndarray, bounds: np.ndarray, count: int, freed: np.ndarray) -> tuple[int, int]:
+    """Drop the oldest `count` steps, and list the rows that only they used.
+
+    Rows of observations go to the front of `freed`, and rows of states to its back. Returns how
+    many there are of each.
+    """
     num_obs = 0
     num_states = 0
     for index in range(bounds[0], bounds[0] + count):
         step = steps[index % len(steps)]
-        obs_rows[num_obs] = step.obs
+        freed[num_obs] = step.obs
         num_obs += 1
         if step.owns_next_obs:
-            obs_rows[num_obs] = step.next_obs
+            freed[num_obs] = step.next_obs
             num_obs += 1
         if step.state >= 0:
-            state_rows[num_states] = step.state
             num_states += 1
+            freed[-num_states] = step.state
     bounds[0] += count
     return num_obs, num_states
 

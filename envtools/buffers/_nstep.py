@@ -13,7 +13,7 @@ from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
 from envtools._table.backlog import ONE_STEP, Backlog, Size
-from envtools._table.schema import Flag, Schema, checked_outcome
+from envtools._table.schema import Flag, Schema
 from envtools.buffers._threads import Locked
 
 
@@ -116,10 +116,11 @@ class NStepBuffer(Locked):
         Returns:
             The transitions that are now complete, of which there may be none.
         """
-        outcome = checked_outcome(reward, terminated, truncated, reset)
         with self._lock:
             schema = self._schema() or Schema.of_step(obs, action, extras)
-            step = schema.checked_step(obs, action, next_obs, extras, outcome)
+            step = schema.checked_step(
+                obs, action, reward, next_obs, terminated, truncated, reset, extras
+            )
             follows = not self._step_lost
             self._step_lost = True
             waiting = self._with_room(schema, ONE_STEP)

@@ -92,8 +92,8 @@ class Observations(RowStore):
         return nest.apply(_as_given, stored, self._frames)
 
     def release(self, rows: list[int] | np.ndarray) -> None:
-        for leaf, frames in self.images.items():
-            frames.release(nest.leaves(self.data)[leaf][rows].ravel().tolist())
+        for leaf in self.images:
+            self.images[leaf].release(nest.leaves(self.data)[leaf][rows].ravel().tolist())
         RowStore.release(self, rows)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.context
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
@@ -18,7 +18,7 @@ from envtools._data.pickling import StablePickle, check_version
 from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
-from envtools._table.schema import Flag, Outcome, Schema, checked_outcome
+from envtools._table.schema import Flag, Schema, Step
 from envtools._table.table import STEP
 from envtools.buffers import _archive, _replay_format
 from envtools.buffers._memory import check_capacity, check_sample
@@ -149,26 +149,30 @@ class ReplayBuffer(Locked, StablePickle):
                 episode begins in any case.
             extras: Other values to keep with the step.
         """
-        outcome = checked_outcome(reward, terminated, truncated, reset)
-        self._add_step(0, obs, action, next_obs, extras, outcome)
-
-    def _add_step(
-        self,
-        env: int,
-        obs: object,
-        action: object,
-        next_obs: object,
-        extras: Mapping[str, object] | None,
-        outcome: Outcome,
-    ) -> None:
-        """Do `add_step` for env number `env`, which has an open episode of its own."""
         with self._lock:
             storage = self._storage
             schema = storage.ring.schema if storage else Schema.of_step(obs, action, extras)
-            step = schema.checked_step(obs, action, next_obs, extras, outcome)
+            step = schema.checked_step(
+                obs, action, reward, next_obs, terminated, truncated, reset, extras
+            )
             if storage is None:
                 storage = self._storage = Storage.empty(self._settings, schema, None)
-            storage.ring.add_step(env, step)
+            storage.ring.add_step(0, step)
+
+    def _add_steps(self, steps: Sequence[Step]) -> None:
+        """Add a step for each of several envs. Each env has an open episode of its own."""
+        with self._lock:
+            first = steps[0]
+            if self._storage is None:
+                schema = Schema.of_step(first.obs, first.action, None)
+                self._storage = Storage.empty(self._settings, schema, None)
+            ring = self._storage.ring
+            # They are rows of the same arrays, so checking one is checking all.
+            ring.schema.checked_step(
+                first.obs, first.action, 0, first.next_obs, False, False, False, None
+            )
+            for env, step in enumerate(steps):
+                ring.add_step(env, step)
 
     def sample(
         self,

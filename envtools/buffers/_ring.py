@@ -67,6 +67,7 @@ class Ring:
             location=locate((action, extras)),
         )
         self.linker = Linker(self.table)
+        self._freed = np.empty(0, np.int32)  # scratch space for evicting
         # For each env of `add_step`: its latest step, and the row of that step's `next_obs`.
         self._latest: dict[int, tuple[int, int]] = {}
 
@@ -79,7 +80,7 @@ class Ring:
             obs_row = self.obs.add_one(step.obs)
         next_obs_row = self.obs.add_one(step.next_obs, step.obs, obs_row)
         self.table.write_step(step)
-        self.linker.link_step(env, latest is not None, obs_row, next_obs_row, step.outcome)
+        self.linker.link_step(env, latest is not None, obs_row, next_obs_row, step)
         self._latest[env] = (index, next_obs_row)
 
     def add_chunk(self, chunk: Chunk) -> None:
@@ -118,14 +119,12 @@ class Ring:
         excess = end - oldest + count - len(table.steps)
         if excess <= 0:
             return oldest, end
-        obs_rows = np.empty(2 * excess, np.int32)
-        state_rows = np.empty(excess, np.int32)
-        num_obs, num_states = _kernels.evict(
-            table.steps, table.bounds, excess, obs_rows, state_rows
-        )
-        self.obs.release(obs_rows[:num_obs])
+        if len(self._freed) < 3 * excess:
+            self._freed = np.empty(3 * excess, np.int32)
+        num_obs, num_states = _kernels.evict(table.steps, table.bounds, excess, self._freed)
+        self.obs.release(self._freed[:num_obs])
         if num_states:
-            self.states.release(state_rows[:num_states])
+            self.states.release(self._freed[-num_states:])
         return oldest + excess, end
 
     def _store_states(self, chunk: Chunk, lanes: np.ndarray) -> np.ndarray | None:

@@ -24,7 +24,7 @@ from envtools._data.nest import Nest
 from envtools._data.pickling import check_version
 from envtools._data.sparse import Sparse
 from envtools._data.transitions import Transitions
-from envtools._table.schema import Outcome
+from envtools._table.schema import Step
 from envtools.buffers import ReplayBuffer
 from envtools.sb3._dialect import Infos, flags
 
@@ -146,11 +146,17 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
             terminated |= truncated
         reset = self._starts(obs, count)
         if count <= _FEW_ENVS:
-            scalars = (array.tolist() for array in (reward, terminated, truncated, reset))
-            for env, outcome in enumerate(map(Outcome, *scalars)):
-                before = nest.view(obs, env)
-                after = nest.view(next_obs, env)
-                self.replay._add_step(env, before, action[env], after, None, outcome)
+            columns = (
+                [nest.view(obs, env) for env in range(count)],
+                action,
+                reward.tolist(),
+                [nest.view(next_obs, env) for env in range(count)],
+                terminated.tolist(),
+                truncated.tolist(),
+                reset.tolist(),
+                [{}] * count,
+            )
+            self.replay._add_steps(list(map(Step, *columns)))
         else:
             self._rows += 1
             valid = np.ones((1, count), bool)
