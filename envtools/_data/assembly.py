@@ -80,9 +80,9 @@ def unread_chunk(source: Unread) -> Chunk:
     return chunk
 
 
-def unread_source(chunk: Chunk[Any]) -> Unread | None:
-    """Return what `unread_chunk` was given, or None if the chunk has arrays of its own."""
-    return chunk._unread
+def unread_sources(chunks: Sequence[Chunk[Any]]) -> list[Unread | None]:
+    """Return what `unread_chunk` was given for each chunk, or None if it has arrays of its own."""
+    return [chunk._unread for chunk in chunks]
 
 
 def origin_of(chunk: Chunk[Any]) -> Origin:
@@ -111,7 +111,7 @@ class NumberedObservations(NamedTuple):
 def numbered_observations(chunk: Chunk) -> NumberedObservations:
     """List a chunk's observations without copying them."""
     slot, others = chunk._successors
-    next_obs = _successor_numbers(slot.ravel(), slot.shape[1], 0)
+    next_obs = _successor_numbers(slot.ravel(), slot.shape[1])
     return NumberedObservations(nest.apply(arrays.cells, chunk.obs), others, next_obs)
 
 
@@ -133,16 +133,16 @@ def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
         others = tuple(nest.leaves(other)[0] for other in others)
     counts = np.array(list(map(len, others)))
     others_before = (counts.cumsum() - counts).repeat(list(map(len, slots)))
-    next_obs = _successor_numbers(arrays.join_small(slots, np.int32), 1, others_before)
+    slot = arrays.join_small(slots, np.int32)
+    next_obs = _successor_numbers(np.where(slot < 0, -1, slot + others_before), 1)
     return nest.apply(arrays.cells, joined), next_obs
 
 
-def _successor_numbers(
-    slot: np.ndarray, stride: int, others_before: np.ndarray | int
-) -> np.ndarray:
-    numbers = np.arange(stride, len(slot) + stride)
+def _successor_numbers(slot: np.ndarray, stride: int) -> np.ndarray:
+    numbers = np.arange(stride, len(slot) + stride, dtype=np.int32)
     numbers[-stride:] -= stride  # padding in the last row may have no successor
-    np.copyto(numbers, slot + (others_before + len(slot)), where=slot >= 0)
+    apart = (slot >= 0).nonzero()[0]
+    numbers[apart] = slot[apart] + len(slot)
     return numbers
 
 

@@ -464,7 +464,9 @@ class _ReadOnFirstUse:
             return self
         unread = chunk._unread
         if unread is not None:
-            vars(chunk).update(vars(unread.read()), _unread=None)
+            for name, value in vars(unread.read()).items():
+                vars(chunk).setdefault(name, value)  # another thread may have been first
+            vars(chunk)["_unread"] = None
         return vars(chunk)[self._name]
 
 

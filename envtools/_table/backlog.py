@@ -60,12 +60,12 @@ class Backlog:
         """Append a checked chunk, for which there is room. Return the runs that it ends."""
         found = numbered_observations(chunk)
         cells = len(found.next_obs)
-        start = self._claim(count_observations(chunk))
+        start = self._claim(cells + len(nest.leaves(found.others)[0]))
         nest.put(self.table.obs.data, slice(start, start + cells), found.obs)
         nest.put(self.table.obs.data, slice(start + cells, self._obs_end), found.others)
-        self.table.write_cells(chunk, np.flatnonzero(chunk.valid))
-        obs_rows = np.arange(start, start + cells)
-        return self.linker.link_chunk(chunk, obs_rows, found.next_obs + start)
+        self.table.write_cells(chunk, chunk.valid.ravel().nonzero()[0])
+        obs_rows = np.arange(start, start + cells, dtype=np.int32)
+        return self.linker.link_chunk(chunk, obs_rows, found.next_obs + np.int32(start))
 
     def add_step(self, step: Step, follows: bool) -> None:
         """Append a checked step, for which there is room."""

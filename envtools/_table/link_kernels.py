@@ -124,13 +124,15 @@ def link_chunk(
     for t in range(len(cells.valid) // width):
         for j in range(width):
             cell = np.uintp(t * width + j)  # an unsigned index needs no test for a negative one
+            after_hole = lanes.after_hole[j]
+            lanes.after_hole[j] = not cells.valid[cell]
             if not cells.valid[cell]:
                 continue
             position = lanes.position[j]
             lanes.position[j] = position + 1
             if t * width + j < first_cell:
                 continue
-            step = steps[place.row]
+            step = steps[np.uintp(place.row)]
             step.obs = cells.obs[cell]
             step.next_obs = cells.next_obs[cell]
             step.state = -1 if t else lanes.state[j]
@@ -139,9 +141,9 @@ def link_chunk(
             step.truncated = cells.truncated[cell]
             step.reset = cells.reset[cell]
 
-            tail = tails[lanes.number[j]]
+            tail = tails[np.uintp(lanes.number[j])]
             follows = tail.position == position
-            adjacent = follows and not lanes.after_hole[j]
+            adjacent = follows and not after_hole
             first = tail.first
             last = tail.last
             length = tail.length
@@ -157,7 +159,5 @@ def link_chunk(
                 count += 1
             row = place.row + 1 if place.row + 1 < len(steps) else 0
             place = Place(place.oldest, place.index + 1, row)
-        for j in range(width):
-            lanes.after_hole[j] = not cells.valid[t * width + j]
     bounds[1] = place.index
     return count

@@ -17,6 +17,11 @@ _PREFETCHED_STEPS = 8  # of each window
 
 
 @helper
+def at(steps: np.ndarray, row: int) -> np.record:
+    return steps[np.uintp(row)]  # an unsigned index needs no test for a negative one
+
+
+@helper
 def ahead(steps: np.ndarray, row: int, distance: int) -> int:
     """Return the row of the step that is `distance` indices after the one in `row`."""
     row += distance
@@ -47,11 +52,12 @@ def windows(
     steps: np.ndarray, obs_location: np.ndarray, location: np.ndarray, first: np.ndarray,
     n: int, gamma: float, plan: WindowPlan,
 ) -> None:  # fmt: skip
-    count = len(first)
-    for i in range(count):
-        plan.row[i] = first[i] % len(steps)
-        prefetch_step(steps, plan.row[i])
-    if len(obs_location):
+    for i in range(len(first)):
+        plan.row[i] = first[i] if first[i] < len(steps) else first[i] % len(steps)
+    large = len(obs_location) > 0
+    if large:
+        for row in plan.row:
+            prefetch_step(steps, row)
         for row in plan.row:
             step = steps[row]
             prefetch_leaves(obs_location, step.obs)
@@ -59,41 +65,62 @@ def windows(
             for k in range(1, min(n, _PREFETCHED_STEPS)):  # a lane's steps tend to be evenly spaced
                 prefetch_step(steps, row + k * np.int64(step.next))
 
-    for i in range(count):
+    next_obs_rows = plan.obs_rows[len(first) :]
+    for i in range(len(first)):
         row = plan.row[i]
-        step = steps[row]
+        step = at(steps, row)
         plan.obs_rows[i] = step.obs
         total = np.float64(step.reward)
         weight = gamma
         size = 1
         while size < n and has_next_in_episode(step):
             row = ahead(steps, row, step.next)
-            step = steps[row]
+            step = at(steps, row)
             total += scaled(weight, np.float64(step.reward))
             weight *= gamma
             size += 1
-        plan.obs_rows[count + i] = step.next_obs
+        next_obs_rows[i] = step.next_obs
         plan.num_steps[i] = size
         plan.reward[i] = total
         plan.discount[i] = 0.0 if step.terminated else weight
-        prefetch_leaves(obs_location, step.next_obs)
+    if large:
+        for row in next_obs_rows:
+            prefetch_leaves(obs_location, row)
 
 
 @kernel
-def complete(
-    steps: np.ndarray, first: np.ndarray, n: int, missing: np.ndarray, result: np.ndarray
-) -> None:
-    """`missing` is scratch space: how many steps the window at each row still waits for."""
-    for i in range(len(first) - 1, -1, -1):
-        row = first[i] % len(steps)
-        step = steps[row]
+def split_windows(
+    steps: np.ndarray, held: np.ndarray, unseen: int, end: int, n: int, missing: np.ndarray,
+    rows: np.ndarray, waiting: np.ndarray,
+) -> tuple[int, int]:  # fmt: skip
+    """Fill `rows` and `waiting` from the back, newest step first. Return where each then begins.
+
+    `missing` is scratch space: how many steps the window at each row still waits for.
+    """
+    first_row = len(rows)
+    first_waiting = len(waiting)
+    index = end
+    row = end % len(steps)
+    for i in range(len(rows) - 1, -1, -1):
+        later = index
+        index = held[i] if i < len(held) else unseen + i - len(held)
+        row -= later - index
+        if row < 0:
+            row += len(steps)
+        step = at(steps, row)
+        lacks = 0
         if has_next_in_episode(step):
-            missing[row] = missing[ahead(steps, row, step.next)] - 1
+            lacks = missing[ahead(steps, row, step.next)] - 1
         elif goes_on(step, True, False):
-            missing[row] = n - 1
+            lacks = n - 1
+        missing[row] = lacks
+        if lacks > 0:
+            first_waiting -= 1
+            waiting[first_waiting] = index
         else:
-            missing[row] = 0
-        result[i] = missing[row] <= 0
+            first_row -= 1
+            rows[first_row] = row
+    return first_row, first_waiting
 
 
 @kernel
@@ -112,64 +139,55 @@ def reach(
 
 
 @kernel
-def walk(
-    steps: np.ndarray, obs_location: np.ndarray, location: np.ndarray,
-    here: np.ndarray, left: np.ndarray, cell: np.ndarray, stride: int, rows: np.ndarray,
-) -> None:  # fmt: skip
-    """Write the rows of up to `left[i]` steps from `here[i]` on to `rows[cell[i]::stride]`.
-
-    All runs advance together, so that their waits for memory overlap. Those that go on are moved
-    to the front of `here`, `left` and `cell`.
-    """
-    for i in range(len(rows)):
-        rows[i] = -1
-    running = len(here)
-    for i in range(running):
-        here[i] %= len(steps)
-    while running:
-        going_on = 0
-        for i in range(running):
-            row = here[i]
-            rows[cell[i]] = row
-            prefetch_leaves(obs_location, steps[row].obs)
-            prefetch_leaves(location, row)
-            if left[i] > 1 and steps[row].next > 0 and cell[i] + stride < len(rows):
-                here[going_on] = ahead(steps, row, steps[row].next)
-                left[going_on] = left[i] - 1
-                cell[going_on] = cell[i] + stride
-                prefetch_step(steps, here[going_on])
-                going_on += 1
-        running = going_on
+def end_to_end(steps: np.ndarray, first: np.ndarray, lengths: np.ndarray, rows: np.ndarray) -> None:
+    cell = 0
+    for i in range(len(first)):
+        row = first[i] % len(steps)
+        for _ in range(lengths[i]):
+            rows[cell] = row
+            row = ahead(steps, row, steps[row].next)
+            cell += 1
 
 
 @kernel
-def chunk(steps: np.ndarray, pad_with_next_obs: bool, plan: ChunkPlan) -> int:
-    """Fill in a plan from its rows. Return how many of `obs_rows` are in use."""
+def chunk(
+    steps: np.ndarray, obs_location: np.ndarray, location: np.ndarray, lengths: np.ndarray,
+    pad_with_next_obs: bool, plan: ChunkPlan,
+) -> int:  # fmt: skip
+    """Fill in a plan from its rows. Return how many of `obs_rows` are in use.
+
+    Lane `j` follows the links until it has `lengths[j]` rows. All lanes advance together, so that
+    their waits for memory overlap.
+    """
     length, lanes = plan.row.shape
-    cells = length * lanes
     apart = 0
     for t in range(length):
         for j in range(lanes):
             row = plan.row[t, j]
-            if row >= 0 and not steps[row].blank:
-                step = steps[row]
+            if row >= 0 and t + 1 < min(lengths[j], length) and at(steps, row).next > 0:
+                plan.row[t + 1, j] = ahead(steps, row, at(steps, row).next)
+                prefetch_step(steps, plan.row[t + 1, j])
+            if row >= 0 and not at(steps, row).blank:
+                step = at(steps, row)
                 obs = step.obs
                 plan.reward[t, j] = step.reward
                 plan.terminated[t, j] = step.terminated
                 plan.truncated[t, j] = step.truncated
                 plan.reset[t, j] = step.reset
                 plan.valid[t, j] = True
+                prefetch_leaves(obs_location, obs)
+                prefetch_leaves(location, row)
             else:
                 row = plan.row[t - 1, j] if t else max(plan.row[0, 0], 0)
                 plan.row[t, j] = row
                 obs = steps[row].next_obs if pad_with_next_obs else steps[row].obs
             plan.obs_rows[t * lanes + j] = obs
             plan.slot[t, j] = -1
-            if t and plan.valid[t - 1, j] and steps[plan.row[t - 1, j]].next_obs != obs:
+            if t and plan.valid[t - 1, j] and at(steps, plan.row[t - 1, j]).next_obs != obs:
                 apart = keep_apart(steps, plan, t - 1, j, apart)
     for j in range(lanes):
         apart = keep_apart(steps, plan, length - 1, j, apart)
-    return cells + apart
+    return length * lanes + apart
 
 
 @helper

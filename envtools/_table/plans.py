@@ -1,4 +1,7 @@
-"""Plans: which rows of a table answer a request. They read the steps, and none of the data."""
+"""Plans: which rows of a table answer a request. They read the steps, and none of the data.
+
+A plan starts from steps `first`, given as int64 indices or as their rows.
+"""
 
 from __future__ import annotations
 
@@ -67,14 +70,21 @@ def with_other_rewards(
     return plan._replace(reward=windows(apart, ends - plan.num_steps, len(steps), gamma).reward)
 
 
-def complete(table: StepTable, first: np.ndarray, n: int) -> np.ndarray:
-    """Mark the windows that no later step can lengthen.
+def split_windows(
+    table: StepTable, held: np.ndarray, unseen: int, n: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sort the windows at the rising steps `held`, and at all steps from `unseen` on.
 
-    `first` is rising, and holds all the later steps of each run that it has a step of.
+    Returns the rows of those that no later step can lengthen, and the indices of the others.
     """
-    result = np.empty(len(first), bool)
-    plan_kernels.complete(table.steps, first, n, np.empty(table.capacity, np.int64), result)
-    return result
+    end = table.end
+    rows = np.empty(len(held) + end - unseen, np.int64)
+    waiting = np.empty_like(rows)
+    scratch = np.empty(table.capacity, np.int64)
+    first_row, first_waiting = plan_kernels.split_windows(
+        table.steps, held, unseen, end, n, scratch, rows, waiting
+    )
+    return rows[first_row:], waiting[first_waiting:]
 
 
 def reach(table: StepTable, first: np.ndarray, limit: int, *, one_episode: bool) -> np.ndarray:
@@ -86,41 +96,40 @@ def reach(table: StepTable, first: np.ndarray, limit: int, *, one_episode: bool)
 
 def end_to_end(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """List the rows of the `lengths[i]` steps from each `first[i]` on, one run after another."""
-    ends = lengths.cumsum()
-    return _walk(table, first, lengths, ends - lengths, 1, int(lengths.sum()))
-
-
-def side_by_side(
-    table: StepTable, first: np.ndarray, lengths: np.ndarray | int, shape: tuple[int, int]
-) -> np.ndarray:
-    """Put the rows of up to `lengths[i]` steps from `first[i]` on in lane `i`, and -1 below."""
-    rows, lanes = shape
-    return _walk(table, first, lengths, np.arange(len(first)), lanes, rows * lanes).reshape(shape)
-
-
-def _walk(
-    table: StepTable,
-    first: np.ndarray,
-    lengths: np.ndarray | int,
-    first_cells: np.ndarray,
-    stride: int,
-    size: int,
-) -> np.ndarray:
-    left = np.empty(len(first), np.int64)
-    left[:] = lengths
-    rows = np.empty(size, np.int64)
-    here = first.astype(np.int64)
-    plan_kernels.walk(
-        table.steps, table.obs.location, table.location, here, left, first_cells, stride, rows
-    )
+    rows = np.empty(lengths.sum(), np.int64)
+    plan_kernels.end_to_end(table.steps, first.astype(np.int64), lengths.astype(np.int64), rows)
     return rows
 
 
-def chunk(table: StepTable, rows: np.ndarray, *, pad_with_next_obs: bool = False) -> ChunkPlan:
-    """Plan a chunk from `[T, N]` rows, which it takes over. Padding is where a row is -1.
+def side_by_side(
+    table: StepTable,
+    first: np.ndarray,
+    lengths: np.ndarray | int,
+    shape: tuple[int, int],
+    *,
+    pad_with_next_obs: bool = False,
+) -> ChunkPlan:
+    """Plan a chunk whose lane `i` has up to `lengths[i]` linked steps, from `first[i]` on.
 
-    There a lane repeats its last `obs`, or with `pad_with_next_obs` its last `next_obs`.
+    As padding, a lane repeats its last `obs`, or with `pad_with_next_obs` its last `next_obs`.
     """
+    rows = np.empty(shape, np.int64)
+    rows.fill(-1)
+    rows[0, : len(first)] = first % table.capacity
+    all_lengths = np.zeros(shape[1], np.int64)
+    all_lengths[: len(first)] = lengths
+    return _chunk(table, rows, all_lengths, pad_with_next_obs)
+
+
+def one_lane(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> ChunkPlan:
+    """Plan a chunk with the runs of `end_to_end` in its only lane."""
+    rows = end_to_end(table, first, lengths)
+    return _chunk(table, rows[:, None], np.zeros(1, np.int64), False)
+
+
+def _chunk(
+    table: StepTable, rows: np.ndarray, lengths: np.ndarray, pad_with_next_obs: bool
+) -> ChunkPlan:
     masks = np.zeros((4, *rows.shape), bool)
     plan = ChunkPlan(
         row=rows,
@@ -132,5 +141,7 @@ def chunk(table: StepTable, rows: np.ndarray, *, pad_with_next_obs: bool = False
         reset=masks[2],
         valid=masks[3],
     )
-    used = plan_kernels.chunk(table.steps, pad_with_next_obs, plan)
+    used = plan_kernels.chunk(
+        table.steps, table.obs.location, table.location, lengths, pad_with_next_obs, plan
+    )
     return ChunkPlan(rows, plan.obs_rows[:used], *plan[2:])

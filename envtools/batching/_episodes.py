@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,6 +14,8 @@ from envtools._table import plans
 from envtools._table.backlog import Backlog, Size
 from envtools._table.schema import Schema
 from envtools.batching._join import AnyChunks, Range, each_chunk
+
+_FEW = 0.1  # of a table's steps
 
 
 def episodes(chunks: AnyChunks, *, drop_unfinished: bool = False) -> Iterator[Chunk]:
@@ -40,47 +43,70 @@ def episodes(chunks: AnyChunks, *, drop_unfinished: bool = False) -> Iterator[Ch
 
 
 def _episodes(chunks: Iterable[object], drop_unfinished: bool) -> Iterator[Chunk]:
-    # Episodes are ranges of a backlog's table, so no step is ever released: a full one is left to
-    # its episodes. Streams whose data looks different have a backlog each.
-    backlogs: list[Backlog] = []
+    cutters: list[_Cutter] = []  # streams whose data looks different have one each
     for item in chunks:
         chunk = checked_chunk("each of chunks", item)
-        backlog = _backlog_for(chunk, backlogs)
-        ended = backlog.add_chunk(chunk)
-        yield from _as_chunks(backlog, ended[ended["last"].argsort()])
+        cutter = _cutter_for(chunk, cutters)
+        yield from cutter.add(chunk)
         if origin_of(chunk).last:
-            unfinished = backlog.linker.end_lanes(origin_of(chunk))
+            unfinished = cutter.backlog.linker.end_lanes(origin_of(chunk))
             if not drop_unfinished:
-                backlog.linker.truncate(unfinished)
-                yield from _as_chunks(backlog, unfinished)
+                yield from cutter.cut_short(unfinished)
     if not drop_unfinished:
-        for backlog in backlogs:
-            unfinished = backlog.linker.open_runs()
-            backlog.linker.truncate(unfinished)
-            yield from _as_chunks(backlog, unfinished)
+        for cutter in cutters:
+            yield from cutter.cut_short(cutter.backlog.linker.open_runs())
 
 
-def _backlog_for(chunk: Chunk, backlogs: list[Backlog]) -> Backlog:
-    """Find or make the backlog that a chunk fits, with room for it."""
-    place = next((i for i, known in enumerate(backlogs) if known.schema.fits(chunk)), None)
-    for i, other in enumerate(backlogs):
-        tails = other.linker.streams.get(origin_of(chunk).stream)
-        if i != place and tails is not None and tails["length"].any():
-            other.schema.check(chunk, "that of the episodes which its stream left open")
-    if place is None:
-        backlogs[:] = [known for known in backlogs if len(known.linker.open_runs())]
-        place = len(backlogs)
-        backlogs.append(Backlog(Schema.of_chunk(chunk)))
-
-    backlog = backlogs[place]
-    size = Size.of(chunk)
-    if not backlog.has_room(size):
-        runs = backlog.linker.open_runs()
-        kept = np.sort(plans.end_to_end(backlog.table, runs["first"], runs["length"]))
-        backlogs[place] = backlog.keeping(kept, size)
-    return backlogs[place]
+def _cutter_for(chunk: Chunk, cutters: list[_Cutter]) -> _Cutter:
+    """Find or make the cutter that a chunk fits."""
+    found = next((cutter for cutter in cutters if cutter.backlog.schema.fits(chunk)), None)
+    for other in cutters:
+        tails = other.backlog.linker.streams.get(origin_of(chunk).stream)
+        if other is not found and tails is not None and tails["length"].any():
+            other.backlog.schema.check(chunk, "that of the episodes which its stream left open")
+    if found is None:
+        found = _Cutter(Schema.of_chunk(chunk))
+        cutters[:] = [cutter for cutter in cutters if len(cutter.backlog.linker.open_runs())]
+        cutters.append(found)
+    return found
 
 
-def _as_chunks(backlog: Backlog, runs: np.ndarray) -> Iterator[Chunk]:
-    for first, length in zip(runs["first"].tolist(), runs["length"].tolist(), strict=True):
-        yield unread_chunk(Range(backlog.table, first, length))
+class _Cutter:
+    """Hands out episodes as ranges of a backlog's table, which are copied only when first used.
+
+    So no step is ever released: a full table is left to its episodes.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self.backlog = Backlog(schema)
+        self._handed_out: list[weakref.ref[Chunk]] = []  # from the present table
+
+    def add(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Take in a chunk, and return the episodes that end in it."""
+        size = Size.of(chunk)
+        if not self.backlog.has_room(size):
+            self._leave_table(size)
+        ended = self.backlog.add_chunk(chunk)
+        return self._hand_out(ended[ended["last"].argsort()])
+
+    def cut_short(self, runs: np.ndarray) -> Iterator[Chunk]:
+        self.backlog.linker.truncate(runs)
+        return self._hand_out(runs)
+
+    def _hand_out(self, runs: np.ndarray) -> Iterator[Chunk]:
+        for first, length in zip(runs["first"].tolist(), runs["length"].tolist(), strict=True):
+            episode = unread_chunk(Range(self.backlog.table, first, length))
+            self._handed_out.append(weakref.ref(episode))
+            yield episode
+
+    def _leave_table(self, room: Size) -> None:
+        table = self.backlog.table
+        runs = self.backlog.linker.open_runs()
+        open_steps = np.sort(plans.end_to_end(table, runs["first"], runs["length"]))
+        self.backlog = self.backlog.keeping(open_steps, room)
+        # A user who picks out a few episodes must not pay for the whole table that they lie in.
+        kept = [episode for ref in self._handed_out if (episode := ref()) is not None]
+        self._handed_out = []
+        if sum(episode.shape[0] for episode in kept) < len(table) * _FEW:
+            for episode in kept:
+                origin_of(episode)  # any use of a field reads it

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -30,8 +30,7 @@ class Range(NamedTuple):
 
 def read_ranges(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> Chunk:
     """Copy ranges of a table end to end, into a chunk of one lane."""
-    rows = plans.end_to_end(table, first, lengths)
-    return gather.chunk(table, plans.chunk(table, rows[:, None]))
+    return gather.chunk(table, plans.one_lane(table, first, lengths))
 
 
 def each_chunk(name: str, chunks: Any) -> Iterator[object]:
@@ -58,17 +57,18 @@ def with_length(item: object) -> tuple[int, Chunk]:
 
 def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[StepTable, np.ndarray]:
     """Return a table that holds the episodes, and each one's first step. Copy only if need be."""
-    table = _table_of(episodes[0])
-    if table is not None and all(_table_of(episode) is table for episode in episodes):
-        return table, _first_steps(episodes)
+    ranges = _ranges(episodes)
+    if ranges[0] and all(found and found.table is ranges[0].table for found in ranges):
+        return ranges[0].table, np.array([found.first for found in ranges if found])
     return join(episodes), lengths.cumsum() - lengths
 
 
 def join(episodes: Sequence[Chunk]) -> StepTable:
     """Copy `[L, 1]` chunks into a new table, in which each row is linked to the next."""
     columns = episodes
-    if any(map(assembly.unread_source, episodes)):
-        columns = list(_read_together(episodes))
+    ranges = _ranges(episodes)
+    if any(ranges):
+        columns = list(_read_together(episodes, ranges))
     try:
         return _new_table(columns)
     except (ValueError, TypeError, LookupError, RuntimeError):
@@ -78,25 +78,21 @@ def join(episodes: Sequence[Chunk]) -> StepTable:
     return _new_table(columns)
 
 
-def _read_together(episodes: Sequence[Chunk]) -> Iterator[Chunk]:
+def _ranges(episodes: Sequence[Chunk]) -> list[Range | None]:
+    """Return each episode's range, or None for one that has arrays of its own."""
+    return cast("list[Range | None]", assembly.unread_sources(episodes))
+
+
+def _read_together(episodes: Sequence[Chunk], ranges: list[Range | None]) -> Iterator[Chunk]:
     """Read neighbours that are ranges of one table as one chunk, and pass the others on."""
-    for table, group in itertools.groupby(episodes, _table_of):
-        alike = list(group)
+    pairs = zip(episodes, ranges, strict=True)
+    for table, group in itertools.groupby(pairs, lambda pair: pair[1] and pair[1].table):
+        alike, sources = zip(*group, strict=True)
         if table is None or len(alike) == 1:
             yield from alike
         else:
-            lengths = np.array([episode.shape[0] for episode in alike])
-            yield read_ranges(table, _first_steps(alike), lengths)
-
-
-def _table_of(episode: Chunk) -> StepTable | None:
-    source = assembly.unread_source(episode)
-    return source.table if isinstance(source, Range) else None
-
-
-def _first_steps(episodes: Sequence[Chunk]) -> np.ndarray:
-    sources: list[Any] = list(map(assembly.unread_source, episodes))
-    return np.array([source.first for source in sources])
+            _, first, lengths = zip(*sources, strict=True)
+            yield read_ranges(table, np.array(first), np.array(lengths))
 
 
 def _new_table(columns: Sequence[Chunk]) -> StepTable:
@@ -107,16 +103,19 @@ def _new_table(columns: Sequence[Chunk]) -> StepTable:
     size = len(next_obs)
     action = nest.concatenate_alike(each("action"))
     extras = nest.concatenate_alike(each("extras"))
-    if any(leaf.shape[:2] != (size, 1) for leaf in nest.leaves((action, extras))):
-        raise ValueError("an action or an extra does not have its episode's shape")
+    rewards = each("reward")
+    valid = each("valid")
+    fits = all(leaf.shape[:2] == (size, 1) for leaf in nest.leaves((action, extras)))
+    if not fits or list(map(len, rewards)) != list(map(len, valid)):
+        raise ValueError("a field does not have its episode's shape")
     steps = np.zeros(size, STEP)
     steps["next"] = 1
     steps["obs"] = np.arange(size)
     steps["next_obs"] = next_obs
-    steps["reward"] = np.concatenate(each("reward")).reshape(size)
+    steps["reward"] = np.concatenate(rewards, dtype=np.float32).reshape(size)
     for flag in ("terminated", "truncated", "reset"):
         steps[flag] = arrays.join_small(each(flag), bool).reshape(size)
-    steps["blank"] = ~arrays.join_small(each("valid"), bool).reshape(size)
+    steps["blank"] = ~arrays.join_small(valid, bool).reshape(size)
     return StepTable(
         steps, Column(obs), nest.apply(arrays.cells, action), nest.apply(arrays.cells, extras)
     )

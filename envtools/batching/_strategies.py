@@ -148,8 +148,7 @@ def _batch(
     table: StepTable, first: np.ndarray, lengths: np.ndarray, shape: tuple[int, int]
 ) -> Chunk:
     """Copy out the `lengths[i]` steps from `first[i]` on as lane `i` of a padded chunk."""
-    rows = plans.side_by_side(table, first, lengths, shape)
-    return gather.chunk(table, plans.chunk(table, rows))
+    return gather.chunk(table, plans.side_by_side(table, first, lengths, shape))
 
 
 def _padded(episodes: Sequence[Chunk], lengths: np.ndarray, shape: tuple[int, int]) -> Chunk:

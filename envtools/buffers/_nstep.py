@@ -139,7 +139,9 @@ class NStepBuffer(Locked):
             if self._waiting is None:  # with no data to go by, any kind of empty batch will do
                 backlog = Backlog(Schema.of_step(0.0, 0, None))
                 return self._windows(backlog, np.zeros(0, np.int64))
-            return self._take(self._waiting, 1)
+            result = self._take(self._waiting, 1)
+            self._waiting = _copied(self._waiting, ONE_STEP)  # which frees a large backlog
+            return result
 
     def __getstate__(self) -> dict[str, object]:
         with self._lock:
@@ -165,10 +167,8 @@ class NStepBuffer(Locked):
     def _take(self, waiting: _Waiting, least: int) -> Transitions:
         """Give out the windows that have ended, or that have `least` steps."""
         backlog = waiting.backlog
-        steps = waiting.steps()
-        complete = plans.complete(backlog.table, steps, least)
-        result = self._windows(backlog, steps[complete])
-        held = steps[~complete]
+        complete, held = plans.split_windows(backlog.table, waiting.held, waiting.unseen, least)
+        result = self._windows(backlog, complete)
         end = backlog.table.end
         self._waiting = _Waiting(backlog, held, end)
         backlog.release_before(held[0] if len(held) else end)

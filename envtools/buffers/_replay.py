@@ -371,6 +371,13 @@ class ReplayBuffer(Locked, StablePickle):
         check_version("this ReplayBuffer", source.header["version"], _replay_format.VERSION)
         self._restore(source, source.header["structure"])
 
+    def __copy__(self: SomeBuffer) -> SomeBuffer:
+        with self._lock:  # the state is views, which another thread's add would change
+            return StablePickle.__copy__(self)
+
+    def __deepcopy__(self: SomeBuffer, memo: dict[int, object]) -> SomeBuffer:
+        return self.__copy__()  # stored objects are never changed, or handed out
+
     def _contents(self) -> _archive.Contents:
         generator = self._rng.bit_generator.state
         return _replay_format.write(self._settings, generator, self._seeded, self._storage)
@@ -407,8 +414,7 @@ def _generator(seed: int | None) -> np.random.Generator:
 def _sequences(ring: Ring, first: np.ndarray, length: int, weight: np.ndarray | None) -> Chunk:
     """Copy out `length` rows from each of the steps `first` on. Without `weight` they are bare."""
     table = ring.table
-    rows = plans.side_by_side(table, first, length, (length, len(first)))
-    plan = plans.chunk(table, rows, pad_with_next_obs=True)
+    plan = plans.side_by_side(table, first, length, (length, len(first)), pad_with_next_obs=True)
     chunk = gather.chunk(table, plan, None if weight is None else first, weight)
     if ring.schema.has_objects:
         return map_arrays(chunk, owned)

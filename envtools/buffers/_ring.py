@@ -144,7 +144,7 @@ class Ring:
         the `next_obs` of the step before it.
         """
         lanes = chunk.shape[1]
-        next_obs_rows = np.full(chunk.valid.size, -1, np.int64)
+        next_obs_rows = np.full(chunk.valid.size, -1, np.int32)
         next_obs_rows[cells] = self.obs.claim(len(cells))
         obs_rows = np.concatenate([self._rows_carried_on(chunk, first_lanes), next_obs_rows])
         obs_rows[self._cells_apart(chunk) + lanes] = -1
@@ -163,7 +163,7 @@ class Ring:
 
     def _rows_carried_on(self, chunk: Chunk, lanes: np.ndarray) -> np.ndarray:
         """For each lane, the row that already holds its first `obs`, or -1."""
-        rows = np.full(chunk.shape[1], -1, np.int64)
+        rows = np.full(chunk.shape[1], -1, np.int32)
         latest = self.linker.last_steps(assembly.origin_of(chunk))
         lanes = lanes[latest[lanes] >= self.table.oldest]
         if len(lanes):

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -168,3 +169,32 @@ def test_episodes_of_streams_that_look_different():
     assert [episode.reward[:, 0].tolist() for episode in found] == [[1, 2], [3, 4]]
     with pytest.raises(ValueError, match="action must be like that of the episodes which"):
         list(batching.episodes([small[:1], small[1:].replace(action=[[0.5]])]))
+
+
+def test_a_few_kept_episodes_do_not_hold_the_memory_of_all():
+    obs = np.zeros((500, 4, 250))
+    ends = np.arange(500)[:, None] % 5 == np.full(4, 4)
+    chunk = Chunk.from_arrays(
+        obs=obs, action=ends, reward=ends, next_obs=obs, terminated=ends, truncated=ends
+    )
+    assert len(next(batching.episodes(chunk)).obs) == 5  # now the kernels are loaded
+    tracemalloc.start()
+    try:
+        kept = list(itertools.islice(batching.episodes([chunk] * 20), 0, None, 100))
+        assert tracemalloc.get_traced_memory()[0] < 4 * obs.nbytes
+    finally:
+        tracemalloc.stop()
+    assert len(kept) == 80
+
+
+def test_many_windows_at_once_from_a_backlog_that_wraps():
+    rng = np.random.default_rng(0)
+    obs = np.arange(60 * 200).reshape(200, 60).T
+    ends, reward = rng.random(obs.shape) < 0.1, rng.random(obs.shape)
+    flags = {"terminated": ends, "truncated": ends, "valid": rng.random(obs.shape) < 0.95}
+    chunk = Chunk.from_arrays(obs=obs, action=-obs, reward=reward, next_obs=obs + 1 + ends, **flags)
+    buffer, expected = NStepBuffer(3, 0.5), expected_windows(chunk, 3)
+    batches = [buffer.add(chunk[t : t + 5]) for t in range(0, 60, 5)]
+    assert sum(map(len, batches)) == len(expected)
+    for batch in batches:
+        assert_windows(batch, expected)

@@ -53,7 +53,7 @@ def test_a_seeded_buffer_keeps_to_its_seed_in_a_fork():
 
 @needs_fork
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
-def test_forking_while_a_thread_adds():
+def test_forking_and_copying_while_a_thread_adds():
     chunk = counting(0, 2000, width=50)
     replay, stop = filled(3000, chunk, seed=None), threading.Event()
     replay.sample(1)
@@ -66,6 +66,9 @@ def test_forking_while_a_thread_adds():
     thread.start()
     try:
         assert len(set(samples_in_children(replay, 6))) == 6
+        for how in (copy.copy, copy.deepcopy) * 20:
+            batch = how(replay).sample(50)
+            assert_same(batch.obs[:, 0], -batch.action)
     finally:
         stop.set()
         thread.join()
