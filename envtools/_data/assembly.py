@@ -131,11 +131,11 @@ def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
     joined = nest.concatenate_alike([column.obs for column in columns] + [with_lane_axis])
     if type(others[0]) is not np.ndarray:
         others = tuple(nest.leaves(other)[0] for other in others)
-    counts = np.array(list(map(len, others)))
-    others_before = (counts.cumsum() - counts).repeat(list(map(len, slots)))
+    counts = np.array(list(map(len, others)), np.int32)
+    others_before = (counts.cumsum(dtype=np.int32) - counts).repeat(list(map(len, slots)))
     slot = arrays.join_small(slots, np.int32)
-    next_obs = _successor_numbers(np.where(slot < 0, -1, slot + others_before), 1)
-    return nest.apply(arrays.cells, joined), next_obs
+    np.add(slot, others_before, out=slot, where=slot >= 0)
+    return nest.apply(arrays.cells, joined), _successor_numbers(slot, 1)
 
 
 def _successor_numbers(slot: np.ndarray, stride: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from envtools._data.boundary import Origin
 from envtools._data.chunk import Chunk
 from envtools._lazy import LazyModule
 from envtools._table.schema import Step
-from envtools._table.table import StepTable
+from envtools._table.table import STEP, StepTable
 
 if TYPE_CHECKING:
     from envtools._table import link_kernels
@@ -172,6 +172,16 @@ class Linker:
             tails = _widened(tails, width)
             self.streams[origin.stream] = tails
         return tails
+
+
+def chained_steps(next_obs: np.ndarray, reward: np.ndarray, *masks: np.ndarray) -> np.ndarray:
+    """Make steps that are each linked to the next, whatever their flags, as for batching.
+
+    Step `i` has row `i` of the observations. `masks` are the four of a chunk, in order.
+    """
+    steps = np.zeros(len(next_obs), STEP)
+    link_kernels.chain(steps, next_obs, reward, *masks)
+    return steps
 
 
 def new_tails(count: int) -> np.ndarray:

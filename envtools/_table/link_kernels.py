@@ -24,7 +24,7 @@ class Place(NamedTuple):
     """Where the next step goes. Kernels carry it along, to spare a division for each step."""
 
     oldest: int
-    index: int
+    end: int  # its index
     row: int
 
 
@@ -36,7 +36,7 @@ def place_in(steps: np.ndarray, bounds: np.ndarray) -> Place:
 @helper
 def earlier(steps: np.ndarray, place: Place, index: int) -> np.record:
     """Return a stored step. A negative row counts from the end, as the table does."""
-    return steps[place.row - (place.index - index)]
+    return steps[place.row - (place.end - index)]
 
 
 @helper
@@ -62,7 +62,7 @@ def join(
     before.owns_next_obs = before.next_obs != step.obs
     joined = goes_on(before, adjacent, step.reset)
     if joined or (follows and step.reset):  # sequences run across episodes
-        before.next = place.index - tail.last
+        before.next = place.end - tail.last
     if not (joined or before.terminated or before.truncated):  # a gap, or an abandoned episode
         before.truncated = True
         end_run(steps, place, tail)
@@ -78,9 +78,9 @@ def append(
     step.whole = False
     step.owns_next_obs = True
     if not join(steps, place, step, tail, follows, adjacent):
-        tail.first = place.index
+        tail.first = place.end
         tail.length = 0
-    tail.last = place.index
+    tail.last = place.end
     tail.length += 1
     if step.terminated | step.truncated:
         end_run(steps, place, tail)
@@ -150,14 +150,31 @@ def link_chunk(
             append(steps, place, step, tail, follows, adjacent)
             tail.position = position + 1
 
-            if tail.first == place.index and length > 0:  # this step cut an open run short
+            if tail.first == place.end and length > 0:  # this step cut an open run short
                 report(ended[count], first, last, length)
                 count += 1
             if tail.length == 0:
-                length = 1 if tail.first == place.index else length + 1
-                report(ended[count], tail.first, place.index, length)
+                length = 1 if tail.first == place.end else length + 1
+                report(ended[count], tail.first, place.end, length)
                 count += 1
             row = place.row + 1 if place.row + 1 < len(steps) else 0
-            place = Place(place.oldest, place.index + 1, row)
-    bounds[1] = place.index
+            place = Place(place.oldest, place.end + 1, row)
+    bounds[1] = place.end
     return count
+
+
+@kernel
+def chain(
+    steps: np.ndarray, next_obs: np.ndarray, reward: np.ndarray,
+    terminated: np.ndarray, truncated: np.ndarray, reset: np.ndarray, valid: np.ndarray,
+) -> None:  # fmt: skip
+    for i in range(len(steps)):
+        step = steps[i]
+        step.next = 1
+        step.obs = i
+        step.next_obs = next_obs[i]
+        step.reward = reward[i]
+        step.terminated = terminated[i]
+        step.truncated = truncated[i]
+        step.reset = reset[i]
+        step.blank = not valid[i]

@@ -48,7 +48,7 @@ def best_boundaries(lengths: Sequence[int], count: int) -> list[int]:
 
 def fixed_buckets(
     items: Iterable[Sized[Item]], batch_size: int, boundaries: Sequence[int], *, grow: int = 0
-) -> Iterator[tuple[int, list[Item]]]:
+) -> Iterator[tuple[int, list[Sized[Item]]]]:
     """Yield each batch's number of rows, and its episodes.
 
     Without `grow`, an episode beyond the last boundary is refused. With it, such episodes wait in
@@ -78,7 +78,7 @@ def fixed_buckets(
             if index == len(tops):  # leave room for those that are longer still
                 add_boundary(2 * max(size for size, _ in batch))
             waiting[index] = []
-            yield tops[index], [item for _, item in batch]
+            yield tops[index], batch
 
     if waiting[-1]:
         add_boundary(max(size for size, _ in waiting[-1]))
@@ -86,12 +86,12 @@ def fixed_buckets(
     rest = sorted(itertools.chain(*waiting), key=lambda sized: -sized[0])
     for start in range(0, len(rest), batch_size):
         batch = rest[start : start + batch_size]
-        yield tops[bisect.bisect_left(tops, batch[0][0])], [item for _, item in batch]
+        yield tops[bisect.bisect_left(tops, batch[0][0])], batch
 
 
 def chosen_buckets(
     items: Iterator[Sized[Item]], batch_size: int, max_buckets: int, look_ahead: int
-) -> Iterator[tuple[int, list[Item]]]:
+) -> Iterator[tuple[int, list[Sized[Item]]]]:
     """Do `fixed_buckets`, with the boundaries that suit the first `look_ahead` episodes."""
     seen = deque(itertools.islice(items, look_ahead + 1))
     if seen:
@@ -107,7 +107,7 @@ def chosen_buckets(
 
 def packed(
     items: Iterable[Sized[Item]], length: int, batch_size: int
-) -> Iterator[list[list[Item]]]:
+) -> Iterator[list[list[Sized[Item]]]]:
     """Yield each batch as the episodes of each of its lanes."""
     waiting: _Waiting[Item] = _Waiting()
     for size, item in items:
@@ -135,12 +135,12 @@ class _Waiting(dict[int, deque[tuple[int, Item]]]):
         self[size].append((next(self._arrivals), item))
         self.steps += size
 
-    def fill(self, room: int) -> list[Item]:
+    def fill(self, room: int) -> list[Sized[Item]]:
         """Take the oldest episode, so that none waits for ever, then the longest that still fit."""
         lane = []
         size = min(self, key=lambda size: self[size][0][0])
         while size:
-            lane.append(self[size].popleft()[1])
+            lane.append((size, self[size].popleft()[1]))
             if not self[size]:
                 del self[size]
                 self._sizes.remove(size)

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from envtools._data import arrays, assembly, checks, nest
-from envtools._data.chunk import Chunk
+from envtools._data.chunk import MASKS, Chunk
 from envtools._table import gather, plans
-from envtools._table.table import STEP, Column, StepTable
+from envtools._table.link import chained_steps
+from envtools._table.table import Column, StepTable
 
 AnyChunks: TypeAlias = Chunk[Any] | Iterable[Chunk[Any]]
+
+_STEP_FIELDS = operator.attrgetter("action", "extras", "reward", *MASKS)
 
 
 class Range(NamedTuple):
@@ -96,29 +99,19 @@ def _read_together(episodes: Sequence[Chunk], ranges: list[Range | None]) -> Ite
 
 
 def _new_table(columns: Sequence[Chunk]) -> StepTable:
-    def each(field: str) -> list[np.ndarray]:
-        return list(map(operator.attrgetter(field), columns))
-
+    actions, extras, rewards, *masks = zip(*map(_STEP_FIELDS, columns), strict=True)
     obs, next_obs = assembly.joined_observations(columns)
     size = len(next_obs)
-    action = nest.concatenate_alike(each("action"))
-    extras = nest.concatenate_alike(each("extras"))
-    rewards = each("reward")
-    valid = each("valid")
-    fits = all(leaf.shape[:2] == (size, 1) for leaf in nest.leaves((action, extras)))
-    if not fits or list(map(len, rewards)) != list(map(len, valid)):
+    action = nest.concatenate_alike(actions)
+    extra = nest.concatenate_alike(extras)
+    fits = all(leaf.shape[:2] == (size, 1) for leaf in nest.leaves((action, extra)))
+    if not fits or list(map(len, rewards)) != list(map(len, masks[0])):
         raise ValueError("a field does not have its episode's shape")
-    steps = np.zeros(size, STEP)
-    steps["next"] = 1
-    steps["obs"] = np.arange(size)
-    steps["next_obs"] = next_obs
-    steps["reward"] = np.concatenate(rewards, dtype=np.float32).reshape(size)
-    for flag in ("terminated", "truncated", "reset"):
-        steps[flag] = arrays.join_small(each(flag), bool).reshape(size)
-    steps["blank"] = ~arrays.join_small(valid, bool).reshape(size)
-    return StepTable(
-        steps, Column(obs), nest.apply(arrays.cells, action), nest.apply(arrays.cells, extras)
-    )
+    reward = np.concatenate(rewards).astype(np.float32, casting="same_kind", copy=False)
+    flags = arrays.join_small(itertools.chain(*masks), bool).reshape(len(masks), size)
+    steps = chained_steps(next_obs, reward.reshape(size), *flags)
+    action = nest.apply(arrays.cells, action)
+    return StepTable(steps, Column(obs), action, nest.apply(arrays.cells, extra))
 
 
 def _check_alike(columns: Sequence[Chunk]) -> None:

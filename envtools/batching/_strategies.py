@@ -15,6 +15,7 @@ from envtools._data.chunk import Chunk
 from envtools._table import gather, plans
 from envtools._table.table import StepTable
 from envtools.batching import _grouping, _join
+from envtools.batching._grouping import Sized
 
 
 def pad(episodes: Iterable[Chunk[Any]], *, length: int | None = None) -> Chunk:
@@ -39,11 +40,10 @@ def pad(episodes: Iterable[Chunk[Any]], *, length: int | None = None) -> Chunk:
     items = list(_with_lengths(episodes))
     if not items:
         raise ValueError("episodes is empty; pad needs at least one to know the shapes")
-    lengths, columns = zip(*items, strict=True)
-    longest = max(lengths)
+    longest = max(size for size, _ in items)
     if length is not None and longest > length:
         raise _grouping.too_long(longest, f"length={length}")
-    return _padded(columns, np.array(lengths), (length or longest, len(columns)))
+    return _padded(items, (length or longest, len(items)))
 
 
 def bucket(
@@ -78,7 +78,7 @@ def bucket(
         batches = _grouping.fixed_buckets(items, batch_size, _checked_boundaries(boundaries))
     else:
         batches = _grouping.chosen_buckets(items, batch_size, max_buckets, look_ahead)
-    return (_padded(columns, _lengths(columns), (rows, batch_size)) for rows, columns in batches)
+    return (_padded(batch, (rows, batch_size)) for rows, batch in batches)
 
 
 def pack(episodes: Iterable[Chunk[Any]], *, length: int, batch_size: int) -> Iterator[Chunk]:
@@ -127,7 +127,7 @@ def chunk_and_shuffle(
     return _shuffled(_with_lengths(episodes), shape, lanes, rng)
 
 
-def _with_lengths(episodes: object) -> Iterator[tuple[int, Chunk]]:
+def _with_lengths(episodes: object) -> Iterator[Sized[Chunk]]:
     return map(_join.with_length, _join.each_chunk("episodes", episodes))
 
 
@@ -140,8 +140,10 @@ def _checked_boundaries(boundaries: ArrayLike) -> list[int]:
     return tops
 
 
-def _lengths(episodes: Iterable[Chunk]) -> np.ndarray:
-    return np.array([episode.shape[0] for episode in episodes], np.int64)
+def _unzipped(items: Iterable[Sized[Chunk]]) -> tuple[np.ndarray, list[Chunk]]:
+    pairs = list(items)
+    lengths = np.array([length for length, _ in pairs], np.int64)
+    return lengths, [episode for _, episode in pairs]
 
 
 def _batch(
@@ -151,24 +153,22 @@ def _batch(
     return gather.chunk(table, plans.side_by_side(table, first, lengths, shape))
 
 
-def _padded(episodes: Sequence[Chunk], lengths: np.ndarray, shape: tuple[int, int]) -> Chunk:
+def _padded(items: list[Sized[Chunk]], shape: tuple[int, int]) -> Chunk:
+    lengths, episodes = _unzipped(items)
     table, first = _join.as_ranges(episodes, lengths)
     return _batch(table, first, lengths, shape)
 
 
-def _packed(lanes: list[list[Chunk]], shape: tuple[int, int]) -> Chunk:
-    episodes = list(itertools.chain(*lanes))
-    lengths = _lengths(episodes)
+def _packed(lanes: list[list[Sized[Chunk]]], shape: tuple[int, int]) -> Chunk:
+    lengths, episodes = _unzipped(itertools.chain(*lanes))
     table = _join.join(episodes)
     _join.separate(table, lengths)
-    last_episodes = np.cumsum(list(map(len, lanes))) - 1
-    ends = lengths.cumsum()[last_episodes]
-    filled = np.diff(ends, prepend=0)
-    return _batch(table, ends - filled, filled, shape)
+    filled = np.array([sum(length for length, _ in lane) for lane in lanes])
+    return _batch(table, filled.cumsum() - filled, filled, shape)
 
 
 def _shuffled(
-    items: Iterator[tuple[int, Chunk]],
+    items: Iterator[Sized[Chunk]],
     shape: tuple[int, int],
     buffer_lanes: int,
     rng: np.random.Generator,
@@ -176,11 +176,11 @@ def _shuffled(
     """Whenever the buffer is full, give out a random half of it, and keep the rest to mix on."""
     length, width = shape
     held: list[Chunk] = []  # what was kept back, if anything, as one chunk
-    episodes: list[Chunk] = []
+    episodes: list[Sized[Chunk]] = []
     steps = 0
-    for size, episode in items:
-        episodes.append(episode)
-        steps += size
+    for item in items:
+        episodes.append(item)
+        steps += item[0]
         if steps < buffer_lanes * length:
             continue
         table = _end_to_end(held, episodes)
@@ -201,9 +201,10 @@ def _shuffled(
         yield from _batches(_end_to_end(held, episodes), starts, shape)
 
 
-def _end_to_end(held: list[Chunk], episodes: list[Chunk]) -> StepTable:
+def _end_to_end(held: list[Chunk], items: list[Sized[Chunk]]) -> StepTable:
+    lengths, episodes = _unzipped(items)
     table = _join.join(held + episodes)
-    _join.separate(table, _lengths(episodes))
+    _join.separate(table, lengths)
     return table
 
 

@@ -6,6 +6,7 @@ SB3 saves a model's `replay_buffer_class` by its module's name, so this module i
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -146,7 +147,7 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
             terminated |= truncated
         reset = self._starts(obs, count)
         if count <= _FEW_ENVS:
-            columns = (
+            columns: tuple[Iterable[Any], ...] = (
                 [nest.view(obs, env) for env in range(count)],
                 action,
                 reward.tolist(),
