@@ -23,7 +23,8 @@ from envtools._data.pickling import NewerFormatError
 
 _HEADER = "envtools-replay.json"
 _BLOCK = 2**20
-_FRAMES_AT_ONCE = 256
+_OBJECTS_AT_ONCE = 256
+_UNWRITTEN = -1  # in place of a size: a cell for text that still holds the 0 it began with
 
 Header = dict[str, Any]  # as JSON has it
 
@@ -67,16 +68,23 @@ class _File:
 
     def read_into(self, name: str, out: np.ndarray) -> None:
         if out.dtype.hasobject:
-            sizes = self.array(name, np.dtype(np.int32))
-            with self._file.open(f"{name}.bin") as entry:
-                for i, size in zip(range(len(out)), sizes, strict=True):
-                    out[i] = entry.read(size)
-                _expect_end(entry)
+            self._read_objects(name, out.reshape(-1))
             return
         with self._file.open(f"{name}.npy") as entry:
             if _read_header(entry, out.dtype) != out.shape:
                 raise ValueError(f"{name} does not have the shape {out.shape}")
             _read_into(entry, out)
+
+    def _read_objects(self, name: str, out: np.ndarray) -> None:
+        is_text = name in self.header.get("text", ())
+        sizes = self.array(name, np.dtype(np.int32)).tolist()
+        with self._file.open(f"{name}.bin") as entry:
+            for i, size in zip(range(len(out)), sizes, strict=True):
+                if not is_text:
+                    out[i] = entry.read(size)
+                elif size != _UNWRITTEN:
+                    out[i] = entry.read(size).decode(errors="surrogatepass")
+            _expect_end(entry)
 
 
 def _read_header(entry: IO[bytes], expected: np.dtype) -> tuple[int, ...]:
@@ -120,7 +128,7 @@ def write(path: Path, contents: Contents) -> None:
             with zipfile.ZipFile(raw, "w") as file:
                 file.writestr(_HEADER, json.dumps(contents.header))
                 for name, array in contents.arrays.items():
-                    _write_array(file, name, array)
+                    _write_array(file, name, array, name in contents.header.get("text", ()))
             raw.flush()
             os.fsync(raw.fileno())
         os.replace(partial, path)
@@ -133,22 +141,33 @@ def write(path: Path, contents: Contents) -> None:
             partial.unlink()
 
 
-def _write_array(file: zipfile.ZipFile, name: str, array: np.ndarray) -> None:
-    if array.dtype.hasobject:  # frames, as bytes of differing sizes
-        sizes = np.empty(len(array), np.int32)
-        with file.open(f"{name}.bin", "w", force_zip64=True) as entry:
-            for start in range(0, len(array), _FRAMES_AT_ONCE):
-                part = slice(start, start + _FRAMES_AT_ONCE)
-                # An interrupted add can leave a row that was claimed but still holds 0.
-                frames = [frame or b"" for frame in array[part].tolist()]
-                sizes[part] = list(map(len, frames))
-                entry.write(b"".join(frames))
-        array = sizes
+def _write_array(file: zipfile.ZipFile, name: str, array: np.ndarray, is_text: bool) -> None:
+    if array.dtype.hasobject:
+        array = _write_objects(file, name, array.reshape(-1), is_text)
     with file.open(f"{name}.npy", "w", force_zip64=True) as entry:
         np.lib.format.write_array_header_1_0(entry, np.lib.format.header_data_from_array_1_0(array))
         flat = array.reshape(-1).view(np.uint8)
         for start in range(0, len(flat), _BLOCK):
             entry.write(flat[start : start + _BLOCK].data)
+
+
+def _write_objects(
+    file: zipfile.ZipFile, name: str, objects: np.ndarray, is_text: bool
+) -> np.ndarray:
+    """Write frames or strings end to end, and return their sizes in bytes."""
+    sizes = np.empty(len(objects), np.int32)
+    with file.open(f"{name}.bin", "w", force_zip64=True) as entry:
+        for start in range(0, len(objects), _OBJECTS_AT_ONCE):
+            part = slice(start, start + _OBJECTS_AT_ONCE)
+            # An interrupted add can leave a row that was claimed but still holds 0.
+            items = [item or b"" for item in objects[part].tolist()]
+            if is_text:
+                items = [item and item.encode(errors="surrogatepass") for item in items]
+            sizes[part] = list(map(len, items))
+            entry.write(b"".join(items))
+    if is_text:
+        sizes[objects == 0] = _UNWRITTEN
+    return sizes
 
 
 @contextlib.contextmanager
@@ -172,21 +191,25 @@ def read(path: Path) -> Iterator[Source]:
             raise ValueError(f"cannot load {path}: it is corrupt ({error!r})") from error
 
 
-def refuse_unsavable(empty: Nest, name: str) -> None:
+def refuse_unsavable(data: Nest, name: str) -> None:
     """Raise for the data that a file could hold only as a pickle."""
-    for path, leaf in nest.named_leaves(empty, name):
-        if leaf.dtype.hasobject:
+    for path, leaf in nest.named_leaves(data, name):
+        if leaf.dtype.hasobject and not all(map(_is_text, leaf.flat)):
             raise TypeError(
-                f"cannot save {path}: it holds Python objects, as from a Text, Sequence, Graph or "
-                "OneOf space, and a replay file never uses pickle. Encode it as numbers, or "
-                "pickle the buffer yourself"
+                f"cannot save {path}: it holds Python objects other than strings, as from a "
+                "Sequence, Graph or OneOf space, and a replay file never uses pickle. Encode it "
+                "as numbers or text, or pickle the buffer yourself"
             )
     try:
-        savable = nest.layout(decode(json.loads(json.dumps(encode(empty)))), 1)
+        savable = nest.layout(decode(json.loads(json.dumps(encode(data)))), 1)
     except TypeError:
         savable = None
-    if savable != nest.layout(empty, 1):
+    if savable != nest.layout(data, 1):
         raise TypeError(f"cannot save {name}: the keys of its dicts must be strings or integers")
+
+
+def _is_text(item: object) -> bool:
+    return isinstance(item, str) or (type(item) is int and item == 0)  # 0: never written
 
 
 def encode(empty: Nest) -> Header:

@@ -335,11 +335,8 @@ class ReplayBuffer(Locked, StablePickle):
         """
         with self._lock:
             contents = self._contents()
-            structure = contents.header["structure"]
-            if structure is not None:
-                for name, empty in structure.items():
-                    _archive.refuse_unsavable(empty, name)
-                contents.header["structure"] = _archive.encode(structure)
+            if self._storage is not None:
+                _replay_format.prepare_file(contents, self._storage)
             _archive.write(Path(path), contents)
 
     @classmethod

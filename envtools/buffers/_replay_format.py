@@ -15,13 +15,14 @@ from envtools._data.nest import Nest
 from envtools._table.link import new_tails
 from envtools._table.schema import Schema
 from envtools._table.table import StepTable
+from envtools.buffers import _archive
 from envtools.buffers._archive import Contents, Header, Source
 from envtools.buffers._frames import CompressedFrames
 from envtools.buffers._ring import Ring, Settings
 from envtools.buffers._row_store import RowStore
 from envtools.buffers._samplers import Priorities
 
-VERSION = 1
+VERSION = 2  # the newest. Only a file that holds text needs it, and all else is written as 1
 _STEPS_AT_ONCE = 2**16  # checked
 
 
@@ -42,7 +43,7 @@ class Storage(NamedTuple):
 def write(settings: Settings, generator: object, seeded: bool, storage: Storage | None) -> Contents:
     """List what is saved, without copying it. The open episode of `add_step` is left out."""
     header: Header = {
-        "version": VERSION,
+        "version": 1,
         "settings": settings._asdict(),
         "structure": None,
         "generator": generator,
@@ -71,6 +72,28 @@ def write(settings: Settings, generator: object, seeded: bool, storage: Storage 
         contents.arrays["priority/0"] = priorities.of_steps().tree.mass[: _written(table)]
         header["highest_priority"] = priorities.highest
     return contents
+
+
+def prepare_file(contents: Contents, storage: Storage) -> None:
+    """Turn the result of `write` into what a file holds, or refuse data that none can."""
+    ring = storage.ring
+    data = {
+        "obs": nest.view(ring.obs.data, slice(ring.obs.used)),
+        "action": nest.view(ring.table.action, slice(_written(ring.table))),
+        "extras": nest.view(ring.table.extras, slice(_written(ring.table))),
+        "state": nest.view(ring.states.data, slice(ring.states.used)),
+    }
+    for name, rows in data.items():
+        _archive.refuse_unsavable(rows, name)
+    header = contents.header
+    header["structure"] = _archive.encode(header["structure"])
+    text = [
+        name
+        for name, array in contents.arrays.items()
+        if array.dtype.hasobject and not name.startswith("frames/")
+    ]
+    if text:
+        header.update(version=2, text=text)
 
 
 def read(source: Source, settings: Settings, structure: dict[str, Nest]) -> Storage:

@@ -87,11 +87,52 @@ def test_a_pickle_keeps_the_class_of_a_named_tuple():
 
 
 def test_objects_are_refused_but_can_be_pickled(path):
-    replay = filled(9, nested_chunk())
+    sets = np.frompyfunc(lambda text: {text}, 1, 1)
+    replay = filled(
+        9, nested_chunk().map_obs(lambda x: {"parts": (x["pixels"], sets(x["parts"][1]))})
+    )
     with pytest.raises(TypeError, match=r"obs\['parts'\]\[1\].*Python objects.*pickle"):
         replay.save(path)
     assert not list(path.parent.iterdir())
     assert_same_samples(pickle.loads(pickle.dumps(replay)), replay)
+
+
+MISSIONS = ["go to the red ball", "", "öffne die Tür \U0001f6aa", "a\0b\n", "\ud800", "0"]
+
+
+def with_text():
+    """Five steps with text in `obs` and `extras`, in a buffer that keeps the last four."""
+    obs = {"image": np.arange(6 * 64, dtype=np.uint8).reshape(6, 8, 8)}
+    obs["mission"] = np.array(MISSIONS, object)
+    words = np.array([[f"w{i}", "x" * i] for i in range(5)], object)
+    chunk = Chunk.from_episode(obs, range(5), range(5), terminated=True, extras={"words": words})
+    return filled(4, chunk[:3], chunk[3:], n=2, compress=True)
+
+
+def version(path):
+    with zipfile.ZipFile(path) as file:
+        return json.loads(file.read("envtools-replay.json"))["version"]
+
+
+def test_text_is_saved_without_pickle_and_alone_needs_format_2(path):
+    replay = with_text()
+    twin = reloaded(replay, path)
+    assert version(path) == 2
+    assert_same_samples(replay, twin)
+    assert_same_samples(reloaded(twin, path), replay)
+    with np.load(path, allow_pickle=False) as entries:
+        assert entries["extras/0"].tolist() == [2, 4, 2, 1, 2, 2, 2, 3]
+    everything()[0].save(path)
+    assert version(path) == 1
+
+
+def test_a_file_of_format_2():
+    """It holds `with_text()`."""
+    batch = ReplayBuffer.load(SAVED / "replay-format-2-text.replay").sample(8)
+    assert batch.action.tolist() == [3, 2, 1, 1, 4, 4, 3, 3]
+    assert batch.obs["mission"].tolist() == [MISSIONS[i] for i in batch.action]
+    assert batch.next_obs["mission"].tolist() == [MISSIONS[min(i + 2, 5)] for i in batch.action]
+    assert batch.extras["words"].tolist() == [[f"w{i}", "x" * i] for i in batch.action]
 
 
 def test_keys_that_the_file_cannot_hold_are_refused(path):
@@ -194,8 +235,8 @@ def test_a_foreign_file(kind, path):
 
 def test_a_newer_file(path):
     with zipfile.ZipFile(path, "w") as file:
-        file.writestr("envtools-replay.json", json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*upgrade envtools"):
+        file.writestr("envtools-replay.json", json.dumps({"version": 3}))
+    with pytest.raises(ValueError, match=r"format 3.*upgrade envtools"):
         ReplayBuffer.load(path)
 
 
