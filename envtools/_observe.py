@@ -196,14 +196,14 @@ class VectorObserveInfo(VectorWrapper):
             return owners[0].action_masks()
         return base.call("action_masks")
 
-    def _with_final_obs(self, obs: object, info: Any, lanes: np.ndarray) -> Info:
+    def _with_final_obs(self, obs: object, info: Any, lanes: np.ndarray) -> Any:
         """Return a copy of a same-step info in which the final observations have the keys."""
         originals = self._decoder.read_final_obs(obs, info, lanes)
         # Where an episode ended, the rest of the info describes the reset, and must not stand in.
         if isinstance(info, Mapping):
             final_infos = self._split(self._decoder.dialect.final_info(info) or {})
         else:
-            final_infos = [item.get("final_info") for item in info]  # type: ignore[misc]
+            final_infos = [item.get("final_info") for item in info]
         finals = np.full(self.num_envs, None)
         for i, lane in enumerate(lanes.tolist()):
             where = f"info['final_info'] of lane {lane}"
