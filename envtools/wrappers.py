@@ -15,6 +15,7 @@ from envtools._data.chunk import Chunk
 from envtools._observe import ObserveInfo, VectorObserveInfo
 from envtools._recording.annotation import with_lane_axis
 from envtools._recording.chunk_queue import OnChunk
+from envtools._recording.conversion import Converter, reset_result
 from envtools._recording.decoder import Decoder
 from envtools._recording.info import InfoKeys
 from envtools._recording.legacy import as_gymnasium
@@ -68,7 +69,7 @@ class RecordChunks(
         if isinstance(on_chunk, _Uncopied):  # Gymnasium is making this env again from its spec
             on_chunk = on_chunk.fn
         self._recorder = SingleRecorder(
-            env.observation_space, env.action_space, length, (), info_keys, on_chunk
+            Converter(env.observation_space), env.action_space, length, (), info_keys, on_chunk
         )
         RecordConstructorArgs.__init__(
             self,
@@ -93,7 +94,7 @@ class RecordChunks(
         """
         self._recorder.in_sync = False
         result = self.env.reset(seed=seed, options=options)
-        self._recorder.restart(result[0])
+        self._recorder.restart(reset_result(result, 0)[0])
         return result
 
     def step(self, action: Action) -> tuple[Obs, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -108,8 +109,7 @@ class RecordChunks(
         recorder = self._recorder
         recorder.act(action)
         result = self.env.step(action)
-        obs, reward, terminated, truncated, info = result
-        recorder.record(obs, reward, terminated, truncated, info)
+        recorder.record(result)
         if recorder.chunks.has_news:
             recorder.chunks.deliver()
         return result

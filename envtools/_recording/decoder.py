@@ -19,13 +19,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envtools._data import checks, nest
+from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._data.spec import ArraySpec
-from envtools._recording import ale, modes, resets
+from envtools._recording import ale, conversion, modes, resets
 from envtools._recording.dialect import Dialect, GymnasiumDialect, StepResult, reports_final_obs
-from envtools._recording.info import Info, InfoSource, only, split_infos
-from envtools._recording.spaces import space_spec
+from envtools._recording.info import Info, InfoSource, marks_final_obs, only, split_infos
 
 _NO_LANES = np.arange(0)
 
@@ -99,8 +98,9 @@ class Decoder:
         self._terminated = ArraySpec("the env's terminated", self._shape, (), bool)
         self._truncated = ArraySpec("the env's truncated", self._shape, (), bool)
         self._no_flags = bytes(self.num_lanes)
-        self._one_final = space_spec("info['final_obs']", observation_space, ())
-        self._all_finals = space_spec("info['final_obs']", observation_space, self._shape)
+        self.converter = conversion.Converter(observation_space)
+        self._one_final = self.converter.spec(())
+        self._all_finals = self.converter.spec(self._shape)
 
     @classmethod
     def for_env(cls, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None) -> Decoder:
@@ -139,7 +139,9 @@ class Decoder:
     def decode(self, result: StepResult) -> VectorStep:
         """Say what the result of a step means."""
         obs, reward, terminated, truncated, info = self.dialect.unpack(result)
-        reward = checks.numeric("the env's reward", reward, self._shape)
+        reward = conversion.rewards(reward, self._shape)
+        if self.dialect.turns_none_into_nan:
+            conversion.refuse_nan_rewards(reward, self.waiting)
         terminated = self._terminated.convert(terminated)
         truncated = self._truncated.convert(truncated)
         filler = self.waiting
@@ -169,7 +171,7 @@ class Decoder:
         step.ended_lanes = lanes
         if self.mode is AutoresetMode.SAME_STEP:
             step.restarted = ended
-            step.final_obs = self.read_final_obs(step.obs, step.info, lanes)
+            step.final_obs = self.read_final_obs(step.obs, step.info, lanes, step.terminated)
         else:
             step.waiting = ended
 
@@ -197,13 +199,15 @@ class Decoder:
         if not reports_final_obs(step.info, lanes[0]):
             return False
         try:
-            final_obs = self.read_final_obs(step.obs, step.info, lanes)
+            final_obs = self.read_final_obs(step.obs, step.info, lanes, step.terminated)
         except (TypeError, ValueError):  # the key means something else
             return False
         returned = nest.take(self._all_finals.convert(step.obs), lanes)
         return bool(nest.differs(final_obs, returned).any())
 
-    def read_final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> Nest:
+    def read_final_obs(
+        self, obs: object, info: Info, lanes: np.ndarray, terminated: np.ndarray
+    ) -> Nest:
         """Copy the final observations of the `lanes` that a same-step env has just reset."""
         finals = self.dialect.final_obs(obs, info, lanes)
         if finals is None:
@@ -212,9 +216,11 @@ class Decoder:
             result = self._one_final.zeros(len(lanes))
             for i, lane in enumerate(lanes.tolist()):
                 final = finals[lane]
-                if final is None:
+                if final is None and marks_final_obs(info, lane):  # the env itself returned None
+                    final = self.converter.stand_in(terminated[lane], lane)
+                elif final is None:
                     final = self._stand_in_for(lane)
-                self._one_final.write(result, i, final)
+                self.converter.write(result, i, final, lane)
             return result
         return nest.take(self._all_finals.convert(finals), lanes)
 

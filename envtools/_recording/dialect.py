@@ -20,7 +20,7 @@ from gymnasium.vector import (
     VectorRewardWrapper,
 )
 
-from envtools._recording import modes, resets
+from envtools._recording import conversion, modes, resets
 from envtools._recording.info import Info
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Dialect(ABC):
     Attributes:
         boundary_keys: The info keys that carry final observations and the like.
         may_overwrite_final_obs: The env resets before it copies a final observation.
+        turns_none_into_nan: The env gives NaN where a single env's reward was None.
         is_trusted: The env is known to keep its declared mode, and to honour `reset_mask`.
         rewards_show_mode: The mode is in doubt, and filler would have a reward of 0.
         no_final_obs_advice: What to tell the user when a final observation is missing.
@@ -49,6 +50,7 @@ class Dialect(ABC):
 
     boundary_keys: tuple[str, ...] = ()
     may_overwrite_final_obs = False
+    turns_none_into_nan = False
     is_trusted = False
     rewards_show_mode = False
     no_final_obs_advice = (
@@ -121,6 +123,7 @@ class GymnasiumDialect(Dialect):
         self.env = env
         self.base = modes.layers(env)[-1]
         self.may_overwrite_final_obs = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
+        self.turns_none_into_nan = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
         if type(self.base) in (SyncVectorEnv, AsyncVectorEnv):
             self.is_trusted = True
         if not self.is_trusted:
@@ -140,6 +143,8 @@ class GymnasiumDialect(Dialect):
         return mode
 
     def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
+        if len(result) != 5:
+            raise conversion.step_error(result, None)
         return result
 
     def final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> object:

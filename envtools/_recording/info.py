@@ -58,6 +58,13 @@ def only(info: Info, keys: Collection[str]) -> Info:
     return {name: info[name] for key in keys for name in (key, f"_{key}") if name in info}
 
 
+def marks_final_obs(info: Info, lane: int) -> bool:
+    """Tell whether a vector env's info says that `lane` has a final observation, even None."""
+    if not isinstance(info, Mapping):
+        return "final_obs" in info[lane]
+    return "_final_obs" in info and bool(info["_final_obs"][lane])
+
+
 def _is_mask(key: object, info: Mapping[str, Any]) -> bool:
     return isinstance(key, str) and key.startswith("_") and key[1:] in info
 

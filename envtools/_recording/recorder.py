@@ -12,9 +12,11 @@ from gymnasium.error import ResetNeeded
 from envtools._data import checks, nest
 from envtools._data.boundary import new_stream
 from envtools._data.nest import Nest
-from envtools._data.spec import ArraySpec, Shape
+from envtools._data.spec import Shape
+from envtools._recording import conversion
 from envtools._recording.annotation import Annotation, AnnotationSpec, annotation_spec
 from envtools._recording.chunk_queue import ChunkQueue, OnChunk
+from envtools._recording.conversion import Converter
 from envtools._recording.info import InfoColumns, InfoKeys, InfoSource
 from envtools._recording.open_chunk import OpenChunk
 from envtools._recording.spaces import space_spec
@@ -41,7 +43,7 @@ class Recorder:
 
     def __init__(
         self,
-        observation_space: spaces.Space[Any],
+        converter: Converter,
         action_space: spaces.Space[Any],
         length: int,
         lead: Shape,
@@ -51,7 +53,8 @@ class Recorder:
         """`lead` is the batch shape in which values arrive: `(N,)`, or `()` from a single env."""
         self.length = length = checks.integer("length", length)
         self.num_lanes = lead[0] if lead else 1
-        self.obs_spec = space_spec("the env's observation", observation_space, lead)
+        self.converter = converter
+        self.obs_spec = converter.spec(lead)
         self.action_spec = space_spec("action", action_space, lead)
         self.chunks = ChunkQueue(on_chunk)
         self.in_sync = False
@@ -192,21 +195,22 @@ class Recorder:
 class SingleRecorder(Recorder):
     """Records one env, which never resets by itself."""
 
-    _reward_spec = ArraySpec("the env's reward", (), (), np.float32)
-
-    def record(
-        self, obs: object, reward: object, terminated: bool, truncated: bool, info: dict[str, Any]
-    ) -> None:
+    def record(self, result: tuple[Any, ...]) -> None:
         """Record what the env's `step` returned."""
+        try:
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise conversion.step_error(result, 0) from None
         chunk = self._open
         row = chunk.rows
-        if type(reward) is float:
-            chunk.reward[row] = reward
-        else:
-            self._reward_spec.write(chunk.reward, row, reward)
+        if type(reward) is not float and type(reward) not in conversion.PLAIN_REWARDS:
+            reward = conversion.reward(reward, 0)
+        chunk.reward[row] = reward
         if self.info_keys:
             chunk.info.write(row, chunk.valid[row], [InfoSource([info], _ONLY_LANE)])
         if terminated or truncated:
+            if obs is None:
+                obs = self.converter.stand_in(terminated, 0)
             chunk.terminated[row] = bool(terminated)
             chunk.truncated[row] = bool(truncated)
             final_obs = self.obs_spec.zeros(1)

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envtools._data import checks, nest
 from envtools._data.nest import Nest
 from envtools._data.spec import owned
+from envtools._recording import conversion
 from envtools._recording.chunk_queue import OnChunk
 from envtools._recording.decoder import Decoder, VectorStep
 from envtools._recording.dialect import StepResult
@@ -33,7 +34,7 @@ class VectorRecorder(Recorder):
         on_chunk: OnChunk | None = None,
     ) -> None:
         lead = (decoder.num_lanes,)
-        super().__init__(decoder.observation_space, action_space, length, lead, info_keys, on_chunk)
+        super().__init__(decoder.converter, action_space, length, lead, info_keys, on_chunk)
         self.decoder = decoder
         self._overwrites = OverwriteWatch(self.obs)
         decoder.dialect.check_setup(decoder.mode, self.info_keys)
@@ -65,6 +66,7 @@ class VectorRecorder(Recorder):
             # A mask with no lane in it cannot have moved one.
             self.in_sync = was_in_sync and mask is not None and not mask.any()
             raise
+        conversion.reset_result(result, None)
         obs = self.obs_spec.convert(result[0])
         if mask is not None and not self.decoder.dialect.is_trusted:
             # Gymnasium's native CartPole, for one, ignores the mask and resets every lane.

@@ -23,6 +23,7 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools.sb3._constructors import Env, File, StockSAC, StockTD3
 from envtools.sb3._dialect import require_vec_env
+from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._saved_settings import read_settings, write_settings
 from envtools.sb3._shortcuts import batched_optimizers, temporarily
 from envtools.sb3._spaces import shifted
@@ -47,6 +48,7 @@ class ReplayMixin(OffPolicyAlgorithm):
             env = to_vec_env(env)
         env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         require_vec_env(env)
+        convert_inside(env, allow_loss=True)
         return env
 
     def prefill(self, chunks: Chunk[Any] | Iterable[Chunk[Any]]) -> None:

@@ -23,6 +23,7 @@ from envtools._data.chunk import Chunk
 from envtools._recording.vector_recorder import VectorRecorder
 from envtools.sb3._constructors import Env, File, StockA2C, StockPPO
 from envtools.sb3._dialect import keeps_filler, vec_env_decoder
+from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._rollout_buffers import (
     ChunkBuffer,
     DictChunkBuffer,
@@ -68,7 +69,9 @@ class ChunkMixin(OnPolicyAlgorithm):
     def _wrap_env(env: Env, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         if isinstance(env, VectorEnv):
             env = to_vec_env_with_filler(env)
-        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        convert_inside(env, allow_loss=True)
+        return env
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -166,6 +169,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         if recorder and recorder.length == length and unmoved:
             return recorder
         decoder = vec_env_decoder(env)
+        decoder.converter.allows_loss = True
         recorder = self._recorder = VectorRecorder(decoder, chosen_space(env), length)
         starts = np.asarray(self._last_episode_starts, bool)
         recorder.restart(self._last_obs, starts, filler=decoder.waiting)

@@ -14,6 +14,7 @@ from envtools._recording.info import InfoKeys
 from envtools._recording.methods import RecordingMethods
 from envtools._recording.vector_recorder import VectorRecorder
 from envtools.sb3._dialect import require_vec_env, vec_env_decoder
+from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._spaces import chosen_space
 
 
@@ -53,6 +54,7 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
         VecEnvWrapper.__init__(self, venv)
         decoder = vec_env_decoder(venv)
         self._recorder = VectorRecorder(decoder, chosen_space(venv), length, info_keys, on_chunk)
+        convert_inside(venv, allow_loss=False)
         self._awaited = False  # `step_async` has begun a step for which nobody has waited yet
 
     def __getstate__(self) -> dict[str, object]:

@@ -18,11 +18,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from envtools._data import checks, nest
 from envtools._data.nest import Nest
-from envtools._recording import modes, resets
+from envtools._recording import conversion, modes, resets
 from envtools._recording.decoder import Decoder, VectorStep
 from envtools._recording.info import Info
 from envtools._recording.scores import Scores
-from envtools._recording.spaces import space_spec
 from envtools.sb3 import _lanes
 from envtools.sb3._spaces import shifted, zero_based
 from envtools.vector._as_vector_env import as_vector_env, is_foreign
@@ -51,7 +50,7 @@ def to_vec_env(envs: VectorEnv, *, autoreset_mode: AutoresetMode | str | None = 
     if decoder.mode is not AutoresetMode.SAME_STEP:
         fault = _known_mask_fault(envs, decoder)
         if fault is None and not decoder.dialect.is_trusted:
-            fault = _probed_mask_fault(envs)
+            fault = _probed_mask_fault(envs, decoder)
         if fault:
             raise ValueError(
                 f"{envs} is in {decoder.mode} and {fault}, so it cannot give SB3 a real step from "
@@ -83,11 +82,11 @@ def _known_mask_fault(envs: VectorEnv, decoder: Decoder) -> str | None:
     return None
 
 
-def _probed_mask_fault(envs: VectorEnv) -> str | None:
+def _probed_mask_fault(envs: VectorEnv, decoder: Decoder) -> str | None:
     """Try a mask on an env of an unknown kind: take one step, and reset only its first lane."""
     if envs.num_envs == 1:
         return None
-    spec = space_spec("the env's observation", envs.single_observation_space, (envs.num_envs,))
+    spec = decoder.converter.spec((envs.num_envs,))
     envs.reset()
     before = spec.copy(envs.step(deepcopy(envs.action_space).sample())[0])
     try:
@@ -122,7 +121,8 @@ class GymnasiumVecEnv(VecEnv):
         super().__init__(count, zero_based(self._space), zero_based(envs.single_action_space))
         self._shift_obs = self.observation_space != self._space
         self._shift_actions = self.action_space != envs.single_action_space
-        self._obs_spec = space_spec("the env's observation", self._space, (count,))
+        decoder.converter.allows_loss = True
+        self._obs_spec = decoder.converter.spec((count,))
         self._scores = Scores(count)
         self._started = time.time()
         # An env that reports its own episodes may end some learning episodes without one.
@@ -146,7 +146,8 @@ class GymnasiumVecEnv(VecEnv):
             )
         if seed is not None:
             seed = self._decoder.dialect.seed(seed)
-        obs, info = self.vector_env.reset(seed=seed, options=options or None)
+        result = self.vector_env.reset(seed=seed, options=options or None)
+        obs, info = conversion.reset_result(result, None)
         self._reset_seeds()
         self._reset_options()
         self._decoder.after_reset(info)

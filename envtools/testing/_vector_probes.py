@@ -91,7 +91,7 @@ class Probe:
             if step.ended.any():
                 lanes = np.flatnonzero(step.ended)
                 try:
-                    final = decoder.read_final_obs(step.obs, step.info, lanes)
+                    final = decoder.read_final_obs(step.obs, step.info, lanes, step.terminated)
                 except (TypeError, ValueError):
                     return "unreadable"
                 endings += len(lanes)

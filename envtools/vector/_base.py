@@ -13,14 +13,13 @@ from gymnasium.vector.utils import batch_space
 
 from envtools._data import checks
 from envtools._recording.dialect import GymnasiumDialect, TrustedDialect
+from envtools.vector._infos import add_info
 
 MAX_ENVS = 100_000  # more would take minutes to make, and is surely a mistake
 
 Seeds = int | np.integer | Sequence[int | None] | np.ndarray | None  # one for all envs, or one each
 Final = tuple[int, Any, dict[str, Any]]  # a lane that was reset, its final observation and info
 
-_INTEGERS = (int, np.integer)
-_FLOATS = (float, np.floating)
 _Env = TypeVar("_Env", bound="BaseVectorEnv")
 
 
@@ -117,13 +116,5 @@ class BaseVectorEnv(VectorEnv):
     def _add_info(
         self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
     ) -> dict[str, Any]:
-        # Gymnasium takes a key's dtype from the first env, which turns [0, 0.7] into [0, 0].
-        for key, value in env_info.items():
-            array = vector_infos.get(key)
-            if isinstance(array, np.ndarray) and array.dtype.kind in "iub":
-                whole = isinstance(value, _INTEGERS) and type(value) is not bool
-                if isinstance(value, _FLOATS) or (whole and array.dtype.kind == "b"):
-                    vector_infos[key] = array.astype(type(value))
-                elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
-                    vector_infos[key] = array.astype(value.dtype)
-        return super()._add_info(vector_infos, env_info, env_num)
+        add_info(vector_infos, env_info, env_num, self.num_envs)
+        return vector_infos

@@ -13,6 +13,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from envtools._recording import conversion
+from envtools._recording.conversion import PLAIN_REWARDS, Converter
 from envtools._recording.legacy import as_gymnasium
 from envtools._recording.spaces import ARRAY_SPACES, leaf_spaces
 from envtools.vector._base import Final
@@ -52,19 +54,37 @@ def is_numeric(space: spaces.Space[Any]) -> bool:
 class Stacker:
     """Batches observations as Gymnasium does, into memory that no env holds."""
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    def __init__(self, space: spaces.Space[Any], first_lane: int = 0) -> None:
         self._space = space
+        self._first_lane = first_lane
+        self._converter = Converter(space)
+        self._spec = self._converter.spec(())
         self._numeric = is_numeric(space)
         self._one_array = isinstance(space, ARRAY_SPACES)
 
     def __call__(self, items: list[Any]) -> Any:
-        if self._one_array:  # several times quicker than Gymnasium's general way
-            batch = np.array(items)
-            if batch.dtype == self._space.dtype and batch.shape[1:] == self._space.shape:
-                return batch
+        if self._one_array:  # several times quicker than one lane at a time
+            try:
+                batch = np.array(items)
+            except (ValueError, TypeError, RuntimeError):  # ragged, or tensors that NumPy refuses
+                return self._lane_by_lane(items)
+            if batch.shape[1:] == self._space.shape:
+                if batch.dtype == self._space.dtype:
+                    return batch
+                if batch.dtype.kind == "f" == np.dtype(self._space.dtype).kind:
+                    return batch.astype(self._space.dtype)
+        return self._lane_by_lane(items)
+
+    def _lane_by_lane(self, items: list[Any]) -> Any:
+        if self._numeric:
+            batch = self._spec.zeros(len(items))
+            for i, item in enumerate(items):
+                self._converter.write(batch, i, item, self._first_lane + i)
+            return batch
+        lanes = enumerate(items, self._first_lane)
+        items = [self._converter.convert(item, lane) for lane, item in lanes]
         out: Any = create_empty_array(self._space, len(items))
-        out = concatenate(self._space, items, out)
-        return out if self._numeric else deepcopy(out)
+        return deepcopy(concatenate(self._space, items, out))
 
 
 class Block:
@@ -106,7 +126,9 @@ class Block:
                 self.close()
             raise
         self._running_lane[0] = NO_LANE
-        self.stack: Callable[[list[Any]], Any] = Stacker(self._envs[0].observation_space)
+        space = self._envs[0].observation_space
+        self._converter = Converter(space)
+        self.stack: Callable[[list[Any]], Any] = Stacker(space, first_lane)
         self._obs: list[Any] = [None] * len(self._envs)
         self._needs_reset = [False] * len(self._envs)
 
@@ -127,7 +149,8 @@ class Block:
             lane = self._first_lane + i
             if lane in seeds:
                 self._running_lane[0] = lane
-                self._obs[i], info = env.reset(seed=seeds[lane], options=options)
+                result = env.reset(seed=seeds[lane], options=options)
+                self._obs[i], info = conversion.reset_result(result, lane)
                 self._needs_reset[i] = False
                 if info:
                     infos.append((lane, _snapshot(info)))
@@ -148,15 +171,24 @@ class Block:
             running_lane[0] = lane
             if self._needs_reset[i]:
                 self._needs_reset[i] = False
-                obs, info = env.reset()
+                obs, info = conversion.reset_result(env.reset(), lane)
             else:
-                obs, rewards[i], terminated, truncated, info = env.step(actions[i])
+                result = env.step(actions[i])
+                try:
+                    obs, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    raise conversion.step_error(result, lane) from None
+                if type(reward) not in PLAIN_REWARDS:
+                    reward = conversion.reward(reward, lane)
+                rewards[i] = reward
                 if terminated or truncated:
-                    terminations[i] = terminated
-                    truncations[i] = truncated
+                    terminations[i] = bool(terminated)
+                    truncations[i] = bool(truncated)
+                    if obs is None:
+                        obs = self._converter.stand_in(terminated, lane)
                     if self._same_step:
-                        finals.append(_final(lane, obs, info))
-                        obs, info = env.reset()
+                        finals.append(_final(lane, self._converter.convert(obs, lane), info))
+                        obs, info = conversion.reset_result(env.reset(), lane)
                     else:
                         self._needs_reset[i] = True
             self._obs[i] = obs
