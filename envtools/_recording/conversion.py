@@ -7,6 +7,7 @@ A value that is already right is recognised first, and costs nothing more.
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping
 from copy import deepcopy
@@ -196,9 +197,11 @@ def rewards(value: Any, shape: Shape) -> np.ndarray:
 
 
 def refuse_nan_rewards(values: np.ndarray, filler: np.ndarray | None) -> None:
-    """Raise for NaN among the `[N]` rewards of real steps, into which the env may have turned None."""
+    """Raise for NaN among the `[N]` rewards of real steps, as it may have been None."""
+    if not math.isnan(sum(values.tolist())):  # quicker than any NumPy call, for few lanes
+        return
     for lane, value in enumerate(values.tolist()):
-        if value != value and (filler is None or not filler[lane]):
+        if math.isnan(value) and (filler is None or not filler[lane]):
             raise ConversionError(
                 "the env's reward must be a real number, got NaN, which is also what a vector env "
                 "makes of None; return 0.0 from a step that earns nothing",

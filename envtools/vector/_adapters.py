@@ -18,7 +18,6 @@ from envtools._recording.decoder import Decoder, VectorStep
 from envtools._recording.dialect import GymnasiumDialect, StepResult
 from envtools._recording.evidence import ZeroRewardWatch
 from envtools._recording.info import Info
-from envtools._recording.spaces import space_spec
 from envtools._recording.tensors import EnvInputs, without_tensors
 from envtools._recording.vec_env import VecEnvDialect, delivered_space
 from envtools.vector._base import BaseVectorEnv, Seeds
@@ -55,7 +54,7 @@ class Adapter(BaseVectorEnv):
         self.source = source
         self.render_mode = getattr(source, "render_mode", None)
         self._decoder = decoder
-        self._obs_spec = space_spec("the env's observation", space, (self.num_envs,))
+        self._obs_spec = decoder.converter.spec((self.num_envs,))
         self._obs: Nest = ()  # the latest, once there has been a reset
         self._stand_in = ZeroRewardWatch(source) if stand_in else None
 
