@@ -461,7 +461,7 @@ class _ReadOnFirstUse:
 
     def __get__(self, chunk: "Chunk[Any] | None", owner: type) -> object:
         if chunk is None:
-            return self
+            raise AttributeError(self._name)  # as for any field with no default
         unread = chunk._unread
         if unread is not None:
             for name, value in vars(unread.read()).items():
