@@ -19,7 +19,7 @@ from envtools._recording.dialect import GymnasiumDialect, StepResult
 from envtools._recording.evidence import ZeroRewardWatch
 from envtools._recording.info import Info
 from envtools._recording.tensors import EnvInputs, without_tensors
-from envtools._recording.vec_env import VecEnvDialect, delivered_space
+from envtools._recording.vec_env import SB3Dialect, VecEnvDialect, delivered_space
 from envtools.vector._base import BaseVectorEnv, Seeds
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class _AdaptedDialect(GymnasiumDialect):
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
         self.rewards_show_mode = False  # the adapter's own decoder has looked
+        self.may_overwrite_final_obs = self.base.may_overwrite_final_obs
 
 
 class Adapter(BaseVectorEnv):
@@ -41,6 +42,7 @@ class Adapter(BaseVectorEnv):
 
     Attributes:
         source: The other env.
+        may_overwrite_final_obs: The source may reset before it copies a final observation.
     """
 
     _step_dialect = _AdaptedDialect
@@ -53,6 +55,7 @@ class Adapter(BaseVectorEnv):
         super().__init__(decoder.num_lanes, space, action_space, metadata, decoder.mode)
         self.source = source
         self.render_mode = getattr(source, "render_mode", None)
+        self.may_overwrite_final_obs = not stand_in
         self._decoder = decoder
         self._obs_spec = decoder.converter.spec((self.num_envs,))
         self._obs: Nest = ()  # the latest, once there has been a reset
@@ -153,6 +156,8 @@ class VecEnvAdapter(Adapter):
         decoder = Decoder(dialect, AutoresetMode.SAME_STEP, delivered_space(venv), venv.num_envs)
         super().__init__(venv, decoder, venv.action_space, stand_in)
         self.venv = venv
+        if isinstance(dialect, SB3Dialect) or not dialect.may_overwrite_final_obs:
+            self.may_overwrite_final_obs = False  # SB3's stand-in would look overwritten
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env."""

@@ -61,6 +61,9 @@ def as_vector_env(
     stand_in = missing_final_obs == "previous"
     given = None if autoreset_mode is None else modes.parse_mode(autoreset_mode)
     source: Any = envs
+    if isinstance(envs, Adapter) and stand_in:  # it would raise before an outer one could help
+        source = envs.source
+        given = given or envs.autoreset_mode
     if vec_env.is_vec_env(source):
         if not legacy.comes_from(source, "supersuit"):
             return _from_vec_env(source, given, stand_in)
@@ -80,7 +83,7 @@ def as_vector_env(
         return SuperSuitAdapter(dialect, _known(AutoresetMode.SAME_STEP, given, source), stand_in)
     if legacy.comes_from(dialect.base, "envpool"):
         return EnvPoolAdapter(dialect, _known(AutoresetMode.NEXT_STEP, given, source), stand_in)
-    if _needs_nothing(dialect, stand_in):
+    if _needs_nothing(dialect):
         _agree(dialect, given)
         return source
     if given is None and modes.find_mode(source) is None:
@@ -110,10 +113,10 @@ def _is_batched(envs: object) -> bool:
     return True
 
 
-def _needs_nothing(dialect: GymnasiumDialect, stand_in: bool) -> bool:
+def _needs_nothing(dialect: GymnasiumDialect) -> bool:
     *wrappers, base = modes.layers(dialect.env)
     if isinstance(base, Adapter):
-        return not wrappers and not stand_in
+        return not wrappers
     if not dialect.is_trusted or not modes.has_only_stock_wrappers(dialect.env):
         return False
     return not any(
