@@ -1,4 +1,4 @@
-"""Small vector envs with the conventions of other libraries. Observations count an episode's steps."""
+"""Small vector envs with other libraries' conventions. An observation counts the steps."""
 
 import numpy as np
 from gymnasium import spaces

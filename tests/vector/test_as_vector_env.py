@@ -94,7 +94,9 @@ def test_a_stand_in_must_be_asked_for(make):
         Collector(make(), length=15).collect()
     chunk = Collector(as_vector_env(make(), missing_final_obs="previous"), length=15).collect()
     assert chunk.truncated.any()
-    Collector(as_vector_env(as_vector_env(make()), missing_final_obs="previous"), length=9).collect()
+    Collector(
+        as_vector_env(as_vector_env(make()), missing_final_obs="previous"), length=9
+    ).collect()
     np.testing.assert_array_equal(chunk.next_obs[chunk.truncated], chunk.obs[chunk.truncated])
 
 
@@ -196,7 +198,7 @@ def test_refusals():
         as_vector_env(ScriptedEnv(2))
     with pytest.raises(ValueError, match="missing_final_obs must be"):
         as_vector_env(SameStep(), missing_final_obs="last")
-    with pytest.raises(ValueError, match="runs in AutoresetMode.SAME_STEP"):
+    with pytest.raises(ValueError, match=r"runs in AutoresetMode\.SAME_STEP"):
         as_vector_env(make_vec(SCRIPTS, 2), autoreset_mode=NEXT)
     with pytest.raises(ValueError, match="reset_mask"):
         Collector("CartPole-v1", length=4, reset_options={"reset_mask": [True]})
