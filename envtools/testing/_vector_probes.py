@@ -26,6 +26,7 @@ class Step(NamedTuple):
 
     obs: Nest
     reward: np.ndarray
+    terminated: np.ndarray
     ended: np.ndarray
     info: Info
 
@@ -217,4 +218,6 @@ class Probe:
         self._returned |= {name: (x, copy.deepcopy(x)) for name, x in outputs.items()}
         ended = np.logical_or(terminated, truncated)
         self._just_ended = bool(ended.any())
-        return Step(self._obs.copy(obs), np.array(reward, float), ended, copy.deepcopy(info))
+        reward = np.array(reward, float)
+        terminated = np.array(terminated, bool)
+        return Step(self._obs.copy(obs), reward, terminated, ended, copy.deepcopy(info))
