@@ -117,7 +117,7 @@ class GymnasiumDialect(Dialect):
         base: The env inside them.
     """
 
-    boundary_keys = ("final_obs", "final_info")
+    boundary_keys: tuple[str, ...] = ("final_obs", "final_info")
 
     def __init__(self, env: VectorEnv) -> None:
         self.env = env
