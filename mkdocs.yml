@@ -31,6 +31,7 @@ nav:
   - recording.md
   - environments.md
   - masks.md
+  - simulators.md
   - returns.md
   - buffers.md
   - batching.md

@@ -18,6 +18,7 @@ jobs:
         targets:
           - lint test
           - docs
+          - conformance
           - installs ARGS="wheel git read-only"
           - installs ARGS=lowest
           - installs ARGS=newest
