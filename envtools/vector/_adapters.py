@@ -251,6 +251,7 @@ class EnvPoolAdapter(FiveResultAdapter):
             raise ValueError(
                 f"EnvPool's max_num_players must be 1, got {config['max_num_players']}"
             )
+        dialect.rewards_show_mode = False  # its dm_control tasks repeat the last reward on filler
         super().__init__(dialect, mode, stand_in)
 
     def _reset_source(

@@ -77,8 +77,8 @@ def as_vector_env(
     dialect = dialect_of(source)
     if legacy.comes_from(dialect.base, "supersuit"):
         dialect.no_final_obs_advice = (
-            "SuperSuit gives one only when all agents end together; if some leave early, wrap "
-            "the game in supersuit.black_death_v3"
+            "SuperSuit gives one only when all agents end together, so set the game up in such a "
+            "way that none leaves early"
         )
         return SuperSuitAdapter(dialect, _known(AutoresetMode.SAME_STEP, given, source), stand_in)
     if legacy.comes_from(dialect.base, "envpool"):

@@ -118,6 +118,17 @@ def test_envpool():
         as_vector_env(EnvPool(batch_size=1))
 
 
+def test_envpool_may_pay_on_filler():
+    class Repeats(EnvPool):  # as its dm_control tasks do
+        def step(self, actions):
+            obs, _, *rest = super().step(actions)
+            return obs, np.ones(2), *rest
+
+    chunk = Collector(Repeats(), length=8).collect()  # a warning would be an error
+    assert not chunk.valid.all()
+    assert (chunk.reward == chunk.valid).all()
+
+
 @pytest.mark.parametrize(("make", "lengths"), [(EnvPool, {3, 5}), (SuperSuit, {5})])
 def test_sb3_trains_on_it(make, lengths):
     ppo = PPO("MlpPolicy", as_vector_env(make()), n_steps=8, batch_size=16, n_epochs=1)
