@@ -59,8 +59,9 @@ def callables_of(kind):
         yield kind.__name__, inspect.getdoc(kind), kind.__init__
     # What overrides a method of Gymnasium, SB3 or torch is documented there.
     theirs = {key for base in kind.__mro__ if not ours(base) for key in vars(base)}
-    for key, method in inspect.getmembers(kind, inspect.isroutine):
-        if not key.startswith("_") and key not in theirs and ours(method):
+    for key in dir(kind):
+        method = getattr(kind, key, None)
+        if inspect.isroutine(method) and key[0] != "_" and key not in theirs and ours(method):
             yield method.__qualname__, inspect.getdoc(method), method
 
 

@@ -159,10 +159,10 @@ def _write_objects(
     with file.open(f"{name}.bin", "w", force_zip64=True) as entry:
         for start in range(0, len(objects), _OBJECTS_AT_ONCE):
             part = slice(start, start + _OBJECTS_AT_ONCE)
-            # An interrupted add can leave a row that was claimed but still holds 0.
-            items = [item or b"" for item in objects[part].tolist()]
+            items = objects[part].tolist()
             if is_text:
                 items = [item and item.encode(errors="surrogatepass") for item in items]
+            items = [item or b"" for item in items]  # a cell that was never written holds 0
             sizes[part] = list(map(len, items))
             entry.write(b"".join(items))
     if is_text:
