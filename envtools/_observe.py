@@ -160,9 +160,10 @@ class VectorObserveInfo(VectorWrapper):
         obs, reward, terminated, truncated, info = self.env.step(actions)
         observed = self._observe(obs, info, range(self.num_envs))
         if self._same_step:
-            ended = np.logical_or(arrays.as_numpy(terminated), arrays.as_numpy(truncated))
+            terminal = arrays.as_numpy(terminated)
+            ended = np.logical_or(terminal, arrays.as_numpy(truncated))
             if ended.any():
-                info = self._with_final_obs(obs, info, ended.nonzero()[0])
+                info = self._with_final_obs(obs, info, ended.nonzero()[0], terminal)
         return observed, reward, terminated, truncated, info
 
     def _observe(self, obs: object, info: Info, lanes: Sequence[int]) -> Observation:
@@ -196,9 +197,11 @@ class VectorObserveInfo(VectorWrapper):
             return owners[0].action_masks()
         return base.call("action_masks")
 
-    def _with_final_obs(self, obs: object, info: Any, lanes: np.ndarray) -> Any:
+    def _with_final_obs(
+        self, obs: object, info: Any, lanes: np.ndarray, terminated: np.ndarray
+    ) -> Any:
         """Return a copy of a same-step info in which the final observations have the keys."""
-        originals = self._decoder.read_final_obs(obs, info, lanes)
+        originals = self._decoder.read_final_obs(obs, info, lanes, terminated)
         # Where an episode ended, the rest of the info describes the reset, and must not stand in.
         if isinstance(info, Mapping):
             final_infos = self._split(self._decoder.dialect.final_info(info) or {})
