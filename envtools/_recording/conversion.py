@@ -101,7 +101,7 @@ class _ArrayObservation(ArraySpec):
     def __init__(
         self, name: str, lead: Shape, space: spaces.Space[Any], converter: Converter
     ) -> None:
-        super().__init__(name, lead, tuple(space.shape or ()), space.dtype)
+        super().__init__(name, lead, tuple(space.shape or ()), np.dtype(space.dtype))
         self._lead = lead
         self._space = space
         self._converter = converter

@@ -192,7 +192,7 @@ class Decoder:
         )
 
     def _pays_on_filler(self, step: VectorStep) -> bool:
-        return self.dialect.rewards_show_mode and bool(step.reward[step.filler].any())
+        return self.dialect.rewards_show_mode and np.count_nonzero(step.reward[step.filler]) > 0
 
     def _reports_other_final_obs(self, step: VectorStep) -> bool:
         lanes = step.ended_lanes

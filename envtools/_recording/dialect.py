@@ -30,6 +30,7 @@ StepResult: TypeAlias = tuple[Any, ...]  # whatever an env's `step` returns
 
 # Gymnasium's name, its name before 1.0, and SB3's.
 FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_FINAL_OBS_KEY_SET = frozenset(FINAL_OBS_KEYS)
 STAND_IN_ADVICE = (
     "If the env cannot give one, envtools.as_vector_env(envs, missing_final_obs='previous') lets "
     "the observation before it stand in, which biases the bootstrap at a time limit"
@@ -197,7 +198,7 @@ class TrustedDialect(GymnasiumDialect):
 
 def reports_final_obs(info: Info, lane: int) -> bool:
     """Tell whether an info has a key for the final observation of `lane`."""
-    return any(key in _keys(info, lane) for key in FINAL_OBS_KEYS)
+    return not _FINAL_OBS_KEY_SET.isdisjoint(_keys(info, lane))
 
 
 def _keys(info: Info, lane: int) -> Collection[str]:

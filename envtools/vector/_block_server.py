@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import cloudpickle
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
@@ -16,6 +17,7 @@ from envtools._processes.seeding import seed_everything, seed_for
 from envtools._processes.serialization import Payload
 from envtools.vector._base import Final
 from envtools.vector._block import Actions, Block, Description, Infos
+from envtools.vector._info_transport import pickled_apart
 from envtools.vector._step_memory import StepMemory
 
 # The observations, infos and finals that do not go through shared memory. A named tuple would have
@@ -27,6 +29,7 @@ class BlockServer:
     """The handler that holds a `Block`."""
 
     _block: Block
+    _unshared: Unshared  # of the last reset or step
 
     def build(
         self, payload: Payload, lanes: range, mode: AutoresetMode, memory: StepMemory, rank: int
@@ -43,9 +46,7 @@ class BlockServer:
         if self._arrays.obs is None:
             self._block.stack = list  # the parent batches them
 
-    def reset(
-        self, seeds: dict[int, int | None], options: dict[str, Any] | None
-    ) -> Unshared | None:
+    def reset(self, seeds: dict[int, int | None], options: dict[str, Any] | None) -> bytes | None:
         # Many envs draw from the global generators, and those of a worker serve only its envs.
         own_seeds = [seeds.get(lane) for lane in range(self._lanes.start, self._lanes.stop)]
         given = [seed for seed in own_seeds if seed is not None]
@@ -54,7 +55,7 @@ class BlockServer:
         obs, infos = self._block.reset(seeds, options)
         return self._share(obs, infos, [])
 
-    def step(self, actions: Actions | None = None) -> Unshared | None:
+    def step(self, actions: Actions | None = None) -> bytes | None:
         """Step with `actions`, or with those in shared memory."""
         arrays = self._arrays
         if actions is None:
@@ -65,6 +66,13 @@ class BlockServer:
         arrays.terminated[:] = step.terminated
         arrays.truncated[:] = step.truncated
         return self._share(step.obs, step.infos, step.finals)
+
+    def resend(self) -> Unshared:
+        """Return what the last reset or step could not share, with each info value packed apart."""
+        obs, infos, finals = self._unshared
+        infos = [(lane, pickled_apart(info)) for lane, info in infos]
+        finals = [(lane, final_obs, pickled_apart(info)) for lane, final_obs, info in finals]
+        return obs, infos, finals
 
     def call(
         self, lanes: set[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
@@ -78,14 +86,18 @@ class BlockServer:
         if hasattr(self, "_block"):
             self._block.close()
 
-    def _share(self, obs: Any, infos: Infos, finals: list[Final]) -> Unshared | None:
-        """Put the observations into shared memory if they fit, and return whatever is left."""
-        if self._arrays.obs is None:
-            return obs, infos, finals
-        nest.put(self._arrays.obs, ..., obs)
-        if infos or finals:
-            return [], infos, finals
-        return None
+    def _share(self, obs: Any, infos: Infos, finals: list[Final]) -> bytes | None:
+        """Put the observations into shared memory if they fit, and pickle whatever is left."""
+        if self._arrays.obs is not None:
+            nest.put(self._arrays.obs, ..., obs)
+            obs = []
+        self._unshared = (obs, infos, finals)
+        if not (obs or infos or finals):
+            return None
+        try:
+            return cloudpickle.dumps(self._unshared)
+        except Exception:
+            return b""  # which the parent cannot load, so it asks for `resend`
 
 
 def main(channel: Channel) -> None:

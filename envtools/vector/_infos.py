@@ -22,7 +22,7 @@ def add_info(merged: dict[Any, Any], info: dict[Any, Any], lane: int, num_lanes:
         mask_key = f"_{key}"
         if mask_key.startswith("__") and mask_key[2:] in merged:
             continue  # the name is taken by another key's mask
-        column = merged.get(key)
+        column: Any = merged.get(key)  # an array, or a dict of columns
         if column is None:
             column = merged[key] = _new_column(key, value, num_lanes)
             if merged.pop(f"_{mask_key}", None) is not None or mask_key not in merged:

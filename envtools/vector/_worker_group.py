@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import pickle
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -127,14 +128,19 @@ class WorkerGroup:
         shared[...] = actions
         return True
 
-    def _gather(self, parts: list[Unshared | None]) -> BlockStep:
+    def _gather(self, pickles: list[bytes | None]) -> BlockStep:
         """Copy a step out of shared memory, and join to it what the workers sent."""
         arrays = self._arrays
         assert arrays is not None
+        parts: list[Unshared]
+        try:
+            parts = [pickle.loads(pickled) for pickled in pickles if pickled is not None]
+        except Exception:  # an info holds something like a lock or a generator
+            parts = self._ask_all("resend", timeout=self._timeout)
         observations = []
         infos = []
         finals = []
-        for worker_obs, worker_infos, worker_finals in filter(None, parts):
+        for worker_obs, worker_infos, worker_finals in parts:
             observations += worker_obs
             infos += worker_infos
             finals += worker_finals

@@ -1,4 +1,4 @@
-"""An env that returns whatever a test tells it to."""
+"""An env that returns whatever a test tells it to. Workers import this, so it has no torch."""
 
 import gymnasium
 import numpy as np
@@ -25,3 +25,10 @@ class Three(gymnasium.Env):
     def step(self, action):
         self.t += 1
         return self.edit(self.t, (self.obs(self.t), 1.0, self.t == 3, False, {}))
+
+
+def replacing(index, value, at=(1, 2, 3)):
+    def edit(t, result):
+        return (*result[:index], value, *result[index + 1 :]) if t in at else result
+
+    return edit

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from envtools import Collector, RecordChunks, VectorRecordChunks, make_vec, sb3
 from envtools.parallel import WorkerError
-from tests.recording.conversion_envs import BOX, Three
+from tests.recording.conversion_envs import BOX, Three, replacing
 
 BYTES = spaces.Box(0, 9, (1,), np.uint8)
 
@@ -86,13 +86,6 @@ def next_values(data):
         assert list(obs) == ["x"]
         obs = obs["x"]
     return np.unique(obs).tolist()
-
-
-def replacing(index, value, at=(1, 2, 3)):
-    def edit(t, result):
-        return (*result[:index], value, *result[index + 1 :]) if t in at else result
-
-    return edit
 
 
 ACCEPTED = {
@@ -233,3 +226,23 @@ def test_make_vec_keeps_any_two_values_of_an_info_key(workers):
             for lane, value in enumerate(pair):
                 got = {"a": column["a"][lane]} if isinstance(column, dict) else column[lane]
                 np.testing.assert_equal(got, value)
+
+
+def test_info_values_that_cannot_leave_a_worker_are_replaced():
+    class NeedsTwo(Exception):  # it pickles, and then cannot be unpickled
+        def __init__(self, code, text):
+            super().__init__(text)
+
+    def edit(t, result):
+        odd = [threading.Lock(), (i for i in "ab"), NeedsTwo(1, "a"), [threading.Lock()]][t]
+        return *result[:-1], {"t": t, "odd": odd, "inner": {"t": t, "odd": odd}}
+
+    with make_vec([Three, lambda: Three(edit=edit)], 2, workers=2) as envs:
+        with pytest.warns(RuntimeWarning, match="'odd' holds a value that does not survive"):
+            infos = [envs.reset()[1], *(envs.step([0, 0])[4] for _ in range(3))]
+    assert infos[3]["final_obs"][0].tolist() == infos[3]["final_obs"][1].tolist() == [3]
+    infos[3] = infos[3]["final_info"]
+    for t, kind in enumerate(["lock", "generator", "NeedsTwo", "list"]):
+        for info in infos[t], infos[t]["inner"]:
+            assert info["t"][1] == t
+            assert info["odd"].tolist() == [None, f"<{kind} left in its worker>"]
