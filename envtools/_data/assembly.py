@@ -6,6 +6,7 @@ whose successor is kept apart. Cells are numbered `t * N + n`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -111,7 +112,9 @@ class NumberedObservations(NamedTuple):
 def numbered_observations(chunk: Chunk) -> NumberedObservations:
     """List a chunk's observations without copying them."""
     slot, others = chunk._successors
-    next_obs = _successor_numbers(slot.ravel(), slot.shape[1])
+    next_obs = _next_cells(slot.size, slot.shape[1])
+    apart = np.flatnonzero(slot >= 0)
+    next_obs[apart] = slot.take(apart) + slot.size
     return NumberedObservations(nest.apply(arrays.cells, chunk.obs), others, next_obs)
 
 
@@ -131,18 +134,16 @@ def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
     joined = nest.concatenate_alike([column.obs for column in columns] + [with_lane_axis])
     if type(others[0]) is not np.ndarray:
         others = tuple(nest.leaves(other)[0] for other in others)
-    counts = np.array(list(map(len, others)), np.int32)
-    others_before = (counts.cumsum(dtype=np.int32) - counts).repeat(list(map(len, slots)))
+    counts = list(map(len, others))
     slot = arrays.join_small(slots, np.int32)
-    np.add(slot, others_before, out=slot, where=slot >= 0)
-    return nest.apply(arrays.cells, joined), _successor_numbers(slot, 1)
+    first_numbers = itertools.accumulate(counts[:-1], initial=len(slot))  # of each one's others
+    own = slot + np.array(list(first_numbers), np.int32).repeat(list(map(len, slots)))
+    return nest.apply(arrays.cells, joined), np.where(slot < 0, _next_cells(len(slot), 1), own)
 
 
-def _successor_numbers(slot: np.ndarray, stride: int) -> np.ndarray:
-    numbers = np.arange(stride, len(slot) + stride, dtype=np.int32)
-    numbers[-stride:] -= stride  # padding in the last row may have no successor
-    apart = (slot >= 0).nonzero()[0]
-    numbers[apart] = slot[apart] + len(slot)
+def _next_cells(size: int, lanes: int) -> np.ndarray:
+    numbers = np.arange(lanes, size + lanes, dtype=np.int32)
+    numbers[-lanes:] -= lanes  # padding in the last row may have no successor
     return numbers
 
 
