@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 
 from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
-from envtools._recording import modes
+from envtools._recording import conversion, modes
 from envtools._recording.decoder import Decoder
 from envtools._recording.info import Info, only, split_infos
 from envtools._recording.legacy import as_gymnasium
@@ -66,7 +66,7 @@ class ObserveInfo(gymnasium.Wrapper[Observation, Action, Any, Action], RecordCon
         Returns:
             The observation with the keys, and the env's info.
         """
-        obs, info = self.env.reset(seed=seed, options=options)
+        obs, info = conversion.reset_result(self.env.reset(seed=seed, options=options), None)
         return self._observe(obs, info, "the info of reset()"), info
 
     def step(self, action: Action) -> tuple[Observation, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -78,7 +78,13 @@ class ObserveInfo(gymnasium.Wrapper[Observation, Action, Any, Action], RecordCon
         Returns:
             What the env returned, with the keys in the observation.
         """
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        result = self.env.step(action)
+        try:
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise conversion.step_error(result, None) from None
+        if obs is None and (terminated or truncated):
+            obs = conversion.Converter(self.env.observation_space).stand_in(terminated, None)
         return self._observe(obs, info, "the info of step()"), reward, terminated, truncated, info
 
     def _observe(self, obs: object, info: Mapping[str, object], where: str) -> Observation:

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from envtools import Collector, ObserveInfo, ReplayBuffer, VectorObserveInfo, make_vec
+from tests.recording.conversion_envs import BOX, Three
 
 TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
 RULES = gym.make(TAXI).unwrapped
@@ -178,3 +179,22 @@ def test_a_reset_info_never_stands_in_for_a_final_one():
     envs.reset()
     with pytest.raises(KeyError, match="final_info"):
         envs.step([0])
+
+
+@pytest.mark.parametrize("space", [BOX, spaces.Dict(observation=BOX)])
+def test_none_may_end_a_terminated_episode(space):
+    def obs(t):
+        if t == 3:
+            return None
+        return t if space is BOX else {"observation": t}
+
+    env = Three(space, obs, lambda t, result: (*result[:-1], {"t": t}))
+    next_obs = Collector(ObserveInfo(env, "t"), length=3).collect().next_obs
+    assert next_obs["observation"].ravel().tolist() == [1, 2, 0]
+    assert next_obs["t"].ravel().tolist() == [1, 2, 3]
+
+
+def test_four_values_are_refused_by_name():
+    env = Three(edit=lambda t, result: result[:4] if t else (result[0], {"t": t}))
+    with pytest.raises(ValueError, match="must return five values"):
+        Collector(ObserveInfo(env, "t"), length=1).collect()

@@ -66,7 +66,7 @@ class Converter:
             return obs
         return nest.apply(_unboxed, arrays)
 
-    def stand_in(self, terminated: object, lane: int) -> Any:
+    def stand_in(self, terminated: object, lane: int | None) -> Any:
         """Return what takes the place of None as the last observation of an episode."""
         if not terminated:
             raise ConversionError(

@@ -232,18 +232,28 @@ def _final(lane: int, obs: object, info: dict[str, Any]) -> Final:
     return lane, obs, _snapshot(info) if info else {}
 
 
-def _snapshot(info: dict[str, Any]) -> dict[str, Any]:
-    """Copy the containers and arrays of an info, which the env may be about to reuse."""
+def _snapshot(info: dict[str, Any], outer_ids: tuple[int, ...] = ()) -> dict[str, Any]:
+    """Copy the containers and arrays of an info, which the env may be about to reuse.
+
+    `outer_ids` are those of the containers around it. One that is inside itself becomes `...`.
+    """
     result = dict(info)
     for key, value in info.items():
         if isinstance(value, _CONTAINERS):
-            result[key] = _copied(value)
+            result[key] = _copied(value, (*outer_ids, id(info)))
     return result
 
 
-def _copied(value: Any) -> object:
+def _copied(value: Any, outer_ids: tuple[int, ...]) -> object:
+    if not isinstance(value, _CONTAINERS):
+        return value
+    if isinstance(value, (np.ndarray, set)):
+        return value.copy()
+    if id(value) in outer_ids:
+        return ...
     if isinstance(value, dict):
-        return _snapshot(value)
+        return _snapshot(value, outer_ids)
     if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    return value.copy() if isinstance(value, (np.ndarray, set)) else value
+        outer_ids = (*outer_ids, id(value))
+        return type(value)([_copied(item, outer_ids) for item in value])
+    return value

@@ -246,3 +246,14 @@ def test_info_values_that_cannot_leave_a_worker_are_replaced():
         for info in infos[t], infos[t]["inner"]:
             assert info["t"][1] == t
             assert info["odd"].tolist() == [None, f"<{kind} left in its worker>"]
+
+
+def test_an_info_may_hold_itself():
+    shared = [1]
+    root = {"children": [], "twice": (shared, shared)}
+    root["children"].append({"parent": root})
+    with make_vec(lambda: Three(edit=replacing(4, {"tree": root})), 1) as envs:
+        envs.reset()
+        tree = envs.step([0])[4]["tree"]
+    assert tree["children"][0] == [{"parent": ...}]
+    assert tree["twice"][0] == ([1], [1])
