@@ -93,7 +93,7 @@ class Decoder:
         self.waiting: np.ndarray | None = None
         self.mid_step = False
         self.stand_in: Nest | None = None
-        self._doubts_mode = mode is not AutoresetMode.SAME_STEP and not dialect.is_trusted
+        self._doubts_mode = mode is not AutoresetMode.SAME_STEP and not dialect.is_sure_of(mode)
         self._shape = (self.num_lanes,)
         self._terminated = ArraySpec("the env's terminated", self._shape, (), bool)
         self._truncated = ArraySpec("the env's truncated", self._shape, (), bool)
@@ -192,7 +192,7 @@ class Decoder:
         )
 
     def _pays_on_filler(self, step: VectorStep) -> bool:
-        return self.dialect.rewards_show_mode and np.count_nonzero(step.reward[step.filler]) > 0
+        return self.dialect.rewards_show_mode and bool(np.count_nonzero(step.reward[step.filler]))
 
     def _reports_other_final_obs(self, step: VectorStep) -> bool:
         lanes = step.ended_lanes

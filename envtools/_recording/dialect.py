@@ -85,6 +85,10 @@ class Dialect(ABC):
         """Return the info keys whose episode statistics are wrong in same-step mode."""
         return []
 
+    def is_sure_of(self, mode: AutoresetMode) -> bool:
+        """Tell whether steps need not be searched for evidence against `mode`."""
+        return self.is_trusted
+
     def seed(self, seed: int) -> int:
         """Return a seed that the env accepts."""
         return seed
@@ -166,6 +170,13 @@ class GymnasiumDialect(Dialect):
 
     def miscounted_keys(self) -> list[str]:
         return modes.miscounted_keys(self.env)
+
+    def is_sure_of(self, mode: AutoresetMode) -> bool:
+        # Gymnasium's natively vectorised envs, such as CartPole, are all next-step.
+        is_native = type(self.base).__module__.startswith("gymnasium.envs.")
+        if is_native and mode is AutoresetMode.NEXT_STEP:
+            return modes.has_only_stock_wrappers(self.env)
+        return self.is_trusted
 
     def keeps_pending_autoreset(self) -> bool:
         return resets.keeps_pending_autoreset(self.base)

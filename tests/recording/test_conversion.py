@@ -237,9 +237,11 @@ def test_info_values_that_cannot_leave_a_worker_are_replaced():
         odd = [threading.Lock(), (i for i in "ab"), NeedsTwo(1, "a"), [threading.Lock()]][t]
         return *result[:-1], {"t": t, "odd": odd, "inner": {"t": t, "odd": odd}}
 
-    with make_vec([Three, lambda: Three(edit=edit)], 2, workers=2) as envs:
-        with pytest.warns(RuntimeWarning, match="'odd' holds a value that does not survive"):
-            infos = [envs.reset()[1], *(envs.step([0, 0])[4] for _ in range(3))]
+    with (
+        make_vec([Three, lambda: Three(edit=edit)], 2, workers=2) as envs,
+        pytest.warns(RuntimeWarning, match="'odd' holds a value that does not survive"),
+    ):
+        infos = [envs.reset()[1], *(envs.step([0, 0])[4] for _ in range(3))]
     assert infos[3]["final_obs"][0].tolist() == infos[3]["final_obs"][1].tolist() == [3]
     infos[3] = infos[3]["final_info"]
     for t, kind in enumerate(["lock", "generator", "NeedsTwo", "list"]):
