@@ -12,6 +12,7 @@ from envtools.sb3._on_policy import A2C, PPO  # noqa: E402
 from envtools.sb3._recording import VecRecordChunks  # noqa: E402
 from envtools.sb3._recurrent import RecurrentPPO  # noqa: E402
 from envtools.sb3._to_vec_env import to_vec_env  # noqa: E402
+from envtools.sb3._worker_vec_env import WorkerVecEnv  # noqa: E402
 from envtools.sb3.buffers import NStepReplayBuffer  # noqa: E402
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "RecurrentPPO",
     "ReplayMixin",
     "VecRecordChunks",
+    "WorkerVecEnv",
     "from_vec_env",
     "to_vec_env",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import time
+import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -106,7 +107,9 @@ class GymnasiumVecEnv(VecEnv):
         copies_finals: A final observation is known to be copied before its env is reset.
     """
 
-    def __init__(self, envs: VectorEnv, decoder: Decoder, *, keeps_filler: bool) -> None:
+    def __init__(
+        self, envs: VectorEnv, decoder: Decoder, *, keeps_filler: bool, from_zero: bool = True
+    ) -> None:
         dialect = decoder.dialect
         dialect.check_setup(decoder.mode, ())
         self.vector_env = envs
@@ -118,7 +121,12 @@ class GymnasiumVecEnv(VecEnv):
         self._base = modes.layers(envs)[-1]
         self._space = envs.single_observation_space
         count = envs.num_envs
-        super().__init__(count, zero_based(self._space), zero_based(envs.single_action_space))
+        if from_zero:
+            super().__init__(count, zero_based(self._space), zero_based(envs.single_action_space))
+        else:
+            super().__init__(count, self._space, envs.single_action_space)
+        self.metadata.update(envs.metadata)
+        self.metadata.pop("autoreset_mode", None)  # that of `envs` does not hold for a VecEnv
         self._shift_obs = self.observation_space != self._space
         self._shift_actions = self.action_space != envs.single_action_space
         decoder.converter.allows_loss = True
@@ -139,21 +147,25 @@ class GymnasiumVecEnv(VecEnv):
 
     def reset(self) -> Any:
         seed = checks.seed(self._seeds[0])
-        options = self._options[0]
-        if any(repr(other) != repr(options) for other in self._options):
-            raise ValueError(
-                f"a Gymnasium vector env takes one options dict for all envs, got {self._options}"
-            )
         if seed is not None:
             seed = self._decoder.dialect.seed(seed)
-        result = self.vector_env.reset(seed=seed, options=options or None)
-        obs, info = conversion.reset_result(result, None)
+        if len(self._options) != self.num_envs:
+            raise ValueError(
+                f"options must be one dict, or a list of {self.num_envs}, got {self._options}"
+            )
+        obs, info = conversion.reset_result(self._reset_all(seed), None)
         self._reset_seeds()
         self._reset_options()
         self._decoder.after_reset(info)
         self.reset_infos = self._decoder.split(info)
         self._scores.restart(np.arange(self.num_envs))
         return self._presented(self._obs_spec.copy(obs))
+
+    def _reset_all(self, seed: int | None) -> tuple[object, object]:
+        first = self._options[0]
+        if not any(self._options) or all(options is first for options in self._options):
+            return self.vector_env.reset(seed=seed, options=first or None)
+        return _lanes.reset_each(self.vector_env, seed, self._options)
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions: Any = np.asarray(actions)
@@ -215,12 +227,25 @@ class GymnasiumVecEnv(VecEnv):
         self.vector_env.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f"The render mode is {self.render_mode}, and only 'rgb_array' gives images",
+                stacklevel=2,
+            )
+            return [None] * self.num_envs
         return list(self.vector_env.render() or ())  # type: ignore[arg-type]
 
+    def has_attr(self, attr_name: str) -> bool:
+        if not hasattr(self._base, "call"):
+            return hasattr(self._base, attr_name)
+        return all(self._ask_all("has_wrapper_attr", attr_name))
+
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if _lanes.can_apply(self._base):
+            return _lanes.get_attr(self._base, self._lanes(indices), attr_name)
         if attr_name == "render_mode" or not hasattr(self._base, "call"):
             values = [getattr(self._base, attr_name)] * self.num_envs
-        elif all(self._ask_all("has_wrapper_attr", attr_name)):  # an error ends Async's workers
+        elif self.has_attr(attr_name):  # an error ends Async's workers
             values = list(self._ask_all("get_wrapper_attr", attr_name))
         else:
             raise AttributeError(f"the envs in {self.vector_env} have no attribute {attr_name!r}")
@@ -239,7 +264,7 @@ class GymnasiumVecEnv(VecEnv):
         indices: VecEnvIndices = None,
         **method_kwargs: Any,
     ) -> list[Any]:
-        lanes = [range(self.num_envs)[lane] for lane in self._get_indices(indices)]
+        lanes = self._lanes(indices)
         return _lanes.call(self._base, lanes, method_name, *method_args, **method_kwargs)
 
     def env_is_wrapped(
@@ -248,9 +273,17 @@ class GymnasiumVecEnv(VecEnv):
         indices: VecEnvIndices = None,
     ) -> list[bool]:
         # SB3 asks about Monitor to learn whether info["episode"] can be trusted, and here it can.
-        name = f"<{wrapper_class.__name__}<"
-        found = [wrapper_class is Monitor or name in str(env) for env in self._ask_all("__str__")]
-        return [found[lane] for lane in self._get_indices(indices)]
+        lanes = self._lanes(indices)
+        if wrapper_class is Monitor:
+            return [True] * len(lanes)
+        if _lanes.can_apply(self._base):
+            return _lanes.is_wrapped(self._base, lanes, wrapper_class)
+        names = self._ask_all("__str__")
+        return [f"<{wrapper_class.__name__}<" in str(names[lane]) for lane in lanes]
+
+    def _lanes(self, indices: VecEnvIndices) -> list[int]:
+        """Return the lanes that `indices` name, counted from the start."""
+        return [range(self.num_envs)[lane] for lane in self._get_indices(indices)]
 
     def _ask_all(self, method: str, *args: Any) -> Sequence[Any]:
         """Call a method of every env. A native vector env has none, and gives None for each."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -21,6 +22,7 @@ from envtools.vector._base import Final
 
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info
 Actions = Sequence[object] | np.ndarray  # one for each env
+Method = str | Callable[..., object]  # its name, or a function that takes the env first
 
 NO_LANE = -1
 _CONTAINERS = (dict, np.ndarray, list, tuple, set)
@@ -44,6 +46,10 @@ class BlockStep(NamedTuple):
     truncated: np.ndarray
     infos: Infos
     finals: list[Final]
+
+
+class LaneOptions(dict[int, dict[str, Any]]):
+    """In place of the `options` of a reset: those of each lane. Empty ones are not passed on."""
 
 
 def is_numeric(space: spaces.Space[Any]) -> bool:
@@ -149,7 +155,10 @@ class Block:
             lane = self._first_lane + i
             if lane in seeds:
                 self._running_lane[0] = lane
-                result = env.reset(seed=seeds[lane], options=options)
+                keywords = {"options": options}
+                if isinstance(options, LaneOptions):
+                    keywords = {"options": options[lane]} if options[lane] else {}
+                result = env.reset(seed=seeds[lane], **keywords)
                 self._obs[i], info = conversion.reset_result(result, lane)
                 self._needs_reset[i] = False
                 if info:
@@ -198,14 +207,14 @@ class Block:
         return BlockStep(self.stack(self._obs), rewards, terminations, truncations, infos, finals)
 
     def call(
-        self, lanes: set[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
+        self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> dict[int, Any]:
         """Call a method, or read an attribute, of those `lanes` that are in this block."""
         results = {}
         for lane, env in enumerate(self._envs, self._first_lane):
             if lane in lanes:
                 self._running_lane[0] = lane
-                found = env.get_wrapper_attr(name)
+                found = env.get_wrapper_attr(name) if isinstance(name, str) else partial(name, env)
                 results[lane] = found(*args, **kwargs) if callable(found) else found
         self._running_lane[0] = NO_LANE
         return results
@@ -251,8 +260,12 @@ def _copied(value: Any, outer_ids: tuple[int, ...]) -> object:
         return value.copy()
     if id(value) in outer_ids:
         return ...
-    if isinstance(value, dict):
+    if type(value) is dict:
         return _snapshot(value, outer_ids)
+    if isinstance(value, dict):  # a subclass keeps its type
+        result = copy(value)
+        dict.update(result, _snapshot(value, outer_ids))
+        return result
     if type(value) in (list, tuple):
         outer_ids = (*outer_ids, id(value))
         return type(value)([_copied(item, outer_ids) for item in value])

@@ -16,7 +16,7 @@ from envtools._processes.channel import Channel
 from envtools._processes.seeding import seed_everything, seed_for
 from envtools._processes.serialization import Payload
 from envtools.vector._base import Final
-from envtools.vector._block import Actions, Block, Description, Infos
+from envtools.vector._block import Actions, Block, Description, Infos, Method
 from envtools.vector._info_transport import pickled_apart
 from envtools.vector._step_memory import StepMemory
 
@@ -75,7 +75,7 @@ class BlockServer:
         return obs, infos, finals
 
     def call(
-        self, lanes: set[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
+        self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> dict[int, Any]:
         return self._block.call(lanes, name, args, kwargs)
 

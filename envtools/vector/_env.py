@@ -13,7 +13,7 @@ from envtools._data import arrays, checks, nest
 from envtools._recording.resets import reset_needed
 from envtools._recording.spaces import ARRAY_SPACES
 from envtools.vector._base import BaseVectorEnv, Seeds
-from envtools.vector._block import Actions, Block, Description, Infos
+from envtools.vector._block import Actions, Block, Description, Infos, Method
 from envtools.vector._worker_group import WorkerGroup
 
 
@@ -98,7 +98,11 @@ class BlockVectorEnv(BaseVectorEnv):
         return tuple(self._call_some(range(self.num_envs), name, args, kwargs))
 
     def _call_some(
-        self, lanes: Sequence[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
+        self,
+        lanes: Sequence[int],
+        name: Method,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
     ) -> list[Any]:
         self._check_open()
         results = self._envs.call(set(lanes), name, args, kwargs)

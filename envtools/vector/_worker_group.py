@@ -21,7 +21,7 @@ from envtools._processes.serialization import serialize
 from envtools._processes.stall_timer import StallTimer
 from envtools._processes.worker import Worker, replies
 from envtools.vector import _block_server
-from envtools.vector._block import NO_LANE, Actions, BlockStep, Description, Infos, Stacker
+from envtools.vector._block import NO_LANE, Actions, BlockStep, Description, Infos, Method, Stacker
 from envtools.vector._block_server import Unshared
 from envtools.vector._step_memory import StepArrays, StepMemory
 
@@ -91,7 +91,7 @@ class WorkerGroup:
         return self._gather(self._ask(requests, self._timeout))
 
     def call(
-        self, lanes: set[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]
+        self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> dict[int, Any]:
         results = {}
         for part in self._ask_all("call", lanes, name, args, kwargs, fatal=False):

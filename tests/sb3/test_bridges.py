@@ -166,8 +166,8 @@ def test_seeds_and_options_last_for_one_reset():
     np.testing.assert_array_equal(venv.reset(), stock.reset())
     assert venv.get_attr("options") == [None] * 2
     venv.set_options([{"level": 1}, {"level": 2}])
-    with pytest.raises(ValueError, match="one options dict"):
-        venv.reset()
+    venv.reset()
+    assert venv.get_attr("options") == [{"level": 1}, {"level": 2}]
 
 
 @pytest.mark.parametrize("mode", MODES)

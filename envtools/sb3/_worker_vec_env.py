@@ -1,0 +1,136 @@
+"""`WorkerVecEnv`: the workers of `make_vec` behind the interface of `SubprocVecEnv`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+from envtools._data import checks
+from envtools._recording.decoder import Decoder, VectorStep
+from envtools._recording.dialect import TrustedDialect
+from envtools.sb3 import _lanes
+from envtools.sb3._to_vec_env import GymnasiumVecEnv
+from envtools.vector._base import Final
+from envtools.vector._block import Actions, Infos, LaneOptions
+from envtools.vector._env import BlockVectorEnv
+from envtools.vector._worker_group import WorkerGroup
+
+# The info keys for the end of an episode. An env's own info may well have Gymnasium's.
+_FINAL_OBS = "envtools.final_obs"
+_FINAL_INFO = "envtools.final_info"
+
+
+class WorkerVecEnv(GymnasiumVecEnv):
+    """A `VecEnv` that gives what `DummyVecEnv` gives, with its envs in worker processes.
+
+    It takes the place of `SubprocVecEnv`. A worker may hold several envs, observations come through
+    shared memory, and an env that fails raises `envtools.parallel.WorkerError`.
+
+    Args:
+        env_fns: A function that makes each env.
+        workers: How many processes share the envs, with at most one for each env. By default, one
+            for each CPU.
+        start_method: Accepted as `SubprocVecEnv` accepts it, with no effect. A worker is always a
+            new interpreter, which gets the functions by pickle and does not run the script again.
+
+    Examples:
+        >>> from stable_baselines3.common.env_util import make_vec_env
+        >>> venv = make_vec_env(
+        ...     "CartPole-v1", 4, vec_env_cls=WorkerVecEnv, vec_env_kwargs={"workers": 1}
+        ... )
+        >>> venv.reset().shape
+        (4, 4)
+        >>> venv.close()
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        workers: int | None = None,
+        *,
+        start_method: str | None = None,
+    ) -> None:
+        if not (isinstance(env_fns, Sequence) and env_fns and all(map(callable, env_fns))):
+            raise TypeError(
+                f"env_fns must be a list of functions that each return a new env, got "
+                f"{checks.brief(env_fns)}"
+            )
+        if start_method not in (None, "fork", "forkserver", "spawn"):
+            raise ValueError(
+                f"start_method must be 'fork', 'forkserver', 'spawn' or None, got {start_method!r}"
+            )
+        if workers is None:
+            workers = os.cpu_count() or 1
+        workers = min(checks.integer("workers", workers), len(env_fns))
+        mode = AutoresetMode.SAME_STEP
+        envs = _UnmergedEnv(WorkerGroup(list(env_fns), mode, workers, None), mode)
+        try:
+            super().__init__(envs, Decoder.for_env(envs), keeps_filler=False, from_zero=False)
+        except BaseException:
+            envs.close()
+            raise
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self.vector_env.closed
+
+    def step_async(self, actions: np.ndarray) -> None:
+        """Keep the actions for `step_wait`. Env `i` gets `actions[i]`, just as it is."""
+        self._actions = actions
+
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
+        """Set an attribute on the outermost wrapper of some envs, as SB3 does."""
+        lanes = self._lanes(indices)
+        _lanes.apply(self._base, lanes, lambda env: setattr(env, attr_name, value))
+
+    def env_is_wrapped(
+        self,
+        wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]],
+        indices: VecEnvIndices = None,
+    ) -> list[bool]:
+        """Tell which of some envs have a wrapper of this class."""
+        return _lanes.is_wrapped(self._base, self._lanes(indices), wrapper_class)
+
+    def _reset_all(self, seed: int | None) -> tuple[object, object]:
+        options: Any = LaneOptions(enumerate(self._options))
+        return self.vector_env.reset(seed=seed, options=options)
+
+    def _add_statistics(self, infos: list[dict[str, Any]], step: VectorStep) -> None:
+        """Add nothing: as in SB3, only a `Monitor` reports episodes."""
+
+
+class _UnmergedDialect(TrustedDialect):
+    boundary_keys = (_FINAL_OBS, _FINAL_INFO)
+
+    def final_obs(self, obs: object, info: Any, lanes: np.ndarray) -> object:
+        return [item.get(_FINAL_OBS) for item in info]
+
+    def final_info(self, info: Any) -> list[dict[str, Any]]:
+        return [item.get(_FINAL_INFO, item) for item in info]
+
+
+class _UnmergedEnv(BlockVectorEnv):
+    """Takes an action and gives an info for each env. Batching would change their types."""
+
+    _step_dialect = _UnmergedDialect
+
+    def _split_actions(self, actions: Actions) -> Actions:
+        if len(actions) != self.num_envs:
+            raise self._wrong_actions(actions)
+        return actions
+
+    def _merged(self, lane_infos: Infos) -> Any:
+        given = dict(lane_infos)
+        return [given.get(lane, {}) for lane in range(self.num_envs)]
+
+    def _add_finals(self, infos: Any, finals: list[Final]) -> None:
+        for lane, obs, info in finals:
+            infos[lane][_FINAL_OBS] = obs
+            infos[lane][_FINAL_INFO] = info
