@@ -218,6 +218,7 @@ class Decoder:
                 final = finals[lane]
                 if final is None and marks_final_obs(info, lane):  # the env itself returned None
                     final = self.converter.stand_in(terminated[lane], lane)
+                    self.dialect.may_overwrite_final_obs = False  # or it would look overwritten
                 elif final is None:
                     final = self._stand_in_for(lane)
                 self.converter.write(result, i, final, lane)

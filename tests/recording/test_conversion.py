@@ -259,3 +259,10 @@ def test_an_info_may_hold_itself():
         tree = envs.step([0])[4]["tree"]
     assert tree["children"][0] == [{"parent": ...}]
     assert tree["twice"][0] == ([1], [1])
+
+
+def test_a_stand_in_is_not_taken_for_an_overwritten_observation():
+    envs = SyncVectorEnv(
+        [lambda: Three(edit=replacing(0, None, at=[3]))], autoreset_mode="SameStep"
+    )
+    assert Collector(envs, length=3).collect().next_obs.ravel().tolist() == [1, 2, 0]
