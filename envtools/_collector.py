@@ -32,7 +32,7 @@ from envtools._recording.scores import EpisodeScore, Scores
 from envtools._recording.spaces import action_for_env
 from envtools._recording.tensors import EnvInputs
 from envtools._recording.vector_recorder import VectorRecorder
-from envtools.vector._as_vector_env import as_vector_env, is_foreign
+from envtools.vector._as_vector_env import as_vector_env, needs_adapter
 from envtools.vector._make import make_vec
 
 
@@ -141,7 +141,7 @@ class Collector:
             raise ValueError("initial_state was given without a policy to use it")
         self._reset_options = _checked_options(reset_options)
 
-        if _needs_adapter(env, autoreset_mode):
+        if needs_adapter(env, autoreset_mode):
             env = as_vector_env(env, autoreset_mode=autoreset_mode)
             autoreset_mode = None
         self.env = _vectorized(env)
@@ -330,12 +330,6 @@ def _can_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
         stacklevel=3,
     )
     return False
-
-
-def _needs_adapter(env: object, autoreset_mode: AutoresetMode | str | None) -> bool:
-    if is_foreign(env):
-        return True
-    return isinstance(env, VectorEnv) and autoreset_mode is None and modes.find_mode(env) is None
 
 
 def _vectorized(env: object) -> VectorEnv:

@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 from stable_baselines3.common import buffers
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -27,7 +26,7 @@ from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._saved_settings import read_settings, write_settings
 from envtools.sb3._shortcuts import batched_optimizers, temporarily
 from envtools.sb3._spaces import shifted
-from envtools.sb3._to_vec_env import GymnasiumVecEnv, to_vec_env
+from envtools.sb3._to_vec_env import GymnasiumVecEnv, needs_bridge, to_vec_env
 from envtools.sb3.buffers import NStepReplayBuffer
 
 _STOCK = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
@@ -44,7 +43,7 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: Env, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        if isinstance(env, VectorEnv):
+        if needs_bridge(env):
             env = to_vec_env(env)
         env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         require_vec_env(env)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -32,7 +31,7 @@ from envtools.sb3._rollout_buffers import (
 )
 from envtools.sb3._shortcuts import batched_optimizers
 from envtools.sb3._spaces import chosen_space
-from envtools.sb3._to_vec_env import to_vec_env_with_filler
+from envtools.sb3._to_vec_env import needs_bridge, to_vec_env_with_filler
 
 _OURS = {RolloutBuffer: ChunkBuffer, DictRolloutBuffer: DictChunkBuffer}
 
@@ -67,7 +66,7 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: Env, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        if isinstance(env, VectorEnv):
+        if needs_bridge(env):
             env = to_vec_env_with_filler(env)
         env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         convert_inside(env, allow_loss=True)

@@ -25,23 +25,23 @@ from envtools._recording.info import Info
 from envtools._recording.scores import Scores
 from envtools.sb3 import _lanes
 from envtools.sb3._spaces import shifted, zero_based
-from envtools.vector._as_vector_env import as_vector_env, is_foreign
+from envtools.vector._as_vector_env import as_vector_env, is_foreign, needs_adapter
 
 
-def to_vec_env(envs: VectorEnv, *, autoreset_mode: AutoresetMode | str | None = None) -> VecEnv:
+def to_vec_env(envs: object, *, autoreset_mode: AutoresetMode | str | None = None) -> VecEnv:
     """Present any Gymnasium vector env as an SB3 `VecEnv`, with episode statistics.
 
     SB3 needs a real step from every env on every step, so unless the env is same-step, finished
     envs are reset with `reset_mask`. Where that does not work, this raises.
 
     Args:
-        envs: A `gymnasium.vector.VectorEnv`.
+        envs: A `gymnasium.vector.VectorEnv`, or any vector env that `as_vector_env` takes.
         autoreset_mode: How it resets, if it does not declare that itself.
 
     Returns:
         The `VecEnv`. Closing it closes `envs`.
     """
-    if is_foreign(envs) and not isinstance(envs, VecEnv):
+    if needs_adapter(envs, autoreset_mode):
         envs = as_vector_env(envs, autoreset_mode=autoreset_mode)
         autoreset_mode = None
     if not isinstance(envs, VectorEnv):
@@ -61,9 +61,14 @@ def to_vec_env(envs: VectorEnv, *, autoreset_mode: AutoresetMode | str | None = 
     return bridge
 
 
-def to_vec_env_with_filler(envs: VectorEnv) -> VecEnv:
+def needs_bridge(env: object) -> bool:
+    """Tell whether `env` is a vector env of a kind that SB3 does not take."""
+    return not isinstance(env, VecEnv) and (isinstance(env, VectorEnv) or is_foreign(env))
+
+
+def to_vec_env_with_filler(envs: Any) -> VecEnv:
     """Do `to_vec_env`, but let a next-step env keep its filler unless masks are known to work."""
-    if is_foreign(envs):
+    if needs_adapter(envs):
         envs = as_vector_env(envs)
     decoder = Decoder.for_env(envs)
     known_to_work = decoder.dialect.is_trusted and not _known_mask_fault(envs, decoder)
@@ -95,6 +100,15 @@ def _probed_mask_fault(envs: VectorEnv, decoder: Decoder) -> str | None:
     except Exception as error:
         return f"does not take a reset_mask ({error!r})"
     return "ignores reset_mask" if nest.differs(before, spec.convert(after))[1:].any() else None
+
+
+def _warn_of_shift(name: str, own: gymnasium.Space[Any], shown: gymnasium.Space[Any]) -> None:
+    warnings.warn(
+        f"SB3 counts from 0, so the model sees the {name} space {own} as {shown}, and so does its "
+        "predict(). Evaluate on an env from to_vec_env, which translates; on any other, subtract "
+        "the space's start from observations and add it to actions",
+        stacklevel=4,
+    )
 
 
 class GymnasiumVecEnv(VecEnv):
@@ -129,6 +143,10 @@ class GymnasiumVecEnv(VecEnv):
         self.metadata.pop("autoreset_mode", None)  # that of `envs` does not hold for a VecEnv
         self._shift_obs = self.observation_space != self._space
         self._shift_actions = self.action_space != envs.single_action_space
+        if self._shift_obs:
+            _warn_of_shift("observation", self._space, self.observation_space)
+        if self._shift_actions:
+            _warn_of_shift("action", envs.single_action_space, self.action_space)
         decoder.converter.allows_loss = True
         self._obs_spec = decoder.converter.spec((count,))
         self._scores = Scores(count)

@@ -69,7 +69,8 @@ class WorkerVecEnv(GymnasiumVecEnv):
             workers = os.cpu_count() or 1
         workers = min(checks.integer("workers", workers), len(env_fns))
         mode = AutoresetMode.SAME_STEP
-        envs = _UnmergedEnv(WorkerGroup(list(env_fns), mode, workers, None), mode)
+        group = WorkerGroup(list(env_fns), mode, workers, timeout=None, allows_loss=True)
+        envs = _UnmergedEnv(group, mode)
         try:
             super().__init__(envs, Decoder.for_env(envs), keeps_filler=False, from_zero=False)
         except BaseException:

@@ -103,6 +103,13 @@ def is_foreign(envs: object) -> bool:
     return not hasattr(envs, "single_observation_space")
 
 
+def needs_adapter(envs: object, autoreset_mode: AutoresetMode | str | None = None) -> bool:
+    """Tell whether `envs` is foreign, or has an autoreset mode that nobody has named."""
+    if is_foreign(envs):
+        return True
+    return isinstance(envs, VectorEnv) and autoreset_mode is None and modes.find_mode(envs) is None
+
+
 def _is_batched(envs: object) -> bool:
     if modes.attribute(envs, "num_envs") is None or not hasattr(envs, "step"):
         return False

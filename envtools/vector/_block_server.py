@@ -32,12 +32,19 @@ class BlockServer:
     _unshared: Unshared  # of the last reset or step
 
     def build(
-        self, payload: Payload, lanes: range, mode: AutoresetMode, memory: StepMemory, rank: int
+        self,
+        payload: Payload,
+        lanes: range,
+        mode: AutoresetMode,
+        memory: StepMemory,
+        rank: int,
+        allows_loss: bool,
     ) -> list[Description]:
         os.set_inheritable(memory.descriptor, False)
         self._memory = memory
         self._lanes = slice(lanes.start, lanes.stop)
-        self._block = Block(payload.load(), mode, lanes.start, memory.map_running_lanes()[rank])
+        running_lane = memory.map_running_lanes()[rank]
+        self._block = Block(payload.load(), mode, lanes.start, running_lane, allows_loss)
         return self._block.describe()
 
     def attach(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:

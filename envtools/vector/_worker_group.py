@@ -37,6 +37,7 @@ class WorkerGroup:
         mode: AutoresetMode,
         count: int,
         timeout: float | None,
+        allows_loss: bool = False,
     ) -> None:
         edges = [len(factories) * rank // count for rank in range(count + 1)]
         self._lanes = [range(start, stop) for start, stop in itertools.pairwise(edges)]
@@ -60,10 +61,12 @@ class WorkerGroup:
                 descriptors = [memory.descriptor, *payload.descriptors]
                 self._workers.append(Worker(_block_server.main, rank, descriptors))
                 lanes = self._lanes[rank]
-                builds.append(encode_request("build", payload, lanes, mode, memory, rank))
+                builds.append(
+                    encode_request("build", payload, lanes, mode, memory, rank, allows_loss)
+                )
             self._descriptions = list(itertools.chain.from_iterable(self._ask(builds)))
             first = self._descriptions[0]
-            self._stack = Stacker(first.observation_space)
+            self._stack = Stacker(first.observation_space, allows_loss=allows_loss)
             self._arrays = memory.map_arrays(first.observation_space, first.action_space)
             self._ask_all("attach", first.observation_space, first.action_space)
         except BaseException:

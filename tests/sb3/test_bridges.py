@@ -1,5 +1,7 @@
 """`to_vec_env`: the steps, infos and refusals that SB3 sees."""
 
+import sys
+import threading
 from functools import partial
 
 import gymnasium as gym
@@ -11,10 +13,10 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import RecordEpisodeStatistics, vector
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize, VecVideoRecorder
 
 from envtools import make_vec
-from envtools.sb3 import to_vec_env
+from envtools.sb3 import A2C, DQN, to_vec_env
 from envtools.testing import ScriptedEnv
 from tests.sb3.on_helpers import (
     MIXED,
@@ -26,6 +28,7 @@ from tests.sb3.on_helpers import (
     scripts,
     tiny,
 )
+from tests.vector import foreign
 
 ZEROS = np.zeros(2, np.int64)
 
@@ -144,7 +147,8 @@ def test_a_single_env_is_refused():
 @pytest.mark.parametrize("mode", MODES)
 def test_discrete_spaces_count_from_zero(mode):
     space = spaces.Discrete(2, start=5)
-    venv = bridge([partial(Noise, space, space)] * 2, mode)
+    with pytest.warns(UserWarning, match="SB3 counts from 0"):
+        venv = bridge([partial(Noise, space, space)] * 2, mode)
     assert venv.observation_space == venv.action_space == spaces.Discrete(2)
     venv.seed(0)
     seen, finals = set(venv.reset().tolist()), set()
@@ -258,7 +262,7 @@ def test_async_envs_survive_what_they_cannot_do():
 
 
 class Painted(Noise):
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 50}  # noqa: RUF012
     render_mode = "rgb_array"
 
     def render(self):
@@ -272,3 +276,85 @@ def test_render_tiles_the_frames():
         venv.reset()
     assert set(ours.render().ravel().tolist()) == {7, 8}
     np.testing.assert_array_equal(ours.render(), stock.render())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_video_has_the_envs_frame_rate(mode, tmp_path, monkeypatch):
+    venv = to_vec_env(make_vec(Painted, 2, autoreset_mode=mode))
+    assert venv.metadata == DummyVecEnv([Painted] * 2).metadata
+    monkeypatch.setitem(sys.modules, "moviepy", object())  # only writing the file needs it
+    assert VecVideoRecorder(venv, str(tmp_path), lambda step: False).frames_per_sec == 50
+
+
+class Levels(Noise):
+    """Counts its resets, and cannot be pickled."""
+
+    resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        self.lock = threading.Lock()
+        return super().reset(seed=seed)[0], dict(options or {})
+
+    def action_masks(self):
+        return np.array([False, True])
+
+
+@pytest.mark.parametrize("make", [SyncVectorEnv, AsyncVectorEnv, partial(make_vec, num_envs=3)])
+def test_each_env_gets_its_own_options_in_one_reset(make):
+    ours, stock = to_vec_env(make([Levels] * 3)), DummyVecEnv([Levels] * 3)
+    for venv in (ours, stock):
+        venv.seed(1)
+        venv.set_options([{"level": 1}, {}, {"level": 3}])
+    np.testing.assert_array_equal(ours.reset(), stock.reset())
+    assert ours.reset_infos == stock.reset_infos
+    assert ours.get_attr("resets") == [1, 1, 1]
+    assert ours.has_attr("action_masks") and ours.has_attr("lock")  # neither can be shipped
+    ours.close()
+
+
+def test_options_that_cannot_reach_their_envs_are_refused():
+    venv = to_vec_env(foreign.EnvPool())
+    venv.set_options([{"level": 1}, {"level": 2}])
+    with pytest.raises(ValueError, match="one options dict"):
+        venv.reset()
+    venv.set_options([{}] * 3)
+    with pytest.raises(ValueError, match="a list of 2"):
+        venv.reset()
+
+
+@pytest.mark.parametrize("name", ["observation", "action"])
+@pytest.mark.parametrize(
+    "space", [spaces.Discrete(3, start=25), spaces.MultiDiscrete([2, 3], start=[0, -1])]
+)
+def test_set_up_warns_that_predict_counts_from_zero(name, space):
+    envs = make_vec(Noise, 2, **{f"{name}_space": space})
+    with pytest.warns(UserWarning, match=rf"{name} space.*predict"):
+        A2C("MlpPolicy", envs)
+
+
+class Batched:
+    """A vector env that is no subclass of Gymnasium's."""
+
+    def __init__(self):
+        self.inner = foreign.SameStep("final_observation")
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize("kind", [A2C, DQN])
+@pytest.mark.parametrize(
+    ("make", "lengths"),
+    [
+        (foreign.EnvPool, {3, 5}),
+        (foreign.SuperSuit, {5}),
+        (partial(foreign.SameStep, "final_obs"), {5}),
+        (Batched, {5}),
+    ],
+)
+def test_algorithms_adapt_what_a_collector_adapts(kind, make, lengths):
+    model = kind("MlpPolicy", make(), policy_kwargs={"net_arch": [8]}).learn(30)
+    assert {(episode["r"], episode["l"]) for episode in model.ep_info_buffer} == {
+        (length, length) for length in lengths
+    }

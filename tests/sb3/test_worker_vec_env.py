@@ -138,6 +138,21 @@ def test_make_vec_env_writes_the_same_monitor_files(tmp_path):
     assert episodes(WorkerVecEnv, workers=1, start_method="fork") == expected
 
 
+def test_fractions_in_a_space_of_integers_are_cast_as_by_dummy_vec_env(capfd):
+    def make():
+        space = spaces.Dict({"pair": spaces.Box(0, 9, (2,), np.uint8)})
+        return gym.wrappers.TransformObservation(Varied(), lambda obs: {"pair": obs * 9}, space)
+
+    def play(venv):
+        venv.seed(0)
+        seen = [venv.reset(), *(venv.step([1])[0] for _ in range(4))]
+        venv.close()
+        return [obs["pair"].tolist() for obs in seen]
+
+    assert play(WorkerVecEnv([make])) == play(DummyVecEnv([make]))
+    assert "it is cast" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("call", "name"),
     [
