@@ -7,8 +7,9 @@ _checks.require("sb3_contrib", "sb3")
 
 from envtools.sb3._dqn import DQN  # noqa: E402
 from envtools.sb3._from_vec_env import from_vec_env  # noqa: E402
+from envtools.sb3._maskable import MaskablePPO, MaskableRecurrentPPO  # noqa: E402
 from envtools.sb3._off_policy import SAC, TD3, ReplayMixin  # noqa: E402
-from envtools.sb3._on_policy import A2C, PPO  # noqa: E402
+from envtools.sb3._on_policy import A2C, PPO, TRPO, ChunkMixin  # noqa: E402
 from envtools.sb3._recording import VecRecordChunks  # noqa: E402
 from envtools.sb3._recurrent import RecurrentPPO  # noqa: E402
 from envtools.sb3._to_vec_env import to_vec_env  # noqa: E402
@@ -21,6 +22,10 @@ __all__ = [
     "PPO",
     "SAC",
     "TD3",
+    "TRPO",
+    "ChunkMixin",
+    "MaskablePPO",
+    "MaskableRecurrentPPO",
     "NStepReplayBuffer",
     "RecurrentPPO",
     "ReplayMixin",

@@ -23,6 +23,8 @@ if not TYPE_CHECKING:
     StockA2C = sb3.A2C
     StockPPO = sb3.PPO
     StockRecurrentPPO = sb3_contrib.RecurrentPPO
+    StockTRPO = sb3_contrib.TRPO
+    StockMaskablePPO = sb3_contrib.MaskablePPO
     StockDQN = sb3.DQN
     StockSAC = sb3.SAC
     StockTD3 = sb3.TD3
@@ -56,6 +58,34 @@ else:
             normalize_advantage: bool = ..., ent_coef: float = ..., vf_coef: float = ...,
             max_grad_norm: float = ..., use_sde: bool = ..., sde_sample_freq: int = ...,
             rollout_buffer_class: type[RolloutBuffer] | None = ...,
+            rollout_buffer_kwargs: dict[str, Any] | None = ..., target_kl: float | None = ...,
+            stats_window_size: int = ..., tensorboard_log: str | None = ...,
+            policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
+            device: torch.device | str = ...,
+        ) -> None: ...  # fmt: skip
+
+    class StockTRPO(sb3_contrib.TRPO):
+        def __init__(
+            self, policy: str | type[ActorCriticPolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., n_steps: int = ..., batch_size: int = ...,
+            gamma: float = ..., cg_max_steps: int = ..., cg_damping: float = ...,
+            line_search_shrinking_factor: float = ..., line_search_max_iter: int = ...,
+            n_critic_updates: int = ..., gae_lambda: float = ..., use_sde: bool = ...,
+            sde_sample_freq: int = ..., rollout_buffer_class: type[RolloutBuffer] | None = ...,
+            rollout_buffer_kwargs: dict[str, Any] | None = ..., normalize_advantage: bool = ...,
+            target_kl: float = ..., sub_sampling_factor: int = ..., stats_window_size: int = ...,
+            tensorboard_log: str | None = ..., policy_kwargs: dict[str, Any] | None = ...,
+            verbose: int = ..., seed: int | None = ..., device: torch.device | str = ...,
+        ) -> None: ...  # fmt: skip
+
+    class StockMaskablePPO(sb3_contrib.MaskablePPO):
+        def __init__(
+            self, policy: str | type[BasePolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., n_steps: int = ..., batch_size: int | None = ...,
+            n_epochs: int = ..., gamma: float = ..., gae_lambda: float = ...,
+            clip_range: float | Schedule = ..., clip_range_vf: float | Schedule | None = ...,
+            normalize_advantage: bool = ..., ent_coef: float = ..., vf_coef: float = ...,
+            max_grad_norm: float = ..., rollout_buffer_class: type[RolloutBuffer] | None = ...,
             rollout_buffer_kwargs: dict[str, Any] | None = ..., target_kl: float | None = ...,
             stats_window_size: int = ..., tensorboard_log: str | None = ...,
             policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,

@@ -1,50 +1,61 @@
-"""A2C and PPO, fed by chunks. SB3's own `learn` and `train` do the rest."""
+"""The rollout loop of the on-policy algorithms. SB3's own `learn` and `train` do the rest."""
 
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from envtools._data import nest
 from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
+from envtools._recording.vec_env import delivered_space
 from envtools._recording.vector_recorder import VectorRecorder
-from envtools.sb3._constructors import Env, File, StockA2C, StockPPO
+from envtools.sb3._constructors import Env, File, StockA2C, StockPPO, StockTRPO
 from envtools.sb3._dialect import keeps_filler, vec_env_decoder
 from envtools.sb3._dummy_vec_env import convert_inside
-from envtools.sb3._rollout_buffers import (
-    ChunkBuffer,
-    DictChunkBuffer,
-    FromChunk,
-    with_time_out_bonus,
-)
+from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware
 from envtools.sb3._shortcuts import batched_optimizers
 from envtools.sb3._spaces import chosen_space
 from envtools.sb3._to_vec_env import needs_bridge, to_vec_env_with_filler
 
-_OURS = {RolloutBuffer: ChunkBuffer, DictRolloutBuffer: DictChunkBuffer}
+Locals: TypeAlias = dict[str, Any]
+"""The variables of the rollout loop. Callbacks know them by the names that SB3 gives them."""
 
 Model = TypeVar("Model", bound="ChunkMixin")
 
 
 class ChunkMixin(OnPolicyAlgorithm):
-    """Collects each rollout as a chunk, and fills the rollout buffer from it."""
+    """Gives an on-policy algorithm Gymnasium vector envs, and each rollout as a chunk.
+
+    Put it before the algorithm among the bases. The rollout buffer is filled step by step, as by
+    SB3, and the model trains on that buffer. An algorithm that has its own `collect_rollouts`
+    keeps it, and then has no chunks and refuses an env with filler steps.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import stable_baselines3 as sb3
+        >>> class MyA2C(ChunkMixin, sb3.A2C):
+        ...     pass
+        >>> model = MyA2C("MlpPolicy", gym.make_vec("CartPole-v1", 2), device="cpu").learn(10)
+        >>> model.last_chunk.shape
+        (5, 2)
+    """
 
     last_chunk: Chunk | None = None
     """The latest rollout, with the extras `value` and `log_prob`. It is set before callbacks get
     `on_rollout_end`."""
 
+    _stands_in_for: ClassVar[type[OnPolicyAlgorithm]] = OnPolicyAlgorithm  # whose loop ours is
     _recorder: VectorRecorder | None = None
     _recorded: tuple[Any, ...] = ()  # the `_position` at which the recorder stands
 
@@ -72,29 +83,43 @@ class ChunkMixin(OnPolicyAlgorithm):
         convert_inside(env, allow_loss=True)
         return env
 
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        # Only the instance changes, so a saved model names no class of envtools.
-        self.rollout_buffer.__class__ = self._buffer_class(type(self.rollout_buffer))
-
-    def _buffer_class(self, stock: type[RolloutBuffer]) -> type[RolloutBuffer]:
-        return _OURS.get(stock, stock)
-
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "last_chunk", "_recorder", "_recorded"]
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        has_filler = self.env is not None and keeps_filler(self.env)
-        if has_filler and not isinstance(self.rollout_buffer, FromChunk):
-            raise ValueError(
-                f"{self._custom_part()} cannot leave out the filler steps of this next-step env; "
-                "drop it, or use envtools.make_vec"
-            )
+        if self.env is not None:
+            self._prepare_buffer(self.env)
         return super()._setup_learn(*args, **kwargs)
 
-    def _custom_part(self) -> str:
-        """Name the user's choice that keeps the buffer from being filled from a chunk."""
-        return f"rollout_buffer_class={type(self.rollout_buffer).__name__}"
+    def _prepare_buffer(self, env: VecEnv) -> None:
+        """Fit the rollout buffer to the env, which may have changed since the last `learn`."""
+        buffer = self.rollout_buffer
+        has_filler = keeps_filler(env)
+        if has_filler and (obstacle := self._obstacle_to_filler()):
+            raise ValueError(
+                f"{obstacle} cannot leave out the filler steps of this next-step env; "
+                "drop it, or use envtools.make_vec"
+            )
+        if has_filler:  # only the instance changes, so a saved model names no class of envtools
+            buffer.__class__ = FILLER_AWARE.get(type(buffer), type(buffer))
+        if isinstance(buffer, FillerAware):
+            buffer.expects_filler = has_filler
+        if self._vec_normalize_env is not None:  # normalised integers must keep their fractions
+            buffer.observation_space = delivered_space(env)
+
+    def _obstacle_to_filler(self) -> str | None:
+        """Name the user's choice, if there is one, under which filler would be trained on."""
+        if self._has_other_loop():
+            return f"the collect_rollouts of {type(self).__name__}"
+        kind = type(self.rollout_buffer)
+        if kind not in FILLER_AWARE and not issubclass(kind, FillerAware):
+            return f"rollout_buffer_class={kind.__name__}"
+        return None
+
+    def _has_other_loop(self) -> bool:
+        """Tell whether the algorithm under this mixin collects rollouts in a way of its own."""
+        inherited = super().collect_rollouts.__func__  # type: ignore[attr-defined]
+        return inherited is not self._stands_in_for.collect_rollouts
 
     def train(self) -> None:
         """Do as SB3 does."""
@@ -107,55 +132,64 @@ class ChunkMixin(OnPolicyAlgorithm):
         callback: BaseCallback,
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
+        *args: Any,
+        **kwargs: Any,
     ) -> bool:
-        """Record one chunk, and fill the buffer from it.
+        """Fill the buffer as SB3 does, and record the same steps as `last_chunk`.
 
         Args:
             env: The envs to step.
             callback: Told of every step, as by SB3.
             rollout_buffer: The buffer to fill.
-            n_rollout_steps: The rows of the chunk.
+            n_rollout_steps: The rows of the buffer and of the chunk.
+            *args: Any further arguments of the algorithm's own, such as `use_masking`.
+            **kwargs: The same, by name.
 
         Returns:
             False if a callback stopped the run.
         """
+        if self._has_other_loop():
+            return super().collect_rollouts(
+                env, callback, rollout_buffer, n_rollout_steps, *args, **kwargs
+            )
+        assert self._last_obs is not None, "No previous observation was provided"
+        names = self._first_locals(env, *args, **kwargs)
+        names.update(callback=callback, rollout_buffer=rollout_buffer)
+        names.update(n_rollout_steps=n_rollout_steps)
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
+
         recorder = self._recorder_for(env, n_rollout_steps)
-        # Callbacks know these by the names that they have in SB3's loop.
-        names: dict[str, Any] = {
-            "self": self,
-            "env": env,
-            "callback": callback,
-            "rollout_buffer": rollout_buffer,
-            "n_rollout_steps": n_rollout_steps,
-        }
         self._recorded = ()  # a rollout that is left unfinished is not carried on
-        # By row, since rows that are all filler make no chunk, and are then recorded again.
-        row_values: dict[int, torch.Tensor] = {}
-        row_log_probs: dict[int, torch.Tensor] = {}
+        extras: list[dict[str, torch.Tensor]] = []
         while not recorder.chunks:
-            row = recorder.row
+            if len(extras) == n_rollout_steps:  # rows that are all filler make no chunk
+                extras.clear()
+                rollout_buffer.reset()
             if not self._step(env, recorder, callback, names):
                 return False
-            row_values[row] = names["values"]
-            row_log_probs[row] = names["log_probs"]
+            extras.append(self._chunk_extras(names))
         self._recorded = self._position(env)
 
         chunk = self.last_chunk = recorder.chunks.pop_oldest()
-        for key, rows in (("value", row_values), ("log_prob", row_log_probs)):
-            chunk.extras[key] = as_numpy(torch.stack(list(rows.values()))).reshape(chunk.shape)
-        with torch.no_grad():
-            next_value = chunk.next_value(chunk.extras["value"], self._value)
-        self._fill(rollout_buffer, chunk, next_value)
-        last_values = np.where(chunk.truncated[-1], 0, next_value[-1])[:, None]
-        values = torch.as_tensor(last_values, device=self.device)
-        callback.update_locals({"chunk": chunk, "n_steps": n_rollout_steps, "values": values})
+        for key in extras[0]:
+            chunk.extras[key] = as_numpy(torch.stack([row[key] for row in extras]))
+        if isinstance(rollout_buffer, FillerAware):
+            rollout_buffer.valid = chunk.valid
+        values = self._last_values(names)
+        rollout_buffer.compute_returns_and_advantage(last_values=values, dones=names["dones"])
+        if self._stands_in_for is OnPolicyAlgorithm:  # sb3-contrib's loops do not renew the locals
+            callback.update_locals({**names, "n_steps": n_rollout_steps, "values": values})
+        callback.update_locals({"chunk": chunk})
         callback.on_rollout_end()
         return True
+
+    def _first_locals(self, env: VecEnv) -> Locals:
+        """Begin the locals of a rollout. This gets the further arguments of `collect_rollouts`."""
+        return {"self": self, "env": env}
 
     def _position(self, env: VecEnv) -> tuple[Any, ...]:
         # VecFrameStack resets into the array that it last returned, but SB3 renews the starts.
@@ -175,14 +209,15 @@ class ChunkMixin(OnPolicyAlgorithm):
         return recorder
 
     def _step(
-        self, env: VecEnv, recorder: VectorRecorder, callback: BaseCallback, names: dict[str, Any]
+        self, env: VecEnv, recorder: VectorRecorder, callback: BaseCallback, names: Locals
     ) -> bool:
+        """Take one step in every env. Return False if a callback stopped the run."""
         row = recorder.row
         if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
             self.policy.reset_noise(env.num_envs)
         with torch.no_grad():
             obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            chosen, values, log_probs = self._act(obs_tensor, recorder)
+            chosen, values, log_probs = self._act(obs_tensor, recorder, names)
         actions = as_numpy(chosen)
         sent = self._bounded(actions)
         recorder.act(actions)
@@ -197,13 +232,28 @@ class ChunkMixin(OnPolicyAlgorithm):
             callback.update_locals(names)
             go_on = callback.on_step()
             self._update_info_buffer(infos, dones)
-            recorder.record((new_obs, rewards, dones, infos))  # callbacks may have edited them
+            step = recorder.record((new_obs, rewards, dones, infos))  # as callbacks left them
+            if go_on:
+                if step.ended is not None:
+                    self._add_time_out_bonus(step.truncated, names)
+                self._store(names)
+            self._advance(names)
         except BaseException:
             self._last_obs = None  # the env has moved on, so a later learn() must reset it
             raise
-        self._last_obs = new_obs  # type: ignore[assignment]
-        self._last_episode_starts = recorder.episode_starts.copy()
+        if filler is not None:
+            self._last_episode_starts = dones | filler  # a new episode follows filler
         return go_on
+
+    def _act(
+        self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
+    ) -> tuple[torch.Tensor, ...]:
+        """Return actions, values and log-probabilities. A subclass may annotate the step too."""
+        return self.policy(obs, **self._policy_options(names))
+
+    def _policy_options(self, names: Locals) -> dict[str, object]:
+        """Return the keywords that the policy needs to act on the coming step."""
+        return {}
 
     def _bounded(self, actions: np.ndarray) -> np.ndarray:
         """Return the actions as the env gets them, which for a Box is within its bounds."""
@@ -213,26 +263,50 @@ class ChunkMixin(OnPolicyAlgorithm):
             return self.policy.unscale_action(actions)
         return actions.clip(self.action_space.low, self.action_space.high)
 
-    def _act(self, obs: PyTorchObs, recorder: VectorRecorder) -> tuple[torch.Tensor, ...]:
-        """Return actions, values and log-probabilities. A subclass may annotate the step too."""
-        return self.policy(obs)
+    def _final_value(self, obs: PyTorchObs, lane: int, names: Locals) -> torch.Tensor:
+        """Return the value, `[1, 1]`, of the observation on which one env's episode was cut."""
+        with torch.no_grad():
+            return self.policy.predict_values(obs)
 
-    def _value(self, obs: Any, state: Any = None) -> torch.Tensor:
-        return self.policy.predict_values(obs_as_tensor(obs, self.device)).flatten()
+    def _last_values(self, names: Locals) -> torch.Tensor:
+        """Return the values, `[N, 1]`, of the observations that follow the rollout."""
+        with torch.no_grad():
+            return self.policy.predict_values(obs_as_tensor(names["new_obs"], self.device))
 
-    def _fill(self, buffer: RolloutBuffer, chunk: Chunk, next_value: np.ndarray) -> None:
-        if isinstance(buffer, FromChunk):
-            buffer.fill(chunk, next_value)
-            return
-        # A user's own buffer class gets the calls that it would get from SB3.
-        rewards = with_time_out_bonus(chunk, next_value, self.gamma)
-        value = torch.tensor(chunk.extras["value"])
-        log_prob = torch.tensor(chunk.extras["log_prob"])
-        for t, reward in enumerate(rewards):
-            obs = nest.take(chunk.obs, t)
-            buffer.add(obs, chunk.action[t].copy(), reward, chunk.reset[t], value[t], log_prob[t])
-        dones = chunk.terminated[-1] | chunk.truncated[-1]
-        buffer.compute_returns_and_advantage(torch.tensor(next_value[-1]), dones)
+    def _add_time_out_bonus(self, truncated: np.ndarray, names: Locals) -> None:
+        """Add a truncated episode's bootstrap to its reward, in place, as SB3 does."""
+        if names["rewards"].dtype.kind != "f":  # integers would round the bonus away
+            names["rewards"] = names["rewards"].astype(np.float32)
+        for lane in truncated.nonzero()[0].tolist():
+            obs, _ = self.policy.obs_to_tensor(names["infos"][lane]["terminal_observation"])
+            value = self._final_value(obs, lane, names)[0]
+            names["rewards"][lane] += (self.gamma * value).item()
+            names.update(terminal_obs=obs, terminal_value=value)
+
+    def _store(self, names: Locals, **more: object) -> None:
+        """Add the step to the buffer. A subclass passes on what else its buffer takes."""
+        if isinstance(self.action_space, spaces.Discrete):
+            names["actions"] = names["actions"].reshape(-1, 1)
+        names["rollout_buffer"].add(
+            self._last_obs,
+            names["actions"],
+            names["rewards"],
+            self._last_episode_starts,
+            names["values"],
+            names["log_probs"],
+            **more,
+        )
+
+    def _advance(self, names: Locals) -> None:
+        """Make the step's outcome the start of the next."""
+        dones = names["dones"]
+        self._last_obs = names["new_obs"]
+        self._last_episode_starts = dones
+        names.update(idx=len(dones) - 1, done=dones[-1])  # SB3's loop over envs leaves these
+
+    def _chunk_extras(self, names: Locals) -> dict[str, torch.Tensor]:
+        """Return the step's row, `[N, ...]`, of each of the chunk's extras."""
+        return {"value": names["values"].flatten(), "log_prob": names["log_probs"].flatten()}
 
 
 class A2C(ChunkMixin, StockA2C):
@@ -241,3 +315,7 @@ class A2C(ChunkMixin, StockA2C):
 
 class PPO(ChunkMixin, StockPPO):
     """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""
+
+
+class TRPO(ChunkMixin, StockTRPO):
+    """sb3-contrib's `TRPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""

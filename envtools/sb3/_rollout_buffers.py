@@ -1,4 +1,4 @@
-"""SB3's rollout buffers, filled from a chunk and rid of its invalid rows."""
+"""SB3's rollout buffers, made to leave the filler steps of a next-step env out of training."""
 
 from __future__ import annotations
 
@@ -6,60 +6,58 @@ from collections.abc import Generator
 from typing import Any
 
 import numpy as np
+from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from envtools._data import nest
-from envtools._data.chunk import Chunk
-from envtools.returns import gae
 
-TRAINED_ON = ("observations", "actions", "values", "log_probs", "advantages", "returns")
+_TRAINED_ON = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 
 
-def with_time_out_bonus(chunk: Chunk, next_value: np.ndarray, gamma: float) -> np.ndarray:
-    """Return the rewards as SB3's buffers hold them: a truncation's bootstrap is added in."""
-    return chunk.reward + np.float32(gamma) * np.where(chunk.truncated, next_value, 0)
+class FillerAware(RolloutBuffer):
+    """A buffer that is filled as SB3's is, and is then told which of its rows are real steps.
+
+    SB3's own advantages need no change: a filler row and the row after it are both marked as
+    episode starts, so nothing passes between filler and a real step.
+
+    Attributes:
+        expects_filler: The env has filler steps, so training without `valid` would be wrong.
+        valid: `[T, N]`, once the rollout is complete.
+    """
+
+    expects_filler = False
+    valid: np.ndarray | None = None
+
+    def reset(self) -> None:
+        super().reset()
+        self.valid = None
+
+    def real_rows(self) -> np.ndarray:
+        """Return a mask of the real steps, `[N * T]`, in the order in which SB3 flattens rows."""
+        if self.valid is not None:
+            return self.valid.T.ravel()
+        if self.expects_filler:
+            raise ValueError(
+                "a collect_rollouts of your own cannot leave out the filler steps of this "
+                "next-step env; have it call super().collect_rollouts, or use envtools.make_vec"
+            )
+        return np.ones(self.buffer_size * self.n_envs, bool)
 
 
-class FromChunk(RolloutBuffer):
-    """Takes a whole rollout at once. It then looks to callbacks as SB3's own would."""
+class RealRowsBuffer(FillerAware):
+    """Gives shuffled minibatches of the real steps."""
 
-    valid: np.ndarray
-
-    def fill(self, chunk: Chunk, next_value: np.ndarray) -> None:
-        rows = chunk.shape
-        if isinstance(chunk.obs, dict):
-            shapes: Any = self.obs_shape
-            obs: Any = {key: x.reshape(rows + shapes[key]) for key, x in chunk.obs.items()}
-        else:
-            obs = chunk.obs.reshape(rows + self.obs_shape)
-        # Copies, since callbacks may rewrite a buffer and a chunk is never written again.
-        self.observations = nest.apply(np.copy, obs)
-        # The dtype that SB3 stores and trains on depends on its version.
-        self.actions = chunk.action.reshape(*rows, self.action_dim).astype(self.actions.dtype)
-        self.values = chunk.extras["value"].copy()
-        self.log_probs = chunk.extras["log_prob"].copy()
-        self.rewards = with_time_out_bonus(chunk, next_value, self.gamma)
-        self.episode_starts = chunk.reset.astype(np.float32)
-        self.advantages, self.returns = gae(
-            chunk, value=self.values, next_value=next_value, gamma=self.gamma, lam=self.gae_lambda
-        )
-        self.valid = chunk.valid
-        self.pos = self.buffer_size
-        self.full = True
-
-
-class ChunkBuffer(FromChunk):
-    """Gives minibatches of the valid rows."""
+    _trained_on: tuple[str, ...] = _TRAINED_ON
 
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
-        if self.valid.all():
+        real = self.real_rows()
+        if real.all():
             yield from super().get(batch_size)
             return
         if not self.generator_ready:
-            kept = np.flatnonzero(self.valid.T)
-            for name in TRAINED_ON:
+            for name in self._trained_on:
                 flat = nest.apply(self.swap_and_flatten, getattr(self, name))
-                setattr(self, name, nest.take(flat, kept))
+                setattr(self, name, nest.take(flat, np.flatnonzero(real)))
             self.generator_ready = True
         order = np.random.permutation(len(self.values))
         if len(order) == 1:
@@ -70,5 +68,21 @@ class ChunkBuffer(FromChunk):
             yield self._get_samples(part)
 
 
-class DictChunkBuffer(ChunkBuffer, DictRolloutBuffer):
-    """The same for Dict observations."""
+class _DictBuffer(RealRowsBuffer, DictRolloutBuffer):
+    pass
+
+
+class _MaskableBuffer(RealRowsBuffer, MaskableRolloutBuffer):
+    _trained_on = (*_TRAINED_ON, "action_masks")
+
+
+class _MaskableDictBuffer(RealRowsBuffer, MaskableDictRolloutBuffer):
+    _trained_on = (*_TRAINED_ON, "action_masks")
+
+
+FILLER_AWARE: dict[type[RolloutBuffer], type[FillerAware]] = {
+    RolloutBuffer: RealRowsBuffer,
+    DictRolloutBuffer: _DictBuffer,
+    MaskableRolloutBuffer: _MaskableBuffer,
+    MaskableDictRolloutBuffer: _MaskableDictBuffer,
+}

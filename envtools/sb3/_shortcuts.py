@@ -17,7 +17,8 @@ def batched_optimizers(model: BaseAlgorithm) -> Iterator[None]:
     """Have each optimizer update all its parameters in one call, unless it was told how to work.
 
     On the CPU torch loops over them in Python, which for SB3's small networks is a good part of a
-    gradient step. The results differ by rounding alone.
+    gradient step. The results differ by rounding alone, since a group of parameters for which that
+    would not hold is left as it is.
     """
     changed = []
     if model.device.type == "cpu":
@@ -26,8 +27,9 @@ def batched_optimizers(model: BaseAlgorithm) -> Iterator[None]:
             optimizer = recursive_getattr(model, name)
             if option := _OPTION.get(type(optimizer)):
                 for group in filter(_is_undecided, optimizer.param_groups):
-                    group[option] = True
-                    changed.append((group, option))
+                    if all(_is_plain(optimizer, parameter) for parameter in group["params"]):
+                        group[option] = True
+                        changed.append((group, option))
     try:
         yield
     finally:
@@ -37,6 +39,18 @@ def batched_optimizers(model: BaseAlgorithm) -> Iterator[None]:
 
 def _is_undecided(group: dict[str, object]) -> bool:
     return group["foreach"] is None and group.get("fused") is None and not group["differentiable"]
+
+
+def _is_plain(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> bool:
+    """Tell whether the fused kernel can update a parameter.
+
+    It takes only real numbers, and walks the memory of a parameter, its gradient and its moments
+    side by side, so they must all be in one order. After a change to `channels_last` they are not.
+    """
+    if parameter.dtype not in (torch.float32, torch.float64) or not parameter.is_contiguous():
+        return False
+    companions = (parameter.grad, *optimizer.state.get(parameter, {}).values())
+    return all(x.is_contiguous() for x in companions if isinstance(x, torch.Tensor))
 
 
 @contextlib.contextmanager
