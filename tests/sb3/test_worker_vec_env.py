@@ -13,7 +13,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from envtools.sb3 import WorkerVecEnv
+from envtools import make_vec
+from envtools.sb3 import WorkerVecEnv, to_vec_env
 
 
 def make_classes():
@@ -115,8 +116,10 @@ def test_attributes_and_methods_are_those_of_dummy_vec_env(ours):
 
 
 def test_stock_maskable_ppo_trains_on_envs_that_hold_a_lock(ours):
-    model = sb3_contrib.MaskablePPO("MlpPolicy", ours, n_steps=8, batch_size=24, n_epochs=1)
-    assert set(model.learn(24).rollout_buffer.actions.ravel()) <= {1, 2}
+    with make_vec(Varied, 3, workers=1) as envs:
+        for venv in (ours, to_vec_env(envs)):
+            model = sb3_contrib.MaskablePPO("MlpPolicy", venv, n_steps=8, batch_size=24, n_epochs=1)
+            assert set(model.learn(24).rollout_buffer.actions.ravel()) <= {1, 2}
 
 
 def test_make_vec_env_writes_the_same_monitor_files(tmp_path):
