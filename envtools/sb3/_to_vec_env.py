@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
@@ -26,6 +26,9 @@ from envtools._recording.scores import Scores
 from envtools.sb3 import _lanes
 from envtools.sb3._spaces import shifted, zero_based
 from envtools.vector._as_vector_env import as_vector_env, is_foreign, needs_adapter
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 
 def to_vec_env(envs: object, *, autoreset_mode: AutoresetMode | str | None = None) -> VecEnv:
@@ -61,7 +64,7 @@ def to_vec_env(envs: object, *, autoreset_mode: AutoresetMode | str | None = Non
     return bridge
 
 
-def needs_bridge(env: object) -> bool:
+def needs_bridge(env: object) -> TypeIs[VectorEnv]:
     """Tell whether `env` is a vector env of a kind that SB3 does not take."""
     return not isinstance(env, VecEnv) and (isinstance(env, VectorEnv) or is_foreign(env))
 
