@@ -17,7 +17,9 @@ import envtools
 PACKAGE = Path(envtools.__file__).parent
 RECORD = Path(__file__).with_name("api.txt")
 PRIVATE_CONSTRUCTORS = {"Chunk", "WorkerContext", "VectorEnvReport", "Prefetch", "BlockVectorEnv"}
-SB3_INTERNALS = {"dones", "full", "pos"}  # attributes of its buffer, which ours must stand in for
+# Attributes of SB3's buffer, which ours must stand in for.
+SB3_INTERNALS = {"actions", "dones", "full", "next_observations", "observations", "pos"}
+SB3_INTERNALS |= {"rewards", "timeouts"}
 PROTOCOLS = {"__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
 # Each row, with its parts in order and the other packages that it and the rows below may import.

@@ -19,7 +19,7 @@ from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
 from envtools._table.schema import Flag, Schema, Step
-from envtools._table.table import STEP
+from envtools._table.table import STEP, StepTable
 from envtools.buffers import _archive, _replay_format
 from envtools.buffers._memory import check_capacity, check_sample
 from envtools.buffers._replay_format import Storage
@@ -203,8 +203,12 @@ class ReplayBuffer(Locked, StablePickle):
         gamma: float | None,
         beta: float,
         each_reward: Callable[[np.ndarray], np.ndarray] | None,
+        choose: Callable[[int], np.ndarray] | None = None,
     ) -> Transitions:
-        """Do `sample`, passing the single rewards through `each_reward` before they are summed."""
+        """Do `sample`, passing the single rewards through `each_reward` before they are summed.
+
+        `choose(batch_size)` gives the steps' indices, in place of the buffer's own draw.
+        """
         batch_size = checks.integer("batch_size", batch_size)
         settings = self._settings
         n = min(settings.n if n is None else checks.integer("n", n), settings.capacity)
@@ -215,7 +219,7 @@ class ReplayBuffer(Locked, StablePickle):
             table = ring.table
             check_sample("batch_size", batch_size, ring.schema.step_bytes)
             sampler = Uniform(table) if priorities is None else priorities.of_steps()
-            index = sampler.draw(self._rng, batch_size)
+            index = choose(batch_size) if choose else sampler.draw(self._rng, batch_size)
             plan = plans.windows(table, index, n, gamma)
             if each_reward is not None:
                 plan = plans.with_other_rewards(table, plan, gamma, each_reward)
@@ -389,6 +393,10 @@ class ReplayBuffer(Locked, StablePickle):
     def _after_fork(self) -> None:
         if not self._seeded:
             self._rng = _generator(None)
+
+    @property
+    def _table(self) -> StepTable | None:
+        return None if self._storage is None else self._storage.ring.table
 
     def _filled(self) -> Storage:
         if self._storage is None or not len(self._storage.ring.table):

@@ -5,10 +5,10 @@ from envtools._data import checks as _checks
 _checks.require("stable_baselines3", "sb3")
 _checks.require("sb3_contrib", "sb3")
 
-from envtools.sb3._dqn import DQN  # noqa: E402
+from envtools.sb3._dqn import DQN, QRDQN  # noqa: E402
 from envtools.sb3._from_vec_env import from_vec_env  # noqa: E402
 from envtools.sb3._maskable import MaskablePPO, MaskableRecurrentPPO  # noqa: E402
-from envtools.sb3._off_policy import SAC, TD3, ReplayMixin  # noqa: E402
+from envtools.sb3._off_policy import DDPG, SAC, TD3, TQC, CrossQ, ReplayMixin  # noqa: E402
 from envtools.sb3._on_policy import A2C, PPO, TRPO, ChunkMixin  # noqa: E402
 from envtools.sb3._recording import VecRecordChunks  # noqa: E402
 from envtools.sb3._recurrent import RecurrentPPO  # noqa: E402
@@ -18,12 +18,16 @@ from envtools.sb3.buffers import NStepReplayBuffer  # noqa: E402
 
 __all__ = [
     "A2C",
+    "DDPG",
     "DQN",
     "PPO",
+    "QRDQN",
     "SAC",
     "TD3",
+    "TQC",
     "TRPO",
     "ChunkMixin",
+    "CrossQ",
     "MaskablePPO",
     "MaskableRecurrentPPO",
     "NStepReplayBuffer",

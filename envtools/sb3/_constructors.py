@@ -28,6 +28,10 @@ if not TYPE_CHECKING:
     StockDQN = sb3.DQN
     StockSAC = sb3.SAC
     StockTD3 = sb3.TD3
+    StockDDPG = sb3.DDPG
+    StockTQC = sb3_contrib.TQC
+    StockQRDQN = sb3_contrib.QRDQN
+    StockCrossQ = sb3_contrib.CrossQ
 else:
     import torch
     from stable_baselines3.common.buffers import BaseBuffer, RolloutBuffer
@@ -149,6 +153,70 @@ else:
             replay_buffer_kwargs: dict[str, Any] | None = ..., optimize_memory_usage: bool = ...,
             n_steps: int = ..., policy_delay: int = ..., target_policy_noise: float = ...,
             target_noise_clip: float = ..., stats_window_size: int = ...,
+            tensorboard_log: str | None = ..., policy_kwargs: dict[str, Any] | None = ...,
+            verbose: int = ..., seed: int | None = ..., device: torch.device | str = ...,
+        ) -> None: ...  # fmt: skip
+
+    class StockDDPG(sb3.DDPG):
+        def __init__(
+            self, policy: str | type[BasePolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., buffer_size: int = ...,
+            learning_starts: int = ..., batch_size: int = ..., tau: float = ..., gamma: float = ...,
+            train_freq: int | tuple[int, str] = ..., gradient_steps: int = ...,
+            action_noise: ActionNoise | None = ...,
+            replay_buffer_class: type[BaseBuffer] | None = ...,
+            replay_buffer_kwargs: dict[str, Any] | None = ..., optimize_memory_usage: bool = ...,
+            n_steps: int = ..., tensorboard_log: str | None = ...,
+            policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
+            device: torch.device | str = ...,
+        ) -> None: ...  # fmt: skip
+
+    class StockTQC(sb3_contrib.TQC):
+        def __init__(
+            self, policy: str | type[BasePolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., buffer_size: int = ...,
+            learning_starts: int = ..., batch_size: int = ..., tau: float = ..., gamma: float = ...,
+            train_freq: int | tuple[int, str] = ..., gradient_steps: int = ...,
+            action_noise: ActionNoise | None = ...,
+            replay_buffer_class: type[BaseBuffer] | None = ...,
+            replay_buffer_kwargs: dict[str, Any] | None = ..., optimize_memory_usage: bool = ...,
+            n_steps: int = ..., ent_coef: str | float = ..., target_update_interval: int = ...,
+            target_entropy: str | float = ..., top_quantiles_to_drop_per_net: int = ...,
+            use_sde: bool = ..., sde_sample_freq: int = ..., use_sde_at_warmup: bool = ...,
+            stats_window_size: int = ..., tensorboard_log: str | None = ...,
+            policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
+            device: torch.device | str = ...,
+        ) -> None: ...  # fmt: skip
+
+    class StockQRDQN(sb3_contrib.QRDQN):
+        def __init__(
+            self, policy: str | type[BasePolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., buffer_size: int = ...,
+            learning_starts: int = ..., batch_size: int = ..., tau: float = ..., gamma: float = ...,
+            train_freq: int | tuple[int, str] = ..., gradient_steps: int = ...,
+            replay_buffer_class: type[BaseBuffer] | None = ...,
+            replay_buffer_kwargs: dict[str, Any] | None = ..., optimize_memory_usage: bool = ...,
+            n_steps: int = ..., target_update_interval: int = ...,
+            exploration_fraction: float = ..., exploration_initial_eps: float = ...,
+            exploration_final_eps: float = ..., max_grad_norm: float | None = ...,
+            stats_window_size: int = ..., tensorboard_log: str | None = ...,
+            policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
+            device: torch.device | str = ..., *, prioritized: bool = ...,
+            priority_alpha: float = ..., priority_beta: float = ...,
+        ) -> None: ...  # fmt: skip
+
+    class StockCrossQ(sb3_contrib.CrossQ):
+        def __init__(
+            self, policy: str | type[BasePolicy], env: Env | str,
+            learning_rate: float | Schedule = ..., buffer_size: int = ...,
+            learning_starts: int = ..., batch_size: int = ..., gamma: float = ...,
+            train_freq: int | tuple[int, str] = ..., gradient_steps: int = ...,
+            action_noise: ActionNoise | None = ...,
+            replay_buffer_class: type[BaseBuffer] | None = ...,
+            replay_buffer_kwargs: dict[str, Any] | None = ..., optimize_memory_usage: bool = ...,
+            n_steps: int = ..., ent_coef: str | float = ..., target_entropy: str | float = ...,
+            policy_delay: int = ..., use_sde: bool = ..., sde_sample_freq: int = ...,
+            use_sde_at_warmup: bool = ..., stats_window_size: int = ...,
             tensorboard_log: str | None = ..., policy_kwargs: dict[str, Any] | None = ...,
             verbose: int = ..., seed: int | None = ..., device: torch.device | str = ...,
         ) -> None: ...  # fmt: skip

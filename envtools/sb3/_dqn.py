@@ -1,43 +1,36 @@
-"""DQN, with prioritized replay."""
+"""DQN and QR-DQN, with prioritized replay."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from envtools._data import checks
-from envtools.sb3._constructors import StockDQN
+from envtools.sb3._constructors import StockDQN, StockQRDQN
 from envtools.sb3._off_policy import ReplayMixin
+from envtools.sb3._samples import PrioritizedSamples
+from envtools.sb3._shortcuts import batched_optimizers
+from envtools.sb3.buffers import NStepReplayBuffer
 
 
-def _after_stock_parameters(init: Callable[..., None]) -> inspect.Signature:
-    """Return the signature of SB3's `DQN.__init__`, followed by the keywords that `init` adds."""
-    ours = inspect.signature(init).parameters.values()
-    added = [parameter for parameter in ours if parameter.kind is parameter.KEYWORD_ONLY]
-    stock = inspect.signature(StockDQN.__init__)
-    return stock.replace(parameters=[*stock.parameters.values(), *added])
+class _RowErrors(NamedTuple):
+    loss: torch.Tensor  # [B, 1]
+    td_error: torch.Tensor  # [B, 1]
 
 
-class DQN(ReplayMixin, StockDQN):
-    """SB3's `DQN` on the envtools replay buffer, with prioritized replay. See `ReplayMixin`.
-
-    It takes all the arguments of SB3's `DQN`, and these keywords.
-
-    Args:
-        prioritized: Sample by the size of the TD error, and weight the loss to make up for it.
-        priority_alpha: The exponent of the priorities.
-        priority_beta: The exponent of the weights at the start. It rises to 1 during `learn`.
-    """
+class _PrioritizedQLearning(ReplayMixin):
+    """The keywords and the update of prioritized replay. A subclass supplies each row's loss."""
 
     prioritized: bool
     priority_alpha: float
     priority_beta: float
 
-    if not TYPE_CHECKING:  # which sees the constructor of StockDQN
+    if not TYPE_CHECKING:  # which sees the constructors in `_constructors`
 
         def __init__(
             self,
@@ -52,39 +45,116 @@ class DQN(ReplayMixin, StockDQN):
             self.priority_beta = checks.real("priority_beta", priority_beta)
             super().__init__(*args, **kwargs)
 
-        __init__.__signature__ = _after_stock_parameters(__init__)
-
     def _alpha(self) -> float | None:
         return self.priority_alpha if self.prioritized else None
 
+    def _sync_buffer(self, *, cut: bool = False) -> None:
+        super()._sync_buffer(cut=cut)
+        if self.prioritized and (buffer := self._our_buffer()):
+            remaining = min(max(self._current_progress_remaining, 0.0), 1.0)
+            buffer._beta = 1 - (1 - self.priority_beta) * remaining
+
+    def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
+        raise NotImplementedError
+
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Do as SB3 does. If prioritized, weight each row's gradient and update its priority."""
+        """Do as SB3 does. If prioritized, weight each row's loss and update its priority."""
         if not self.prioritized:
             return super().train(gradient_steps, batch_size)
-        buffer: Any = self.replay_buffer
-        remaining = min(max(self._current_progress_remaining, 0.0), 1.0)
-        buffer._beta = 1 - (1 - self.priority_beta) * remaining
-        seen: dict[str, np.ndarray] = {}
+        buffer = self.replay_buffer
+        if not isinstance(buffer, NStepReplayBuffer) or buffer.replay.alpha is None:
+            raise ValueError(
+                "prioritized=True needs the replay buffer that the model builds when it is "
+                "given that keyword"
+            )
+        self._sync_buffer()
+        self.policy.set_training_mode(True)
+        optimizer = self.policy.optimizer
+        self._update_learning_rate(optimizer)
+        max_norm = self.max_grad_norm  # type: ignore[attr-defined]
         losses = []
-
-        def weigh(module: torch.nn.Module, inputs: object, q: torch.Tensor) -> None:
-            # The loss is a mean over rows, so scaling a row's gradient is weighting its loss.
-            weight = torch.as_tensor(buffer._last_sample.weight, device=q.device)[:, None]
-            q.register_hook(lambda gradient: gradient * weight)
-            seen["q"] = q.numpy(force=True)
-
-        def watch(module: torch.nn.Module, inputs: object, q: torch.Tensor) -> None:
-            seen["next_q"] = q.numpy(force=True)
-
-        with (
-            self.q_net.register_forward_hook(weigh),
-            self.q_net_target.register_forward_hook(watch),
-        ):
+        with batched_optimizers(self):
             for _ in range(gradient_steps):
-                super().train(1, batch_size)
-                losses.append(self.logger.name_to_value["train/loss"])
-                batch = buffer._last_sample
-                target = batch.reward + batch.discount * seen["next_q"].max(axis=1)
-                taken = np.take_along_axis(seen["q"], batch.action, axis=1)[:, 0]
-                buffer.replay.update_priorities(batch.index, np.abs(target - taken))
+                batch = cast(PrioritizedSamples, buffer.sample(batch_size, self._vec_normalize_env))
+                errors = self._row_errors(batch)
+                optimizer.zero_grad()
+                (batch.weights * errors.loss).mean().backward()
+                if max_norm is not None:
+                    torch.nn.utils.clip_grad_norm_(self.policy.parameters(), max_norm)
+                optimizer.step()
+                buffer.update_priorities(batch.indices, errors.td_error.abs())
+                losses.append(errors.loss.mean().item())
+        self._n_updates += gradient_steps
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", np.mean(losses))
+
+
+def _constructor(stock: type) -> Callable[..., None]:
+    """Return an `__init__` whose signature is that of `stock`, followed by our keywords."""
+    shared = _PrioritizedQLearning.__init__
+
+    def __init__(self: _PrioritizedQLearning, *args: object, **kwargs: object) -> None:
+        shared(self, *args, **kwargs)  # type: ignore[arg-type]
+
+    ours = inspect.signature(shared).parameters.values()
+    added = [parameter for parameter in ours if parameter.kind is parameter.KEYWORD_ONLY]
+    signature = inspect.signature(stock.__init__)  # type: ignore[misc]
+    parameters = [*signature.parameters.values(), *added]
+    vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
+    return __init__
+
+
+def _target(batch: PrioritizedSamples, next_value: torch.Tensor) -> torch.Tensor:
+    assert batch.discounts is not None
+    return batch.rewards + batch.discounts * (1 - batch.dones) * next_value
+
+
+class DQN(_PrioritizedQLearning, StockDQN):
+    """SB3's `DQN` on the envtools replay buffer, with prioritized replay. See `ReplayMixin`.
+
+    It takes all the arguments of SB3's `DQN`, and these keywords.
+
+    Args:
+        prioritized: Sample by the size of the TD error, and weight the loss to make up for it.
+        priority_alpha: The exponent of the priorities.
+        priority_beta: The exponent of the weights at the start. It rises to 1 during `learn`.
+    """
+
+    if not TYPE_CHECKING:
+        __init__ = _constructor(StockDQN)
+
+    def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
+        with torch.no_grad():
+            best = self.q_net_target(batch.next_observations).amax(dim=1, keepdim=True)
+            target = _target(batch, best)
+        taken = self.q_net(batch.observations).take_along_dim(batch.actions.long(), dim=1)
+        return _RowErrors(functional.huber_loss(taken, target, reduction="none"), target - taken)
+
+
+class QRDQN(_PrioritizedQLearning, StockQRDQN):
+    """sb3-contrib's `QRDQN` on the envtools replay buffer. See `ReplayMixin`.
+
+    It takes all the arguments of sb3-contrib's, and the keywords for priorities of `DQN`. A
+    step's priority is the TD error of the mean over its quantiles.
+    """
+
+    if not TYPE_CHECKING:
+        __init__ = _constructor(StockQRDQN)
+
+    def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
+        # The networks give [B, quantiles, actions].
+        rows = torch.arange(len(batch.rewards), device=self.device)
+        with torch.no_grad():
+            following = self.quantile_net_target(batch.next_observations)
+            greedy = following.mean(dim=1).argmax(dim=1)
+            target = _target(batch, following[rows, :, greedy])
+        taken = self.quantile_net(batch.observations)[rows, :, batch.actions[:, 0].long()]
+
+        # Each quantile is held against every target. Too low an estimate costs in proportion to
+        # the quantile's level, and too high a one to the rest.
+        gap = target[:, None, :] - taken[:, :, None]
+        level = (torch.arange(self.n_quantiles, device=self.device) + 0.5) / self.n_quantiles
+        cost = torch.where(gap < 0, 1 - level[:, None], level[:, None])
+        huber = functional.huber_loss(gap, torch.zeros_like(gap), reduction="none")
+        loss = (cost * huber).mean(dim=2).sum(dim=1, keepdim=True)
+        return _RowErrors(loss, (target - taken).mean(dim=1, keepdim=True))

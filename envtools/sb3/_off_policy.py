@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -20,7 +21,15 @@ from envtools._data import checks
 from envtools._data.assembly import numpy_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools.sb3._constructors import Env, File, StockSAC, StockTD3
+from envtools.sb3._constructors import (
+    Env,
+    File,
+    StockCrossQ,
+    StockDDPG,
+    StockSAC,
+    StockTD3,
+    StockTQC,
+)
 from envtools.sb3._dialect import require_vec_env
 from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._saved_settings import read_settings, write_settings
@@ -37,7 +46,7 @@ Model = TypeVar("Model", bound="ReplayMixin")
 class ReplayMixin(OffPolicyAlgorithm):
     """Puts an off-policy SB3 algorithm on the envtools replay buffer.
 
-    List it first: `class TQC(ReplayMixin, sb3_contrib.TQC): ...`. The buffer follows the model's
+    List it first: `class Mine(ReplayMixin, MyAlgorithm): ...`. The buffer follows the model's
     `n_steps` and `gamma`, and takes `frame_stack` and `compress` in `replay_buffer_kwargs`.
     """
 
@@ -93,14 +102,16 @@ class ReplayMixin(OffPolicyAlgorithm):
         given = vars(self).pop("_given_to_load", None)
         read_settings(self, overridden=given or ())
         self.n_steps = checks.integer("n_steps", self.n_steps)
-        if self.replay_buffer_class in (None, *_STOCK):
+        asked = "prioritized" in (given or ()) and vars(self).get("prioritized")
+        if asked and self._alpha() is None:
+            raise ValueError(f"{type(self).__name__} has no prioritized=True; DQN and QRDQN do")
+        if self._can_stand_in(given or ()):
             self.replay_buffer_class = NStepReplayBuffer
         kind = cast(type, self.replay_buffer_class)
         if not issubclass(kind, NStepReplayBuffer):
-            if self.n_steps > 1 or self._alpha() is not None:
-                wanted = f"n_steps={self.n_steps}" if self.n_steps > 1 else "prioritized=True"
+            if self._alpha() is not None:
                 raise ValueError(
-                    f"{wanted} cannot work with replay_buffer_class={kind.__name__}; "
+                    f"prioritized=True cannot work with replay_buffer_class={kind.__name__}; "
                     "drop one of the two"
                 )
             super()._setup_model()
@@ -118,7 +129,6 @@ class ReplayMixin(OffPolicyAlgorithm):
         if self.n_steps == 1 and "n_steps" not in (given or ()):  # 1 is SB3's default
             self.n_steps = n_steps
         self.replay_buffer_kwargs = options
-        self.optimize_memory_usage = False
         if self.replay_buffer is None:
             self.replay_buffer = self._new_buffer(self.buffer_size)
         else:  # saved with include=["replay_buffer"]
@@ -126,9 +136,25 @@ class ReplayMixin(OffPolicyAlgorithm):
         with temporarily(self, n_steps=1, replay_buffer_class=None):  # SB3 has no buffer to build
             super()._setup_model()
 
+    def _can_stand_in(self, given_to_load: Collection[str]) -> bool:
+        """Tell whether to use our buffer, which follows the model, for `replay_buffer_class`."""
+        kind = self.replay_buffer_class
+        options = self.replay_buffer_kwargs
+        if kind not in _STOCK:
+            return kind is None
+        if self._alpha() is not None or options.keys() & {"frame_stack", "compress", "seed"}:
+            return True
+        if "n_steps" in given_to_load or "gamma" in given_to_load:
+            return True
+        # A class of SB3's that is given by name follows its keywords, whatever the model has.
+        if kind is not buffers.NStepReplayBuffer:
+            return self.n_steps == 1
+        same_steps = "n_steps" in options and self.n_steps in (1, options["n_steps"])
+        return same_steps and options.get("gamma") == self.gamma
+
     def _new_buffer(self, size: int) -> NStepReplayBuffer:
         kind = cast("type[NStepReplayBuffer]", self.replay_buffer_class)
-        return kind(
+        buffer = kind(
             size,
             self.observation_space,
             self.action_space,
@@ -139,13 +165,38 @@ class ReplayMixin(OffPolicyAlgorithm):
             n_steps=self.n_steps,
             _alpha=self._alpha(),
         )
+        buffer.optimize_memory_usage |= self.optimize_memory_usage
+        # The model's seed is for priorities and `buffer.replay`. It is not one of the buffer's own.
+        own_seed = self.replay_buffer_kwargs.get("seed")
+        buffer._draws_as_stock = own_seed is None and self._alpha() is None
+        return buffer
+
+    def _our_buffer(self) -> NStepReplayBuffer | None:
+        buffer = getattr(self, "replay_buffer", None)  # scripts delete it to free its memory
+        return buffer if isinstance(buffer, NStepReplayBuffer) else None
 
     def _sync_buffer(self, *, cut: bool = False) -> None:
-        if isinstance(self.replay_buffer, NStepReplayBuffer):
-            self.replay_buffer.n_steps = self.n_steps
-            self.replay_buffer.gamma = self.gamma
+        if buffer := self._our_buffer():
+            buffer.n_steps = self.n_steps
+            buffer.gamma = self.gamma
             if cut:
-                self.replay_buffer._cut()
+                buffer._cut()
+
+    def _forget_sampling(self) -> None:
+        if buffer := self._our_buffer():
+            buffer._sampled = False
+            buffer._updated = False
+
+    def _warn_of_unused_priorities(self) -> None:
+        """Check on the `train` that ran since the last rollout, which a subclass may override."""
+        buffer = self._our_buffer()
+        if self._alpha() is not None and buffer and buffer._sampled and not buffer._updated:
+            warnings.warn(
+                f"prioritized=True has no effect, as {type(self).__name__}.train never updates the "
+                "priorities. Multiply each row's loss by batch.weights, and call "
+                "self.replay_buffer.update_priorities(batch.indices, td_error.abs())",
+                stacklevel=2,
+            )
 
     def _setup_learn(
         self,
@@ -156,7 +207,20 @@ class ReplayMixin(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> tuple[int, BaseCallback]:
         self._sync_buffer(cut=reset_num_timesteps or self._last_obs is None)  # SB3 will reset
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        self._forget_sampling()
+        # SB3 would mark the newest steps as done, to protect a `next_obs` that we keep anyway.
+        saving = self.optimize_memory_usage and not self._our_buffer()
+        with temporarily(self, optimize_memory_usage=saving):
+            return super()._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, *args, **kwargs
+            )
+
+    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
+        action, stored = super()._sample_action(*args, **kwargs)
+        # Unless scaled, the two are one array, and Gymnasium's vector wrappers may write to it.
+        if action is stored and isinstance(cast(VecEnv, self.env).unwrapped, GymnasiumVecEnv):
+            action = action.copy()
+        return action, stored
 
     def set_env(self, env: Env, force_reset: bool = True) -> None:
         """Do as SB3 does, and end the buffer's open windows."""
@@ -167,6 +231,7 @@ class ReplayMixin(OffPolicyAlgorithm):
         self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any
     ) -> RolloutReturn:
         """Do as SB3 does, but keep the step on which a callback stops the run."""
+        self._warn_of_unused_priorities()
         try:
             result = super().collect_rollouts(env, callback, *args, **kwargs)
         except BaseException:
@@ -176,7 +241,8 @@ class ReplayMixin(OffPolicyAlgorithm):
             # SB3 drops this step, and would resume from the observation before it.
             names = ("replay_buffer", "buffer_actions", "new_obs", "rewards", "dones", "infos")
             self._store_transition(*(callback.locals[name] for name in names))
-            self._sync_buffer(cut=True)
+        self._sync_buffer(cut=not result.continue_training)  # also for a subclass's own `train`
+        self._forget_sampling()
         return result
 
     def train(self, gradient_steps: int, *args: Any, **kwargs: Any) -> None:
@@ -215,7 +281,9 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
         """Load a buffer that envtools or stock SB3 saved, with this model's `n_steps`."""
-        if not isinstance(self.replay_buffer, NStepReplayBuffer):
+        present = getattr(self, "replay_buffer", None)
+        kind = self.replay_buffer_class if present is None else type(present)
+        if kind is None or not issubclass(kind, NStepReplayBuffer):
             return super().load_replay_buffer(path, truncate_last_traj)
         with temporarily(self, replay_buffer=None):  # a refused file leaves the present buffer
             super().load_replay_buffer(path, truncate_last_traj)
@@ -237,6 +305,7 @@ class ReplayMixin(OffPolicyAlgorithm):
                 )
         if stock:
             buffer = self._new_buffer(max(self.buffer_size, loaded.buffer_size * loaded.n_envs))
+            buffer.optimize_memory_usage = loaded.optimize_memory_usage
             buffer._copy_steps(loaded)
         elif (alpha := loaded.replay.alpha) != self._alpha():
             raise ValueError(
@@ -267,3 +336,15 @@ class SAC(ReplayMixin, StockSAC):
 
 class TD3(ReplayMixin, StockTD3):
     """SB3's `TD3` on the envtools replay buffer. See `ReplayMixin`."""
+
+
+class DDPG(ReplayMixin, StockDDPG):
+    """SB3's `DDPG` on the envtools replay buffer. See `ReplayMixin`."""
+
+
+class TQC(ReplayMixin, StockTQC):
+    """sb3-contrib's `TQC` on the envtools replay buffer. See `ReplayMixin`."""
+
+
+class CrossQ(ReplayMixin, StockCrossQ):
+    """sb3-contrib's `CrossQ` on the envtools replay buffer. See `ReplayMixin`."""

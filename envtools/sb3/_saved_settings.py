@@ -22,6 +22,7 @@ class SettingsV1(TypedDict, total=False):
     replay_buffer_kwargs: dict[str, Any]
     n_steps: int
     buffer_size: int
+    optimize_memory_usage: bool
 
 
 def write_settings(model: OffPolicyAlgorithm) -> dict[str, object]:
@@ -31,6 +32,9 @@ def write_settings(model: OffPolicyAlgorithm) -> dict[str, object]:
     if isinstance(model.observation_space, spaces.Dict):  # stock SB3 has no n-step Dict buffer
         settings["n_steps"] = model.n_steps
         stand_ins["n_steps"] = 1
+    if model.optimize_memory_usage:  # stock SB3 refuses it with most settings
+        settings["optimize_memory_usage"] = True
+        stand_ins["optimize_memory_usage"] = False
     if model.replay_buffer_kwargs.keys() & {"frame_stack", "compress"}:
         # Stock SB3 allocates the whole buffer on loading, even to predict.
         settings["buffer_size"] = model.buffer_size

@@ -6,7 +6,7 @@ SB3 saves a model's `replay_buffer_class` by its module's name, so this module i
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ import torch
 from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike
 from stable_baselines3.common import buffers
-from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from envtools._data import checks, nest
@@ -28,6 +27,8 @@ from envtools._data.transitions import Transitions
 from envtools._table.schema import Step
 from envtools.buffers import ReplayBuffer
 from envtools.sb3._dialect import Infos, flags
+from envtools.sb3._replay_grid import GridBuffer
+from envtools.sb3._samples import Samples, as_samples
 
 __all__ = ["NStepReplayBuffer"]
 
@@ -39,16 +40,23 @@ _OWN_ATTRIBUTES = (
     "_beta",
     "_stream",
     "_rows",
-    "_last_sample",
     "_last",
+    "_first_row",
+    "_goes_on",
+    "_draws_as_stock",
+    "_sampled",
+    "_updated",
 )
 _FEW_ENVS = 16  # up to this many, adding the envs' steps one by one is quicker than as a chunk
 
 
-class NStepReplayBuffer(buffers.ReplayBuffer):
+class NStepReplayBuffer(GridBuffer):
     """A `replay_buffer_class` for any off-policy SB3 algorithm, set by `replay_buffer_kwargs`.
 
     Where an observation is not its env's last `next_obs`, the env was reset, and windows end there.
+
+    SB3's `observations`, `next_observations`, `actions`, `rewards`, `dones` and `timeouts` are
+    built when they are read. A write to one reaches the buffer, or raises.
 
     Args:
         buffer_size: How many steps to keep, over all envs. SB3 passes this and the next four.
@@ -60,9 +68,11 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         n_steps: The most rewards to sum.
         frame_stack: The frames along an image's first axis, each of which is then stored once.
         compress: Store images losslessly compressed.
-        seed: Seeds the sampling. By default it follows from the model's seed.
+        seed: Gives the buffer a generator of its own. Without one it draws the rows that SB3's
+            buffers would, from NumPy's global generator.
         handle_timeout_termination: False treats a time limit as a termination, as in SB3.
-        optimize_memory_usage: Changes nothing, as observations are always stored once.
+        optimize_memory_usage: Pass over the oldest row when drawing, as SB3 then does. Observations
+            are always stored once.
 
     Attributes:
         replay: The `envtools.ReplayBuffer` that holds the steps, in SB3's shapes and scaling.
@@ -92,26 +102,37 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
             )
         self.n_steps = checks.integer("n_steps", n_steps)
         self.gamma = checks.real("gamma", gamma)
-        capacity = max(checks.integer("buffer_size", buffer_size), n_envs)
+        self.n_envs = n_envs
+        self.buffer_size = max(checks.integer("buffer_size", buffer_size) // n_envs, 1)
+        self._start_with(
+            ReplayBuffer(
+                self.buffer_size * n_envs,
+                gamma=gamma,
+                n=n_steps,
+                alpha=_alpha,
+                frame_stack=frame_stack,
+                compress=compress,
+                seed=_seed_from_numpy() if seed is None else seed,
+            )
+        )
         # SB3's own ReplayBuffer.__init__ would allocate its arrays.
         buffers.BaseBuffer.__init__(
-            self, capacity // n_envs, observation_space, action_space, device, n_envs
+            self, self.buffer_size, observation_space, action_space, device, n_envs
         )
-        self.optimize_memory_usage = False
+        self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.replay = ReplayBuffer(
-            capacity,
-            gamma=gamma,
-            n=n_steps,
-            alpha=_alpha,
-            frame_stack=frame_stack,
-            compress=compress,
-            seed=_seed_from_numpy() if seed is None else seed,
-        )
+        self._draws_as_stock = seed is None and _alpha is None
         self._beta = 0.4
-        self._last_sample: Transitions | None = None
         self._stream = new_stream()  # for the steps that are added as chunks of one row
         self._rows = 0
+
+    def _start_with(self, replay: ReplayBuffer) -> None:
+        self.replay = replay
+        self._first_row = 0
+        self._goes_on = np.zeros(replay.capacity, bool)
+        # A model clears these two, to find out whether its `train` uses the priorities.
+        self._sampled = False
+        self._updated = False
         self._cut()
 
     def _cut(self) -> None:
@@ -174,7 +195,18 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
                 origin=Origin(self._stream, np.arange(count), np.full(count, self._rows), False),
             )
             self.replay.add(row)
-        self._last = nest.apply(np.copy, next_obs), terminated | truncated
+        ended = terminated | truncated
+        self._note_newest(~ended)
+        self._last = nest.apply(np.copy, next_obs), ended
+
+    def _note_newest(self, goes_on: np.ndarray) -> None:
+        """Record for the steps that were just added whether their episodes go on."""
+        table = self.replay._filled().ring.table
+        first = (table.end - len(goes_on)) % table.capacity
+        if first + len(goes_on) <= table.capacity:
+            self._goes_on[first : first + len(goes_on)] = goes_on
+        else:
+            self._goes_on.put(np.arange(first, first + len(goes_on)), goes_on, mode="wrap")
 
     def _copy_steps(self, stock: buffers.ReplayBuffer) -> None:
         """Add all that one of SB3's own buffers holds, oldest first."""
@@ -182,6 +214,8 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         saving = stock.optimize_memory_usage
         # When saving memory, the newest next_obs has overwritten the oldest row's observation.
         first = stock.pos - size + saving if stock.full else 0
+        if (size, stock.n_envs) == (self.buffer_size, self.n_envs):  # every row keeps its place
+            self._first_row = first + size if stock.full else 0
         following = stock.observations if saving else stock.next_observations
         for row in (np.arange(first, stock.pos) % size).tolist():
             self.add(
@@ -212,10 +246,13 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
         if not self.handle_timeout_termination:
             chunk = dataclasses.replace(chunk, terminated=chunk.terminated | chunk.truncated)
         self.replay.add(dataclasses.replace(chunk, state=None))
+        ended = (chunk.terminated | chunk.truncated)[chunk.valid]
+        if len(ended):
+            self._note_newest(~ended[-self.replay.capacity :])
 
     def sample(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None
-    ) -> ReplayBufferSamples | DictReplayBufferSamples:
+    ) -> Samples:
         """Draw n-step transitions.
 
         Args:
@@ -223,63 +260,89 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
             env: Normalises the observations, and scales and clips the rewards one by one.
 
         Returns:
-            SB3's samples, with `[batch_size, 1]` `rewards`, `dones` and `discounts`.
+            SB3's samples, with `[batch_size, 1]` `rewards`, `dones` and `discounts`. Those of a
+            prioritized model also have `weights`, `[batch_size, 1]`, to multiply each row's loss
+            by, and `indices`, `[batch_size]`, for `update_priorities`.
         """
-        each_reward = env.normalize_reward if env is not None and env.norm_reward else None
-        batch = self.replay._sample(batch_size, self.n_steps, self.gamma, self._beta, each_reward)
-        self._last_sample = batch
-        fields = (
-            self._normalize_obs(batch.obs, env),
-            batch.action,
-            self._normalize_obs(batch.next_obs, env),
-            (batch.discount == 0).astype(np.float32)[:, None],
-            batch.reward[:, None],
-            (self.gamma**batch.num_steps).astype(np.float32)[:, None],
+        return self._as_samples(self._sample_arrays(batch_size, env))
+
+    def update_priorities(
+        self, indices: ArrayLike | torch.Tensor, priorities: ArrayLike | torch.Tensor
+    ) -> None:
+        """Set the priorities of sampled steps, in the `train` of a prioritized model.
+
+        Args:
+            indices: `[B]`, a sample's `indices`.
+            priorities: `[B]` or `[B, 1]` numbers of at least 0, such as `td_error.abs()`.
+        """
+        if self.replay.alpha is None:
+            raise ValueError("update_priorities needs a model made with prioritized=True")
+        self.replay.update_priorities(_flat(indices), _flat(priorities))
+        self._updated = True
+
+    def _sample_arrays(self, batch_size: int, env: VecNormalize | None = None) -> Transitions:
+        """Do `sample`, and leave the result as NumPy arrays."""
+        self._sampled = True
+        if not self._draws_as_stock:
+            return self._windows(batch_size, env, None)
+        return self._windows(
+            batch_size, env, lambda count: self._draw_steps(self._draw_rows(count))
         )
-        kind = DictReplayBufferSamples if isinstance(batch.obs, dict) else ReplayBufferSamples
-        return kind(*nest.apply(lambda x: torch.from_numpy(x).to(self.device), fields))
+
+    def _get_samples(  # type: ignore[override]
+        self, batch_inds: np.ndarray, env: VecNormalize | None = None
+    ) -> Samples:
+        """SB3's way to read given rows, each at a random env."""
+        rows = np.arange(self.size())[batch_inds]
+        return self._as_samples(self._windows(len(rows), env, lambda _: self._draw_steps(rows)))
+
+    def _windows(
+        self, count: int, env: VecNormalize | None, choose: Callable[[int], np.ndarray] | None
+    ) -> Transitions:
+        each_reward = env.normalize_reward if env is not None and env.norm_reward else None
+        batch = self.replay._sample(
+            count, self.n_steps, self.gamma, self._beta, each_reward, choose
+        )
+        if env is None:
+            return batch
+        return dataclasses.replace(
+            batch, obs=env.normalize_obs(batch.obs), next_obs=env.normalize_obs(batch.next_obs)
+        )
+
+    def _as_samples(self, batch: Transitions) -> Samples:
+        return as_samples(batch, self.gamma, self.device, prioritized=self.replay.alpha is not None)
 
     def reset(self) -> None:
         """Empty the buffer."""
-        self.replay = ReplayBuffer(**self.replay._settings._asdict(), seed=_seed_from_numpy())
-        self._cut()
-
-    def size(self) -> int:
-        """Count the steps.
-
-        Returns:
-            How many are held for each env.
-        """
-        return min(-(-len(self.replay) // self.n_envs), self.buffer_size)
-
-    # SB3's base class assigns these two. Here they follow from the steps that are held.
-    pos = property(lambda self: self.size() % self.buffer_size, lambda self, value: None)
-    full = property(lambda self: self.size() == self.buffer_size, lambda self, value: None)
-
-    @property
-    def dones(self) -> Any:  # type: ignore[override]
-        """Takes the flag that SB3 writes under `optimize_memory_usage`; resets are seen anyway."""
-        return {}
+        self._start_with(ReplayBuffer(**self.replay._settings._asdict(), seed=_seed_from_numpy()))
 
     def __getstate__(self) -> dict[str, Any]:
         # Version 1 has the attributes of SB3's base class and of any subclass, and these.
         saved = {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
         saved.update(version=_PICKLE_VERSION, replay=self.replay, n_steps=self.n_steps)
         saved.update(gamma=self.gamma, _beta=self._beta, _stream=self._stream, _rows=self._rows)
+        # These three are optional: 0.1.0 neither writes nor needs them.
+        saved.update(_first_row=self._first_row, _draws_as_stock=self._draws_as_stock)
+        saved.update(_goes_on=np.packbits(self._goes_on[: len(self.replay)]))
         return saved
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         check_version("this replay buffer", saved["version"], _PICKLE_VERSION)
         for key in saved.keys() - {"version", *_OWN_ATTRIBUTES}:
             setattr(self, key, saved[key])
-        self.replay = saved["replay"]
+        self._start_with(saved["replay"])
         self.n_steps = saved["n_steps"]
         self.gamma = saved["gamma"]
         self._beta = saved["_beta"]
         self._stream = saved["_stream"]
         self._rows = saved["_rows"]
-        self._last_sample = None
-        self._cut()
+        self._first_row = saved.get("_first_row", 0)
+        self._draws_as_stock = saved.get("_draws_as_stock", False)
+        if "_goes_on" in saved:
+            held = len(self.replay)
+            self._goes_on[:held] = np.unpackbits(saved["_goes_on"], count=held)
+        else:
+            self.optimize_memory_usage = None  # 0.1.0 saved False, whatever it was given
 
     def _as_stored(self, obs: object, count: int) -> Nest:
         space = self.observation_space
@@ -300,8 +363,17 @@ class NStepReplayBuffer(buffers.ReplayBuffer):
 
 
 def _seed_from_numpy() -> int:
-    """Draw from NumPy's global generator, which SB3 seeds with the model's seed."""
-    return int(np.random.randint(2**31))
+    """Peek at NumPy's global generator, which SB3 seeds. A draw would change the whole run."""
+    state = np.random.get_state()
+    seed = int(np.random.randint(2**31))
+    np.random.set_state(state)
+    return seed
+
+
+def _flat(values: ArrayLike | torch.Tensor) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.numpy(force=True)
+    return np.ravel(values)
 
 
 def _shaped(

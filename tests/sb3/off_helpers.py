@@ -2,6 +2,8 @@
 
 import gymnasium as gym
 import numpy as np
+import sb3_contrib
+import stable_baselines3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
@@ -12,6 +14,10 @@ from envtools.testing import ScriptedEnv
 torch.set_num_threads(1)
 
 BOX = spaces.Box(0, 10, (1,), np.float32)
+
+
+def stock_class(name):
+    return getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
 
 
 def scripted(lengths=1000, *, box=False, as_dict=False, **script):

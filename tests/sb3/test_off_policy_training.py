@@ -5,7 +5,6 @@ import copy
 import gymnasium as gym
 import numpy as np
 import pytest
-import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.callbacks import (
@@ -19,17 +18,8 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from envtools import make_atari
-from envtools.sb3 import DQN, SAC, TD3, ReplayMixin
+from envtools.sb3 import DQN, QRDQN, SAC, TD3, TQC
 from tests.sb3.off_helpers import build, painted, rows, run_of, scripted, weights, windows
-
-
-class TQC(ReplayMixin, sb3_contrib.TQC):
-    pass
-
-
-class QRDQN(ReplayMixin, sb3_contrib.QRDQN):
-    pass
-
 
 FRAMES = {"frame_stack": 4, "compress": True}
 
@@ -194,7 +184,6 @@ def test_her_trains_with_one_step(tmp_path):
         model.prefill([])
 
 
-@pytest.mark.parametrize(("name", "value"), [("n_steps", 3), ("prioritized", True)])
-def test_her_is_refused_with(name, value):
-    with pytest.raises(ValueError, match=f"{name}={value}.*HerReplayBuffer"):
-        build(BitFlippingEnv(3), replay_buffer_class=sb3.HerReplayBuffer, **{name: value})
+def test_her_is_refused_with_priorities():
+    with pytest.raises(ValueError, match=r"prioritized=True.*HerReplayBuffer"):
+        build(BitFlippingEnv(3), replay_buffer_class=sb3.HerReplayBuffer, prioritized=True)
