@@ -20,7 +20,7 @@ docs: .venv-tools/.ready  ## Build the manual into site/. Any warning is an erro
 installs: .venv-tools/.ready  ## Install in clean environments, and run there. ARGS picks groups.
 	.venv-tools/bin/python .ci/installs.py $(ARGS)
 
-conformance: .venv-conformance/.ready  ## Test against other people's envs. ARGS goes to pytest.
+conformance: .venv-conformance/.ready  ## Test against other people's envs, and run SB3's own tests. ARGS goes to pytest.
 	.venv-conformance/bin/python -m pytest -o testpaths=conformance $(ARGS)
 
 bench: .venv-bench/.ready  ## Rewrite the tables of docs/benchmarks.md. ARGS picks benchmarks.
