@@ -39,6 +39,24 @@ class Noise(gym.Env):
         return self.observation_space.sample(), reward, terminated, self.steps == 5, {}
 
 
+class Masked(Noise):
+    """Allows a random part of the actions on each step, and raises at any other."""
+
+    def action_masks(self):
+        space = self.action_space
+        sizes = [2] * space.n if isinstance(space, spaces.MultiBinary) else None
+        sizes = sizes or np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        self.allowed = [self.np_random.random(size) < 0.4 for size in sizes]
+        for allowed in self.allowed:
+            allowed[self.np_random.integers(len(allowed))] = True
+        return np.concatenate(self.allowed)
+
+    def step(self, action):
+        for allowed, choice in zip(getattr(self, "allowed", ()), np.ravel(action), strict=False):
+            assert allowed[int(choice)]
+        return super().step(action)
+
+
 class Unfamiliar(SyncVectorEnv):
     """A next-step env of a kind whose `reset_mask` envtools does not know to work."""
 
@@ -79,5 +97,7 @@ def tiny(kind, env, policy="MlpPolicy", policy_kwargs=(), **options):
     defaults = {"n_steps": 8, "seed": 3, "learning_rate": 3e-3, "gamma": 0.9, "device": "cpu"}
     if "PPO" in kind.__name__:
         defaults |= {"batch_size": 8, "n_epochs": 2}
+    if "TRPO" in kind.__name__:
+        defaults |= {"batch_size": 8, "n_critic_updates": 2, "cg_max_steps": 3}
     policy_kwargs = {"net_arch": [8], **dict(policy_kwargs)}
     return kind(policy, env, policy_kwargs=policy_kwargs, **{**defaults, **options})

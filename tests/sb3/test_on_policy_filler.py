@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, VectorWrapper
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from envtools.sb3 import A2C, PPO, RecurrentPPO
+from envtools.sb3 import A2C, PPO, TRPO, RecurrentPPO
 from tests.sb3.on_helpers import MIXED, Hook, Noise, Unfamiliar, scripts, tiny, weights
 
 every_kind = pytest.mark.parametrize("kind", [A2C, PPO, RecurrentPPO])
@@ -70,7 +70,7 @@ def test_filler_reaches_neither_the_loss_nor_the_logs(kind, make):
     assert clean.logger.name_to_value == poisoned.logger.name_to_value
 
 
-@every_kind
+@pytest.mark.parametrize("kind", [A2C, PPO, TRPO, RecurrentPPO])
 def test_an_epoch_holds_each_real_step_once(kind):
     model = build(kind, Unfamiliar(scripts(2, 6))).learn(1)
     chunk, batches = model.last_chunk, list(model.rollout_buffer.get(4))

@@ -12,7 +12,14 @@ from envtools.sb3 import _constructors
 
 
 @pytest.mark.parametrize(
-    "stock", [stable_baselines3.A2C, stable_baselines3.PPO, sb3_contrib.RecurrentPPO]
+    "stock",
+    [
+        stable_baselines3.A2C,
+        stable_baselines3.PPO,
+        sb3_contrib.RecurrentPPO,
+        sb3_contrib.TRPO,
+        sb3_contrib.MaskablePPO,
+    ],
 )
 def test_the_parameters_are_those_of_the_installed_class(stock):
     signature = inspect.signature(stock)

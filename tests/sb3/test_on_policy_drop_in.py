@@ -1,0 +1,210 @@
+"""Scripts that look into the rollout loop, or change it, get the experiment that stock gives."""
+
+from copy import deepcopy
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from envtools import make_vec
+from envtools import sb3 as ours
+from tests.sb3.on_helpers import (
+    VECTOR,
+    Hook,
+    Masked,
+    Noise,
+    Unfamiliar,
+    assert_same_weights,
+    scripts,
+    tiny,
+)
+
+STOCK = [sb3.A2C, sb3.PPO, sb3_contrib.TRPO, sb3_contrib.MaskablePPO, sb3_contrib.RecurrentPPO]
+PAIRS = {stock.__name__: (getattr(ours, stock.__name__), stock) for stock in STOCK}
+every_pair = pytest.mark.parametrize("kinds", PAIRS.values(), ids=PAIRS)
+BOX = spaces.Box(-3, 2, (2,), np.float32)
+
+
+def build(kind, env=None, policy_kwargs=(), **options):
+    env = env or DummyVecEnv([Masked] * 2)
+    if issubclass(kind, sb3_contrib.RecurrentPPO):
+        policy_kwargs = {"lstm_hidden_size": 4, **dict(policy_kwargs)}
+        return tiny(kind, env, "MlpLstmPolicy", policy_kwargs, **options)
+    return tiny(kind, env, "MlpPolicy", policy_kwargs, **options)
+
+
+def test_an_edit_to_earlier_rewards_counts():
+    def step(hook):
+        buffer = hook.model.rollout_buffer
+        if hook.locals["dones"][0]:
+            buffer.rewards[buffer.pos - 2 : buffer.pos] += 10
+
+    env = make_vec(scripts(3, endings="terminated"), 1)
+    model = tiny(ours.PPO, env, n_steps=6, batch_size=6).learn(6, Hook(step))
+    assert model.rollout_buffer.rewards[:, 0].tolist() == [11, 11, 1, 11, 11, 1]
+    assert (model.last_chunk.reward == 1).all()
+
+
+@every_pair
+def test_callbacks_see_the_buffer_and_the_locals_of_stock(kinds):
+    numbers = (np.ndarray, np.generic, torch.Tensor, int, tuple)
+
+    def look(seen, hook):
+        model = hook.model
+        found = {**vars(model.rollout_buffer), **{f"local {k}": v for k, v in hook.locals.items()}}
+        found["last"] = (model._last_obs, model._last_episode_starts, model.num_timesteps)
+        found["state"] = getattr(model, "_last_lstm_states", ())
+        # `valid` and `padded` are ours, and the sequence indices belong to padded minibatches.
+        for name in ("valid", "padded", "expects_filler", "seq_start_indices"):
+            found.pop(name, None)
+        seen.append({k: deepcopy(v) for k, v in found.items() if isinstance(v, numbers)})
+
+    runs = [[], []]
+    for kind, seen in zip(kinds, runs, strict=True):
+        build(kind).learn(32, Hook(partial(look, seen), partial(look, seen)))
+    assert "local terminal_value" in runs[1][-1]
+    torch.testing.assert_close(*runs, atol=1e-4, rtol=1e-4)
+
+
+@every_pair
+def test_edits_count_at_each_step_and_at_the_end(kinds):
+    def step(hook):
+        buffer = hook.model.rollout_buffer
+        buffer.rewards[: buffer.pos] *= 1.5
+        buffer.values[: buffer.pos] += 0.1
+        buffer.observations[: buffer.pos] *= 0.9
+        hook.locals["log_probs"] -= 0.05
+        hook.locals["rewards"] -= 1
+
+    def end(hook):
+        hook.model.rollout_buffer.advantages[0] *= -1
+
+    assert_same_weights(*(build(kind).learn(48, Hook(step, end)) for kind in kinds))
+
+
+@every_pair
+def test_a_gymnasium_vector_env_under_vec_normalize(kinds):
+    env = VecNormalize(ours.to_vec_env(make_vec(Masked, 2)))
+    model = build(kinds[0], env).learn(32)
+    assert model.last_chunk.shape == (8, 2)
+    assert_same_weights(model, build(kinds[1], VecNormalize(DummyVecEnv([Masked] * 2))).learn(32))
+
+
+@pytest.mark.parametrize("name", ["TRPO", "RecurrentPPO"])
+def test_squashed_gsde(name):
+    def run(kind):
+        env = DummyVecEnv([partial(Noise, VECTOR, BOX)] * 2)
+        return build(kind, env, {"squash_output": True}, use_sde=True, sde_sample_freq=3).learn(32)
+
+    assert_same_weights(*map(run, PAIRS[name]))
+
+
+def test_a_buffer_class_gets_every_call_in_step_with_the_env():
+    class Own(RolloutBuffer):
+        def add(self, obs, action, reward, *rest):
+            super().add(obs, action, reward + self.env.get_attr("steps"), *rest)
+
+        def compute_returns_and_advantage(self, last_values, dones):
+            super().compute_returns_and_advantage(2 * last_values, ~dones)
+
+    def run(kind):
+        model = build(kind, rollout_buffer_class=Own)
+        model.rollout_buffer.env = model.get_env()
+        return model.learn(32)
+
+    assert_same_weights(*map(run, PAIRS["PPO"]))
+
+
+def test_the_mixin_keeps_a_loop_of_the_algorithms_own():
+    class Shaped(sb3.PPO):
+        def collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps):
+            go_on = super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+            rollout_buffer.advantages *= -1
+            return go_on
+
+    class Mixed(ours.ChunkMixin, Shaped):
+        pass
+
+    assert_same_weights(*(build(kind, batch_size=8).learn(32) for kind in (Mixed, Shaped)))
+    with pytest.raises(ValueError, match=r"collect_rollouts of Mixed.*filler"):
+        build(Mixed, gym.make_vec("CartPole-v1", 2), batch_size=8).learn(1)
+
+
+@pytest.mark.parametrize("name", ["PPO", "RecurrentPPO"])
+def test_a_subclass_may_run_the_loop_of_stock(name):
+    kind, stock = PAIRS[name]
+
+    class OwnPPO(kind):
+        collect_rollouts = stock.collect_rollouts
+
+    assert_same_weights(build(OwnPPO).learn(32), build(stock).learn(32))
+    with pytest.raises(ValueError, match=r"collect_rollouts of your own.*filler"):
+        build(OwnPPO, gym.make_vec("CartPole-v1", 2)).learn(1)
+
+
+def test_the_mixin_gives_chunks_to_any_algorithm():
+    class Idle(ours.ChunkMixin, OnPolicyAlgorithm):
+        def train(self):
+            self.rows = sum(len(batch.returns) for batch in self.rollout_buffer.get())
+
+    envs = Unfamiliar(scripts(2, 3))
+    model = Idle(sb3.ppo.MlpPolicy, envs, 1e-3, 8, 0.9, 1, 0, 1, 1, False, -1, device="cpu")
+    assert model.learn(1).rows == model.last_chunk.valid.sum() < 16
+
+
+def test_a_recurrent_train_of_your_own_gets_padded_sequences():
+    def run(kind):
+        class OwnPPO(kind):
+            def train(self):
+                self.batches = [batch.mask for batch in self.rollout_buffer.get(8)]
+
+        return build(OwnPPO).learn(16).batches
+
+    torch.testing.assert_close(*map(run, PAIRS["RecurrentPPO"]))
+
+
+def test_lstm_dropout_draws_what_stock_draws():
+    lstm = {"n_lstm_layers": 2, "lstm_kwargs": {"dropout": 0.5}}
+    assert_same_weights(*(build(kind, None, lstm).learn(32) for kind in PAIRS["RecurrentPPO"]))
+
+
+@pytest.mark.parametrize("start", [True, False, np.True_, 1, [True], np.zeros((1, 1))])
+def test_recurrent_predict_takes_a_single_episode_start(start):
+    state = (np.ones((1, 1, 4)), np.ones((1, 1, 4)))
+    results = [build(k).predict(np.ones(3), state, start, True) for k in PAIRS["RecurrentPPO"]]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("back", [False, True])
+def test_a_trained_cnn_may_change_its_memory_format(back):
+    def run(kind):
+        env = DummyVecEnv([partial(Noise, spaces.Box(0, 255, (36, 36, 3), np.uint8))])
+        small = {"features_extractor_kwargs": {"features_dim": 8}}
+        model = tiny(kind, env, "CnnPolicy", small, learning_rate=5e-4, n_epochs=1)
+        formats = [torch.contiguous_format, torch.channels_last]
+        for memory_format in formats[::-1] if back else formats:
+            model.policy.to(memory_format=memory_format)
+            model.learn(8)
+        return model
+
+    assert_same_weights(*map(run, PAIRS["PPO"]))
+
+
+def test_a_complex_parameter():
+    class Policy(sb3.ppo.MlpPolicy):
+        def _build(self, lr_schedule):
+            self.phase = torch.nn.Parameter(torch.tensor([1 + 1j]))
+            super()._build(lr_schedule)
+
+        def extract_features(self, obs):
+            return super().extract_features(obs) * self.phase.abs()
+
+    assert_same_weights(*(tiny(kind, Noise(), Policy).learn(16) for kind in PAIRS["PPO"]))
