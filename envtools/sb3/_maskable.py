@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from envtools._recording import modes
 from envtools.sb3._constructors import StockMaskablePPO
 from envtools.sb3._maskable_policies import (
     MaskableCnnLstmPolicy,
@@ -24,25 +27,40 @@ from envtools.sb3._maskable_policies import (
 from envtools.sb3._on_policy import ChunkMixin, Locals
 from envtools.sb3._recurrent import RecurrentPPO
 from envtools.sb3._recurrent_buffers import MaskedDictSequenceBuffer, MaskedSequenceBuffer, Unpadded
+from envtools.sb3._to_vec_env import GymnasiumVecEnv
 
 Model = TypeVar("Model", bound="MaskableRecurrentPPO")
 State: TypeAlias = tuple[np.ndarray, ...]
+
+
+def _mask_source(env: VecEnv) -> Callable[[], ArrayLike]:
+    """Return a function that gives the current masks of all the envs, `[N, width]`."""
+    base = env.unwrapped
+    if isinstance(base, GymnasiumVecEnv):
+        for layer in modes.layers(base.vector_env):
+            if hasattr(layer, "action_masks"):  # a vector env may answer for all its envs
+                return layer.action_masks
+    if not is_masking_supported(env):
+        raise ValueError(
+            "Environment does not support action masking. Give each env an action_masks() "
+            "method, as sb3-contrib's ActionMasker does, or pass use_masking=False"
+        )
+    return partial(get_action_masks, env)
 
 
 class _MaskMixin(ChunkMixin):
     """Asks the envs for their masks before each step, for the policy, the buffer and the chunk."""
 
     def _first_locals(self, env: VecEnv, use_masking: bool = True) -> Locals:
-        if use_masking and not is_masking_supported(env):
-            raise ValueError(
-                "Environment does not support action masking. Give each env an action_masks() "
-                "method, as sb3-contrib's ActionMasker does, or pass use_masking=False"
-            )
-        return {**super()._first_locals(env), "use_masking": use_masking, "action_masks": None}
+        names = super()._first_locals(env)
+        names.update(use_masking=use_masking, action_masks=None)
+        if use_masking:
+            names["get_action_masks"] = _mask_source(env)
+        return names
 
     def _policy_options(self, names: Locals) -> dict[str, object]:
         if names["use_masking"]:
-            names["action_masks"] = get_action_masks(names["env"])
+            names["action_masks"] = np.array(names["get_action_masks"]())
         return {"action_masks": names["action_masks"]}
 
     def _store(self, names: Locals, **more: object) -> None:

@@ -8,7 +8,8 @@ import pytest
 import sb3_contrib
 import torch
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -29,11 +30,9 @@ ACTIONS = [spaces.Discrete(4), spaces.MultiDiscrete([3, 2]), spaces.MultiBinary(
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
-class Permissive(Masked):
+class Permissive(Noise):
     def action_masks(self):
-        return np.ones_like(super().action_masks())
-
-    step = Noise.step
+        return np.ones(4 + ACTIONS.index(self.action_space), bool)
 
 
 class Padded(MaskableRecurrentPPO):
@@ -52,6 +51,22 @@ def test_maskable_ppo_equals_stock_in_every_autoreset_mode(mode):
     assert_same_weights(model, tiny(sb3_contrib.MaskablePPO, DummyVecEnv([Masked] * 2)).learn(32))
     chunk = model.last_chunk
     assert np.take_along_axis(chunk.extras["action_mask"], chunk.action[..., None], -1).all()
+
+
+@pytest.mark.parametrize("make", [AsyncVectorEnv, partial(make_vec, workers=1)])
+def test_masks_come_from_other_processes(make):
+    envs = make([Masked] * 2)
+    model = tiny(MaskablePPO, envs).learn(16)
+    envs.close()
+    assert_same_weights(model, tiny(sb3_contrib.MaskablePPO, DummyVecEnv([Masked] * 2)).learn(16))
+
+
+def test_a_native_vector_env_gives_all_its_masks_at_once():
+    class OneWay(CartPoleVectorEnv):
+        def action_masks(self):
+            return [[True, False], [False, True]]
+
+    assert (tiny(MaskablePPO, OneWay(2)).learn(1).last_chunk.action == [0, 1]).all()
 
 
 @pytest.mark.parametrize(("space", "policy"), [(VECTOR, "MlpPolicy"), (MIXED, "MultiInputPolicy")])

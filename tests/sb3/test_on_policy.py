@@ -88,6 +88,7 @@ def test_normalised_integers_keep_their_fractions(kinds):
     env = partial(Noise, spaces.Box(0, 9, (2,), np.int64))
     ours = tiny(kinds[0], VecNormalize(dummy(env))).learn(16)
     assert (ours.last_chunk.obs % 1).any()
+    assert (ours.rollout_buffer.observations % 1).any()
 
 
 @pytest.mark.parametrize("reset", [True, False])

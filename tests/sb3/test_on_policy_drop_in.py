@@ -62,16 +62,16 @@ def test_callbacks_see_the_buffer_and_the_locals_of_stock(kinds):
         found = {**vars(model.rollout_buffer), **{f"local {k}": v for k, v in hook.locals.items()}}
         found["last"] = (model._last_obs, model._last_episode_starts, model.num_timesteps)
         found["state"] = getattr(model, "_last_lstm_states", ())
-        # `valid` and `padded` are ours, and the sequence indices belong to padded minibatches.
-        for name in ("valid", "padded", "expects_filler", "seq_start_indices"):
-            found.pop(name, None)
+        found.pop("seq_start_indices", None)  # it belongs to the latest padded minibatch
         seen.append({k: deepcopy(v) for k, v in found.items() if isinstance(v, numbers)})
 
     runs = [[], []]
     for kind, seen in zip(kinds, runs, strict=True):
         build(kind).learn(32, Hook(partial(look, seen), partial(look, seen)))
     assert "local terminal_value" in runs[1][-1]
-    torch.testing.assert_close(*runs, atol=1e-4, rtol=1e-4)
+    for found, expected in zip(*runs, strict=True):
+        found = {name: found[name] for name in expected}  # ours may show more
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @every_pair
@@ -105,6 +105,27 @@ def test_squashed_gsde(name):
         return build(kind, env, {"squash_output": True}, use_sde=True, sde_sample_freq=3).learn(32)
 
     assert_same_weights(*map(run, PAIRS[name]))
+
+
+def test_a_vector_env_that_writes_into_the_actions_leaves_the_buffer_alone():
+    envs = gym.wrappers.vector.VectorizeTransformAction(
+        make_vec(Noise, 2), gym.wrappers.TransformAction, func=lambda a: 1 - a, action_space=None
+    )
+    model = build(ours.PPO, envs, learning_rate=0.0).learn(1)
+    (batch,) = model.rollout_buffer.get()
+    _, log_prob, _ = model.policy.evaluate_actions(batch.observations, batch.actions.flatten())
+    torch.testing.assert_close(log_prob, batch.old_log_prob)
+
+
+def test_an_integer_reward_keeps_its_time_out_bonus():
+    class Integers(DummyVecEnv):
+        def step_wait(self):
+            obs, rewards, dones, infos = super().step_wait()
+            return obs, rewards.astype(int), dones, infos
+
+    envs = scripts(3, 4, endings="truncated")
+    stock = build(sb3.PPO, DummyVecEnv(envs)).learn(16)
+    assert_same_weights(build(ours.PPO, Integers(envs)).learn(16), stock)
 
 
 def test_a_buffer_class_gets_every_call_in_step_with_the_env():
