@@ -73,7 +73,7 @@ class _MaskMixin(ChunkMixin):
         return extras
 
 
-class MaskablePPO(_MaskMixin, StockMaskablePPO):  # type: ignore[misc]
+class MaskablePPO(_MaskMixin, StockMaskablePPO):
     """sb3-contrib's `MaskablePPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""
 
     _stands_in_for = StockMaskablePPO

@@ -53,7 +53,7 @@ def test_maskable_ppo_equals_stock_in_every_autoreset_mode(mode):
     assert np.take_along_axis(chunk.extras["action_mask"], chunk.action[..., None], -1).all()
 
 
-@pytest.mark.parametrize("make", [AsyncVectorEnv, partial(make_vec, workers=1)])
+@pytest.mark.parametrize("make", [AsyncVectorEnv, partial(make_vec, num_envs=2, workers=1)])
 def test_masks_come_from_other_processes(make):
     envs = make([Masked] * 2)
     model = tiny(MaskablePPO, envs).learn(16)

@@ -41,6 +41,7 @@ class PaysOnFiller(VectorWrapper):
 
 
 @every_kind
+@pytest.mark.filterwarnings("ignore:.*a reward on the step after an ending")
 def test_filler_is_not_counted(kind):
     envs = PaysOnFiller(Unfamiliar(scripts(2, 3, endings=["terminated", "truncated"])))
     hook = Hook()
