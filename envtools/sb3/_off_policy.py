@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any, TypeVar, cast
@@ -304,7 +305,8 @@ class ReplayMixin(OffPolicyAlgorithm):
                     f"and this model has {getattr(self, name)}"
                 )
         if stock:
-            buffer = self._new_buffer(max(self.buffer_size, loaded.buffer_size * loaded.n_envs))
+            rows = math.ceil(loaded.buffer_size * loaded.n_envs / self.n_envs)
+            buffer = self._new_buffer(max(self.buffer_size, rows * self.n_envs))
             buffer.optimize_memory_usage = loaded.optimize_memory_usage
             buffer._copy_steps(loaded)
         elif (alpha := loaded.replay.alpha) != self._alpha():

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from stable_baselines3.common import buffers
 
-from envtools._data import nest
+from envtools._data import arrays, nest
 from envtools._data.nest import Nest
 from envtools._table.table import StepTable
 from envtools.buffers import ReplayBuffer
@@ -30,7 +30,8 @@ class Grid(NamedTuple):
     def step_at(self, cells: np.ndarray) -> np.ndarray:
         """The index of the step in each flat cell. For an empty cell it is below `oldest`."""
         newest_cell = self.rows_written * self.envs - 1
-        return self.end - 1 - (newest_cell - cells) % (self.rows * self.envs)
+        steps_ago = (newest_cell - cells) % (self.rows * self.envs)
+        return self.end - 1 - steps_ago
 
 
 class _Field:
@@ -76,10 +77,13 @@ class GridBuffer(buffers.NStepReplayBuffer):
     def _draw_steps(self, rows: np.ndarray) -> np.ndarray:
         """Choose an env in each of `rows` as SB3 does, and return those steps' indices."""
         grid = self._grid()
-        envs = np.random.randint(0, grid.envs, len(rows))
-        index = grid.step_at(rows * grid.envs + envs)
-        empty = index < grid.oldest
-        if empty.any():  # drawing these again from all steps leaves every step equally likely
+        cells = rows
+        if grid.envs > 1:  # a draw from one choice takes nothing from the generator
+            cells = rows * grid.envs + np.random.randint(0, grid.envs, len(rows))
+        index = grid.step_at(cells)
+        if grid.end - grid.oldest < self.size() * grid.envs:
+            # Drawing again from all steps for an empty cell leaves every step equally likely.
+            empty = index < grid.oldest
             index[empty] = np.random.randint(grid.oldest, grid.end, empty.sum())
         return index
 
@@ -201,7 +205,7 @@ class GridBuffer(buffers.NStepReplayBuffer):
                 return
             index = self._grid().step_at(np.arange(self.size() * self.n_envs))
             cells = np.flatnonzero(index >= table.oldest)
-            nest.put(target, np.divmod(cells, self.n_envs), read(table, index[cells]))
+            nest.put(nest.apply(arrays.cells, target), cells, read(table, index[cells]))
 
 
 class _Dones(np.ndarray):

@@ -26,11 +26,11 @@ class _Prioritized:
         return changed
 
 
-class PrioritizedSamples(_Prioritized, ReplayBufferSamples):  # type: ignore[misc]
+class PrioritizedSamples(_Prioritized, ReplayBufferSamples):
     """SB3's samples, with `weights` and `indices`."""
 
 
-class PrioritizedDictSamples(_Prioritized, DictReplayBufferSamples):  # type: ignore[misc]
+class PrioritizedDictSamples(_Prioritized, DictReplayBufferSamples):
     """SB3's samples of Dict observations, with `weights` and `indices`."""
 
 
