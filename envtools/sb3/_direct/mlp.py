@@ -1,0 +1,107 @@
+"""A chain of torch's `Linear`, `Tanh` and `ReLU` layers, with its gradient written out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+from torch import nn
+
+LAYER_TYPES = (nn.Linear, nn.Tanh, nn.ReLU)
+
+
+def values_of(parameter: nn.Parameter) -> np.ndarray:
+    """View a parameter's memory."""
+    return parameter.detach().numpy()
+
+
+def gradient_of(parameter: nn.Parameter) -> np.ndarray:
+    """View the memory of a parameter's `grad`, which it is given if it has none."""
+    if parameter.grad is None:
+        parameter.grad = parameter.new_zeros(parameter.shape)
+    return parameter.grad.numpy()
+
+
+class Mlp:
+    """Runs layers on views of their parameters, which stay the only copy.
+
+    A view is stale once a parameter gets other memory, as by `model.to(...)`, so make one of these
+    for each call of `train` or rollout, and do not keep it.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        self._layers = [_LAYERS[type(layer)](layer) for layer in layers]
+        self._values: list[np.ndarray] = []  # each layer's input, and then the last one's output
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """Map `[B, inputs]` float32 to `[B, outputs]`, and keep what `backward` needs."""
+        self._values = [x]
+        for layer in self._layers:
+            x = layer.forward(x)
+            self._values.append(x)
+        return x
+
+    def backward(self, gradient: np.ndarray) -> None:
+        """Set each parameter's `grad`, given the loss's gradient by the last call's result."""
+        for i in reversed(range(len(self._layers))):
+            layer = self._layers[i]
+            layer.set_gradients(self._values[i], gradient)
+            if i > 0:
+                gradient = layer.backward(self._values[i + 1], gradient)
+
+
+class _Layer:
+    def __init__(self, module: nn.Module) -> None:
+        pass
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def backward(self, output: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """Turn the gradient by this layer's output into that by its input."""
+        raise NotImplementedError
+
+    def set_gradients(self, x: np.ndarray, gradient: np.ndarray) -> None:
+        pass
+
+
+class _Linear(_Layer):
+    def __init__(self, module: nn.Linear) -> None:
+        self._module = module
+        self._weight = values_of(module.weight)
+        self._bias = values_of(module.bias)
+        self._gradients: tuple[np.ndarray, np.ndarray] | None = None  # acting needs none
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        output = x.dot(self._weight.T)
+        output += self._bias
+        return output
+
+    def backward(self, output: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient.dot(self._weight)
+
+    def set_gradients(self, x: np.ndarray, gradient: np.ndarray) -> None:
+        if self._gradients is None:
+            self._gradients = gradient_of(self._module.weight), gradient_of(self._module.bias)
+        by_weight, by_bias = self._gradients
+        np.dot(gradient.T, x, out=by_weight)
+        np.add.reduce(gradient, axis=0, out=by_bias)
+
+
+class _Tanh(_Layer):
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        return np.tanh(x)
+
+    def backward(self, output: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient * (1 - output * output)
+
+
+class _ReLU(_Layer):
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        return np.maximum(x, 0)
+
+    def backward(self, output: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient * (output > 0)
+
+
+_LAYERS: dict[type, type[_Layer]] = {nn.Linear: _Linear, nn.Tanh: _Tanh, nn.ReLU: _ReLU}

@@ -1,0 +1,94 @@
+"""Gradient clipping and the step of torch's Adam or RMSprop, on views of the optimizer's state."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from envtools._lazy import LazyModule
+from envtools.sb3._direct.mlp import gradient_of, values_of
+
+if TYPE_CHECKING:
+    from envtools.sb3._direct import kernels
+else:
+    kernels = LazyModule("envtools.sb3._direct.kernels")
+
+_MOMENTS: dict[type, tuple[str, ...]] = {
+    torch.optim.Adam: ("exp_avg", "exp_avg_sq"),
+    torch.optim.RMSprop: ("square_avg",),
+}
+# Settings that change the update, and that the kernels know only as switched off.
+_MUST_BE_OFF = (
+    "weight_decay", "amsgrad", "maximize", "momentum", "centered", "capturable", "differentiable"
+)  # fmt: skip
+
+
+def unsupported(optimizer: torch.optim.Optimizer) -> str | None:
+    """Say what keeps `Stepper` from doing as this optimizer does, or return None."""
+    if type(optimizer) not in _MOMENTS:
+        return f"the optimizer is {type(optimizer).__name__}"
+    if len(optimizer.param_groups) != 1:
+        return "the optimizer has several parameter groups"
+    for name in _MUST_BE_OFF:
+        if optimizer.param_groups[0].get(name):
+            return f"the optimizer has {name}"
+    return None
+
+
+class _Views(NamedTuple):
+    """One parameter's memory, flat."""
+
+    values: np.ndarray
+    gradient: np.ndarray
+    steps: np.ndarray  # [1]: how many it has had
+    moments: tuple[np.ndarray, ...]
+
+
+class Stepper:
+    """Does what `clip_grad_norm_` and `optimizer.step()` do. Like an `Mlp`, it is not kept."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._settings = optimizer.param_groups[0]
+        self._views: list[_Views] = []
+
+    def step(self, max_grad_norm: float) -> None:
+        """Clip the parameters' `grad`s to a joint norm, and update the parameters."""
+        if not self._views:  # as in torch, there is no state before the first step
+            self._views = [self._views_of(parameter) for parameter in self._settings["params"]]
+        norm = math.sqrt(sum(kernels.sum_of_squares(views.gradient) for views in self._views))
+        scale = min(max_grad_norm / (norm + 1e-6), 1.0)
+        lr = float(self._settings["lr"])
+        eps = float(self._settings["eps"])
+        if type(self._optimizer) is torch.optim.Adam:
+            beta1, beta2 = map(float, self._settings["betas"])
+            for values, gradient, steps, (mean, square) in self._views:
+                kernels.adam(values, gradient, steps, mean, square, scale, lr, eps, beta1, beta2)
+        else:
+            alpha = float(self._settings["alpha"])
+            for values, gradient, steps, (square,) in self._views:
+                kernels.rmsprop(values, gradient, steps, square, scale, lr, eps, alpha)
+
+    def _views_of(self, parameter: torch.nn.Parameter) -> _Views:
+        names = _MOMENTS[type(self._optimizer)]
+        state = self._optimizer.state[parameter]
+        if not state:
+            state["step"] = torch.zeros(())
+            state.update({name: torch.zeros_like(parameter) for name in names})
+        values = values_of(parameter)
+        return _Views(
+            values=_flat(values, values.shape),
+            gradient=_flat(gradient_of(parameter), values.shape),
+            steps=_flat(state["step"].numpy(), ()),
+            moments=tuple(_flat(state[name].numpy(), values.shape) for name in names),
+        )
+
+
+def _flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """View an array for a kernel, which trusts its size. A copy would lose the update."""
+    if array.shape != shape or not array.flags.c_contiguous:
+        raise ValueError(f"the optimizer's state must be contiguous {shape}, got {array.shape}")
+    return array.reshape(-1)
