@@ -1,51 +1,14 @@
-"""Turning what users pass to `Chunk`'s methods into arrays and indices."""
+"""Turning what users pass to `Chunk`'s methods into checked arrays."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
 from envtools._data.spec import owned, owned_nest
-
-
-class Selection(NamedTuple):
-    """Rows `start` to `stop`, of some lanes or, with None, of all."""
-
-    start: int
-    stop: int
-    lanes: np.ndarray | None
-
-
-def selection(key: object, rows: int, num_lanes: int) -> Selection:
-    """Read the index in `chunk[key]`."""
-    if not isinstance(key, tuple):
-        key = (key, slice(None))
-    if len(key) != 2:
-        raise IndexError(f"a chunk has two axes, rows and lanes, got the index {key!r}")
-    time, lane = key
-    if isinstance(time, (int, np.integer)):
-        time = slice(time, time + 1 or None)  # row -1 ends at None, and not at 0
-    if not isinstance(time, slice) or time.step not in (None, 1):
-        raise IndexError(
-            f"rows must be consecutive, as in chunk[2:6], got {checks.brief(time)}; "
-            "for scattered rows, index the arrays of chunk.flatten()"
-        )
-    start, stop, _ = time.indices(rows)
-    if arrays.is_tensor(lane):
-        lane = arrays.as_numpy(lane)
-    lanes = None
-    if not (isinstance(lane, slice) and lane == slice(None)):
-        lanes = np.atleast_1d(np.arange(num_lanes)[lane])
-    if stop <= start or (lanes is not None and (lanes.size == 0 or lanes.ndim != 1)):
-        raise IndexError(
-            f"an index must select at least one row and one lane of {(rows, num_lanes)}, "
-            f"got {checks.brief(key)}"
-        )
-    return Selection(start, stop, lanes)
 
 
 def owned_extras(extras: object, lead: tuple[int, ...]) -> Nest:

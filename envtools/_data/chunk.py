@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from envtools._data import arguments, arrays, boundary, checks, chunk_pickle, nest
+from envtools._data import arguments, arrays, boundary, checks, chunk_pickle, nest, slicing
 from envtools._data.arrays import Array, as_numpy
 from envtools._data.boundary import Origin
 from envtools._data.nest import Nest
@@ -348,33 +348,7 @@ class Chunk(StablePickle, Generic[Array]):
         Returns:
             A chunk, in which both axes stay. One that starts after row 0 has no `state`.
         """
-        start, stop, lanes = arguments.selection(key, *self.shape)
-        rows = nest.view(self._rows(), slice(start, stop))
-        state = self.state if start == 0 else None
-        if lanes is None:
-            lanes = np.arange(self.shape[1])
-        else:
-            rows = nest.take(rows, lanes, axis=1)
-            if state is not None:
-                state = nest.take(state, lanes)
-
-        cells = np.arange(start, stop)[:, None] * self.shape[1] + lanes
-        apart = self._successors.slot.take(cells) >= 0
-        apart[-1] = True
-        next_states = None
-        if self._next_states is not None:
-            kept = self._next_states.slot.take(cells) >= 0
-            next_states = Sparse.at(kept, self._next_states_at(cells[kept]))
-        elif self._recurrent:  # no state is known, but `next_value` must not go on without one
-            next_states = Sparse.at(np.zeros(cells.shape, bool), ())
-        return self._with(
-            **rows,
-            **nest.take(self._sampled(), lanes),
-            state=state,
-            _successors=Sparse.at(apart, self._next_obs_at(cells[apart])),
-            _next_states=next_states,
-            _origin=self._origin_of_slice(start, stop, lanes),
-        )
+        return self._with(**slicing.fields_at(self, key))
 
     __iter__ = None  # otherwise `for chunk in chunks` would accept a lone chunk, row by row
 
@@ -418,20 +392,6 @@ class Chunk(StablePickle, Generic[Array]):
     def _valid_so_far(self) -> np.ndarray:
         """`[T, N]`, kept so that slicing a chunk row by row takes linear time."""
         return as_numpy(self.valid).cumsum(axis=0, dtype=np.int32)
-
-    def _origin_of_slice(self, start: int, stop: int, lanes: np.ndarray) -> Origin:
-        if len(set(lanes.tolist())) < len(lanes):  # a lane that comes twice follows nothing
-            return Origin.alone(len(lanes))
-        origin = self._origin
-        position = origin.position[lanes]
-        after_hole = None
-        if start > 0:
-            position += self._valid_so_far[start - 1, lanes]
-            after_hole = ~as_numpy(self.valid[start - 1])[lanes]  # type: ignore[index]
-        elif origin.after_hole is not None:
-            after_hole = origin.after_hole[lanes]
-        last = origin.last and stop == self.shape[0]
-        return Origin(origin.stream, origin.lanes[lanes], position, last, after_hole)
 
     def _next_obs_at(self, cells: np.ndarray) -> Nest:
         """Build `next_obs` for some cells, numbered `t * N + n`."""

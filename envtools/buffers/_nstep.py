@@ -78,7 +78,7 @@ class NStepBuffer(Locked):
             are in the order of their first steps.
         """
         chunk = checked_chunk("chunk", chunk)
-        with self._lock:
+        with self._lock, self._changing():
             schema = self._schema() or Schema.of_chunk(chunk)
             schema.check(chunk)
             waiting = self._with_room(schema, Size.of(chunk))
@@ -116,7 +116,7 @@ class NStepBuffer(Locked):
         Returns:
             The transitions that are now complete, of which there may be none.
         """
-        with self._lock:
+        with self._lock, self._changing():
             schema = self._schema() or Schema.of_step(obs, action, extras)
             step = schema.checked_step(
                 obs, action, reward, next_obs, terminated, truncated, reset, extras
@@ -135,7 +135,7 @@ class NStepBuffer(Locked):
         Returns:
             Those steps, as shorter windows that bootstrap.
         """
-        with self._lock:
+        with self._lock, self._changing():
             if self._waiting is None:  # with no data to go by, any kind of empty batch will do
                 backlog = Backlog(Schema.of_step(0.0, 0, None))
                 return self._windows(backlog, np.zeros(0, np.int64))
@@ -145,7 +145,8 @@ class NStepBuffer(Locked):
 
     def __getstate__(self) -> dict[str, object]:
         with self._lock:
-            state = {name: value for name, value in vars(self).items() if name != "_lock"}
+            state = dict(vars(self))
+            del state["_lock"], state["_change_lock"]
             if self._waiting is not None:
                 state["_waiting"] = _copied(self._waiting, ONE_STEP)
         return state

@@ -117,7 +117,7 @@ class ReplayBuffer(Locked, StablePickle):
             chunk: `[T, N]`, with the structure, shapes and dtypes of the first data.
         """
         chunk = checked_chunk("chunk", chunk)
-        with self._lock:
+        with self._lock, self._changing():
             if self._storage is None:
                 state = None if chunk.state is None else nest.take(chunk.state, np.arange(0))
                 self._storage = Storage.empty(self._settings, Schema.of_chunk(chunk), state)
@@ -149,7 +149,7 @@ class ReplayBuffer(Locked, StablePickle):
                 episode begins in any case.
             extras: Other values to keep with the step.
         """
-        with self._lock:
+        with self._lock, self._changing():
             storage = self._storage
             schema = storage.ring.schema if storage else Schema.of_step(obs, action, extras)
             step = schema.checked_step(
@@ -161,7 +161,7 @@ class ReplayBuffer(Locked, StablePickle):
 
     def _add_steps(self, steps: Sequence[Step]) -> None:
         """Add a step for each of several envs. Each env has an open episode of its own."""
-        with self._lock:
+        with self._lock, self._changing():
             first = steps[0]
             if self._storage is None:
                 schema = Schema.of_step(first.obs, first.action, None)

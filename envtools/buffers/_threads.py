@@ -15,8 +15,18 @@ class Locked:
 
     def _make_lock(self) -> None:
         self._lock = threading.RLock()  # a signal handler may come in while its thread holds it
+        self._change_lock = threading.Lock()
         with _registry_lock:
             _registry[id(self)] = self
+
+    def _changing(self) -> threading.Lock:
+        """Return what to hold, inside `_lock`, while steps are added or taken out."""
+        if self._change_lock.locked():
+            raise RuntimeError(
+                "a signal handler cannot change a buffer that its own thread is changing; "
+                "set a flag in the handler, and act on it in the loop"
+            )
+        return self._change_lock
 
     def _after_fork(self) -> None:
         """Run in the child of a fork."""

@@ -118,6 +118,21 @@ def test_a_save_in_the_middle_of_a_call_is_whole(call, tmp_path, monkeypatch):
     assert len(sizes) > 50 and min(sizes) >= 3
 
 
+@pytest.mark.parametrize("make", [lambda: NStepBuffer(2, 0.5), lambda: filled(3)])
+def test_an_add_in_the_middle_of_an_add_is_refused(make):
+    buffer, refused = make(), []
+    buffer.add(counting(0, 3))
+
+    def add_again():
+        try:
+            buffer.add(counting(10, 13))
+        except RuntimeError as error:
+            refused.append(str(error))
+
+    at_each_line(lambda: buffer.add(counting(0, 3)), add_again)
+    assert len(refused) > 50 and "signal handler" in refused[0]
+
+
 @pytest.mark.parametrize("how", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_of_an_nstep_buffer_goes_on_by_itself(how):
     buffer = NStepBuffer(3, 0.5)
