@@ -7,7 +7,9 @@ runs, these are SB3's classes themselves, with SB3's parameters and defaults.
 
 from __future__ import annotations
 
+import inspect
 import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -18,6 +20,26 @@ from stable_baselines3.common.vec_env import VecEnv
 
 Env: TypeAlias = gymnasium.Env | gymnasium.vector.VectorEnv | VecEnv
 File: TypeAlias = str | Path | io.BufferedIOBase
+
+
+def constructor(stock: type, *mixins: type) -> Callable[..., None]:
+    """Return the `__init__` of a class whose first bases are `mixins`, which add keywords.
+
+    Its signature is that of `stock`, followed by the keywords of the mixins, the last one's first.
+    """
+    first = vars(mixins[0])["__init__"]
+
+    def __init__(self: object, *args: object, **kwargs: object) -> None:
+        first(self, *args, **kwargs)
+
+    signature = inspect.signature(stock.__init__)  # type: ignore[misc]
+    parameters = list(signature.parameters.values())
+    for mixin in reversed(mixins):
+        own = inspect.signature(vars(mixin)["__init__"]).parameters.values()
+        parameters += [parameter for parameter in own if parameter.kind is parameter.KEYWORD_ONLY]
+    vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
+    return __init__
+
 
 if not TYPE_CHECKING:
     StockA2C = sb3.A2C
@@ -50,7 +72,7 @@ else:
             rollout_buffer_kwargs: dict[str, Any] | None = ..., normalize_advantage: bool = ...,
             stats_window_size: int = ..., tensorboard_log: str | None = ...,
             policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
-            device: torch.device | str = ...,
+            device: torch.device | str = ..., *, direct: bool = ...,
         ) -> None: ...  # fmt: skip
 
     class StockPPO(sb3.PPO):
@@ -65,7 +87,7 @@ else:
             rollout_buffer_kwargs: dict[str, Any] | None = ..., target_kl: float | None = ...,
             stats_window_size: int = ..., tensorboard_log: str | None = ...,
             policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
-            device: torch.device | str = ...,
+            device: torch.device | str = ..., *, direct: bool = ...,
         ) -> None: ...  # fmt: skip
 
     class StockTRPO(sb3_contrib.TRPO):
@@ -123,7 +145,7 @@ else:
             stats_window_size: int = ..., tensorboard_log: str | None = ...,
             policy_kwargs: dict[str, Any] | None = ..., verbose: int = ..., seed: int | None = ...,
             device: torch.device | str = ..., *, prioritized: bool = ...,
-            priority_alpha: float = ..., priority_beta: float = ...,
+            priority_alpha: float = ..., priority_beta: float = ..., direct: bool = ...,
         ) -> None: ...  # fmt: skip
 
     class StockSAC(sb3.SAC):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -11,7 +9,8 @@ import torch
 from torch.nn import functional
 
 from envtools._data import checks
-from envtools.sb3._constructors import StockDQN, StockQRDQN
+from envtools.sb3._constructors import StockDQN, StockQRDQN, constructor
+from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._off_policy import ReplayMixin
 from envtools.sb3._samples import PrioritizedSamples
 from envtools.sb3._shortcuts import batched_optimizers
@@ -89,27 +88,12 @@ class _PrioritizedQLearning(ReplayMixin):
         self.logger.record("train/loss", np.mean(losses))
 
 
-def _constructor(stock: type) -> Callable[..., None]:
-    """Return an `__init__` whose signature is that of `stock`, followed by our keywords."""
-    shared = _PrioritizedQLearning.__init__
-
-    def __init__(self: _PrioritizedQLearning, *args: object, **kwargs: object) -> None:
-        shared(self, *args, **kwargs)  # type: ignore[arg-type]
-
-    ours = inspect.signature(shared).parameters.values()
-    added = [parameter for parameter in ours if parameter.kind is parameter.KEYWORD_ONLY]
-    signature = inspect.signature(stock.__init__)  # type: ignore[misc]
-    parameters = [*signature.parameters.values(), *added]
-    vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
-    return __init__
-
-
 def _target(batch: PrioritizedSamples, next_value: torch.Tensor) -> torch.Tensor:
     assert batch.discounts is not None
     return batch.rewards + batch.discounts * (1 - batch.dones) * next_value
 
 
-class DQN(_PrioritizedQLearning, StockDQN):
+class DQN(DirectSwitch, _PrioritizedQLearning, StockDQN):
     """SB3's `DQN` on the envtools replay buffer, with prioritized replay. See `ReplayMixin`.
 
     It takes all the arguments of SB3's `DQN`, and these keywords.
@@ -118,10 +102,11 @@ class DQN(_PrioritizedQLearning, StockDQN):
         prioritized: Sample by the size of the TD error, and weight the loss to make up for it.
         priority_alpha: The exponent of the priorities.
         priority_beta: The exponent of the weights at the start. It rises to 1 during `learn`.
+        direct: False always acts and trains through SB3's own code. See `update_path`.
     """
 
     if not TYPE_CHECKING:
-        __init__ = _constructor(StockDQN)
+        __init__ = constructor(StockDQN, DirectSwitch, _PrioritizedQLearning)
 
     def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
         with torch.no_grad():
@@ -139,7 +124,7 @@ class QRDQN(_PrioritizedQLearning, StockQRDQN):
     """
 
     if not TYPE_CHECKING:
-        __init__ = _constructor(StockQRDQN)
+        __init__ = constructor(StockQRDQN, _PrioritizedQLearning)
 
     def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
         # The networks give [B, quantiles, actions].

@@ -20,8 +20,9 @@ from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
 from envtools._recording.vec_env import delivered_space
 from envtools._recording.vector_recorder import VectorRecorder
-from envtools.sb3._constructors import Env, File, StockA2C, StockPPO, StockTRPO
+from envtools.sb3._constructors import Env, File, StockA2C, StockPPO, StockTRPO, constructor
 from envtools.sb3._dialect import keeps_filler, vec_env_decoder
+from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware
 from envtools.sb3._shortcuts import batched_optimizers
@@ -311,12 +312,30 @@ class ChunkMixin(OnPolicyAlgorithm):
         return {"value": names["values"].flatten(), "log_prob": names["log_probs"].flatten()}
 
 
-class A2C(ChunkMixin, StockA2C):
-    """SB3's `A2C`, which also takes Gymnasium vector envs, and has `last_chunk`."""
+class A2C(DirectSwitch, ChunkMixin, StockA2C):
+    """SB3's `A2C`, which also takes Gymnasium vector envs, and has `last_chunk`.
+
+    It takes all the arguments of SB3's, and this keyword.
+
+    Args:
+        direct: False always acts and trains through SB3's own code. See `update_path`.
+    """
+
+    if not TYPE_CHECKING:
+        __init__ = constructor(StockA2C, DirectSwitch)
 
 
-class PPO(ChunkMixin, StockPPO):
-    """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""
+class PPO(DirectSwitch, ChunkMixin, StockPPO):
+    """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
+
+    It takes all the arguments of SB3's, and this keyword.
+
+    Args:
+        direct: False always acts and trains through SB3's own code. See `update_path`.
+    """
+
+    if not TYPE_CHECKING:
+        __init__ = constructor(StockPPO, DirectSwitch)
 
 
 class TRPO(ChunkMixin, StockTRPO):

@@ -11,7 +11,7 @@ from envtools.sb3 import _constructors
 from tests.sb3.off_helpers import stock_class
 
 PRIORITIES = ["prioritized", "priority_alpha", "priority_beta"]
-ADDED = {"DQN": PRIORITIES, "QRDQN": PRIORITIES}
+ADDED = {"DQN": [*PRIORITIES, "direct"], "QRDQN": PRIORITIES}
 ADDED |= {name: [] for name in ("SAC", "TD3", "DDPG", "TQC", "CrossQ")}
 
 

@@ -23,8 +23,12 @@ from envtools.sb3 import _constructors
 )
 def test_the_parameters_are_those_of_the_installed_class(stock):
     signature = inspect.signature(stock)
-    assert inspect.signature(getattr(sb3, stock.__name__)) == signature
+    added = ["direct"] if stock.__name__ in ("A2C", "PPO") else []
+    ours = inspect.signature(getattr(sb3, stock.__name__))
+    assert list(ours.parameters) == [*signature.parameters, *added]
+    assert ours.replace(parameters=map(ours.parameters.get, signature.parameters)) == signature
     nodes = ast.walk(ast.parse(inspect.getsource(_constructors)))
     stubs = {node.name: node.body[0] for node in nodes if isinstance(node, ast.ClassDef)}
     declared = [arg.arg for arg in stubs[f"Stock{stock.__name__}"].args.args]
     assert declared == ["self", *(name for name in signature.parameters if name[0] != "_")]
+    assert [arg.arg for arg in stubs[f"Stock{stock.__name__}"].args.kwonlyargs] == added
