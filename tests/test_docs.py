@@ -84,8 +84,11 @@ def parse_only(monkeypatch, arguments):
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: " ".join(command[:3]))
 def test_shell_commands_are_accepted(command, monkeypatch):
     match command[bool(re.match(r"[A-Z_]+=", command[0])) :]:
-        case ["make", target]:
-            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        case ["make", target, *variables]:
+            makefile = (ROOT / "Makefile").read_text()
+            assert f"\n{target}:" in makefile
+            recipe = makefile.split(f"\n{target}:")[1].split("\n\n")[0]
+            assert all(f"$({variable.split('=')[0]})" in recipe for variable in variables)
         case ["pip", "install", source]:
             table = (ROOT / "pyproject.toml").read_text().split("optional-dependencies]")[1]
             extras = re.findall(r"^([\w-]+) = ", table.split("\n[")[0], re.MULTILINE)
