@@ -78,13 +78,16 @@ class VecEnvDialect(Dialect):
     no_final_obs_advice = STAND_IN_ADVICE
 
     def __init__(self, venv: VecEnv) -> None:
-        self.may_overwrite_final_obs = not getattr(venv.unwrapped, "copies_finals", False)
+        self._base = venv.unwrapped
+        self.may_overwrite_final_obs = not getattr(self._base, "copies_finals", False)
 
     def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
         obs, reward, dones, infos = result
         return obs, reward, *flags(dones, infos), infos
 
     def final_obs(self, obs: Any, info: Any, lanes: np.ndarray) -> list[object]:
+        if getattr(self._base, "has_stand_ins", False):
+            self.may_overwrite_final_obs = False  # or a stand-in would look overwritten
         return [item.get("terminal_observation") for item in info]
 
 

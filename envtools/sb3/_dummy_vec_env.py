@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,9 +35,13 @@ class ConvertingVecEnv(DummyVecEnv):
     """A `DummyVecEnv` whose envs are wrapped for the length of a call.
 
     Scripts reach into `envs[0]` and `envs[0].env`, so no wrapper may stay there.
+
+    Attributes:
+        has_stand_ins: An env has ended on None, and a blank observation has taken its place.
     """
 
     converter: Converter
+    has_stand_ins = False
 
     def reset(self) -> VecEnvObs:
         return self._converting(super().reset)
@@ -47,7 +51,7 @@ class ConvertingVecEnv(DummyVecEnv):
 
     def _converting(self, method: Callable[[], Result]) -> Result:
         envs = self.envs
-        lanes: list[Any] = [_Lane(env, lane, self.converter) for lane, env in enumerate(envs)]
+        lanes: list[Any] = [_Lane(env, lane, self) for lane, env in enumerate(envs)]
         try:
             self.envs = lanes
             return method()
@@ -58,23 +62,23 @@ class ConvertingVecEnv(DummyVecEnv):
 class _Lane:
     """The `reset` and `step` of one env, converted."""
 
-    __slots__ = ("converter", "env", "lane")
+    __slots__ = ("env", "lane", "venv")
 
-    def __init__(self, env: Any, lane: int, converter: Converter) -> None:
+    def __init__(self, env: Any, lane: int, venv: ConvertingVecEnv) -> None:
         self.env = env
         self.lane = lane
-        self.converter = converter
+        self.venv = venv
 
-    def reset(self, **kwargs: object) -> tuple[object, dict[str, Any]]:
+    def reset(self, **kwargs: object) -> tuple[object, object]:
         obs, info = conversion.reset_result(self.env.reset(**kwargs), self.lane)
-        return self.converter.convert(obs, self.lane), info
+        return self.venv.converter.convert(obs, self.lane), _writable(info)
 
     def step(self, action: np.ndarray) -> tuple[object, ...]:
         env = self.env
         if type(env) is Monitor:  # it reads the result, so convert below it
             inner = env.env
             try:
-                env.env = _Lane(inner, self.lane, self.converter)  # type: ignore[assignment]
+                env.env = _Lane(inner, self.lane, self.venv)  # type: ignore[assignment]
                 return env.step(action)
             finally:
                 env.env = inner
@@ -86,6 +90,14 @@ class _Lane:
         if type(reward) not in conversion.PLAIN_REWARDS:
             reward = conversion.reward(reward, self.lane)
         if obs is None and (terminated or truncated):
-            obs = self.converter.stand_in(terminated, self.lane)
-        obs = self.converter.convert(obs, self.lane)
-        return obs, reward, bool(terminated), bool(truncated), info
+            obs = self.venv.converter.stand_in(terminated, self.lane)
+            self.venv.has_stand_ins = True
+        obs = self.venv.converter.convert(obs, self.lane)
+        return obs, reward, bool(terminated), bool(truncated), _writable(info)
+
+
+def _writable(info: Any) -> object:
+    """Return an info in which `Monitor` and `DummyVecEnv` can set their keys."""
+    if isinstance(info, (dict, MutableMapping)):
+        return info
+    return {} if info is None else dict(info)

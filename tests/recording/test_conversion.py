@@ -4,6 +4,7 @@ import functools
 import itertools
 import threading
 from decimal import Decimal
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -266,3 +267,16 @@ def test_a_stand_in_is_not_taken_for_an_overwritten_observation():
         [lambda: Three(edit=replacing(0, None, at=[3]))], autoreset_mode="SameStep"
     )
     assert Collector(envs, length=3).collect().next_obs.ravel().tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("entrance", [dummy, on_policy, off_policy])
+def test_nor_is_a_stand_in_inside_a_dummy_vec_env(entrance):
+    data = entrance(lambda: Three(edit=replacing(0, None, at=[3])))
+    assert set(data.next_obs.ravel().tolist()) == {1, 2, 0}
+
+
+@pytest.mark.parametrize("info", [None, MappingProxyType({"a": 1})], ids=["None", "read-only"])
+@pytest.mark.parametrize("entrance", [dummy, on_policy, off_policy])
+def test_a_dummy_vec_env_takes_an_info_that_cannot_be_written(entrance, info):
+    data = entrance(lambda: Three(edit=lambda t, result: (*result[:-1], info)))
+    assert set(data.next_obs.ravel().tolist()) == {1, 2, 3}
