@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Collection, Iterable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -106,6 +107,7 @@ class ReplayMixin(OffPolicyAlgorithm):
         asked = "prioritized" in (given or ()) and vars(self).get("prioritized")
         if asked and self._alpha() is None:
             raise ValueError(f"{type(self).__name__} has no prioritized=True; DQN and QRDQN do")
+        class_given = self.replay_buffer_class is not None
         if self._can_stand_in(given or ()):
             self.replay_buffer_class = NStepReplayBuffer
         kind = cast(type, self.replay_buffer_class)
@@ -123,10 +125,7 @@ class ReplayMixin(OffPolicyAlgorithm):
         gamma = options.pop("gamma", self.gamma)
         # On loading, the model's own values win over those in its buffer's keywords.
         if given is None and (gamma != self.gamma or self.n_steps not in (1, n_steps)):
-            raise ValueError(
-                f"replay_buffer_kwargs has n_steps={n_steps} and gamma={gamma}, but the model "
-                f"has {self.n_steps} and {self.gamma}; set them on the model alone"
-            )
+            self._settle_contradiction(n_steps, gamma, class_given=class_given)
         if self.n_steps == 1 and "n_steps" not in (given or ()):  # 1 is SB3's default
             self.n_steps = n_steps
         self.replay_buffer_kwargs = options
@@ -136,6 +135,20 @@ class ReplayMixin(OffPolicyAlgorithm):
             self._adopt(self.replay_buffer, "the saved model")
         with temporarily(self, n_steps=1, replay_buffer_class=None):  # SB3 has no buffer to build
             super()._setup_model()
+
+    def _settle_contradiction(self, n_steps: int, gamma: float, *, class_given: bool) -> None:
+        """Choose as SB3 does between the model's settings and these, of its buffer's keywords."""
+        problem = (
+            f"replay_buffer_kwargs has n_steps={n_steps} and gamma={gamma}, but the model "
+            f"has {self.n_steps} and {self.gamma}; set them on the model alone"
+        )
+        if class_given:
+            self.n_steps = n_steps
+            self.gamma = gamma
+        elif self.n_steps == 1:  # SB3 refuses this too
+            raise ValueError(problem)
+        outcome = f"As in SB3, targets use n_steps={self.n_steps} and gamma={self.gamma}"
+        warnings.warn(f"{problem}. {outcome}", stacklevel=2)
 
     def _can_stand_in(self, given_to_load: Collection[str]) -> bool:
         """Tell whether to use our buffer, which follows the model, for `replay_buffer_class`."""
@@ -178,6 +191,12 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     def _sync_buffer(self, *, cut: bool = False) -> None:
         if buffer := self._our_buffer():
+            if buffer.n_steps != self.n_steps or (self.n_steps > 1 and buffer.gamma != self.gamma):
+                warnings.warn(
+                    "the replay buffer's n_steps or gamma was not the model's. It now follows the "
+                    "model, where SB3 would keep the buffer's; set them on the model",
+                    stacklevel=2,
+                )
             buffer.n_steps = self.n_steps
             buffer.gamma = self.gamma
             if cut:
@@ -199,6 +218,14 @@ class ReplayMixin(OffPolicyAlgorithm):
                 stacklevel=2,
             )
 
+    if not TYPE_CHECKING:  # which sees the algorithm's own
+
+        @functools.wraps(OffPolicyAlgorithm.learn)
+        def learn(self, *args, **kwargs):
+            model = super().learn(*args, **kwargs)
+            self._warn_of_unused_priorities()  # no rollout follows the last `train`
+            return model
+
     def _setup_learn(
         self,
         total_timesteps: int,
@@ -208,7 +235,8 @@ class ReplayMixin(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> tuple[int, BaseCallback]:
         self._sync_buffer(cut=reset_num_timesteps or self._last_obs is None)  # SB3 will reset
-        self._forget_sampling()
+        if buffer := self._our_buffer():
+            buffer._updated = True  # whoever samples before the first rollout is not `train`
         # SB3 would mark the newest steps as done, to protect a `next_obs` that we keep anyway.
         saving = self.optimize_memory_usage and not self._our_buffer()
         with temporarily(self, optimize_memory_usage=saving):
@@ -292,12 +320,8 @@ class ReplayMixin(OffPolicyAlgorithm):
         self._adopt(loaded, str(path))
 
     def _adopt(self, loaded: Any, source: str) -> None:
-        """Take over a loaded buffer, or the steps in one of SB3's, if it suits this model."""
+        """Take over a loaded buffer, or the steps in a plain one of SB3's, if it suits us."""
         stock = type(loaded) in _STOCK
-        if not stock and not isinstance(loaded, NStepReplayBuffer):
-            raise TypeError(
-                f"{source} holds a {type(loaded).__name__}; use that as replay_buffer_class"
-            )
         for name in ("observation_space", "action_space"):
             if getattr(loaded, name) != getattr(self, name):
                 raise ValueError(
@@ -308,7 +332,17 @@ class ReplayMixin(OffPolicyAlgorithm):
             rows = math.ceil(loaded.buffer_size * loaded.n_envs / self.n_envs)
             buffer = self._new_buffer(max(self.buffer_size, rows * self.n_envs))
             buffer.optimize_memory_usage = loaded.optimize_memory_usage
+            buffer.handle_timeout_termination = loaded.handle_timeout_termination
             buffer._copy_steps(loaded)
+            buffer.n_steps = getattr(loaded, "n_steps", 1)  # so that a change is warned of
+            buffer.gamma = getattr(loaded, "gamma", self.gamma)
+        elif not isinstance(loaded, NStepReplayBuffer):
+            holds = f"{source} holds a {type(loaded).__name__}"
+            if self._alpha() is not None:
+                raise TypeError(f"{holds}, which cannot work with prioritized=True")
+            if self.n_steps > 1:
+                warnings.warn(f"{holds}, which ignores n_steps={self.n_steps}", stacklevel=2)
+            buffer = loaded
         elif (alpha := loaded.replay.alpha) != self._alpha():
             raise ValueError(
                 f"{source} holds a buffer with priority_alpha={alpha}, and this model has "

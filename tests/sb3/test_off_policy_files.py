@@ -10,6 +10,7 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from envtools.sb3 import DQN, SAC, TD3, NStepReplayBuffer
@@ -151,6 +152,39 @@ def test_other_refused_files_leave_the_buffer_too(tmp_path):
     with pytest.raises(AssertionError, match="ReplayBuffer"):
         model.load_replay_buffer(tmp_path / "list.pkl")
     assert windows(model) == run_of(0, 0, 4)
+
+
+class OwnBuffer(ReplayBuffer):
+    pass
+
+
+def test_a_buffer_of_another_class_is_used_as_on_stock(tmp_path):
+    build(scripted(5), replay_buffer_class=OwnBuffer).learn(8).save_replay_buffer(tmp_path / "r")
+    results = []
+    for algorithm in (DQN, sb3.DQN):
+        model = build(scripted(5), algorithm, learning_starts=0)
+        model.load_replay_buffer(tmp_path / "r")
+        results.append(weights(model.learn(4)))
+        assert (type(model.replay_buffer), model.replay_buffer.pos) == (OwnBuffer, 12)
+    torch.testing.assert_close(*results)
+    with pytest.warns(UserWarning, match="OwnBuffer, which ignores n_steps=3"):
+        build(scripted(5), n_steps=3).load_replay_buffer(tmp_path / "r")
+    model = build(scripted(5), prioritized=True)
+    with pytest.raises(TypeError, match="OwnBuffer, which cannot work with prioritized"):
+        model.load_replay_buffer(tmp_path / "r")
+    assert type(model.replay_buffer) is NStepReplayBuffer
+
+
+@pytest.mark.parametrize("saver", [DQN, sb3.DQN])
+def test_a_file_keeps_its_way_with_time_limits_and_warns_of_other_n_steps(saver, tmp_path):
+    keywords = {"handle_timeout_termination": False}
+    saved = build(scripted(), saver, n_steps=3, replay_buffer_kwargs=keywords).learn(4)
+    saved.save_replay_buffer(tmp_path / "replay")
+    model = build(scripted())
+    with pytest.warns(UserWarning, match="now follows the model"):
+        model.load_replay_buffer(tmp_path / "replay")
+    assert windows(model) == run_of(0, 0, 4, n=1)
+    assert not model.replay_buffer.handle_timeout_termination
 
 
 def test_a_later_format_is_refused():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sb3_contrib.common.utils import quantile_huber_loss
+from stable_baselines3.common.callbacks import CallbackList
 
 import envtools.sb3
 from envtools.sb3 import DQN, QRDQN
@@ -27,9 +28,18 @@ class OwnTrain(DQN):
             self.replay_buffer.update_priorities(batch.indices, error.abs())
 
 
-def test_unused_priorities_warn():
+class LookAtStart(CallbackList):
+    def __init__(self):
+        super().__init__([])
+
+    def _on_training_start(self):
+        self.model.replay_buffer.sample(1)
+
+
+@pytest.mark.parametrize("steps", [3, 6], ids=["one train", "several"])
+def test_unused_priorities_warn(steps):
     with pytest.warns(UserWarning, match="OwnTrain.train never updates the priorities"):
-        build(task(), OwnTrain, prioritized=True, learning_starts=2).learn(6)
+        build(task(), OwnTrain, prioritized=True, learning_starts=2).learn(steps)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -40,6 +50,7 @@ def test_a_subclass_can_use_them_and_beta_rises():
     assert buffer._beta == 1
     assert len(buffer.sample(50).weights.unique()) > 1
     model.learn(4)  # a look at the buffer between runs is no training step
+    model.learn(4, LookAtStart())
     build(task(), OwnTrain, learning_starts=2).learn(6)
 
 

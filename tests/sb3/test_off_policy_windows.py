@@ -118,12 +118,36 @@ def test_the_buffer_follows_a_loaded_model(saver, given, tmp_path):
     assert windows(model) == run_of(0, 0, 6, given.get("n_steps", 3), given.get("gamma", 0.5))
 
 
-def test_buffer_keywords_may_repeat_the_model_but_not_contradict_it():
+def test_buffer_keywords_may_repeat_the_model():
     model = build(scripted(), replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5}).learn(5)
     assert windows(model) == run_of(0, 0, 5)
-    for keywords in ({"n_steps": 2}, {"gamma": 0.9}):
-        with pytest.raises(ValueError, match="on the model alone"):
-            build(scripted(), n_steps=3, replay_buffer_kwargs=keywords)
+
+
+@pytest.mark.parametrize("kind", [None, NStepReplayBuffer])
+@pytest.mark.parametrize(("n_steps", "gamma"), [(2, 0.5), (3, 0.25)])
+def test_buffer_keywords_that_contradict_the_model_warn_and_run_as_on_stock(kind, n_steps, gamma):
+    def run(algorithm):
+        options = {"replay_buffer_kwargs": {"n_steps": n_steps, "gamma": gamma}}
+        return build(scripted(), algorithm, n_steps=3, replay_buffer_class=kind, **options).learn(5)
+
+    with pytest.warns(UserWarning, match="on the model alone"):
+        ours = run(DQN)
+    assert windows(ours) == windows(run(sb3.DQN))
+
+
+def test_a_contradiction_that_stock_refuses_is_refused():
+    with pytest.raises(TypeError, match="gamma"):
+        build(scripted(), sb3.DQN, replay_buffer_kwargs={"gamma": 0.9})
+    with pytest.raises(ValueError, match="on the model alone"):
+        build(scripted(), replay_buffer_kwargs={"gamma": 0.9})
+
+
+@pytest.mark.parametrize("edit", [{"n_steps": 2}, {"gamma": 0.25}])
+def test_a_setting_of_the_buffer_is_not_overwritten_in_silence(edit):
+    model = build(scripted(), n_steps=3)
+    vars(model.replay_buffer).update(edit)
+    with pytest.warns(UserWarning, match="now follows the model"):
+        assert windows(model.learn(5)) == run_of(0, 0, 5)
 
 
 @pytest.mark.parametrize(
