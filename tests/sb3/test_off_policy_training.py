@@ -178,8 +178,10 @@ def test_her_trains_with_one_step(tmp_path):
     loaded.load_replay_buffer(tmp_path / "replay", truncate_last_traj=False)
     assert type(loaded.replay_buffer) is sb3.HerReplayBuffer
     assert loaded.replay_buffer.size() == 16
-    with pytest.raises(TypeError, match="HerReplayBuffer"):
-        build(env).load_replay_buffer(tmp_path / "replay", truncate_last_traj=False)
+    plain = build(env, learning_starts=8)
+    plain.load_replay_buffer(tmp_path / "replay")
+    assert type(plain.replay_buffer) is sb3.HerReplayBuffer
+    assert_trains(plain)
     with pytest.raises(TypeError, match="HerReplayBuffer"):
         model.prefill([])
 
