@@ -224,6 +224,9 @@ class _Dones(np.ndarray):
         else:
             super().__setitem__(key, value)
 
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]  # so that a sum or a mean is a plain number
+
 
 class _ReadOnlyDict(dict[str, Nest]):
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:

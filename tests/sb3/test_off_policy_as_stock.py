@@ -259,3 +259,9 @@ def test_a_uniform_buffer_from_0_1_0_draws_what_it_would_have():
     stock.replay_buffer = buffer
     stock.learn(3)
     assert buffer.timeouts[buffer.pos - 2].all()
+
+
+def test_what_is_computed_from_dones_is_plain():
+    dones = build(scripted(2), optimize_memory_usage=True).learn(4).replay_buffer.dones
+    assert type(dones.sum()) is type(dones.mean()) is np.float32
+    assert type(1 - dones) is np.ndarray
