@@ -20,15 +20,12 @@ STOCK = [getattr(module, name) for module, names in ALGORITHMS.items() for name 
 models_built = Counter()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """Swap only while test files are imported, which is what changing an import line does."""
-    with pytest.MonkeyPatch.context() as patch:
-        for module, names in ALGORITHMS.items():
-            for name in names:
-                patch.setattr(module, name, getattr(sb3, name))
-        patch.setattr(vec_env, "SubprocVecEnv", sb3.WorkerVecEnv)
-        return (yield)
+def pytest_configure():
+    """Swap before any test file is imported."""
+    for module, names in ALGORITHMS.items():
+        for name in names:
+            setattr(module, name, getattr(sb3, name))
+    vec_env.SubprocVecEnv = sb3.WorkerVecEnv
 
 
 def pytest_make_parametrize_id(val):
