@@ -23,6 +23,7 @@ from envtools._recording.vector_recorder import VectorRecorder
 from envtools.sb3._constructors import Env, File, StockA2C, StockPPO, StockTRPO, constructor
 from envtools.sb3._dialect import keeps_filler, vec_env_decoder
 from envtools.sb3._direct.eligibility import DirectSwitch
+from envtools.sb3._direct.on_policy import DirectOnPolicy
 from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware
 from envtools.sb3._shortcuts import batched_optimizers
@@ -157,7 +158,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         names = self._first_locals(env, *args, **kwargs)
         names.update(callback=callback, rollout_buffer=rollout_buffer)
         names.update(n_rollout_steps=n_rollout_steps)
-        self.policy.set_training_mode(False)
+        self._set_acting_mode()
         rollout_buffer.reset()
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
@@ -187,6 +188,9 @@ class ChunkMixin(OnPolicyAlgorithm):
         callback.update_locals({"chunk": chunk})
         callback.on_rollout_end()
         return True
+
+    def _set_acting_mode(self) -> None:
+        self.policy.set_training_mode(False)
 
     def _first_locals(self, env: VecEnv) -> Locals:
         """Begin the locals of a rollout. This gets the further arguments of `collect_rollouts`."""
@@ -312,7 +316,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         return {"value": names["values"].flatten(), "log_prob": names["log_probs"].flatten()}
 
 
-class A2C(DirectSwitch, ChunkMixin, StockA2C):
+class A2C(DirectOnPolicy, ChunkMixin, StockA2C):
     """SB3's `A2C`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.
@@ -325,7 +329,7 @@ class A2C(DirectSwitch, ChunkMixin, StockA2C):
         __init__ = constructor(StockA2C, DirectSwitch)
 
 
-class PPO(DirectSwitch, ChunkMixin, StockPPO):
+class PPO(DirectOnPolicy, ChunkMixin, StockPPO):
     """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.

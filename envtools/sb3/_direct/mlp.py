@@ -25,8 +25,8 @@ def gradient_of(parameter: nn.Parameter) -> np.ndarray:
 class Mlp:
     """Runs layers on views of their parameters, which stay the only copy.
 
-    A view is stale once a parameter gets other memory, as by `model.to(...)`, so make one of these
-    for each call of `train` or rollout, and do not keep it.
+    A view is stale once a parameter gets other memory, as by `model.to(...)`, so keep one of these
+    only while that is known not to have happened.
     """
 
     def __init__(self, layers: Iterable[nn.Module]) -> None:
@@ -49,8 +49,15 @@ class Mlp:
             if i > 0:
                 gradient = layer.backward(self._values[i + 1], gradient)
 
+    def forget_gradients(self) -> None:
+        """Look each parameter's `grad` up again, as it may have been replaced."""
+        for layer in self._layers:
+            layer.gradients = None
+
 
 class _Layer:
+    gradients: tuple[np.ndarray, np.ndarray] | None = None  # acting needs none
+
     def __init__(self, module: nn.Module) -> None:
         pass
 
@@ -70,7 +77,6 @@ class _Linear(_Layer):
         self._module = module
         self._weight = values_of(module.weight)
         self._bias = values_of(module.bias)
-        self._gradients: tuple[np.ndarray, np.ndarray] | None = None  # acting needs none
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         output = x.dot(self._weight.T)
@@ -81,9 +87,9 @@ class _Linear(_Layer):
         return gradient.dot(self._weight)
 
     def set_gradients(self, x: np.ndarray, gradient: np.ndarray) -> None:
-        if self._gradients is None:
-            self._gradients = gradient_of(self._module.weight), gradient_of(self._module.bias)
-        by_weight, by_bias = self._gradients
+        if self.gradients is None:
+            self.gradients = gradient_of(self._module.weight), gradient_of(self._module.bias)
+        by_weight, by_bias = self.gradients
         np.dot(gradient.T, x, out=by_weight)
         np.add.reduce(gradient, axis=0, out=by_bias)
 

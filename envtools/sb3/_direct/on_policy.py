@@ -1,0 +1,75 @@
+"""Sends the acting and training of PPO and A2C down the direct path, whenever the gate allows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from stable_baselines3 import A2C, PPO
+
+from envtools.sb3._direct.actor_critic import ActorCritic
+from envtools.sb3._direct.eligibility import DirectSwitch
+from envtools.sb3._direct.on_policy_updates import update_a2c, update_ppo
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.type_aliases import PyTorchObs
+
+    from envtools._recording.vector_recorder import VectorRecorder
+    from envtools.sb3._on_policy import ChunkMixin as _Base
+    from envtools.sb3._on_policy import Locals
+else:
+    _Base = object
+
+
+class DirectOnPolicy(DirectSwitch, _Base):
+    """Goes before `ChunkMixin`, and takes over the parts of its loop that run the policy."""
+
+    _network: ActorCritic | None = None  # None on the ordinary path
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_network"]
+
+    def _choose_path(self) -> ActorCritic | None:
+        """Ask the gate, and return the network if the direct path is open."""
+        if not self.update_path().direct:
+            self._network = None
+        elif self._network is None or not self._network.is_current(self.policy, self.n_envs):
+            self._network = ActorCritic(self.policy, self.n_envs)
+        return self._network
+
+    def _acting_network(self) -> ActorCritic | None:
+        """Return the network. The gate is too slow for every step, so ask only after a change."""
+        network = self._network
+        if network is None or (self.direct and network.is_current(self.policy, self.n_envs)):
+            return network
+        return self._choose_path()
+
+    def _set_acting_mode(self) -> None:
+        if network := self._acting_network() or self._choose_path():
+            network.set_training_mode(False)
+        else:
+            super()._set_acting_mode()
+
+    def _act(
+        self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
+    ) -> tuple[torch.Tensor, ...]:
+        network = self._acting_network()
+        if network and (outputs := network.act(self._last_obs)):
+            return outputs
+        return super()._act(obs, recorder, names)
+
+    def _last_values(self, names: Locals) -> torch.Tensor:
+        if network := self._acting_network():
+            return network.values(names["new_obs"])
+        return super()._last_values(names)
+
+    def train(self) -> None:
+        """Do as SB3 does."""
+        network = self._choose_path()
+        if network is None:
+            super().train()
+        elif isinstance(self, PPO):
+            update_ppo(self, network)
+        else:
+            assert isinstance(self, A2C)
+            update_a2c(self, network)
