@@ -58,6 +58,11 @@ class DirectOnPolicy(DirectSwitch, _Base):
             return outputs
         return super()._act(obs, recorder, names)
 
+    def _final_value(self, obs: PyTorchObs, lane: int, names: Locals) -> torch.Tensor:
+        if network := self._acting_network():
+            return network.values(obs)
+        return super()._final_value(obs, lane, names)
+
     def _last_values(self, names: Locals) -> torch.Tensor:
         if network := self._acting_network():
             return network.values(names["new_obs"])

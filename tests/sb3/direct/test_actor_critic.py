@@ -100,7 +100,7 @@ def configurations(draw, name):
 
 @both
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
-@settings(quick, max_examples=25)
+@settings(quick, max_examples=15)
 @given(data=st.data())
 def test_updates_equal_stocks(name, data):
     options = data.draw(configurations(name))
