@@ -32,6 +32,7 @@ from envtools.sb3._constructors import (
     StockTD3,
     StockTQC,
 )
+from envtools.sb3._critic import lean_actor_loss
 from envtools.sb3._dialect import require_vec_env
 from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._saved_settings import read_settings, write_settings
@@ -277,7 +278,7 @@ class ReplayMixin(OffPolicyAlgorithm):
     def train(self, gradient_steps: int, *args: Any, **kwargs: Any) -> None:
         """Do as SB3 does, with the model's present `n_steps` and `gamma`."""
         self._sync_buffer()
-        with batched_optimizers(self):
+        with batched_optimizers(self), lean_actor_loss(self, super().train):
             super().train(gradient_steps, *args, **kwargs)
 
     def save(

@@ -26,6 +26,7 @@ from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._direct.on_policy import DirectOnPolicy
 from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware
+from envtools.sb3._sampling import act
 from envtools.sb3._shortcuts import batched_optimizers
 from envtools.sb3._spaces import chosen_space
 from envtools.sb3._to_vec_env import GymnasiumVecEnv, needs_bridge, to_vec_env_with_filler
@@ -256,7 +257,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
     ) -> tuple[torch.Tensor, ...]:
         """Return actions, values and log-probabilities. A subclass may annotate the step too."""
-        return self.policy(obs, **self._policy_options(names))
+        return act(self.policy, obs, **self._policy_options(names))
 
     def _policy_options(self, names: Locals) -> dict[str, object]:
         """Return the keywords that the policy needs to act on the coming step."""

@@ -1,0 +1,193 @@
+"""The savings inside SB3's own `train` and acting change nothing that a user can see."""
+
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+import envtools.sb3
+
+ENVS = ["CartPole-v1", "Pendulum-v1"]
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 6)
+        self.net = nn.Sequential(nn.Linear(space.shape[0], 6), nn.Tanh())
+
+    def forward(self, obs):
+        return self.net(obs)
+
+
+def stock(name):
+    return getattr(sb3, name, None) or getattr(sb3_contrib, name)
+
+
+def build(kind, env="Pendulum-v1", policy="MlpPolicy", policy_kwargs=(), **options):
+    name = kind.__name__
+    if "PPO" in name:
+        options |= {"n_steps": 12, "batch_size": 6, "n_epochs": 2}
+    elif name != "A2C":
+        options |= {"learning_starts": 8, "batch_size": 8, "buffer_size": 50}
+    if name == "RecurrentPPO":
+        policy = "MlpLstmPolicy"
+        policy_kwargs = {"lstm_hidden_size": 4}
+    policy_kwargs = {"net_arch": [8], "features_extractor_class": Extractor, **dict(policy_kwargs)}
+    model = kind(policy, env, policy_kwargs=policy_kwargs, seed=1, device="cpu", **options)
+    model.set_logger(Logger(None, []))
+    return model
+
+
+def assert_trains_as_stock(name, *args, **options):
+    ours = build(getattr(envtools.sb3, name), *args, **options).learn(16)
+    draw = torch.rand(1)
+    theirs = build(stock(name), *args, **options).learn(16)
+    assert torch.rand(1) == draw
+    expected = theirs.policy.state_dict()
+    torch.testing.assert_close(ours.policy.state_dict(), expected, atol=2e-5, rtol=1e-5)
+    assert "train/n_updates" in theirs.logger.name_to_value
+    assert ours.logger.name_to_value == pytest.approx(theirs.logger.name_to_value, 1e-4, 1e-5)
+    return ours, theirs
+
+
+def gradients(module):
+    return [weight.grad for weight in module.parameters()]
+
+
+@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize("name", ["PPO", "A2C", "RecurrentPPO"])
+def test_on_policy_models_sample_and_train_as_stock(name, env):
+    assert_trains_as_stock(name, env)
+
+
+@pytest.mark.parametrize("env", ENVS)
+def test_callbacks_see_the_distribution_that_stock_has(env):
+    class Watch(BaseCallback):
+        def _on_step(self):
+            distribution = self.model.policy.action_dist
+            assert b"envtools" not in pickle.dumps(distribution)
+            seen.append(distribution.entropy())
+            return True
+
+    seen = []
+    for kind in (envtools.sb3.A2C, sb3.A2C):
+        build(kind, env).learn(5, Watch())
+    torch.testing.assert_close(seen[:5], seen[5:])
+
+
+@pytest.mark.parametrize("env", ENVS)
+def test_acting_skips_torchs_checks_unless_forward_is_overridden(env):
+    class Mine(ActorCriticPolicy):
+        def forward(self, obs):
+            return super().forward(obs)
+
+    class Watch(BaseCallback):
+        def _on_step(self):
+            checked.append(self.model.policy.action_dist.distribution._validate_args)
+            return False
+
+    checked = []
+    for policy in ("MlpPolicy", Mine):
+        build(envtools.sb3.A2C, env, policy).learn(5, Watch())
+    assert checked == [False, True]
+
+
+@pytest.mark.parametrize("kind", [envtools.sb3.PPO, sb3.PPO])
+@pytest.mark.parametrize(
+    ("env", "name", "value"),
+    [
+        ("CartPole-v1", "action_net.bias", np.nan),
+        ("CartPole-v1", "action_net.bias", np.inf),
+        ("Pendulum-v1", "action_net.bias", np.nan),
+        ("Pendulum-v1", "log_std", np.nan),
+        ("Pendulum-v1", "log_std", -200),
+    ],
+)
+def test_a_broken_distribution_raises_before_the_env_steps(kind, env, name, value):
+    model = build(kind, gym.make(env))
+    model.policy.get_parameter(name).data[0] = value
+    with pytest.raises(ValueError, match="found invalid values"):
+        model.learn(1)
+    assert model.num_timesteps == 0
+    assert type(model.policy.action_dist).__module__.startswith("stable_baselines3")
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("name", ["SAC", "TD3", "DDPG", "TQC", "CrossQ"])
+def test_the_actors_loss_leaves_the_critic_out_and_trains_as_stock(name, shared):
+    options = {"share_features_extractor": shared}
+    if name == "CrossQ":  # Adam blows up the rounding in a bias that batch norm cancels
+        options["batch_norm"] = False
+    delay = {"policy_delay": 2} if name == "CrossQ" else {}
+    ours, theirs = assert_trains_as_stock(name, policy_kwargs=options, **delay)
+    last_biases = [gradients(model.critic.qf0)[-1] for model in (ours, theirs)]
+    assert not torch.allclose(*last_biases)  # stock's gradient also holds the actor's loss
+    assert vars(ours.critic).keys() == vars(theirs.critic).keys()
+    assert all(weight.requires_grad for weight in ours.critic.parameters())
+
+
+def test_a_frozen_weight_stays_frozen_and_an_error_leaves_no_trace():
+    model = build(envtools.sb3.SAC).learn(8)
+    frozen, *others = model.critic.parameters()
+    frozen.requires_grad = False
+
+    def failing(features):
+        if not others[0].requires_grad:
+            raise KeyboardInterrupt
+        return features
+
+    model.critic.qf0[1].forward = failing
+    with pytest.raises(KeyboardInterrupt):
+        model.train(1)
+    assert not frozen.requires_grad
+    assert all(weight.requires_grad for weight in others)
+    assert "forward" not in vars(model.critic)
+
+
+class Clipping(torch.optim.Adam):
+    """An optimizer of the user's, which might read any gradient."""
+
+
+def hook_a_weight(model):
+    model.critic.qf0[0].weight.register_hook(lambda gradient: None)
+
+
+def hook_a_module(model):
+    model.critic.qf0.register_forward_hook(lambda *_: None)
+
+
+def share_a_weight(model):
+    model.actor.optimizer.add_param_group({"params": [model.critic.qf0[0].weight]})
+
+
+def replace_the_optimizer(model):
+    model.critic.optimizer = Clipping(model.critic.parameters())
+
+
+def override_train(model):
+    class Mine(type(model)):
+        def train(self, gradient_steps, batch_size):
+            super().train(gradient_steps, batch_size)
+
+    model.__class__ = Mine
+
+
+@pytest.mark.parametrize(
+    "change", [hook_a_weight, hook_a_module, share_a_weight, replace_the_optimizer, override_train]
+)
+def test_the_critic_keeps_its_gradients_where_they_might_be_read(change):
+    results = []
+    for kind in (envtools.sb3.SAC, sb3.SAC):
+        model = build(kind)
+        change(model)
+        results.append(gradients(model.learn(10).critic))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
