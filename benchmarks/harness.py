@@ -27,6 +27,13 @@ def race(ours, peer, *, rounds=21, seconds=0.1):
     return tuple(map(statistics.median, columns))
 
 
+def take_turns(fns, rounds):
+    """Return the seconds, `[rounds, len(fns)]`, of slow functions that are called once a round."""
+    for fn in fns:
+        fn()  # compile, and fill caches
+    return np.array([[_time(fn, 1) for fn in fns] for _ in range(rounds)])
+
+
 def _time(fn, calls):
     start = time.perf_counter()
     for _ in range(calls):
@@ -36,7 +43,11 @@ def _time(fn, calls):
 
 def speed_row(work, peer_name, ours, peer, target=None, *, per=1, **settings):
     """Race two functions that each do `per` units of `work`. A ratio above 1 favours envtools."""
-    our_time, peer_time, ratio = race(ours, peer, **settings)
+    return timed_row(work, peer_name, *race(ours, peer, **settings), target, per=per)
+
+
+def timed_row(work, peer_name, our_time, peer_time, ratio, target=None, *, per=1):
+    """Write the result of a race as a row."""
     goal = "" if target is None else verdict(f"{target:g}x", ratio >= target)
     times = duration(our_time / per), duration(peer_time / per)
     return work, peer_name, *times, f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x", goal
@@ -58,7 +69,8 @@ def duration(seconds):
 
 def named(package, what):
     """Name a peer with its installed version."""
-    return f"{package.replace('stable-baselines3', 'SB3')} {version(package)} {what}"
+    short = {"stable-baselines3": "SB3", "sbx-rl": "SBX"}.get(package, package)
+    return f"{short} {version(package)} {what}"
 
 
 def resident_bytes():

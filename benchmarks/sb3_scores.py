@@ -1,24 +1,36 @@
 """What the drop-in algorithms learn beside stock SB3: three seeds each, on the same budget."""
 
+import copy
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
 import gymnasium as gym
 import numpy as np
+import stable_baselines3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.utils import LinearSchedule
 
 import envtools.sb3
-from benchmarks.harness import named
-from benchmarks.sb3 import stock
+from benchmarks.harness import named, verdict
+
+SEEDS = range(3)
 
 
-def decaying(rate):
-    return lambda remaining: rate * max(remaining, 0)
+class Task(NamedTuple):
+    name: str
+    env_id: str
+    lanes: int
+    steps: int
+    settings: dict
 
 
 PPO = {"n_steps": 128, "batch_size": 256, "learning_rate": 1e-3}
 DQN = {
-    "learning_rate": decaying(2.3e-3),
+    "learning_rate": LinearSchedule(2.3e-3, 0, end_fraction=1),
     "batch_size": 64,
     "learning_starts": 1000,
     "target_update_interval": 10,
@@ -27,27 +39,39 @@ DQN = {
     "exploration_fraction": 0.16,
     "policy_kwargs": {"net_arch": [128, 128]},
 }
-SAC = {"n_steps": 3, "learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}}
+TASKS = (
+    Task("PPO", "CartPole-v1", 8, 50_000, PPO),
+    Task("A2C", "CartPole-v1", 8, 150_000, {}),
+    Task("DQN", "CartPole-v1", 4, 60_000, DQN),
+    Task("PPO", "InvertedPendulum-v5", 8, 60_000, PPO),
+)
 
 
-def score(kind, env_id, lanes, steps, settings, seed):
-    settings = {**settings, "policy_kwargs": dict(settings.get("policy_kwargs", {}))}
-    model = kind("MlpPolicy", make_vec_env(env_id, lanes), seed=seed, device="cpu", **settings)
-    env = Monitor(gym.make(env_id))
-    env.reset(seed=1000)
-    return evaluate_policy(model.learn(steps), env, n_eval_episodes=20)[0]
-
-
-def run():
+def score(kind, task, seed):
     torch.set_num_threads(1)
-    for name, *task in (
-        ("PPO", "CartPole-v1", 8, 50_000, PPO),
-        ("DQN", "CartPole-v1", 4, 60_000, DQN),
-        ("SAC", "Pendulum-v1", 1, 6000, SAC),
-    ):
-        kinds = getattr(envtools.sb3, name), stock(name)
-        scores = [[score(kind, *task, seed) for seed in range(3)] for kind in kinds]
-        shown = [", ".join(f"{x:.0f}" for x in side) for side in scores]
-        means = "mean {:.0f} and {:.0f}".format(*np.mean(scores, axis=1))
-        work = f"`{name}`, {task[0]}, score after {task[2] // 1000}k steps, seeds 0 to 2"
-        yield work, named("stable-baselines3", f"`{name}`"), *shown, means, "level"
+    envs = make_vec_env(task.env_id, task.lanes)
+    model = kind("MlpPolicy", envs, seed=seed, device="cpu", **copy.deepcopy(task.settings))
+    env = Monitor(gym.make(task.env_id))
+    env.reset(seed=1000)
+    mean, _ = evaluate_policy(model.learn(task.steps), env, n_eval_episodes=20)
+    return mean
+
+
+def row(task, ours, stock):
+    work = f"`{task.name}`, {task.env_id}, score after {task.steps // 1000}k steps, seeds 0 to 2"
+    shown = [", ".join(f"{x:.0f}" for x in side) for side in (ours, stock)]
+    means = f"mean {np.mean(ours):.0f} and {np.mean(stock):.0f}"
+    level = np.mean(ours) >= min(0.9 * np.mean(stock), *stock)
+    peer = named("stable-baselines3", f"`{task.name}`")
+    return work, peer, *shown, means, verdict("level", level)
+
+
+def run(tasks=TASKS):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+
+        def start(library, task):
+            return [pool.submit(score, getattr(library, task.name), task, seed) for seed in SEEDS]
+
+        started = [(start(envtools.sb3, task), start(stable_baselines3, task)) for task in tasks]
+        for task, sides in zip(tasks, started, strict=True):
+            yield row(task, *([job.result() for job in side] for side in sides))
