@@ -4,6 +4,10 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+# SBX needs this. Imported after TensorFlow, which SB3's logger loads, it would ask for TF-Keras.
+import tensorflow_probability  # noqa: F401
+
+# isort: split
 import ale_py
 import gymnasium as gym
 import numpy as np

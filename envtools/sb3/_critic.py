@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import cast
 
 import sb3_contrib
 import stable_baselines3 as sb3
@@ -35,12 +36,12 @@ def lean_actor_loss(
         return contextlib.nullcontext()
     if not type(model).train.__module__.startswith("envtools."):  # it may go on to read gradients
         return contextlib.nullcontext()
-    actor = model.actor
+    actor_optimizer = cast(torch.optim.Optimizer, model.actor.optimizer)
     critic = model.critic  # type: ignore[attr-defined]
-    if not _is_stock(critic) or type(actor.optimizer) not in _OPTIMIZERS:
+    if not _is_stock(critic) or type(actor_optimizer) not in _OPTIMIZERS:
         return contextlib.nullcontext()
     weights = _trained_by(critic.optimizer)
-    if weights & _trained_by(actor.optimizer) or _is_watched(critic, weights):
+    if weights & _trained_by(actor_optimizer) or _is_watched(critic, weights):
         return contextlib.nullcontext()
     names = [name for name in ("forward", "q1_forward") if hasattr(type(critic), name)]
     return temporarily(critic, **{name: _lean(getattr(critic, name), weights) for name in names})

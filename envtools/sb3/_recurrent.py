@@ -26,7 +26,6 @@ from envtools.sb3._recurrent_buffers import (
     SequenceBuffer,
     Unpadded,
 )
-from envtools.sb3._sampling import act
 
 _stock_process_sequence = RecurrentActorCriticPolicy._process_sequence
 
@@ -115,7 +114,7 @@ class RecurrentPPO(ChunkMixin, StockRecurrentPPO):
     ) -> tuple[torch.Tensor, ...]:
         before = self._last_lstm_states
         starts = torch.tensor(self._last_episode_starts, dtype=torch.float32, device=self.device)
-        *outputs, after = act(self.policy, obs, before, starts, **self._policy_options(names))
+        *outputs, after = self.policy(obs, before, starts, **self._policy_options(names))
         names.update(episode_starts=starts, lstm_states=after)
 
         def lanes_first(state: torch.Tensor) -> np.ndarray:

@@ -8,15 +8,11 @@ leave anything that is not a number to SB3's own class, which raises.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
-from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch.distributions import Categorical, Normal
-
-_STOCK_FORWARDS = (ActorCriticPolicy.forward, RecurrentActorCriticPolicy.forward)
 
 
 class _QuickCategorical(CategoricalDistribution):
@@ -54,7 +50,7 @@ _STAND_INS: dict[type, type] = {
 }
 
 
-def act(policy: ActorCriticPolicy, obs: object, *args: object, **kwargs: object) -> Any:
+def act(policy: ActorCriticPolicy, obs: object, **options: object) -> tuple[torch.Tensor, ...]:
     """Call a policy, with a quicker class for its action distribution if that is known to be safe.
 
     The class changes for this call alone, so callbacks and saved files never see it.
@@ -62,10 +58,10 @@ def act(policy: ActorCriticPolicy, obs: object, *args: object, **kwargs: object)
     distribution = getattr(policy, "action_dist", None)
     stock = type(distribution)
     if stock not in _STAND_INS or not _samples_as_stock(policy):
-        return policy(obs, *args, **kwargs)
+        return policy(obs, **options)
     distribution.__class__ = _STAND_INS[stock]
     try:
-        return policy(obs, *args, **kwargs)
+        return policy(obs, **options)
     finally:
         distribution.__class__ = stock
 
@@ -75,7 +71,7 @@ def _samples_as_stock(policy: ActorCriticPolicy) -> bool:
     forward = getattr(policy.forward, "__func__", None)
     build = getattr(policy._get_action_dist_from_latent, "__func__", None)
     return (
-        forward in _STOCK_FORWARDS
+        forward is ActorCriticPolicy.forward
         and build is ActorCriticPolicy._get_action_dist_from_latent
         and not policy._forward_hooks
         and not any(map(callable, vars(policy.action_dist).values()))  # a replaced method

@@ -38,9 +38,6 @@ def build(kind, env="Pendulum-v1", policy="MlpPolicy", policy_kwargs=(), **optio
         options |= {"n_steps": 12, "batch_size": 6, "n_epochs": 2}
     elif name != "A2C":
         options |= {"learning_starts": 8, "batch_size": 8, "buffer_size": 50}
-    if name == "RecurrentPPO":
-        policy = "MlpLstmPolicy"
-        policy_kwargs = {"lstm_hidden_size": 4}
     policy_kwargs = {"net_arch": [8], "features_extractor_class": Extractor, **dict(policy_kwargs)}
     model = kind(policy, env, policy_kwargs=policy_kwargs, seed=1, device="cpu", **options)
     model.set_logger(Logger(None, []))
@@ -64,7 +61,7 @@ def gradients(module):
 
 
 @pytest.mark.parametrize("env", ENVS)
-@pytest.mark.parametrize("name", ["PPO", "A2C", "RecurrentPPO"])
+@pytest.mark.parametrize("name", ["PPO", "A2C"])
 def test_on_policy_models_sample_and_train_as_stock(name, env):
     assert_trains_as_stock(name, env)
 
@@ -130,7 +127,8 @@ def test_the_actors_loss_leaves_the_critic_out_and_trains_as_stock(name, shared)
     delay = {"policy_delay": 2} if name == "CrossQ" else {}
     ours, theirs = assert_trains_as_stock(name, policy_kwargs=options, **delay)
     last_biases = [gradients(model.critic.qf0)[-1] for model in (ours, theirs)]
-    assert not torch.allclose(*last_biases)  # stock's gradient also holds the actor's loss
+    steps_aside = shared and name in ("TD3", "DDPG")  # both their optimizers hold the extractor
+    assert torch.allclose(*last_biases) == steps_aside  # stock's also holds the actor's loss
     assert vars(ours.critic).keys() == vars(theirs.critic).keys()
     assert all(weight.requires_grad for weight in ours.critic.parameters())
 
