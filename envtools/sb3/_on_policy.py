@@ -257,7 +257,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
     ) -> tuple[torch.Tensor, ...]:
         """Return actions, values and log-probabilities. A subclass may annotate the step too."""
-        return act(self.policy, obs, **self._policy_options(names))
+        return act(self, obs, **self._policy_options(names))
 
     def _policy_options(self, names: Locals) -> dict[str, object]:
         """Return the keywords that the policy needs to act on the coming step."""

@@ -11,15 +11,17 @@ import math
 
 import torch
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch.distributions import Categorical, Normal
+
+from envtools.sb3._direct.methods import changed_method
 
 
 class _QuickCategorical(CategoricalDistribution):
     def proba_distribution(self, action_logits: torch.Tensor) -> _QuickCategorical:
         log_probs = action_logits.log_softmax(-1)
         if math.isnan(log_probs.sum()):
-            super().proba_distribution(action_logits)
+            super().proba_distribution(action_logits)  # raises, unless the user turned checks off
         self.distribution = Categorical(probs=log_probs.exp(), validate_args=False)
         self.distribution.logits = log_probs  # torch would derive them from clamped probabilities
         return self
@@ -50,30 +52,19 @@ _STAND_INS: dict[type, type] = {
 }
 
 
-def act(policy: ActorCriticPolicy, obs: object, **options: object) -> tuple[torch.Tensor, ...]:
-    """Call a policy, with a quicker class for its action distribution if that is known to be safe.
+def act(model: OnPolicyAlgorithm, obs: object, **options: object) -> tuple[torch.Tensor, ...]:
+    """Call a model's policy, with a quicker class for its distribution where that is safe.
 
     The class changes for this call alone, so callbacks and saved files never see it.
     """
+    policy = model.policy
     distribution = getattr(policy, "action_dist", None)
     stock = type(distribution)
-    if stock not in _STAND_INS or not _samples_as_stock(policy):
+    is_known = stock in _STAND_INS and model.device.type == "cpu"
+    if not is_known or policy._forward_hooks or changed_method([policy, distribution]):
         return policy(obs, **options)
     distribution.__class__ = _STAND_INS[stock]
     try:
         return policy(obs, **options)
     finally:
         distribution.__class__ = stock
-
-
-def _samples_as_stock(policy: ActorCriticPolicy) -> bool:
-    """Tell whether SB3's own code is all that uses the distribution, and on the CPU."""
-    forward = getattr(policy.forward, "__func__", None)
-    build = getattr(policy._get_action_dist_from_latent, "__func__", None)
-    return (
-        forward is ActorCriticPolicy.forward
-        and build is ActorCriticPolicy._get_action_dist_from_latent
-        and not policy._forward_hooks
-        and not any(map(callable, vars(policy.action_dist).values()))  # a replaced method
-        and policy.value_net.weight.is_cpu
-    )
