@@ -10,7 +10,7 @@ from envtools._data.assembly import origin_of
 from envtools._data.boundary import Origin
 from envtools._data.chunk import Chunk
 from envtools._lazy import LazyModule
-from envtools._table.schema import Step
+from envtools._table.schema import Step, Steps
 from envtools._table.table import STEP, StepTable
 
 if TYPE_CHECKING:
@@ -112,6 +112,18 @@ class Linker:
         link_kernels.link_step(
             table.steps, table.bounds, self._envs, env, follows, obs_row, next_obs_row,
             step.reward, step.terminated, step.truncated, step.reset,
+        )  # fmt: skip
+
+    def link_steps(
+        self, follows: bool, obs_rows: np.ndarray, next_obs_rows: np.ndarray, steps: Steps
+    ) -> None:
+        """Do `link_step` for each env in turn."""
+        if len(obs_rows) > len(self._envs):
+            self._envs = _widened(self._envs, len(obs_rows))
+        table = self.table
+        link_kernels.link_steps(
+            table.steps, table.bounds, self._envs, follows, obs_rows, next_obs_rows,
+            steps.reward, steps.terminated, steps.truncated, steps.reset,
         )  # fmt: skip
 
     def last_steps(self, origin: Origin) -> np.ndarray:

@@ -86,8 +86,8 @@ def append(
         end_run(steps, place, tail)
 
 
-@kernel
-def link_step(
+@helper
+def append_step(
     steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, env: int, follows: bool,
     obs: int, next_obs: int, reward: float, terminated: bool, truncated: bool, reset: bool,
 ) -> None:  # fmt: skip
@@ -103,6 +103,22 @@ def link_step(
     step.reset = reset or tail.length == 0
     append(steps, place, step, tail, follows, follows)
     bounds[1] += 1
+
+
+link_step = kernel(append_step)
+
+
+@kernel
+def link_steps(
+    steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, follows: bool, obs: np.ndarray,
+    next_obs: np.ndarray, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray,
+    reset: np.ndarray,
+) -> None:  # fmt: skip
+    for env in range(len(obs)):
+        append_step(
+            steps, bounds, tails, env, follows, obs[env], next_obs[env],
+            reward[env], terminated[env], truncated[env], reset[env],
+        )  # fmt: skip
 
 
 @helper

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import SupportsFloat
+from typing import NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -31,6 +31,33 @@ class Step:
     truncated: bool
     reset: bool
     extras: Nest
+
+
+class Steps(NamedTuple):
+    """One step of each of `N` envs, without extras. All is `[N, ...]`, `next_obs` like `obs`.
+
+    Unless it is marked as `reset`, an env's `obs` is the `next_obs` that it had in the last call.
+    """
+
+    obs: Nest
+    action: Nest
+    reward: np.ndarray  # float32
+    next_obs: Nest
+    terminated: np.ndarray
+    truncated: np.ndarray
+    reset: np.ndarray
+
+    def of_env(self, env: int) -> Step:
+        return Step(
+            nest.view(self.obs, env),
+            nest.view(self.action, env),
+            self.reward.item(env),
+            nest.view(self.next_obs, env),
+            self.terminated.item(env),
+            self.truncated.item(env),
+            self.reset.item(env),
+            {},
+        )
 
 
 class Schema:
@@ -81,6 +108,12 @@ class Schema:
                     f"{nest.describe(expected, 1)}, got {nest.describe(found, 2)}"
                 )
 
+    def check_steps(self, steps: Steps) -> None:
+        """Refuse steps that do not fit. They are rows of the same arrays, so one stands for all."""
+        if self.extras or not (_alike(steps.obs, self.obs) and _alike(steps.action, self.action)):
+            first = steps.of_env(0)
+            self.checked_step(first.obs, first.action, 0, first.next_obs, False, False, False, None)
+
     def checked_step(
         self,
         obs: object,
@@ -115,6 +148,12 @@ class Schema:
             for name in ("obs", "action", "next_obs", "extras"):
                 setattr(step, name, nest.apply(owned, getattr(step, name)))
         return step
+
+
+def _alike(batch: Nest, empty: Nest) -> bool:
+    if type(batch) is np.ndarray and type(empty) is np.ndarray:
+        return batch.shape[1:] == empty.shape[1:] and batch.dtype == empty.dtype
+    return False
 
 
 def _step_spec(name: str, empty: Nest) -> Spec:

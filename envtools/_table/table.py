@@ -113,6 +113,14 @@ class StepTable:
         nest.apply(write, self.action, chunk.action)
         nest.apply(write, self.extras, chunk.extras)
 
+    def coming_rows(self, count: int) -> slice | np.ndarray:
+        """Return where the next `count` steps will lie."""
+        capacity = len(self.steps)
+        row = self.bounds.item(1) % capacity
+        if row + count <= capacity:
+            return slice(row, row + count)
+        return np.arange(row, row + count) % capacity
+
     def write_step(self, step: Step) -> None:
         """Copy a step's action and extras to where the next step will lie."""
         row = (self.bounds.item(1) % len(self.steps), ...)  # the ellipsis unboxes an object

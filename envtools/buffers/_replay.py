@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.context
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
@@ -18,7 +18,7 @@ from envtools._data.pickling import StablePickle, check_version
 from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
-from envtools._table.schema import Flag, Schema, Step
+from envtools._table.schema import Flag, Schema, Steps
 from envtools._table.table import STEP, StepTable
 from envtools.buffers import _archive, _replay_format
 from envtools.buffers._memory import check_capacity, check_sample
@@ -159,20 +159,16 @@ class ReplayBuffer(Locked, StablePickle):
                 storage = self._storage = Storage.empty(self._settings, schema, None)
             storage.ring.add_step(0, step)
 
-    def _add_steps(self, steps: Sequence[Step]) -> None:
+    def _add_steps(self, steps: Steps) -> None:
         """Add a step for each of several envs. Each env has an open episode of its own."""
         with self._lock, self._changing():
-            first = steps[0]
             if self._storage is None:
+                first = steps.of_env(0)
                 schema = Schema.of_step(first.obs, first.action, None)
                 self._storage = Storage.empty(self._settings, schema, None)
             ring = self._storage.ring
-            # They are rows of the same arrays, so checking one is checking all.
-            ring.schema.checked_step(
-                first.obs, first.action, 0, first.next_obs, False, False, False, None
-            )
-            for env, step in enumerate(steps):
-                ring.add_step(env, step)
+            ring.schema.check_steps(steps)
+            ring.add_steps(steps)
 
     def sample(
         self,

@@ -12,7 +12,7 @@ from envtools._data.nest import Nest
 from envtools._data.spec import owned
 from envtools._lazy import LazyModule
 from envtools._table.link import Linker
-from envtools._table.schema import Schema, Step
+from envtools._table.schema import Schema, Step, Steps
 from envtools._table.table import STEP, StepTable, locate
 from envtools.buffers._memory import check_capacity
 from envtools.buffers._observations import Earlier, Observations
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 else:
     _kernels = LazyModule("envtools.buffers._kernels")
 
+_FEWEST_TOGETHER = 3  # fewer envs' steps are quicker to add one by one
 _STACKS_AT_ONCE = 32  # few enough for their copies to stay in the CPU's cache
 
 
@@ -70,10 +71,13 @@ class Ring:
         self._freed = np.empty(0, np.int32)  # scratch space for evicting
         # For each env of `add_step`: its latest step, and the row of that step's `next_obs`.
         self._latest: dict[int, tuple[int, int]] = {}
+        # Likewise for steps that were added together: the first one, and all their rows.
+        self._together: tuple[int, np.ndarray] | None = None
 
     def add_step(self, env: int, step: Step) -> None:
         """Append a checked step of env number `env`."""
         latest = self._latest.pop(env, None)  # if this call is interrupted, it leaves a gap
+        self._together = None
         oldest, index = self._make_room(1)
         previous, obs_row = latest or (-1, -1)
         if previous < oldest or not self.obs.holds(obs_row, step.obs):
@@ -82,6 +86,36 @@ class Ring:
         self.table.write_step(step)
         self.linker.link_step(env, latest is not None, obs_row, next_obs_row, step)
         self._latest[env] = (index, next_obs_row)
+
+    def add_steps(self, steps: Steps) -> None:
+        """Do `add_step` for each env, all at once where that is quicker."""
+        count = len(steps.reward)
+        if count < _FEWEST_TOGETHER or count > self.table.capacity or self.obs.images:
+            for env in range(count):
+                self.add_step(env, steps.of_env(env))
+            return
+        latest = self._together
+        self._together = None  # if this call is interrupted, it leaves a gap
+        self._latest.clear()
+        if latest is not None and len(latest[1]) != count:
+            latest = None
+        oldest, index = self._make_room(count)
+        fresh = steps.reset.nonzero()[0]
+        if latest is None or latest[0] < oldest:
+            obs_rows = self._add_observations(steps.obs, count)
+        else:
+            obs_rows = latest[1]
+            if len(fresh):
+                obs_rows[fresh] = self._add_observations(nest.take(steps.obs, fresh), len(fresh))
+        next_obs_rows = self._add_observations(steps.next_obs, count)
+        nest.put(self.table.action, self.table.coming_rows(count), steps.action)
+        self.linker.link_steps(latest is not None, obs_rows, next_obs_rows, steps)
+        self._together = (index, next_obs_rows)
+
+    def _add_observations(self, values: Nest, count: int) -> np.ndarray:
+        rows = self.obs.claim(count)
+        self.obs.write(rows, values)
+        return rows
 
     def add_chunk(self, chunk: Chunk) -> None:
         """Check a chunk against the earlier data, and append as many of its last steps as fit."""

@@ -29,6 +29,9 @@ class RowStore(Column):
         return self._free[: self._spare]
 
     def claim(self, count: int) -> np.ndarray:
+        if not self._spare:
+            first = self.extend(count)
+            return np.arange(first, first + count)
         keep = max(0, self._spare - count)
         reused = self._free[keep : self._spare].astype(np.int64)
         first = self.extend(count - len(reused))

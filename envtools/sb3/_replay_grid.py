@@ -81,7 +81,7 @@ class GridBuffer(buffers.NStepReplayBuffer):
         if grid.envs > 1:  # a draw from one choice takes nothing from the generator
             cells = rows * grid.envs + np.random.randint(0, grid.envs, len(rows))
         index = grid.step_at(cells)
-        if grid.end - grid.oldest < self.size() * grid.envs:
+        if grid.end - grid.oldest < min(grid.rows_written, grid.rows) * grid.envs:
             # Drawing again from all steps for an empty cell leaves every step equally likely.
             empty = index < grid.oldest
             index[empty] = np.random.randint(grid.oldest, grid.end, empty.sum())

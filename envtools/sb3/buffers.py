@@ -6,7 +6,7 @@ SB3 saves a model's `replay_buffer_class` by its module's name, so this module i
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,12 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import VecNormalize
 
 from envtools._data import checks, nest
-from envtools._data.assembly import assemble
-from envtools._data.boundary import Origin, new_stream
+from envtools._data.boundary import new_stream
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.pickling import check_version
-from envtools._data.sparse import Sparse
 from envtools._data.transitions import Transitions
-from envtools._table.schema import Step
+from envtools._table.schema import Steps
 from envtools.buffers import ReplayBuffer
 from envtools.sb3._dialect import Infos, flags
 from envtools.sb3._replay_grid import GridBuffer
@@ -47,7 +45,6 @@ _OWN_ATTRIBUTES = (
     "_sampled",
     "_updated",
 )
-_FEW_ENVS = 16  # up to this many, adding the envs' steps one by one is quicker than as a chunk
 
 
 class NStepReplayBuffer(GridBuffer):
@@ -123,7 +120,7 @@ class NStepReplayBuffer(GridBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self._draws_as_stock = seed is None and _alpha is None
         self._beta = 0.4
-        self._stream = new_stream()  # for the steps that are added as chunks of one row
+        self._stream = new_stream()  # this and the next are only for 0.1.0 to find in a pickle
         self._rows = 0
 
     def _start_with(self, replay: ReplayBuffer) -> None:
@@ -167,43 +164,17 @@ class NStepReplayBuffer(GridBuffer):
         if not self.handle_timeout_termination:
             terminated |= truncated
         reset = self._starts(obs, count)
-        if count <= _FEW_ENVS:
-            columns: tuple[Iterable[Any], ...] = (
-                [nest.view(obs, env) for env in range(count)],
-                action,
-                reward.tolist(),
-                [nest.view(next_obs, env) for env in range(count)],
-                terminated.tolist(),
-                truncated.tolist(),
-                reset.tolist(),
-                [{}] * count,
-            )
-            self.replay._add_steps(list(map(Step, *columns)))
-        else:
-            self._rows += 1
-            valid = np.ones((1, count), bool)
-            row = assemble(
-                obs=nest.view(obs, None),
-                action=action[None],
-                reward=reward[None],
-                terminated=terminated[None],
-                truncated=truncated[None],
-                reset=reset[None],
-                valid=valid,
-                extras={},
-                successors=Sparse.at(valid, next_obs),
-                origin=Origin(self._stream, np.arange(count), np.full(count, self._rows), False),
-            )
-            self.replay.add(row)
+        self.replay._add_steps(Steps(obs, action, reward, next_obs, terminated, truncated, reset))
         ended = terminated | truncated
         self._note_newest(~ended)
-        self._last = nest.apply(np.copy, next_obs), ended
+        self._last = nest.apply(np.ndarray.copy, next_obs), ended
 
     def _note_newest(self, goes_on: np.ndarray) -> None:
         """Record for the steps that were just added whether their episodes go on."""
         table = self.replay._filled().ring.table
-        first = (table.end - len(goes_on)) % table.capacity
-        if first + len(goes_on) <= table.capacity:
+        capacity = len(self._goes_on)
+        first = (table.end - len(goes_on)) % capacity
+        if first + len(goes_on) <= capacity:
             self._goes_on[first : first + len(goes_on)] = goes_on
         else:
             self._goes_on.put(np.arange(first, first + len(goes_on)), goes_on, mode="wrap")
@@ -235,8 +206,11 @@ class NStepReplayBuffer(GridBuffer):
         if last is None or len(last[1]) != count:
             return np.ones(count, bool)
         expected, ended = last
-        if type(obs) is np.ndarray and obs.tobytes() == np.asarray(expected).tobytes():
-            return ended
+        if type(obs) is np.ndarray and type(expected) is np.ndarray:
+            for env in ended.nonzero()[0].tolist():  # then, as a rule, one comparison does for all
+                expected[env] = obs[env]
+            if obs.tobytes() == expected.tobytes():
+                return ended
         return ended | nest.differs(obs, expected)
 
     def _add_chunk(self, chunk: Chunk) -> None:
