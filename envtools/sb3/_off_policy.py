@@ -245,13 +245,6 @@ class ReplayMixin(OffPolicyAlgorithm):
                 total_timesteps, callback, reset_num_timesteps, *args, **kwargs
             )
 
-    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
-        action, stored = super()._sample_action(*args, **kwargs)
-        # Unless scaled, the two are one array, and Gymnasium's vector wrappers may write to it.
-        if action is stored and isinstance(cast(VecEnv, self.env).unwrapped, GymnasiumVecEnv):
-            action = action.copy()
-        return action, stored
-
     def set_env(self, env: Env, force_reset: bool = True) -> None:
         """Do as SB3 does, and end the buffer's open windows."""
         super().set_env(cast(VecEnv, env), force_reset)  # it calls _wrap_env

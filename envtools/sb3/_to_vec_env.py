@@ -189,7 +189,7 @@ class GymnasiumVecEnv(VecEnv):
         return _lanes.reset_each(self.vector_env, seed, self._options)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions: Any = np.asarray(actions)
+        self._actions: Any = np.array(actions)  # a copy, as vector wrappers may write into it
         if self._shift_actions:
             self._actions = shifted(self.vector_env.single_action_space, self._actions, 1)
         self._decoder.before_step(self._actions)
