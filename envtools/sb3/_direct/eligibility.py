@@ -232,9 +232,10 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, trained: list[nn.Paramete
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise _Ordinary("the optimizer has a hook")
     held = optimizer.param_groups[0]["params"]
-    if len(set(map(id, trained))) < len(trained):
+    wanted = set(map(id, trained))
+    if len(wanted) < len(trained):
         raise _Ordinary("a parameter is shared")
-    if sorted(map(id, held)) != sorted(map(id, trained)):
+    if len(held) != len(wanted) or set(map(id, held)) != wanted:
         raise _Ordinary("the optimizer's parameters are not those of the policy's layers")
     for state in optimizer.state.values():
         for tensor in state.values():
