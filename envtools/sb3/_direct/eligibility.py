@@ -40,8 +40,11 @@ _GLOBAL_HOOKS = (
     _global_optimizer_pre_hooks,
     _global_optimizer_post_hooks,
 )
-# Past this many products of a weight and a row in one batch, torch is as quick.
-_MOST_WORK = 20_000_000
+# An update's work is its weights times its rows. On one thread torch draws level at about 65
+# million, and its threads are taken to share the work, though no more than a few of them pay.
+_MOST_WORK = 40_000_000
+_USEFUL_THREADS = 4
+_FEWEST_ROWS = 64  # with fewer, the time goes on the passes over the weights
 
 
 class UpdatePath(NamedTuple):
@@ -269,5 +272,6 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _check_size(trained: list[nn.Parameter], rows: int) -> None:
     weights = sum(map(torch.Tensor.numel, trained))
-    if weights * rows > _MOST_WORK:
+    threads = min(torch.get_num_threads(), _USEFUL_THREADS)
+    if weights * max(rows, _FEWEST_ROWS) * threads > _MOST_WORK:
         raise _Ordinary(f"torch is quicker for {weights:,} weights and batches of {rows}")

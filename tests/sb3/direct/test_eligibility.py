@@ -216,14 +216,19 @@ def test_reasons_of_dqn():
 
 @each_algorithm
 def test_a_large_network(algorithm):
-    options = {"n_steps": 256} if algorithm is not DQN else {}
-    if algorithm is not A2C:
-        options["batch_size"] = 256
-    model = make(algorithm, policy_kwargs={"net_arch": [1024, 1024], **QUICK[algorithm]}, **options)
+    policy_kwargs = {"net_arch": [1024, 1024]}
+    if algorithm is not DQN:
+        policy_kwargs["ortho_init"] = False  # which is slow
+    assert_ordinary(make(algorithm, policy_kwargs=policy_kwargs), "torch is quicker")
+
+
+def test_size_counts_the_batch_and_the_threads():
+    model = make(DQN, policy_kwargs={"net_arch": [256, 256]}, batch_size=512)
+    assert model.update_path().direct
+    torch.set_num_threads(2)
     assert_ordinary(model, "torch is quicker")
-
-
-QUICK = {PPO: {"ortho_init": False}, A2C: {"ortho_init": False}, DQN: {}}
+    model.batch_size = 32
+    assert model.update_path().direct
 
 
 def function_from(path, source):
