@@ -44,7 +44,8 @@ class ActorCritic:
             self._distribution = Gaussian(policy, num_envs)
         else:
             self._distribution = Categorical(policy, num_envs)
-        self._stepper: Stepper | None = None
+        self._stepper = Stepper(policy.optimizer)
+        self._has_descended = False  # in this update
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # a copy would view nothing, so a copied model makes its own
@@ -79,9 +80,11 @@ class ActorCritic:
         return torch.from_numpy(self._critic(features_of(obs, self._space)))
 
     def begin_update(self) -> None:
-        """Let go of the gradients and the optimizer's state, which may have been replaced."""
+        """Enter training mode, and catch up with an optimizer whose state has been replaced."""
         self.set_training_mode(True)
-        self._stepper = None
+        if not self._stepper.is_current(self._policy.optimizer):
+            self._stepper = Stepper(self._policy.optimizer)
+        self._has_descended = False
 
     def evaluate(self, obs: Nest, actions: np.ndarray) -> Judgement:
         """Do as the policy's `evaluate_actions` does, and keep what `descend` needs."""
@@ -99,13 +102,11 @@ class ActorCritic:
         self, by_value: np.ndarray, by_log_prob: np.ndarray, by_entropy: float, max_norm: float
     ) -> None:
         """Step the optimizer, given the loss's gradient by each row of the last `evaluate`."""
-        if self._stepper is None:
-            # torch puts each gradient in a new tensor, so one that a callback kept must not change.
-            for parameter in self._policy.optimizer.param_groups[0]["params"]:
-                parameter.grad = None
+        if not self._has_descended:  # a callback may have kept the last update's gradients
+            self._stepper.renew_gradients()
             self._actor.forget_gradients()
             self._critic.forget_gradients()
-            self._stepper = Stepper(self._policy.optimizer)
+            self._has_descended = True
         self._actor.backward(self._distribution.backward(by_log_prob, by_entropy))
         self._critic.backward(by_value)
         self._stepper.step(max_norm)

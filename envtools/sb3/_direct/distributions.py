@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class Categorical:
         if isinstance(self._stock, MultiCategoricalDistribution):
             sizes = list(self._stock.action_dims)
         else:
-            sizes = [policy.action_net.out_features]
+            sizes = [cast(torch.nn.Linear, policy.action_net).out_features]
         self._edges = np.cumsum([0, *sizes])
         self._parts = [
             (slice(int(start), int(start + size)), _Noise(num_envs, size))

@@ -13,14 +13,6 @@ from envtools._jit import kernel
 
 
 @kernel
-def sum_of_squares(values: np.ndarray) -> float:
-    total = 0.0
-    for i in range(len(values)):
-        total += values[i] * values[i]
-    return total
-
-
-@kernel
 def adam(
     values: np.ndarray, gradient: np.ndarray, steps: np.ndarray, mean: np.ndarray,
     square: np.ndarray, scale: float, lr: float, eps: float, beta1: float, beta2: float,

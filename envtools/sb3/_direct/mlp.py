@@ -5,21 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 LAYER_TYPES = (nn.Linear, nn.Tanh, nn.ReLU)
 
 
-def values_of(parameter: nn.Parameter) -> np.ndarray:
+def values_of(parameter: Tensor) -> np.ndarray:
     """View a parameter's memory."""
     return parameter.detach().numpy()
 
 
-def gradient_of(parameter: nn.Parameter) -> np.ndarray:
+def gradient_of(parameter: Tensor) -> np.ndarray:
     """View the memory of a parameter's `grad`, which it is given if it has none."""
-    if parameter.grad is None:
-        parameter.grad = parameter.new_zeros(parameter.shape)
-    return parameter.grad.numpy()
+    gradient = parameter.grad
+    if gradient is None:
+        gradient = parameter.grad = parameter.new_zeros(parameter.shape)
+    return gradient.numpy()
 
 
 class Mlp:
@@ -56,7 +57,7 @@ class Mlp:
 
 
 class _Layer:
-    gradients: tuple[np.ndarray, np.ndarray] | None = None  # acting needs none
+    gradients: tuple[np.ndarray, ...] | None = None  # acting needs none
 
     def __init__(self, module: nn.Module) -> None:
         pass
@@ -74,12 +75,13 @@ class _Layer:
 
 class _Linear(_Layer):
     def __init__(self, module: nn.Linear) -> None:
-        self._module = module
+        self._parameters = module.weight, module.bias
         self._weight = values_of(module.weight)
+        self._transposed = self._weight.T
         self._bias = values_of(module.bias)
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        output = x.dot(self._weight.T)
+        output = x.dot(self._transposed)
         output += self._bias
         return output
 
@@ -88,7 +90,7 @@ class _Linear(_Layer):
 
     def set_gradients(self, x: np.ndarray, gradient: np.ndarray) -> None:
         if self.gradients is None:
-            self.gradients = gradient_of(self._module.weight), gradient_of(self._module.bias)
+            self.gradients = tuple(map(gradient_of, self._parameters))
         by_weight, by_bias = self.gradients
         np.dot(gradient.T, x, out=by_weight)
         np.add.reduce(gradient, axis=0, out=by_bias)

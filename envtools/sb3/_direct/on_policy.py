@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from stable_baselines3 import A2C, PPO
 
+from envtools._data.nest import Nest
 from envtools.sb3._direct.actor_critic import ActorCritic
 from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._direct.on_policy_updates import update_a2c, update_ppo
@@ -54,13 +55,13 @@ class DirectOnPolicy(DirectSwitch, _Base):
         self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
     ) -> tuple[torch.Tensor, ...]:
         network = self._acting_network()
-        if network and (outputs := network.act(self._last_obs)):
+        if network and (outputs := network.act(cast(Nest, self._last_obs))):
             return outputs
         return super()._act(obs, recorder, names)
 
     def _final_value(self, obs: PyTorchObs, lane: int, names: Locals) -> torch.Tensor:
         if network := self._acting_network():
-            return network.values(obs)
+            return network.values(cast(Nest, obs))
         return super()._final_value(obs, lane, names)
 
     def _last_values(self, names: Locals) -> torch.Tensor:

@@ -136,9 +136,9 @@ def gaussian_backward(
         by_log_std[i] = total
 
 
-@kernel
-def standardize(values: np.ndarray) -> None:
-    """Give the values, in place, a mean of 0 and a sample deviation of 1."""
+@helper
+def _mean_and_squares(values: np.ndarray) -> tuple[np.float64, np.float64]:
+    """Return the mean, and the sum of the squared distances from it."""
     mean = np.float64(0)
     for value in values:
         mean += value
@@ -146,6 +146,18 @@ def standardize(values: np.ndarray) -> None:
     squares = np.float64(0)
     for value in values:
         squares += (value - mean) ** 2
+    return mean, squares
+
+
+@kernel
+def variance(values: np.ndarray) -> float:
+    return _mean_and_squares(values)[1] / len(values)
+
+
+@kernel
+def standardize(values: np.ndarray) -> None:
+    """Give the values, in place, a mean of 0 and a sample deviation of 1."""
+    mean, squares = _mean_and_squares(values)
     deviation = np.sqrt(squares / (len(values) - 1))
     for i in range(len(values)):
         values[i] = (values[i] - mean) / (deviation + 1e-8)

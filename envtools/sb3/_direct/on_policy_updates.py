@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.utils import explained_variance
 
 from envtools._data import nest
 from envtools._data.nest import Nest
@@ -152,7 +151,12 @@ def _minibatches(buffer: RolloutBuffer, size: int | None) -> Iterator[_Minibatch
 
 
 def _explained_variance(buffer: RolloutBuffer) -> float:
-    return explained_variance(buffer.values.ravel(), buffer.returns.ravel())
+    """Return `1 - var(returns - values) / var(returns)`, or NaN if the returns are all alike."""
+    returns = buffer.returns.ravel()
+    variance = kernels.variance(returns)
+    if variance == 0:
+        return math.nan
+    return float(1 - kernels.variance(returns - buffer.values.ravel()) / variance)
 
 
 def _record_std(model: A2C | PPO) -> None:

@@ -42,35 +42,58 @@ class _Views(NamedTuple):
     """One parameter's memory, flat."""
 
     values: np.ndarray
-    gradient: np.ndarray
     steps: np.ndarray  # [1]: how many it has had
     moments: tuple[np.ndarray, ...]
 
 
 class Stepper:
-    """Does what `clip_grad_norm_` and `optimizer.step()` do. Like an `Mlp`, it is not kept."""
+    """Does what `clip_grad_norm_` and `optimizer.step()` do. Like an `Mlp`, it can go stale."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._settings = optimizer.param_groups[0]
+        self._parameters = list(self._settings["params"])
         self._views: list[_Views] = []
+        self._gradients: list[np.ndarray] = []
+        self._addresses: list[int] = []
+
+    def is_current(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Tell whether this still views the optimizer's state, which loading replaces."""
+        is_same = optimizer is self._optimizer and optimizer.param_groups[0] is self._settings
+        return is_same and self._find_addresses() == self._addresses
+
+    def renew_gradients(self) -> None:
+        """Give each parameter a new `grad` of zeros. As in torch, the old one stays as it was."""
+        self._gradients = []
+        for parameter in self._parameters:
+            gradient = np.zeros(parameter.shape, np.float32)
+            parameter.grad = torch.from_numpy(gradient)
+            self._gradients.append(gradient.ravel())
 
     def step(self, max_grad_norm: float) -> None:
         """Clip the parameters' `grad`s to a joint norm, and update the parameters."""
         if not self._views:  # as in torch, there is no state before the first step
-            self._views = [self._views_of(parameter) for parameter in self._settings["params"]]
-        norm = math.sqrt(sum(kernels.sum_of_squares(views.gradient) for views in self._views))
-        scale = min(max_grad_norm / (norm + 1e-6), 1.0)
+            self._views = [self._views_of(parameter) for parameter in self._parameters]
+            self._addresses = self._find_addresses()
+        if not self._gradients:
+            self._gradients = [_flat(gradient_of(p), p.shape) for p in self._parameters]
+        norm = math.sqrt(sum([gradient.dot(gradient) for gradient in self._gradients]))
+        scale = min(float(max_grad_norm) / (norm + 1e-6), 1.0)
         lr = float(self._settings["lr"])
         eps = float(self._settings["eps"])
+        pairs = zip(self._gradients, self._views, strict=True)
         if type(self._optimizer) is torch.optim.Adam:
             beta1, beta2 = map(float, self._settings["betas"])
-            for values, gradient, steps, (mean, square) in self._views:
+            for gradient, (values, steps, (mean, square)) in pairs:
                 kernels.adam(values, gradient, steps, mean, square, scale, lr, eps, beta1, beta2)
         else:
             alpha = float(self._settings["alpha"])
-            for values, gradient, steps, (square,) in self._views:
+            for gradient, (values, steps, (square,)) in pairs:
                 kernels.rmsprop(values, gradient, steps, square, scale, lr, eps, alpha)
+
+    def _find_addresses(self) -> list[int]:
+        states = self._optimizer.state.values()
+        return [tensor.data_ptr() for state in states for tensor in state.values()]
 
     def _views_of(self, parameter: torch.nn.Parameter) -> _Views:
         names = _MOMENTS[type(self._optimizer)]
@@ -81,7 +104,6 @@ class Stepper:
         values = values_of(parameter)
         return _Views(
             values=_flat(values, values.shape),
-            gradient=_flat(gradient_of(parameter), values.shape),
             steps=_flat(state["step"].numpy(), ()),
             moments=tuple(_flat(state[name].numpy(), values.shape) for name in names),
         )
