@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
@@ -180,6 +181,8 @@ class ChunkMixin(OnPolicyAlgorithm):
         chunk = self.last_chunk = recorder.chunks.pop_oldest()
         for key in extras[0]:
             chunk.extras[key] = as_numpy(torch.stack([row[key] for row in extras]))
+        for key in ("value", "log_prob"):  # a policy may give them as columns
+            chunk.extras[key] = np.reshape(chunk.extras[key], chunk.shape)
         if isinstance(rollout_buffer, FillerAware):
             rollout_buffer.valid = chunk.valid
         values = self._last_values(names)
@@ -221,9 +224,8 @@ class ChunkMixin(OnPolicyAlgorithm):
         row = recorder.row
         if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
             self.policy.reset_noise(env.num_envs)
-        with torch.no_grad():
-            obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            chosen, values, log_probs = self._act(obs_tensor, recorder, names)
+        obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+        chosen, values, log_probs = self._act_without_grad(obs_tensor, recorder, names)
         actions = as_numpy(chosen)
         sent = self._bounded(actions)
         recorder.act(actions)
@@ -252,6 +254,12 @@ class ChunkMixin(OnPolicyAlgorithm):
         if filler is not None:
             self._last_episode_starts = dones | filler  # a new episode follows filler
         return go_on
+
+    def _act_without_grad(
+        self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
+    ) -> tuple[torch.Tensor, ...]:
+        with torch.no_grad():
+            return self._act(obs, recorder, names)
 
     def _act(
         self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
@@ -295,7 +303,8 @@ class ChunkMixin(OnPolicyAlgorithm):
         """Add the step to the buffer. A subclass passes on what else its buffer takes."""
         if isinstance(self.action_space, spaces.Discrete):
             names["actions"] = names["actions"].reshape(-1, 1)
-        names["rollout_buffer"].add(
+        add = self._add_method(names["rollout_buffer"])
+        add(
             self._last_obs,
             names["actions"],
             names["rewards"],
@@ -304,6 +313,9 @@ class ChunkMixin(OnPolicyAlgorithm):
             names["log_probs"],
             **more,
         )
+
+    def _add_method(self, buffer: RolloutBuffer) -> Callable[..., None]:
+        return buffer.add
 
     def _advance(self, names: Locals) -> None:
         """Make the step's outcome the start of the next."""
@@ -314,7 +326,7 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     def _chunk_extras(self, names: Locals) -> dict[str, torch.Tensor]:
         """Return the step's row, `[N, ...]`, of each of the chunk's extras."""
-        return {"value": names["values"].flatten(), "log_prob": names["log_probs"].flatten()}
+        return {"value": names["values"], "log_prob": names["log_probs"]}
 
 
 class A2C(DirectOnPolicy, ChunkMixin, StockA2C):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ def features_of(obs: Nest, space: spaces.Space[Any]) -> np.ndarray:
     if type(space) is spaces.Box:
         return np.asarray(obs, np.float32).reshape(len(obs), -1)
     if isinstance(space, spaces.Dict):
+        assert isinstance(obs, Mapping)
         return np.hstack([features_of(obs[key], part) for key, part in space.items()])
     encoded = preprocess_obs(torch.as_tensor(obs), space)  # which refuses a choice out of range
     assert isinstance(encoded, torch.Tensor)

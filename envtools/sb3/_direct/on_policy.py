@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
 from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.buffers import RolloutBuffer
 
 from envtools._data.nest import Nest
 from envtools.sb3._direct.actor_critic import ActorCritic
 from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._direct.on_policy_updates import update_a2c, update_ppo
+from envtools.sb3._direct.rollout_rows import add_row, has_known_add
 
 if TYPE_CHECKING:
+    from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.type_aliases import PyTorchObs
 
     from envtools._recording.vector_recorder import VectorRecorder
@@ -29,6 +34,10 @@ class DirectOnPolicy(DirectSwitch, _Base):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_network"]
+
+    def _setup_learn(self, *args: object, **kwargs: object) -> tuple[int, BaseCallback]:
+        self._network = None  # so each `learn` begins by asking the gate
+        return super()._setup_learn(*args, **kwargs)
 
     def _choose_path(self) -> ActorCritic | None:
         """Ask the gate, and return the network if the direct path is open."""
@@ -51,13 +60,13 @@ class DirectOnPolicy(DirectSwitch, _Base):
         else:
             super()._set_acting_mode()
 
-    def _act(
+    def _act_without_grad(
         self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
     ) -> tuple[torch.Tensor, ...]:
         network = self._acting_network()
         if network and (outputs := network.act(cast(Nest, self._last_obs))):
             return outputs
-        return super()._act(obs, recorder, names)
+        return super()._act_without_grad(obs, recorder, names)
 
     def _final_value(self, obs: PyTorchObs, lane: int, names: Locals) -> torch.Tensor:
         if network := self._acting_network():
@@ -68,6 +77,11 @@ class DirectOnPolicy(DirectSwitch, _Base):
         if network := self._acting_network():
             return network.values(names["new_obs"])
         return super()._last_values(names)
+
+    def _add_method(self, buffer: RolloutBuffer) -> Callable[..., None]:
+        if self._network and has_known_add(buffer):
+            return partial(add_row, buffer)
+        return buffer.add
 
     def train(self) -> None:
         """Do as SB3 does."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sized
+
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
@@ -22,7 +24,7 @@ class Snapshot:
         self._addresses = self._find_addresses()
 
         # A hook, or a method replaced on an instance, makes one of these longer.
-        self._sized = [*self.attributes, *map(vars, others)]
+        self._sized: list[Sized] = [*self.attributes, *map(vars, others)]
         self._sized += [module._forward_pre_hooks for module in modules]
         self._sized += [module._forward_hooks for module in modules]
         self._sized += torch_modules._global_forward_pre_hooks, torch_modules._global_forward_hooks
@@ -30,7 +32,7 @@ class Snapshot:
 
         # A new layer, or a patched class, changes one of these.
         classes = {base for item in (*modules, *others) for base in type(item).__mro__[:-1]}
-        tables = [*map(vars, classes)]
+        tables: list[Mapping[str, object]] = [*map(vars, classes)]
         tables += [module._modules for module in modules]
         self._tables = [table for table in tables if table]
         self._copies = [dict(table) for table in self._tables]

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 import envtools.sb3
+from envtools.sb3._direct.rollout_rows import has_known_add
 from tests.sb3.on_helpers import (
     MIXED,
     NEXT,
@@ -133,6 +134,7 @@ def test_whole_runs_equal_stocks_and_never_call_torchs_layers(name, env, layer_c
         options |= {"n_steps": 128, "n_epochs": 3}
     ours = getattr(envtools.sb3, name)("MlpPolicy", env, **options).learn(256)
     assert not layer_calls
+    assert has_known_add(ours.rollout_buffer)
     assert_same_weights(ours, getattr(sb3, name)("MlpPolicy", env, **options).learn(256))
     assert layer_calls
 
@@ -341,4 +343,31 @@ def test_an_update_under_ours_among_the_bases_is_called():
 def test_switching_it_off_in_mid_rollout_counts_at_once(layer_calls):
     model = build(envtools.sb3, "PPO")
     model.learn(16, Hook(lambda hook: setattr(model, "direct", False), stop_at=2))
+    assert layer_calls
+
+
+class Doubling(RolloutBuffer):
+    def add(self, obs, action, reward, *rest):
+        super().add(obs, action, 2 * reward, *rest)
+
+
+def double_rewards(hook):
+    buffer = hook.model.rollout_buffer
+    buffer.add = lambda o, a, reward, *rest: RolloutBuffer.add(buffer, o, a, 2 * reward, *rest)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"rollout_buffer_class": Doubling}, {"callback": lambda: Hook(double_rewards)}],
+    ids=["subclass", "instance"],
+)
+def test_a_buffers_own_add_is_called(options):
+    ours, stock = pair("A2C", 32, **options)
+    np.testing.assert_allclose(ours.rollout_buffer.rewards, stock.rollout_buffer.rewards, atol=1e-5)
+
+
+def test_each_learn_asks_the_gate_before_it_acts(layer_calls):
+    model = build(envtools.sb3, "A2C").learn(16)
+    with torch.autograd.set_detect_anomaly(True):
+        model.learn(16, Hook(stop_at=1))
     assert layer_calls
