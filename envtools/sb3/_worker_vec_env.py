@@ -63,7 +63,8 @@ class WorkerVecEnv(GymnasiumVecEnv):
             )
         if start_method not in (None, "fork", "forkserver", "spawn"):
             raise ValueError(
-                f"start_method must be 'fork', 'forkserver', 'spawn' or None, got {start_method!r}"
+                f"cannot find context for {start_method!r}: "  # SubprocVecEnv's words
+                "start_method must be 'fork', 'forkserver', 'spawn' or None"
             )
         if workers is None:
             workers = os.cpu_count() or 1

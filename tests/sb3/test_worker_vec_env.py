@@ -168,3 +168,8 @@ def test_fractions_in_a_space_of_integers_are_cast_as_by_dummy_vec_env(capfd):
 def test_bad_arguments_are_named(call, name):
     with pytest.raises((TypeError, ValueError), match=name):
         call()
+
+
+def test_an_unknown_start_method_is_refused_in_the_words_of_stock():
+    with pytest.raises(ValueError, match="cannot find context for 'thread'"):
+        WorkerVecEnv([lambda: None], start_method="thread")
