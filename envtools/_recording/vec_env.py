@@ -30,6 +30,13 @@ def is_vec_env(env: object) -> bool:
     return module is not None and isinstance(env, module.VecEnv)
 
 
+def for_each_lane(infos: Infos, num_lanes: int) -> Infos:
+    """Return an info for each lane. A hand-written `VecEnv` may give none at all on most steps."""
+    if len(infos):
+        return infos
+    return [{} for _ in range(num_lanes)]
+
+
 def flags(dones: ArrayLike, infos: Infos) -> tuple[np.ndarray, np.ndarray]:
     """Split SB3's `dones` into `terminated` and `truncated`."""
     terminated = np.array(dones, bool)
@@ -83,6 +90,7 @@ class VecEnvDialect(Dialect):
 
     def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
         obs, reward, dones, infos = result
+        infos = for_each_lane(infos, len(dones))
         return obs, reward, *flags(dones, infos), infos
 
     def final_obs(self, obs: Any, info: Any, lanes: np.ndarray) -> list[object]:
@@ -96,6 +104,7 @@ class SB3Dialect(VecEnvDialect):
 
     def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
         obs, reward, dones, infos = result
+        infos = for_each_lane(infos, len(dones))
         terminated, truncated = flags(dones, infos)
         for lane in truncated.nonzero()[0].tolist():
             if infos[lane].get("terminal_observation") is None:  # nothing to bootstrap from

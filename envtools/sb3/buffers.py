@@ -24,7 +24,7 @@ from envtools._data.pickling import check_version
 from envtools._data.transitions import Transitions
 from envtools._table.schema import Steps
 from envtools.buffers import ReplayBuffer
-from envtools.sb3._dialect import Infos, flags
+from envtools.sb3._dialect import Infos, flags, for_each_lane
 from envtools.sb3._replay_grid import GridBuffer
 from envtools.sb3._samples import Samples, as_samples
 
@@ -155,7 +155,8 @@ class NStepReplayBuffer(GridBuffer):
             done: `[n_envs]` flags.
             infos: A dict for each env, in which `"TimeLimit.truncated"` marks a time limit.
         """
-        count = len(infos)
+        count = np.size(done)
+        infos = for_each_lane(infos, count)
         obs = self._as_stored(obs, count)
         next_obs = self._as_stored(next_obs, count)
         action = self._stored_actions(action, (count,))
