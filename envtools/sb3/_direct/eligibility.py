@@ -192,7 +192,25 @@ def _actor_critic_parts(model: Any, policy: object) -> _Parts:
             parts.layer(child, parts.trained)
         else:
             raise _Ordinary(f"the policy has a module of its own, {name}")
+    _check_heads(policy)
     return parts
+
+
+def _check_heads(policy: Any) -> None:
+    """See that the last layers fit the distribution. torch would broadcast, and kernels cannot."""
+    distribution = policy.action_dist
+    if type(distribution) is distributions.MultiCategoricalDistribution:
+        width = sum(distribution.action_dims)
+    else:
+        width = distribution.action_dim
+    layers = policy._modules
+    for name, outputs in (("action_net", width), ("value_net", 1)):
+        weight = layers[name]._parameters.get("weight")
+        if weight is None or weight.shape[0] != outputs:
+            raise _Ordinary(f"the policy's {name} is not a Linear layer of width {outputs}")
+    is_gaussian = type(distribution) is distributions.DiagGaussianDistribution
+    if is_gaussian and policy.log_std.shape != (width,):
+        raise _Ordinary("the policy's log_std is not one number for each part of the action")
 
 
 def _q_learning_parts(model: Any, policy: object) -> _Parts:

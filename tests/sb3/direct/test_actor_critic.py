@@ -371,3 +371,20 @@ def test_each_learn_asks_the_gate_before_it_acts(layer_calls):
     with torch.autograd.set_detect_anomaly(True):
         model.learn(16, Hook(stop_at=1))
     assert layer_calls
+
+
+def test_one_deviation_for_all_parts_takes_the_ordinary_path():
+    models = []
+    for library in (envtools.sb3, sb3):
+        model = build(library, "A2C", action=BOX)
+        model.policy.log_std.data = torch.zeros(1)
+        models.append(model.learn(32))
+    assert "log_std" in models[0].update_path().reason
+    assert_same_weights(*models)
+
+
+@pytest.mark.parametrize("name", ["action_net", "value_net"])
+def test_a_last_layer_of_another_width_takes_the_ordinary_path(name):
+    model = build(envtools.sb3, "A2C", action=PARTS)
+    setattr(model.policy, name, nn.Linear(8, 4))
+    assert name in model.update_path().reason
