@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableMapping
-from typing import Any, TypeVar
+from collections.abc import MutableMapping
+from copy import deepcopy
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from envtools._recording import conversion
 from envtools._recording.conversion import Converter
 
-Result = TypeVar("Result")
+_IMMUTABLE = conversion.PLAIN_REWARDS | {str, type(None), np.bool_}
 
 
 def convert_inside(venv: VecEnv, *, allow_loss: bool) -> None:
@@ -44,19 +45,35 @@ class ConvertingVecEnv(DummyVecEnv):
     has_stand_ins = False
 
     def reset(self) -> VecEnvObs:
-        return self._converting(super().reset)
-
-    def step_wait(self) -> VecEnvStepReturn:
-        return self._converting(super().step_wait)
-
-    def _converting(self, method: Callable[[], Result]) -> Result:
         envs = self.envs
         lanes: list[Any] = [_Lane(env, lane, self) for lane, env in enumerate(envs)]
         try:
             self.envs = lanes
-            return method()
+            return super().reset()
         finally:
             self.envs = envs
+
+    def step_wait(self) -> VecEnvStepReturn:
+        """Give SB3's results, without the `deepcopy` calls that take as long as a small env."""
+        for lane, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, info = _step(env, self.actions[lane], lane, self)
+            ended = terminated or truncated
+            self.buf_rews[lane] = reward
+            self.buf_dones[lane] = ended
+            self.buf_infos[lane] = info
+            info["TimeLimit.truncated"] = truncated and not terminated
+            if ended:
+                info["terminal_observation"] = obs
+                obs, self.reset_infos[lane] = _Lane(env, lane, self).reset()
+            self._save_obs(lane, obs)
+        infos = [_independent(info) for info in self.buf_infos]
+        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
+
+    def _obs_from_buf(self) -> VecEnvObs:
+        batch = self.buf_obs.get(None)  # the key of a space that has no parts
+        if batch is None or batch.dtype.hasobject:
+            return super()._obs_from_buf()
+        return batch.copy()
 
 
 class _Lane:
@@ -69,31 +86,42 @@ class _Lane:
         self.lane = lane
         self.venv = venv
 
-    def reset(self, **kwargs: object) -> tuple[object, object]:
+    def reset(self, **kwargs: object) -> tuple[Any, Any]:
         obs, info = conversion.reset_result(self.env.reset(**kwargs), self.lane)
         return self.venv.converter.convert(obs, self.lane), _writable(info)
 
     def step(self, action: np.ndarray) -> tuple[object, ...]:
-        env = self.env
-        if type(env) is Monitor:  # it reads the result, so convert below it
-            inner = env.env
-            try:
-                env.env = _Lane(inner, self.lane, self.venv)  # type: ignore[assignment]
-                return env.step(action)
-            finally:
-                env.env = inner
-        result = env.step(action)
+        return _step(self.env, action, self.lane, self.venv)
+
+
+def _step(env: Any, action: np.ndarray, lane: int, venv: ConvertingVecEnv) -> tuple[Any, ...]:
+    """Step one env, and convert what it returns."""
+    if type(env) is Monitor:  # it reads the result, so convert below it
+        inner = env.env
         try:
-            obs, reward, terminated, truncated, info = result
-        except (TypeError, ValueError):
-            raise conversion.step_error(result, self.lane) from None
-        if type(reward) not in conversion.PLAIN_REWARDS:
-            reward = conversion.reward(reward, self.lane)
-        if obs is None and (terminated or truncated):
-            obs = self.venv.converter.stand_in(terminated, self.lane)
-            self.venv.has_stand_ins = True
-        obs = self.venv.converter.convert(obs, self.lane)
-        return obs, reward, bool(terminated), bool(truncated), _writable(info)
+            env.env = _Lane(inner, lane, venv)  # type: ignore[assignment]
+            return env.step(action)
+        finally:
+            env.env = inner
+    result = env.step(action)
+    try:
+        obs, reward, terminated, truncated, info = result
+    except (TypeError, ValueError):
+        raise conversion.step_error(result, lane) from None
+    if type(reward) not in conversion.PLAIN_REWARDS:
+        reward = conversion.reward(reward, lane)
+    if obs is None and (terminated or truncated):
+        obs = venv.converter.stand_in(terminated, lane)
+        venv.has_stand_ins = True
+    obs = venv.converter.convert(obs, lane)
+    return obs, reward, bool(terminated), bool(truncated), _writable(info)
+
+
+def _independent(info: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of an info that the env cannot change later."""
+    if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())):
+        return info.copy()
+    return deepcopy(info)
 
 
 def _writable(info: Any) -> object:
