@@ -30,7 +30,7 @@ from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware
 from envtools.sb3._sampling import act
 from envtools.sb3._shortcuts import batched_optimizers
 from envtools.sb3._spaces import chosen_space
-from envtools.sb3._to_vec_env import GymnasiumVecEnv, needs_bridge, to_vec_env_with_filler
+from envtools.sb3._to_vec_env import needs_bridge, to_vec_env_with_filler
 
 Locals: TypeAlias = dict[str, Any]
 """The variables of the rollout loop. Callbacks know them by the names that SB3 gives them."""
@@ -229,8 +229,6 @@ class ChunkMixin(OnPolicyAlgorithm):
         actions = as_numpy(chosen)
         sent = self._bounded(actions)
         recorder.act(actions)
-        if sent is actions and isinstance(env.unwrapped, GymnasiumVecEnv):
-            sent = actions.copy()  # Gymnasium's vector wrappers may write into them
 
         try:
             new_obs, rewards, dones, infos = env.step(sent)
