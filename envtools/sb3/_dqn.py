@@ -147,7 +147,7 @@ class DQN(DirectSwitch, _PrioritizedQLearning, StockDQN):
         if self.prioritized:
             buffer = self._prioritized_buffer()
         self._sync_buffer()
-        self._views.set_training_mode()
+        self._views.begin_update()
         self._update_learning_rate(self.policy.optimizer)
         losses = []
         for _ in range(gradient_steps):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, SupportsIndex, cast
 
 import numpy as np
 import torch
@@ -144,10 +144,17 @@ class _Deferred:
         self._recipe = kind, arrays
 
     def __getattr__(self, name: str) -> object:
-        if name.startswith("__"):  # as when it is copied
+        if name.startswith("__"):  # as when `copy` looks for a method of its own
             raise AttributeError(name)
+        self._become_real()
+        return getattr(self, name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        self._become_real()  # so that a pickled policy names no class of envtools
+        return self.__reduce_ex__(protocol)
+
+    def _become_real(self) -> None:
         kind, arrays = vars(self).pop("_recipe")
         made = kind(**{key: torch.from_numpy(array) for key, array in arrays.items()})
         vars(self).update(vars(made))
         self.__class__ = kind
-        return getattr(self, name)

@@ -35,7 +35,6 @@ class DirectQLearning:
         self._target = Mlp(policy.q_net_target.q_net)
         self._stepper = Stepper(policy.optimizer)
         self._snapshot = Snapshot(policy)
-        self._trained_memory = self._find_trained_memory()
         self._attributes = [vars(module) for module in (policy, *policy.q_net.modules())]
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -50,21 +49,14 @@ class DirectQLearning:
 
     def can_train(self, model: DQN) -> bool:
         """Tell whether these are still views of all the memory that an update writes to."""
-        return self.can_act(model) and self._find_trained_memory() == self._trained_memory
+        return self.can_act(model) and self._stepper.is_current(self._policy.optimizer)
 
-    def _find_trained_memory(self) -> list[int]:
-        # What has been viewed stays alive, so nothing new can have its address.
-        optimizer = self._policy.optimizer
-        group = optimizer.param_groups[0]
-        tensors = [parameter.grad for parameter in group["params"]]
-        for state in optimizer.state.values():
-            tensors += state.values()
-        return [id(optimizer), id(group), *[x.data_ptr() for x in tensors if x is not None]]
-
-    def set_training_mode(self) -> None:
-        """Do as `policy.set_training_mode(True)` does, without torch's slow `__setattr__`."""
-        for attributes in self._attributes:
+    def begin_update(self) -> None:
+        """Enter training mode, and leave the last update's gradients to whoever has kept them."""
+        for attributes in self._attributes:  # a module's `__setattr__` is slow
             attributes["training"] = True
+        self._stepper.renew_gradients()
+        self._online.forget_gradients()
 
     @np.errstate(all="ignore")  # torch does not warn of an overflow either
     def greedy_actions(self, obs: Nest) -> np.ndarray:

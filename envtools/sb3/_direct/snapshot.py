@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sized
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
+
+from envtools.sb3._direct.mlp import LAYER_TYPES
 
 
 class Snapshot:
@@ -21,6 +23,7 @@ class Snapshot:
         modules = list(network.modules())
         self.attributes = [vars(module) for module in modules]
         self._holders = [module._parameters for module in modules if module._parameters]
+        self._parameters = self._find_parameters()  # kept alive, so that their ids stay unique
         self._addresses = self._find_addresses()
 
         # A hook, or a method replaced on an instance, makes one of these longer.
@@ -33,8 +36,8 @@ class Snapshot:
         # A new layer, or a patched class, changes one of these.
         classes = {base for item in (*modules, *others) for base in type(item).__mro__[:-1]}
         tables: list[Mapping[str, object]] = [*map(vars, classes)]
-        tables += [module._modules for module in modules]
-        self._tables = [table for table in tables if table]
+        tables += [module._modules for module in modules if not isinstance(module, LAYER_TYPES)]
+        self._tables = tables
         self._copies = [dict(table) for table in self._tables]
 
     def holds(self) -> bool:
@@ -48,6 +51,10 @@ class Snapshot:
         except (ValueError, RuntimeError):  # a class attribute has become another array or tensor
             return False
 
+    def _find_parameters(self) -> list[nn.Parameter]:
+        return [x for holder in self._holders for x in holder.values() if x is not None]
+
     def _find_addresses(self) -> list[int]:
-        held = [parameter for holder in self._holders for parameter in holder.values()]
-        return [parameter.data_ptr() for parameter in held if parameter is not None]
+        """Locate each parameter and its memory. Either can be replaced without the other."""
+        parameters = self._find_parameters()
+        return [*map(id, parameters), *map(Tensor.data_ptr, parameters)]
