@@ -27,7 +27,7 @@ from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._direct.on_policy import DirectOnPolicy
 from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware
-from envtools.sb3._sampling import act
+from envtools.sb3._sampling import act, quick_log_probs
 from envtools.sb3._shortcuts import batched_optimizers
 from envtools.sb3._spaces import chosen_space
 from envtools.sb3._to_vec_env import needs_bridge, to_vec_env_with_filler
@@ -127,7 +127,7 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     def train(self) -> None:
         """Do as SB3 does."""
-        with batched_optimizers(self):
+        with batched_optimizers(self), quick_log_probs(self):
             super().train()
 
     def collect_rollouts(

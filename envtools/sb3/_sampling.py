@@ -1,4 +1,4 @@
-"""Cheaper sampling for an on-policy model that acts through its torch policy.
+"""Cheaper distributions for an on-policy model that acts and trains through its torch policy.
 
 For a few envs, torch's distributions take longer to check their arguments and to sample than a
 small network takes to run. The stand-ins here draw the same random numbers with fewer calls, and
@@ -7,7 +7,9 @@ leave anything that is not a number to SB3's own class, which raises.
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
@@ -20,7 +22,7 @@ from envtools.sb3._direct.methods import changed_method
 class _QuickCategorical(CategoricalDistribution):
     def proba_distribution(self, action_logits: torch.Tensor) -> _QuickCategorical:
         log_probs = action_logits.log_softmax(-1)
-        if math.isnan(log_probs.sum()):
+        if math.isnan(log_probs.sum().item()):
             super().proba_distribution(action_logits)  # raises, unless the user turned checks off
         self.distribution = Categorical(probs=log_probs.exp(), validate_args=False)
         self.distribution.logits = log_probs  # torch would derive them from clamped probabilities
@@ -68,3 +70,22 @@ def act(model: OnPolicyAlgorithm, obs: object, **options: object) -> tuple[torch
         return policy(obs, **options)
     finally:
         distribution.__class__ = stock
+
+
+@contextlib.contextmanager
+def quick_log_probs(model: OnPolicyAlgorithm) -> Iterator[None]:
+    """Have a discrete policy use the quicker class while SB3's own `train` runs.
+
+    A Gaussian keeps SB3's class, which also checks the stored actions.
+    """
+    policy = model.policy
+    distribution = getattr(policy, "action_dist", None)
+    is_known = type(distribution) is CategoricalDistribution and model.device.type == "cpu"
+    if not is_known or changed_method([model, policy, distribution, model.rollout_buffer]):
+        yield
+        return
+    distribution.__class__ = _QuickCategorical
+    try:
+        yield
+    finally:
+        distribution.__class__ = CategoricalDistribution

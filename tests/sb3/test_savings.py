@@ -98,6 +98,26 @@ def test_acting_skips_torchs_checks_unless_forward_is_overridden(env):
     assert checked == [False, True]
 
 
+def test_training_skips_torchs_checks_unless_train_is_overridden():
+    class MyPPO(envtools.sb3.PPO):
+        def train(self):
+            super().train()
+
+    for kind, is_checked in ((envtools.sb3.PPO, False), (MyPPO, True)):
+        distribution = build(kind, "CartPole-v1").learn(5).policy.action_dist
+        assert distribution.distribution._validate_args == is_checked
+        assert b"envtools" not in pickle.dumps(type(distribution))
+
+
+@pytest.mark.parametrize("kind", [envtools.sb3.PPO, sb3.PPO])
+def test_a_distribution_that_breaks_in_training_raises(kind):
+    model = build(kind, "CartPole-v1").learn(12)
+    model.policy.action_net.bias.data[0] = np.nan
+    with pytest.raises(ValueError, match="found invalid values"):
+        model.train()
+    assert type(model.policy.action_dist).__module__.startswith("stable_baselines3")
+
+
 @pytest.mark.parametrize("kind", [envtools.sb3.PPO, sb3.PPO])
 @pytest.mark.parametrize(
     ("env", "name", "value"),
