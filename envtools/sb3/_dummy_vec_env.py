@@ -70,8 +70,10 @@ class ConvertingVecEnv(DummyVecEnv):
         return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
 
     def _obs_from_buf(self) -> VecEnvObs:
-        batch = self.buf_obs.get(None)  # the key of a space that has no parts
-        if batch is None or batch.dtype.hasobject:
+        if self.keys != [None]:  # None is the key of a space that has no parts
+            return super()._obs_from_buf()
+        (batch,) = self.buf_obs.values()
+        if batch.dtype.hasobject:
             return super()._obs_from_buf()
         return batch.copy()
 
