@@ -170,8 +170,12 @@ class DQN(DirectSwitch, _PrioritizedQLearning, StockDQN):
 class QRDQN(_PrioritizedQLearning, StockQRDQN):
     """sb3-contrib's `QRDQN` on the envtools replay buffer. See `ReplayMixin`.
 
-    It takes all the arguments of sb3-contrib's, and the keywords for priorities of `DQN`. A
-    step's priority is the TD error of the mean over its quantiles.
+    It takes all the arguments of sb3-contrib's `QRDQN`, and these keywords.
+
+    Args:
+        prioritized: As for `DQN`. A step's priority is the TD error of the mean of its quantiles.
+        priority_alpha: As for `DQN`.
+        priority_beta: As for `DQN`.
     """
 
     if not TYPE_CHECKING:
