@@ -4,6 +4,7 @@ from envtools import batching, returns
 from envtools._collector import Collector
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
+from envtools._normalize.normalizer import Normalizer
 from envtools._observe import ObserveInfo, VectorObserveInfo
 from envtools._recording.policy import PolicyOutput
 from envtools._recording.scores import EpisodeScore
@@ -20,6 +21,7 @@ __all__ = [
     "Collector",
     "EpisodeScore",
     "NStepBuffer",
+    "Normalizer",
     "ObserveInfo",
     "PolicyOutput",
     "RecordChunks",

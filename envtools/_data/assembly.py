@@ -202,6 +202,27 @@ def checked_chunk(name: str, value: object) -> Chunk:
     return chunk
 
 
+def countable_chunk(name: str, value: object) -> Chunk:
+    """Do `checked_chunk` for whatever stores or counts steps, and so must see each of them once."""
+    chunk = checked_chunk(name, value)
+    if chunk._origin.overlapping:
+        raise ValueError(
+            f"{name} holds overlapping windows, whose steps would be counted more than once; "
+            "pass the chunks or episodes from which batching.windows made them"
+        )
+    return chunk
+
+
+def as_overlapping(chunk: Chunk) -> Chunk:
+    """Mark a chunk whose lanes repeat each other's steps."""
+    return chunk._with(_origin=chunk._origin._replace(overlapping=True))
+
+
+def with_extras(chunk: Chunk[Any], extras: dict[str, Nest]) -> Chunk[Any]:
+    """Return the chunk with other extras, which have been checked. They are not copied."""
+    return chunk._with(extras=extras)
+
+
 def _are_arrays(data: object, lead: tuple[int, ...]) -> bool:
     for leaf in nest.leaves(data):
         if type(leaf) is not np.ndarray or leaf.shape[: len(lead)] != lead:

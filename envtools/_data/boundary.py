@@ -54,6 +54,7 @@ class Origin(NamedTuple):
     position: np.ndarray  # [N]: the lane's valid steps before row 0
     last: bool  # the stream ends with this chunk
     after_hole: np.ndarray | None = None  # [N] bool, or None if that is so in no lane
+    overlapping: bool = False  # the lanes are windows that repeat each other's steps
 
     @classmethod
     def alone(cls, num_lanes: int) -> Origin:

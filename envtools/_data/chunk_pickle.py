@@ -6,6 +6,7 @@ Version 1 has the public fields under their names, and:
     _next_states   the same for the states that followed, or None
     _origin        (stream, lanes [N], position [N], last)
     after_hole     [N] bool. It is optional, like `index` and `weight`
+    overlapping    True on overlapping windows, and otherwise left out
 """
 
 from __future__ import annotations
@@ -38,6 +39,8 @@ def write(chunk: Chunk[Any]) -> dict[str, Any]:
     saved["_origin"] = (origin.stream, origin.lanes, origin.position, origin.last)
     if origin.after_hole is not None:
         saved["after_hole"] = origin.after_hole
+    if origin.overlapping:
+        saved["overlapping"] = True
     return saved
 
 
@@ -52,5 +55,7 @@ def read(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["_next_states"] is not None:
         fields["_next_states"] = Sparse(*saved["_next_states"])
     stream, lanes, position, last = saved["_origin"]
-    fields["_origin"] = Origin(stream, lanes, position, last, saved.get("after_hole"))
+    fields["_origin"] = Origin(
+        stream, lanes, position, last, saved.get("after_hole"), saved.get("overlapping", False)
+    )
     return fields

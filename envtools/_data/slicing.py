@@ -47,9 +47,9 @@ def fields_at(chunk: Chunk[Any], key: object) -> dict[str, Any]:
 
 
 def _origin_of_slice(chunk: Chunk[Any], start: int, stop: int, lanes: np.ndarray) -> Origin:
-    if len(set(lanes.tolist())) < len(lanes):  # a lane that comes twice follows nothing
-        return Origin.alone(len(lanes))
     origin = chunk._origin
+    if len(set(lanes.tolist())) < len(lanes):  # a lane that comes twice follows nothing
+        return Origin.alone(len(lanes))._replace(overlapping=origin.overlapping)
     position = origin.position[lanes]
     after_hole = None
     if start > 0:
@@ -58,7 +58,9 @@ def _origin_of_slice(chunk: Chunk[Any], start: int, stop: int, lanes: np.ndarray
     elif origin.after_hole is not None:
         after_hole = origin.after_hole[lanes]
     last = origin.last and stop == chunk.shape[0]
-    return Origin(origin.stream, origin.lanes[lanes], position, last, after_hole)
+    return Origin(
+        origin.stream, origin.lanes[lanes], position, last, after_hole, origin.overlapping
+    )
 
 
 class _Selection(NamedTuple):

@@ -144,6 +144,12 @@ class Linker:
             del self.streams[origin.stream]
         return ending[ending["length"] > 0]
 
+    def resume_lane(self, stream: int, lane: int, position: int, last: int) -> None:
+        """Let the step at `position` of a lane carry on the run that ends in stored step `last`."""
+        tails = _widened(self.streams.get(stream, new_tails(0)), lane + 1)
+        tails[lane] = (last, last, 1, position)
+        self.streams[stream] = tails
+
     def truncate(self, runs: np.ndarray) -> None:
         """End open runs, as a time limit would."""
         last = runs["last"]
@@ -202,7 +208,7 @@ def new_tails(count: int) -> np.ndarray:
 
 
 def _widened(tails: np.ndarray, width: int) -> np.ndarray:
-    wider = new_tails(width)
+    wider = new_tails(max(width, len(tails)))
     wider[: len(tails)] = tails
     return wider
 

@@ -139,6 +139,13 @@ def reach(
 
 
 @kernel
+def add_earlier_returns(steps: np.ndarray, gamma: float, returns: np.ndarray) -> None:
+    for row in range(len(returns)):
+        if has_next_in_episode(steps[row]):
+            returns[row + steps[row].next] += gamma * returns[row]
+
+
+@kernel
 def end_to_end(steps: np.ndarray, first: np.ndarray, lengths: np.ndarray, rows: np.ndarray) -> None:
     cell = 0
     for i in range(len(first)):

@@ -94,6 +94,14 @@ def reach(table: StepTable, first: np.ndarray, limit: int, *, one_episode: bool)
     return lengths
 
 
+def add_earlier_returns(table: StepTable, gamma: float, returns: np.ndarray) -> None:
+    """Turn each step's reward in `returns` into the discounted sum of its run's rewards so far.
+
+    The table must begin at row 0, and not have wrapped.
+    """
+    plan_kernels.add_earlier_returns(table.steps, gamma, returns)
+
+
 def end_to_end(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """List the rows of the `lengths[i]` steps from each `first[i]` on, one run after another."""
     rows = np.empty(lengths.sum(), np.int64)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from envtools._data import checks
-from envtools._data.assembly import checked_chunk, origin_of, unread_chunk
+from envtools._data.assembly import countable_chunk, origin_of, unread_chunk
 from envtools._data.chunk import Chunk
 from envtools._table import plans
 from envtools._table.backlog import Backlog, Size
@@ -45,7 +45,7 @@ def episodes(chunks: AnyChunks, *, drop_unfinished: bool = False) -> Iterator[Ch
 def _episodes(chunks: Iterable[object], drop_unfinished: bool) -> Iterator[Chunk]:
     cutters: list[_Cutter] = []  # streams whose data looks different have one each
     for item in chunks:
-        chunk = checked_chunk("each of chunks", item)
+        chunk = countable_chunk("each of chunks", item)
         cutter = _cutter_for(chunk, cutters)
         yield from cutter.add(chunk)
         if origin_of(chunk).last:

@@ -81,6 +81,11 @@ def join(episodes: Sequence[Chunk]) -> StepTable:
     return _new_table(columns)
 
 
+def is_range(episode: Chunk) -> bool:
+    """Tell whether an episode is still a range of a table, and so is one run of valid steps."""
+    return _ranges([episode])[0] is not None
+
+
 def _ranges(episodes: Sequence[Chunk]) -> list[Range | None]:
     """Return each episode's range, or None for one that has arrays of its own."""
     return cast("list[Range | None]", assembly.unread_sources(episodes))

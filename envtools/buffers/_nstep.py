@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, SupportsFloat
 import numpy as np
 
 from envtools._data import checks
-from envtools._data.assembly import checked_chunk, origin_of
+from envtools._data.assembly import countable_chunk, origin_of
 from envtools._data.chunk import Chunk
+from envtools._data.state import StateDict
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
 from envtools._table.backlog import ONE_STEP, Backlog, Size
 from envtools._table.schema import Flag, Schema
+from envtools.buffers import _nstep_state
 from envtools.buffers._threads import Locked
 
 
@@ -77,7 +79,7 @@ class NStepBuffer(Locked):
             The transitions that are now complete, of which there may be none. Within a lane they
             are in the order of their first steps.
         """
-        chunk = checked_chunk("chunk", chunk)
+        chunk = countable_chunk("chunk", chunk)
         with self._lock, self._changing():
             schema = self._schema() or Schema.of_chunk(chunk)
             schema.check(chunk)
@@ -142,6 +144,36 @@ class NStepBuffer(Locked):
             result = self._take(self._waiting, 1)
             self._waiting = _copied(self._waiting, ONE_STEP)  # which frees a large backlog
             return result
+
+    def state_dict(self) -> StateDict:
+        """Describe the steps that are held, for a checkpoint. The buffer stays as it is.
+
+        Returns:
+            Plain data, which `torch.save`, `pickle` and `json` take.
+        """
+        with self._lock:
+            if self._waiting is None:
+                return _nstep_state.write(None)
+            return _nstep_state.write(_copied(self._waiting, ONE_STEP).backlog.table)
+
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Hold a checkpoint's steps, in place of any that are held now.
+
+        Their episodes count as cut at the checkpoint, so no later step joins them. The next `add`,
+        `add_step` or `flush` gives them out, as shorter windows that bootstrap.
+
+        Args:
+            state: The result of `state_dict`, in this release or an earlier one.
+        """
+        schema, chunk = _nstep_state.read(state)
+        waiting = None
+        if schema is not None:
+            waiting = _Waiting(Backlog(schema), np.zeros(0, np.int64), 0)
+        if waiting is not None and chunk is not None:
+            waiting = _copied(waiting, Size.of(chunk))
+            waiting.backlog.add_chunk(chunk)
+        with self._lock, self._changing():
+            self._waiting = waiting
 
     def __getstate__(self) -> dict[str, object]:
         with self._lock:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from envtools._data import checks, nest
-from envtools._data.assembly import checked_chunk, map_arrays
+from envtools._data.assembly import countable_chunk, map_arrays
 from envtools._data.chunk import Chunk
 from envtools._data.pickling import StablePickle, check_version
 from envtools._data.spec import owned
@@ -24,7 +24,7 @@ from envtools.buffers import _archive, _replay_format
 from envtools.buffers._memory import check_capacity, check_sample
 from envtools.buffers._replay_format import Storage
 from envtools.buffers._ring import Ring, Settings
-from envtools.buffers._samplers import Accept, Uniform
+from envtools.buffers._samplers import Accept, Uniform, WeightScale
 from envtools.buffers._threads import Locked
 
 SomeBuffer = TypeVar("SomeBuffer", bound="ReplayBuffer")
@@ -110,18 +110,29 @@ class ReplayBuffer(Locked, StablePickle):
         given = [f"{k}={v}" for k, v in self._settings._asdict().items() if v is not None]
         return f"ReplayBuffer(len={len(self)}, {', '.join(given)})"
 
-    def add(self, chunk: Chunk[Any]) -> None:
+    def add(self, chunk: Chunk[Any], priority: ArrayLike | None = None) -> None:
         """Copy in a chunk's valid rows, dropping the oldest steps if there is no room.
 
         Args:
             chunk: `[T, N]`, with the structure, shapes and dtypes of the first data.
+            priority: `[T, N]` numbers of at least 0, for a buffer with `alpha`. Those of invalid
+                rows are ignored. By default each step gets the highest priority so far.
         """
-        chunk = checked_chunk("chunk", chunk)
+        chunk = countable_chunk("chunk", chunk)
+        if priority is not None:
+            self._require_alpha("priority")
+            given = checks.numeric("priority", priority, chunk.shape)
+            priority = _checked_priorities(given[chunk.valid])
         with self._lock, self._changing():
             if self._storage is None:
                 state = None if chunk.state is None else nest.take(chunk.state, np.arange(0))
                 self._storage = Storage.empty(self._settings, Schema.of_chunk(chunk), state)
-            self._storage.ring.add_chunk(chunk)
+            ring, priorities = self._storage
+            ring.add_chunk(chunk)
+            if priority is not None and priorities is not None:
+                kept = priority[-self.capacity :]
+                end = ring.table.end
+                priorities.update(np.arange(end - len(kept), end), kept)
 
     def add_step(
         self,
@@ -177,6 +188,7 @@ class ReplayBuffer(Locked, StablePickle):
         n: int | None = None,
         gamma: float | None = None,
         beta: float = 0.4,
+        weights: WeightScale = "buffer",
     ) -> Transitions:
         """Draw n-step transitions, with replacement.
 
@@ -186,11 +198,12 @@ class ReplayBuffer(Locked, StablePickle):
                 newest step is shortened there.
             gamma: The discount, in place of the buffer's.
             beta: The exponent of the importance weights, which are all 1 without `alpha`.
+            weights: Scale them by the largest in the `"buffer"`, or in this `"batch"`.
 
         Returns:
             `batch_size` transitions, with their `index` and `weight`.
         """
-        return self._sample(batch_size, n, gamma, beta, None)
+        return self._sample(batch_size, n, gamma, beta, None, weights=weights)
 
     def _sample(
         self,
@@ -200,6 +213,7 @@ class ReplayBuffer(Locked, StablePickle):
         beta: float,
         each_reward: Callable[[np.ndarray], np.ndarray] | None,
         choose: Callable[[int], np.ndarray] | None = None,
+        weights: WeightScale = "buffer",
     ) -> Transitions:
         """Do `sample`, passing the single rewards through `each_reward` before they are summed.
 
@@ -210,6 +224,7 @@ class ReplayBuffer(Locked, StablePickle):
         n = min(settings.n if n is None else checks.integer("n", n), settings.capacity)
         gamma = settings.gamma if gamma is None else checks.real("gamma", gamma)
         beta = checks.real("beta", beta)
+        checks.choice("weights", weights, ("buffer", "batch"))
         with self._lock:
             ring, priorities = self._filled()
             table = ring.table
@@ -219,24 +234,33 @@ class ReplayBuffer(Locked, StablePickle):
             plan = plans.windows(table, index, n, gamma)
             if each_reward is not None:
                 plan = plans.with_other_rewards(table, plan, gamma, each_reward)
-            batch = gather.transitions(table, plan, index, sampler.weight(index, beta))
+            batch = gather.transitions(table, plan, index, sampler.weight(index, beta, weights))
         if ring.schema.has_objects:
             return Transitions(**nest.apply(owned, batch.as_dict()))
         return batch
 
     def sample_sequences(
-        self, batch_size: int, length: int, *, burn_in: int = 0, beta: float = 0.4
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        beta: float = 0.4,
+        weights: WeightScale = "buffer",
+        across_episodes: bool = True,
     ) -> Chunk:
         """Draw sequences of consecutive steps, with replacement.
 
-        Sequences run across episodes, and are padded where their lane's steps run out. If the
-        added chunks carry `state`, sequences start only where one of them did, and have that state.
+        Sequences are padded where their lane's steps run out. If the added chunks carry `state`,
+        sequences start only where one of them did, and have that state.
 
         Args:
             batch_size: How many.
             length: The rows after the burn-in, of which at least one is valid.
             burn_in: Rows to put before those, as for warming up a recurrent state.
             beta: The exponent of the importance weights, which are all 1 without `alpha`.
+            weights: Scale them by the largest in the `"buffer"`, or in this `"batch"`.
+            across_episodes: False ends each sequence with its episode, and pads the rest.
 
         Returns:
             A `[burn_in + length, batch_size]` chunk, with the `index` and `weight` of its row 0.
@@ -244,7 +268,9 @@ class ReplayBuffer(Locked, StablePickle):
         batch_size = checks.integer("batch_size", batch_size)
         burn_in = checks.integer("burn_in", burn_in, low=0)
         rows = burn_in + checks.integer("length", length)
+        one_episode = not checks.flag("across_episodes", across_episodes)
         beta = checks.real("beta", beta)
+        checks.choice("weights", weights, ("buffer", "batch"))
         with self._lock:
             ring, priorities = self._filled()
             table = ring.table
@@ -255,7 +281,7 @@ class ReplayBuffer(Locked, StablePickle):
                 if ring.state is not None:
                     fit = table.field("state", index) >= 0
                 if burn_in:
-                    reach = plans.reach(table, index[fit], burn_in + 1, one_episode=False)
+                    reach = plans.reach(table, index[fit], burn_in + 1, one_episode=one_episode)
                     fit[fit] = reach > burn_in
                 return fit
 
@@ -267,7 +293,8 @@ class ReplayBuffer(Locked, StablePickle):
                 index = self._draw_where(sampler, batch_size, can_start, lack)
             else:
                 index = sampler.draw(self._rng, batch_size)
-            return _sequences(ring, index, rows, sampler.weight(index, beta))
+            weight = sampler.weight(index, beta, weights)
+            return _sequences(ring, index, rows, weight, one_episode)
 
     def sample_episodes(self, count: int) -> list[Chunk]:
         """Draw whole episodes, with replacement, each as likely as any other.
@@ -298,19 +325,15 @@ class ReplayBuffer(Locked, StablePickle):
             index: `[B]`, from a sample. One whose step has been dropped since is ignored.
             priority: `[B]` numbers of at least 0, such as `abs(td_error)`.
         """
-        if self.alpha is None:
-            raise ValueError("update_priorities needs a buffer made with alpha, such as alpha=0.6")
+        self._require_alpha("update_priorities")
         index = checks.numeric("index", index)
         if index.dtype.kind == "b":
             raise TypeError("index must be the `index` of a sample, got a mask of bools")
         index = checks.cast("index", index, np.dtype(np.int64))
-        priority = checks.numeric("priority", priority, index.shape).astype(np.float64).ravel()
+        priority = _checked_priorities(checks.numeric("priority", priority, index.shape))
         index = index.ravel()
         if not len(index):
             return
-        if not (priority.min() >= 0 and priority.max() <= _MAX_PRIORITY):
-            wrong = priority[~((priority >= 0) & (priority <= _MAX_PRIORITY))][0]
-            raise ValueError(f"priority must hold numbers from 0 to {_MAX_PRIORITY:g}, got {wrong}")
         with self._lock:
             ring, priorities = self._filled()
             oldest, end = ring.table.bounds.tolist()
@@ -394,6 +417,10 @@ class ReplayBuffer(Locked, StablePickle):
     def _table(self) -> StepTable | None:
         return None if self._storage is None else self._storage.ring.table
 
+    def _require_alpha(self, what: str) -> None:
+        if self.alpha is None:
+            raise ValueError(f"{what} needs a buffer made with alpha, such as alpha=0.6")
+
     def _filled(self) -> Storage:
         if self._storage is None or not len(self._storage.ring.table):
             raise ValueError("the replay buffer is empty; add steps first, and check len(replay)")
@@ -412,10 +439,21 @@ def _generator(seed: int | None) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(seed))  # saved files hold this one's state
 
 
-def _sequences(ring: Ring, first: np.ndarray, length: int, weight: np.ndarray | None) -> Chunk:
+def _checked_priorities(values: np.ndarray) -> np.ndarray:
+    priority = values.astype(np.float64).ravel()
+    if len(priority) and not (priority.min() >= 0 and priority.max() <= _MAX_PRIORITY):
+        wrong = priority[~((priority >= 0) & (priority <= _MAX_PRIORITY))][0]
+        raise ValueError(f"priority must hold numbers from 0 to {_MAX_PRIORITY:g}, got {wrong}")
+    return priority
+
+
+def _sequences(
+    ring: Ring, first: np.ndarray, length: int, weight: np.ndarray | None, one_episode: bool = False
+) -> Chunk:
     """Copy out `length` rows from each of the steps `first` on. Without `weight` they are bare."""
     table = ring.table
-    plan = plans.side_by_side(table, first, length, (length, len(first)), pad_with_next_obs=True)
+    lengths = plans.reach(table, first, length, one_episode=True) if one_episode else length
+    plan = plans.side_by_side(table, first, lengths, (length, len(first)), pad_with_next_obs=True)
     chunk = gather.chunk(table, plan, None if weight is None else first, weight)
     if ring.schema.has_objects:
         return map_arrays(chunk, owned)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -17,6 +17,7 @@ else:
 
 PRIORITY_FLOOR = 1e-6
 
+WeightScale = Literal["buffer", "batch"]  # where the importance weight that counts as 1 is sought
 Accept = Callable[[np.ndarray], np.ndarray]  # marks the steps, given by index, that may be drawn
 
 
@@ -69,7 +70,7 @@ class Uniform:
     def mass(self, index: np.ndarray) -> np.ndarray:
         return np.ones(len(index))
 
-    def weight(self, index: np.ndarray, beta: float) -> np.ndarray:
+    def weight(self, index: np.ndarray, beta: float, scale: WeightScale) -> np.ndarray:
         return np.ones(len(index), np.float32)
 
     def draw_where(self, rng: np.random.Generator, count: int, accept: Accept) -> np.ndarray | None:
@@ -107,10 +108,12 @@ class Proportional(Uniform):
     def mass(self, index: np.ndarray) -> np.ndarray:
         return self.tree.mass[index % self._table.capacity]
 
-    def weight(self, index: np.ndarray, beta: float) -> np.ndarray:
+    def weight(self, index: np.ndarray, beta: float, scale: WeightScale) -> np.ndarray:
         if not self.tree.total:
-            return super().weight(index, beta)
-        return ((self.tree.least / self.mass(index)) ** beta).astype(np.float32)
+            return super().weight(index, beta, scale)
+        mass = self.mass(index)
+        least = mass.min() if scale == "batch" else self.tree.least
+        return ((least / mass) ** beta).astype(np.float32)
 
 
 class Priorities:

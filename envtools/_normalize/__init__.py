@@ -1,0 +1,1 @@
+"""`Normalizer`, and its parts."""

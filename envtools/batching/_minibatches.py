@@ -1,0 +1,118 @@
+"""One shuffled pass over a rollout: by rows, or for a recurrent policy by lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from envtools._data import arguments, assembly, checks, nest
+from envtools._data.arrays import Array, as_numpy, is_tensor
+from envtools._data.chunk import ROW_FIELDS, Chunk
+from envtools._data.nest import Nest
+
+Seed: TypeAlias = int | np.random.Generator | None
+
+
+def minibatches(
+    chunk: Chunk[Any], size: int, *, seed: Seed = None, **arrays: object
+) -> Iterator[dict[str, Any]]:
+    """Go through a chunk's valid rows once, in random order.
+
+    Args:
+        chunk: `[T, N]`, of arrays or of tensors.
+        size: The rows in a minibatch. The last one has those that are left.
+        seed: Fixes the order. For another order in each epoch of a repeatable run, pass the same
+            `np.random.Generator` every time.
+        **arrays: Further `[T, N, ...]` data, such as advantages. Beside a chunk of tensors,
+            arrays become tensors.
+
+    Returns:
+        An iterator of dicts of `[size, ...]`, with the keys of `chunk.flatten()` and of `arrays`.
+
+    Examples:
+        >>> chunk = Chunk.from_episode([0, 1, 2, 3], [0, 0, 0], [1, 2, 4], terminated=True)
+        >>> for batch in minibatches(chunk, 2, seed=0, target=10 * chunk.reward):
+        ...     print(batch["obs"], batch["target"])
+        [2 0] [40. 10.]
+        [1] [20.]
+    """
+    size = checks.integer("size", size)
+    _check_chunk(chunk)
+    given = _checked_arrays(chunk, arrays, (*ROW_FIELDS, "next_obs"))
+    cells = _generator(seed).permutation(np.flatnonzero(as_numpy(chunk.valid)))
+    fields = {name: getattr(chunk, name) for name in ROW_FIELDS} | given
+    if any(getattr(leaf, "requires_grad", False) for leaf in nest.leaves(fields)):
+        # Slices of one copy would share a node of the graph, which the first backward pass frees.
+        return (_rows(chunk, fields, cells[i : i + size]) for i in range(0, len(cells), size))
+    shuffled = _rows(chunk, fields, cells)
+    return (nest.view(shuffled, slice(i, i + size)) for i in range(0, len(cells), size))
+
+
+def lane_batches(
+    chunk: Chunk[Array], lanes: int, *, seed: Seed = None, **arrays: object
+) -> Iterator[Chunk[Array]]:
+    """Go through a chunk's lanes once, in random order, each with its recurrent state.
+
+    Args:
+        chunk: `[T, N]`, of arrays or of tensors.
+        lanes: The lanes in a batch. The last one has those that are left.
+        seed: As for `minibatches`.
+        **arrays: Further `[T, N, ...]` data, such as advantages, which joins the `extras`.
+
+    Returns:
+        An iterator of `[T, lanes]` chunks. They keep their invalid rows, so mask the loss.
+
+    Examples:
+        >>> from envtools import Collector, make_vec
+        >>> with Collector(make_vec("CartPole-v1", 3), length=8) as collector:
+        ...     chunk = collector.collect()
+        >>> [batch.extras["target"].shape for batch in lane_batches(chunk, 2, target=chunk.reward)]
+        [(8, 2), (8, 1)]
+    """
+    lanes = checks.integer("lanes", lanes)
+    _check_chunk(chunk)
+    given = _checked_arrays(chunk, arrays, chunk.extras)
+    whole = assembly.with_extras(chunk, chunk.extras | given)
+    order = _generator(seed).permutation(chunk.shape[1])
+    return (whole[:, order[i : i + lanes]] for i in range(0, len(order), lanes))
+
+
+def _rows(chunk: Chunk[Any], fields: dict[str, Nest], cells: np.ndarray) -> dict[str, Any]:
+    return {**nest.take_cells(fields, cells), "next_obs": assembly.next_obs_at(chunk, cells)}
+
+
+def _generator(seed: Seed) -> np.random.Generator:
+    if isinstance(seed, np.random.Generator):
+        return seed
+    return np.random.default_rng(checks.seed(seed))
+
+
+def _check_chunk(chunk: object) -> None:
+    if not isinstance(chunk, Chunk):
+        raise TypeError(f"chunk must be a Chunk, got {checks.brief(chunk)}")
+    for name in ROW_FIELDS:  # `dataclasses.replace` checks nothing
+        arguments.check_leading_axes(f"the chunk's {name}", getattr(chunk, name), chunk.shape)
+
+
+def _checked_arrays(
+    chunk: Chunk[Any], arrays: Mapping[str, object], taken: Container[str]
+) -> dict[str, Nest]:
+    """Return the further data as arrays or tensors of the chunk's shape."""
+
+    def convert(leaf: object) -> object:
+        if is_tensor(leaf):
+            return leaf
+        return arguments.beside(as_numpy(leaf), chunk.reward)
+
+    result = {}
+    for name, value in arrays.items():
+        if name in taken:
+            raise ValueError(
+                f"{name}= would hide the chunk's own {name!r}; give it another name, "
+                f"such as new_{name}"
+            )
+        result[name] = nest.apply(convert, value)
+        arguments.check_leading_axes(name, result[name], chunk.shape)
+    return result
