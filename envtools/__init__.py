@@ -4,6 +4,7 @@ from envtools import batching, returns
 from envtools._collector import Collector
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
+from envtools._evaluate import evaluate
 from envtools._normalize.normalizer import Normalizer
 from envtools._observe import ObserveInfo, VectorObserveInfo
 from envtools._recording.policy import PolicyOutput
@@ -32,6 +33,7 @@ __all__ = [
     "VectorRecordChunks",
     "as_vector_env",
     "batching",
+    "evaluate",
     "make_atari",
     "make_vec",
     "returns",

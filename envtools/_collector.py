@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 
 import gymnasium
 import numpy as np
@@ -14,9 +15,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools._recording import modes
+from envtools._data.state import StateDict
+from envtools._recording import collector_state, copies, modes
 from envtools._recording.chunk_queue import hands_over_chunks
-from envtools._recording.decoder import Decoder, dialect_of
+from envtools._recording.collector_state import CollectorState
+from envtools._recording.decoder import Decoder, VectorStep, dialect_of
 from envtools._recording.dialect import GymnasiumDialect, TrustedDialect
 from envtools._recording.info import InfoKeys
 from envtools._recording.legacy import as_gymnasium
@@ -28,6 +31,7 @@ from envtools._recording.policy import (
     RecurrentPolicy,
     RecurrentState,
 )
+from envtools._recording.reports import ReportedScores
 from envtools._recording.scores import EpisodeScore, Scores
 from envtools._recording.spaces import action_for_env
 from envtools._recording.tensors import EnvInputs
@@ -45,6 +49,11 @@ class Batched(Protocol):
 
 EnvLike: TypeAlias = str | gymnasium.Env[Any, Any] | VectorEnv | Batched
 _Self = TypeVar("_Self", bound="Collector")
+
+# By an env's id, the collector that last reset it. That keeps the env alive, and so its id unique.
+_RUNNING: weakref.WeakValueDictionary[int, Collector] = weakref.WeakValueDictionary()
+# The envs that a collector has run, of the kind whose pending autoresets outlast a reset.
+_MAY_BE_WAITING: weakref.WeakSet[VectorEnv] = weakref.WeakSet()
 
 
 class Collector:
@@ -71,6 +80,9 @@ class Collector:
         reset_options: The `options` of the reset that begins each episode. A vector env's own
             autoreset takes none, so a finished lane is reset with them through `reset_mask`.
             Where that is not known to work, only the first episodes get them, with a warning.
+        scores: Where episodes' scores come from. `"reward"` sums the rewards. `"info"` reads
+            `info["episode"]`, for an env whose wrappers scale its rewards or end an episode at
+            each lost life. An ending with no such report has no score.
 
     Attributes:
         env: The vector env that is being run.
@@ -100,6 +112,7 @@ class Collector:
         progress: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
         reset_options: Mapping[str, object] | None = None,
+        scores: Literal["reward", "info"] = "reward",
     ) -> None: ...
 
     @overload
@@ -116,6 +129,7 @@ class Collector:
         progress: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
         reset_options: Mapping[str, object] | None = None,
+        scores: Literal["reward", "info"] = "reward",
     ) -> None: ...
 
     def __init__(
@@ -131,20 +145,26 @@ class Collector:
         progress: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
         reset_options: Mapping[str, object] | None = None,
+        scores: Literal["reward", "info"] = "reward",
     ) -> None:
         checks.callable_or_none("policy", policy)
         length = checks.integer("length", length)
         seed = checks.seed(seed)
         progress = checks.flag("progress", progress)
+        checks.choice("scores", scores, ("reward", "info"))
         self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
         if policy is None and initial_state is not None:
             raise ValueError("initial_state was given without a policy to use it")
         self._reset_options = _checked_options(reset_options)
 
+        given = env
         if needs_adapter(env, autoreset_mode):
             env = as_vector_env(env, autoreset_mode=autoreset_mode)
             autoreset_mode = None
         self.env = _vectorized(env)
+        self._unwrapped: list[object] = [self.env.unwrapped]
+        if not isinstance(given, str):
+            self._unwrapped.append(getattr(given, "unwrapped", given))
         decoder = Decoder.for_env(self.env, autoreset_mode)
         self._inputs = EnvInputs(dialect_of(self.env))
         self._resets_lanes = decoder.mode is AutoresetMode.DISABLED
@@ -154,15 +174,24 @@ class Collector:
         lanes = decoder.num_lanes
         self._action_space = self.env.single_action_space
         self._recorder = VectorRecorder(decoder, self._action_space, length, info_keys)
+        self._info_keys: InfoKeys = self._recorder.info_keys
+        if isinstance(info_keys, Mapping):
+            self._info_keys = dict(info_keys)
         if policy is None:
             policy = RandomPolicy(self.env.action_space, self._action_space, seed)
         self._policy: Callable[..., Arrays | PolicyOutput] = policy
         self._state = None if initial_state is None else RecurrentState(initial_state, lanes)
-        self._seed = None if seed is None else decoder.dialect.seed(seed)
+        self._given_seed = seed
+        self._run_seed = seed  # or that of a loaded state, if none was given
+        self._reset_seed = None if seed is None else decoder.dialect.seed(seed)
         self._earlier_steps = 0
         self._caught_up = False  # the scores and the state have seen all that the recorder has
         self._closed = False
-        self._scores = Scores(lanes, self._total, progress)
+        self._scores: Scores
+        if scores == "info":
+            self._scores = ReportedScores(self.env, decoder, self._total, progress)
+        else:
+            self._scores = Scores(lanes, self._total, progress)
         self._scores.make_room(length * lanes)
 
     @property
@@ -221,6 +250,52 @@ class Collector:
         """
         return self._scores.pop()
 
+    def state_dict(self) -> StateDict:
+        """Describe the run so far, for a checkpoint. The collector stays as it is.
+
+        The state has the count of steps, the seed, the scores that have not been popped, and any
+        rows that an error or Ctrl-C left behind. It has nothing of the env or the policy.
+
+        Returns:
+            Plain data, which `torch.save`, `pickle` and `json` take.
+        """
+        held = self._recorder.held_chunks()
+        state = CollectorState(self.steps, self._run_seed, self._scores.saved(), held)
+        return collector_state.write(state)
+
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Carry on from a checkpoint, with new episodes in a new stream.
+
+        The checkpoint's counts, scores and rows replace this collector's own, and its steps count
+        towards this collector's `total_steps`. A seeded run goes on with a seed made from its seed
+        and its steps, so it does not replay its start, and resuming twice gives the same data.
+
+        Args:
+            state: The result of `state_dict`, in this release or an earlier one. Its rows come
+                out first. If they are not `[length, N]`, as many steps are taken again instead.
+
+        Examples:
+            >>> with Collector("CartPole-v1", length=8, seed=0, total_steps=24) as collector:
+            ...     chunk = collector.collect()
+            ...     state = collector.state_dict()
+            >>> with Collector("CartPole-v1", length=8, seed=0, total_steps=24) as collector:
+            ...     collector.load_state_dict(state)
+            ...     [collector.steps for chunk in collector]
+            [16, 24]
+        """
+        if self._closed:
+            raise RuntimeError("this Collector is closed")
+        old = self._recorder
+        saved = collector_state.read(state, (old.length, old.num_lanes))
+        recorder = VectorRecorder(old.decoder, self._action_space, old.length, self._info_keys)
+        for number, chunk in enumerate(saved.held, -len(saved.held)):  # before its own first, 0
+            recorder.chunks.put(number, chunk)
+        self._recorder = recorder
+        self.steps = saved.steps
+        self._scores.restore(saved.scores, saved.steps)
+        self._run_seed = saved.seed if self._given_seed is None else self._given_seed
+        self._reseed()
+
     def close(self) -> None:
         """Close the env and the progress bar."""
         if not self._closed:
@@ -246,12 +321,52 @@ class Collector:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def __copy__(self: _Self) -> _Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fingerprint": copies.fingerprint(self.env)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        original = vars(self).pop("_fingerprint", {})
+        if not copies.kept_its_state(self.env, original):
+            self._caught_up = False
+            if self._reset_seed is None:  # the env has lost its random numbers too
+                self._reseed()
+
+    def _reseed(self) -> None:
+        """Give a seeded run random numbers that it has not used, from the coming reset on."""
+        if self._run_seed is None:
+            return
+        seeds = np.random.SeedSequence(self._run_seed, spawn_key=(2, max(self.steps, 0)))
+        seed = int(seeds.generate_state(1)[0]) % 2**30  # lanes add to it, and some take 31 bits
+        self._reset_seed = self._recorder.decoder.dialect.seed(seed)
+        if isinstance(self._policy, RandomPolicy):
+            self._policy = RandomPolicy(self.env.action_space, self._action_space, seed)
+
+    def _take_over_env(self) -> None:
+        """Make any other collector of this env reset it before going on, as after `evaluate`."""
+        was_ours = _RUNNING.get(id(self.env.unwrapped)) is self
+        for env in self._unwrapped:
+            other = _RUNNING.get(id(env))
+            if other is not None and other._recorder is not self._recorder:
+                other._recorder.in_sync = False
+            _RUNNING[id(env)] = self
+        decoder = self._recorder.decoder
+        if decoder.waits_despite_reset():
+            if self.env.unwrapped in _MAY_BE_WAITING and not was_ours:
+                decoder.mid_step = True  # so the reset finds out which lanes are
+            _MAY_BE_WAITING.add(self.env.unwrapped)
+
     def _exhausted(self) -> bool:
         if self._total is None or self.steps < self._total:
             return False
         return self._recorder.row == 0 and not self._recorder.chunks
 
-    def _step(self) -> None:
+    def _step(self) -> VectorStep:
         recorder = self._recorder
         decoder = recorder.decoder
         if not (recorder.in_sync and self._caught_up):
@@ -269,6 +384,7 @@ class Collector:
             self._state.advance(next_state)
         self._scores.step(step, decoder.dialect)
         self._caught_up = True
+        return step
 
     def _ask_policy(self) -> tuple[Nest, Nest | None]:
         """Annotate the coming step, and return its action and the state that follows it."""
@@ -299,10 +415,12 @@ class Collector:
         if mask is not None and not mask.all():
             options = self._inputs.masked(mask, options)
         self._caught_up = False
-        obs, _ = self._recorder.reset(self.env, self._seed, options)
+        if mask is None:
+            self._take_over_env()
+        obs, _ = self._recorder.reset(self.env, self._reset_seed, options)
         self._inputs.follow(obs)
         self._ended = None
-        self._seed = None
+        self._reset_seed = None
         self._scores.restart(self._recorder.episode_starts)
         self._caught_up = True
 

@@ -107,6 +107,11 @@ class RecordChunks(
             What the env returned.
         """
         recorder = self._recorder
+        if recorder.env_was_rebuilt:
+            self._warn_of_unrecorded_step()
+            result = self.env.step(action)
+            recorder.rejoin(result)
+            return result
         recorder.act(action)
         result = self.env.step(action)
         recorder.record(result)
@@ -211,8 +216,14 @@ class VectorRecordChunks(RecordingMethods, VectorWrapper):
             What the env returned.
         """
         recorder = self._recorder
+        result: tuple[Any, ...]
+        if recorder.env_was_rebuilt:
+            self._warn_of_unrecorded_step()
+            result = self.env.step(actions)
+            recorder.rejoin(result)
+            return result
         recorder.act(actions)
-        result: tuple[Any, ...] = self.env.step(actions)
+        result = self.env.step(actions)
         recorder.record(result)
         if recorder.chunks.has_news:
             recorder.chunks.deliver()

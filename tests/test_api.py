@@ -27,7 +27,7 @@ LAYERS = [
     (["_data"], ["numpy"]),
     (["_lazy", "_jit_cache", "_jit", "returns"], ["numba", "llvmlite"]),
     (
-        ["_processes", "_recording", "vector", "_observe", "wrappers", "_collector"],
+        ["_processes", "_recording", "vector", "_observe", "wrappers", "_collector", "_evaluate"],
         ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
     ),
     (["_table", "buffers", "batching", "_normalize"], ["lz4"]),

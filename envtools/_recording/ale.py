@@ -100,6 +100,8 @@ def _game_start(info: Info, lane: int) -> int | None:
 class WholeGamesDialect(TrustedDialect):
     """`make_atari`, whose scores are unclipped and run over all the lives of a game."""
 
+    knows_true_scores = True
+
     def scored(self, step: VectorStep) -> tuple[np.ndarray, np.ndarray | None]:
         # From the env itself, as a wrapper may have dropped or reshaped the info.
         return self.base._raw_reward, self.base._game_over

@@ -57,6 +57,10 @@ class ChunkQueue:
                     self._waiting.pop(number, None)
         self.has_news = False
 
+    def peek(self) -> list[Chunk]:
+        """Return the chunks that no callback has taken, oldest first."""
+        return [delivery.chunk for delivery in self._waiting.values() if not delivery.returned]
+
     def pop_oldest(self) -> Chunk:
         """Return the oldest chunk, and forget it."""
         oldest, *later = self._waiting
@@ -66,7 +70,7 @@ class ChunkQueue:
 
     def pop_all(self) -> list[Chunk]:
         """Return the chunks that no callback has taken, oldest first, and forget them."""
-        chunks = [delivery.chunk for delivery in self._waiting.values() if not delivery.returned]
+        chunks = self.peek()
         self._waiting = {}
         return chunks
 

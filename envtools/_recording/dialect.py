@@ -46,6 +46,7 @@ class Dialect(ABC):
         turns_none_into_nan: The env gives NaN where a single env's reward was None.
         is_trusted: The env is known to keep its declared mode, and to honour `reset_mask`.
         rewards_show_mode: The mode is in doubt, and filler would have a reward of 0.
+        knows_true_scores: `scored` gives whole games' own scores, whatever wraps the env.
         no_final_obs_advice: What to tell the user when a final observation is missing.
     """
 
@@ -54,6 +55,7 @@ class Dialect(ABC):
     turns_none_into_nan = False
     is_trusted = False
     rewards_show_mode = False
+    knows_true_scores = False
     no_final_obs_advice = (
         "Do not guess the mode: envtools.testing.check_vector_env(envs, strict=False) observes "
         "it. Only if it observes NEXT_STEP, pass autoreset_mode=AutoresetMode.NEXT_STEP, and "

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from envtools._data.chunk import Chunk
+from envtools._recording import copies
 from envtools._recording.chunk_queue import hands_over_chunks
 from envtools._recording.policy import Arrays
 from envtools._recording.recorder import Recorder
+
+_Self = TypeVar("_Self", bound="RecordingMethods")
 
 
 class RecordingMethods:
@@ -17,6 +22,27 @@ class RecordingMethods:
     """
 
     _recorder: Recorder
+
+    def __copy__(self: _Self) -> _Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fingerprint": copies.fingerprint(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not copies.kept_its_state(self, vars(self).pop("_fingerprint", {})):
+            self._recorder.lose_env()
+
+    def _warn_of_unrecorded_step(self) -> None:
+        warnings.warn(
+            "this env was copied or unpickled without its state, so this step does not follow "
+            "from the last observation and is not recorded; call reset() on such a copy first",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
     def annotate(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from typing import Any
 
@@ -10,7 +11,9 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
 from envtools._data import checks, nest
+from envtools._data.assembly import origin_of
 from envtools._data.boundary import new_stream
+from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import Shape
 from envtools._recording import conversion
@@ -39,6 +42,7 @@ class Recorder:
     Attributes:
         chunks: The finished chunks. Call `finish_if_full` before taking any.
         in_sync: The recorder knows where every lane is, and the env can be stepped.
+        env_was_rebuilt: It is out of sync only because its env was copied without its state.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class Recorder:
         self.action_spec = space_spec("action", action_space, lead)
         self.chunks = ChunkQueue(on_chunk)
         self.in_sync = False
+        self.env_was_rebuilt = False
         self._open = OpenChunk(
             number=0,
             position=np.zeros(self.num_lanes, np.int64),
@@ -115,7 +120,7 @@ class Recorder:
         if not self.in_sync:
             raise ResetNeeded(
                 "call reset() before the first step, after a single env's episode has ended, and "
-                "after a call that raised"
+                "after a call that raised or a copy that did not keep the env's state"
             )
         if self._open.rows == self._open.limit:  # a flush was interrupted
             self.finish_if_full()
@@ -152,7 +157,27 @@ class Recorder:
             chunk.reset[row, filler] = False
             chunk.valid[row, filler] = False
         self._annotation = None  # it was made for observations that are now gone
+        self.env_was_rebuilt = False
         self.in_sync = True
+
+    def lose_env(self) -> None:
+        """Take note that the env is a copy which is not where the original was."""
+        if self.in_sync:
+            self.in_sync = False
+            self.env_was_rebuilt = True
+
+    def held_chunks(self) -> list[Chunk]:
+        """Return all rows that nobody has taken, as if the stream ended here. They stay, too."""
+        self.finish_if_full()
+        chunks = self.chunks.peek()
+        if self._open.rows > 0:
+            rest = copy.deepcopy(self._open)
+            rest.end_early()
+            if (chunk := rest.to_chunk(self._stream())) is not None:
+                chunks.append(chunk)
+        if chunks:
+            chunks[-1] = chunks[-1]._with(_origin=origin_of(chunks[-1])._replace(last=True))
+        return chunks
 
     def flush(self) -> None:
         """Finish the open chunk early, if it has any rows."""
@@ -194,6 +219,13 @@ class Recorder:
 
 class SingleRecorder(Recorder):
     """Records one env, which never resets by itself."""
+
+    def rejoin(self, result: tuple[Any, ...]) -> None:
+        """Begin a new episode from the result of a step that was not recorded."""
+        obs, _, terminated, truncated, _ = result
+        self.env_was_rebuilt = False
+        if not (terminated or truncated):
+            self.restart(obs)
 
     def record(self, result: tuple[Any, ...]) -> None:
         """Record what the env's `step` returned."""

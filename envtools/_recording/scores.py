@@ -26,10 +26,18 @@ class EpisodeScore(NamedTuple):
     length: int
 
 
+class SavedScores(NamedTuple):
+    """All that a `ScoreBoard` remembers."""
+
+    finished: list[EpisodeScore]
+    unread: int
+    recent: list[float]
+
+
 class ScoreBoard:
     """The latest finished episodes, and a progress bar with their mean score if asked for."""
 
-    def __init__(self, total_steps: int | None, progress: bool) -> None:
+    def __init__(self, total_steps: int | None, progress: bool, unit: str = "step") -> None:
         self._finished: deque[tuple[int, float, int]] = deque(maxlen=10_000)
         self._recent: deque[float] = deque(maxlen=100)
         self._unread = 0
@@ -38,7 +46,7 @@ class ScoreBoard:
         if progress:
             from tqdm.auto import tqdm
 
-            self._bar = tqdm(total=total_steps, unit="step", unit_scale=True)
+            self._bar = tqdm(total=total_steps, unit=unit, unit_scale=unit == "step")
 
     def make_room(self, episodes: int) -> None:
         """Keep at least so many, so that whoever pops after each chunk loses none."""
@@ -64,6 +72,22 @@ class ScoreBoard:
         self._finished.clear()
         self._unread = 0
         return episodes
+
+    def saved(self) -> SavedScores:
+        """Return a copy of what the board remembers."""
+        finished = [EpisodeScore(*row) for row in self._finished]
+        return SavedScores(finished, self._unread, list(self._recent))
+
+    def restore(self, saved: SavedScores, steps: int) -> None:
+        """Go back to what was remembered after so many steps."""
+        self.make_room(len(saved.finished))
+        self._finished = deque(saved.finished, self._finished.maxlen)
+        self._recent = deque(saved.recent, self._recent.maxlen)
+        self._unread = saved.unread
+        if self._bar is not None:  # its rate must not count the earlier steps as just taken
+            self._bar.initial = min(steps, self._total or steps)
+            self._bar.last_print_n = self._bar.initial
+            self._bar.n = self._bar.initial
 
     def show(self, steps: int) -> None:
         """Bring the progress bar, if there is one, to so many steps."""
@@ -97,9 +121,10 @@ class Scores(ScoreBoard):
         reward, ended = dialect.scored(step)
         self._score += reward
         self._clock += 1
+        if ended is not None or step.ended is not None:
+            self._finish(step, dialect, ended)
         if ended is not None:
             for lane in ended.nonzero()[0].tolist():
-                self.add(lane, self._score.item(lane), self._clock - self._began.item(lane))
                 self._score[lane] = 0.0
                 self._began[lane] = self._clock
         if step.filler is not None:
@@ -110,3 +135,12 @@ class Scores(ScoreBoard):
         """Count from now in `lanes`, a mask or an index."""
         self._score[lanes] = 0.0
         self._began[lanes] = self._clock
+
+    def _finish(self, step: VectorStep, dialect: Dialect, scored: np.ndarray | None) -> None:
+        """Add the episodes that a step has finished. `scored` marks the sums that are final."""
+        if scored is not None:
+            for lane in scored.nonzero()[0].tolist():
+                self.add(lane, self._score.item(lane), self._length(lane))
+
+    def _length(self, lane: int) -> int:
+        return self._clock - self._began.item(lane)

@@ -105,6 +105,13 @@ class VectorRecorder(Recorder):
         self.in_sync = True
         return step
 
+    def rejoin(self, result: StepResult) -> None:
+        """Begin new episodes from the result of a step that was not recorded."""
+        self.env_was_rebuilt = False
+        step = self.decoder.decode(result)
+        next_step = self.decoder.mode is AutoresetMode.NEXT_STEP
+        self.restart(step.obs, filler=step.waiting if next_step else None)
+
     def _check_final_obs(self, lanes: np.ndarray, final_obs: Nest, next_obs: object) -> None:
         after = nest.take(self.obs_spec.convert(next_obs), lanes)
         self._overwrites.check(nest.take(self.obs, lanes), final_obs, after)

@@ -59,10 +59,12 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
 
     def __getstate__(self) -> dict[str, object]:
         # SB3's table of the class's members cannot be copied, so it is made again.
-        return {key: value for key, value in vars(self).items() if key != "class_attributes"}
+        state = super().__getstate__()
+        del state["class_attributes"]
+        return state
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, class_attributes=dict(inspect.getmembers(type(self))))
+        super().__setstate__({**state, "class_attributes": dict(inspect.getmembers(type(self)))})
 
     def reset(self) -> VecEnvObs:
         """Reset all envs. Episodes that were still running are recorded as truncated.
