@@ -24,7 +24,7 @@ plugins:
             show_bases: false
             show_root_heading: true
             show_source: false
-            filters: ["!^_", "^__(getitem|len)__$"]
+            filters: ["!^_", "^__(call|getitem|len)__$"]
 nav:
   - index.md
   - chunks.md
@@ -33,9 +33,12 @@ nav:
   - masks.md
   - simulators.md
   - returns.md
+  - normalizing.md
   - buffers.md
   - batching.md
   - recurrent.md
+  - recipes.md
+  - resuming.md
   - parallel.md
   - sb3.md
   - cleanrl.md

@@ -36,7 +36,8 @@ def make_vec(
         num_envs: How many envs to make, up to 100,000.
         workers: 0 steps the envs in this process. Otherwise they are shared out over this many
             processes, up to 4,096, and a failure there raises `envtools.parallel.WorkerError`.
-        autoreset_mode: Same-step by default, so that every step is a real one.
+        autoreset_mode: Same-step by default, so that every step is a real one. Gymnasium's vector
+            `NormalizeObservation` refuses that mode; `envtools.Normalizer` takes any.
         step_timeout: The seconds that a `step` or `reset` may take. It needs `workers`.
         **env_kwargs: Passed to `gymnasium.make`, or to the function.
 

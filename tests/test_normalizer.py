@@ -1,0 +1,200 @@
+"""`Normalizer`, held against plain loops, Gymnasium's statistics and its own saved state."""
+
+import copy
+import io
+import json
+import pickle
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+
+from envtools import Chunk, Collector, Normalizer, NStepBuffer, batching, make_vec
+from envtools.torch import to_torch
+from tests.buffers.test_cuts import runs, streams
+from tests.strategies import assert_same, generators, quick
+
+SAVED = Path(__file__).with_name("saved") / "normalizer-format-1.json"
+
+
+def running_returns(chunk, gamma):
+    found = []
+    for run in runs(chunk):
+        total = 0.0
+        for cell in run:
+            total = gamma * total + float(chunk.reward[cell])
+            found.append(total)
+    return found
+
+
+def spread(values):
+    return np.sqrt(np.var(values) + 1e-8)
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def episode(obs):
+    """Two steps with the three observations `obs`."""
+    return Chunk.from_episode(obs, [0, 0], [1, 3], terminated=True)
+
+
+@quick
+@given(streams(), streams(), generators)
+def test_cuts_interleaving_and_checkpoints_change_no_statistic(first, second, rng):
+    queues = [list(first[1]), list(second[1])]
+    normalizer = Normalizer(obs="all", gamma=0.9, clip=None)
+    while any(queues):
+        normalizer.update((queues[rng.integers(2)] or max(queues, key=len)).pop(0))
+        if rng.random() < 0.2:
+            state = json.loads(json.dumps(normalizer.state_dict()))
+            normalizer = Normalizer(obs="all", gamma=0.9, clip=None)
+            normalizer.load_state_dict(state)
+
+    chunks = first[0], second[0]
+    obs = np.concatenate([chunk.obs[chunk.valid] for chunk in chunks])
+    assert normalizer.steps == len(obs)
+    if len(obs) < 2:
+        return
+    returns = [total for chunk in chunks for total in running_returns(chunk, 0.9)]
+    raw = first[0]
+    scaled = normalizer(raw)
+    for name in ("obs", "next_obs"):
+        expected = (getattr(raw, name) - obs.mean()) / spread(obs)
+        np.testing.assert_allclose(getattr(scaled, name), expected, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(scaled.reward, raw.reward / spread(returns), rtol=1e-4)
+
+
+def test_the_autoreset_mode_changes_no_statistic():
+    results = []
+    for mode in ("SameStep", "NextStep", "Disabled"):
+        envs = make_vec("Pendulum-v1", 2, autoreset_mode=mode, max_episode_steps=5)
+        normalizer = Normalizer(gamma=0.99)
+        with Collector(envs, lambda obs: obs[:, :1], length=7, seed=0, total_steps=60) as collector:
+            for chunk in collector:
+                normalizer.update(chunk)
+        results.append(normalizer(episode(np.eye(3))))
+    for result in results[1:]:
+        np.testing.assert_allclose(result.obs, results[0].obs, rtol=1e-5)
+        np.testing.assert_allclose(result.reward, results[0].reward, rtol=1e-5)
+
+
+def test_it_agrees_with_gymnasiums_running_mean():
+    theirs = gym.wrappers.utils.RunningMeanStd(epsilon=0, shape=(4,))
+    ours = Normalizer()
+    with Collector(make_vec("CartPole-v1", 3), length=50, seed=0, total_steps=600) as collector:
+        for chunk in collector:
+            ours.update(chunk)
+            theirs.update(chunk.obs[chunk.valid])
+    expected = (chunk.obs - theirs.mean) / np.sqrt(theirs.var + 1e-8)
+    np.testing.assert_allclose(ours.obs(chunk.obs), expected, atol=1e-4)
+
+
+def test_a_normalised_stream_keeps_its_episodes_and_the_raw_one_stays_raw():
+    with Collector(make_vec("CartPole-v1", 4), length=8, seed=0, total_steps=480) as collector:
+        chunks = list(collector)
+    before = copy.deepcopy(chunks)
+    normalizer = Normalizer(gamma=0.99)
+    scaled = []
+    for chunk in chunks:
+        normalizer.update(chunk)
+        scaled.append(normalizer(chunk))
+    raw, found = ([e.shape[0] for e in batching.episodes(source)] for source in (chunks, scaled))
+    assert found == raw
+    assert_same(chunks[0].as_dict(), before[0].as_dict())
+
+
+def observations():
+    values = np.float32([0, 2, 5])
+    return {
+        "speed": values[:, None],
+        "arm": (values.astype(np.float64), values.astype(np.int64)),
+        "action_mask": np.float32([[0, 1], [1, 1], [1, 0]]),
+        "camera": values[:, None, None] * np.ones((40, 40), np.float32),
+        "pixels": (values[:, None, None] * np.ones((4, 4))).astype(np.uint8),
+        "mission": np.array(["a", "b", "c"], object),
+    }
+
+
+@pytest.mark.parametrize(
+    ("choice", "changed"),
+    [
+        (True, {"speed", "arm 0"}),
+        (False, set()),
+        ("all", {"speed", "arm 0", "arm 1", "action_mask", "camera", "pixels"}),
+        (["pixels", ("arm", 1)], {"pixels", "arm 1"}),
+        ("arm", {"arm 0", "arm 1"}),
+    ],
+)
+def test_which_parts_are_normalised(choice, changed):
+    def flat(obs):
+        arm = {f"arm {i}": part for i, part in enumerate(obs["arm"])}
+        return {key: part for key, part in obs.items() if key != "arm"} | arm
+
+    normalizer = Normalizer(obs=choice)
+    normalizer.update(episode(observations()))
+    raw, found = flat(observations()), flat(normalizer.obs(observations()))
+    assert {key for key in raw if not np.array_equal(raw[key], found[key])} == changed
+
+
+def test_tensors_and_transitions_give_what_arrays_give():
+    chunk = episode(np.float32([[0], [2], [500]]))
+    normalizer = Normalizer(gamma=0.5, clip=3)
+    normalizer.update(chunk)
+    scaled = normalizer(chunk)
+    assert scaled.next_obs.ravel().tolist() == [1, 3]
+    tensors = normalizer(to_torch(chunk))
+    assert_same(tensors.next_obs.numpy(), scaled.next_obs)
+    assert_same(tensors.reward.numpy(), scaled.reward)
+
+    expected = NStepBuffer(2, 0.5).add(scaled)
+    batch = NStepBuffer(2, 0.5).add(chunk)
+    for found in (normalizer(batch), normalizer(to_torch(batch))):
+        np.testing.assert_allclose(found.reward, expected.reward, rtol=1e-6)
+        np.testing.assert_allclose(found.next_obs, expected.next_obs, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("obs", "message"),
+    [
+        (np.float32([[1], [np.nan], [0]]), "obs must hold finite numbers"),
+        (np.zeros((3, 2), np.float32), r"items of shape \(1,\)"),
+        ({"speed": np.zeros((3, 1), np.float32)}, "must be those of the earlier data"),
+    ],
+)
+def test_a_refused_chunk_changes_nothing(obs, message):
+    normalizer = Normalizer(gamma=0.5)
+    normalizer.update(episode(np.float32([[0], [2], [5]])))
+    before = normalizer.state_dict()
+    with pytest.raises(ValueError, match=message):
+        normalizer.update(episode(obs))
+    assert normalizer.state_dict() == before
+
+
+def test_a_state_passes_through_torch_and_pickle_and_must_match():
+    normalizer = Normalizer(gamma=0.5)
+    normalizer.update(episode(observations())[:1])
+    twin = Normalizer(gamma=0.5)
+    twin.load_state_dict(through_a_file(normalizer.state_dict()))
+    assert twin.state_dict() == normalizer.state_dict()
+    assert pickle.loads(pickle.dumps(normalizer)).state_dict() == normalizer.state_dict()
+    with pytest.raises(ValueError, match="make it as that one was"):
+        Normalizer().load_state_dict(normalizer.state_dict())
+    with pytest.raises(ValueError, match="must come from Normalizer"):
+        twin.load_state_dict(NStepBuffer(1, 0.5).state_dict())
+    with pytest.raises(ValueError, match="in format 2"):
+        twin.load_state_dict(normalizer.state_dict() | {"version": 2})
+
+
+def test_the_saved_state_of_version_1_opens():
+    normalizer = Normalizer(gamma=0.5)
+    normalizer.load_state_dict(json.loads(SAVED.read_text()))
+    scaled = normalizer(episode(observations()))
+    assert scaled.next_obs["speed"].ravel().tolist() == [1, 4]
+    np.testing.assert_allclose(scaled.reward.ravel(), [0.8, 2.4], rtol=1e-6)
