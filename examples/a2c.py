@@ -5,6 +5,7 @@ There is no episode logic in this file: the chunk's masks carry all of it.
 
 import argparse
 from collections import namedtuple
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 
+import envtools
 from envtools import Collector, make_atari, make_vec, returns
 from envtools.torch import masked_mean, to_torch
 
@@ -107,12 +109,10 @@ def train(env_id, steps, seed, progress=True):
 
 def evaluate(env_id, agent, seed, episodes=20):
     # On Atari, the likeliest action can leave a game waiting for ever, so actions are sampled.
-    policy, scores = agent.act if agent.pixels else agent.best_action, []
-    with Collector(make(env_id, 1), policy, length=100, seed=seed) as collector:
-        while len(scores) < episodes:
-            collector.collect()
-            scores += [episode.score for episode in collector.pop_episodes()]
-    return np.array(scores[:episodes])
+    policy = agent.act if agent.pixels else agent.best_action
+    with closing(make(env_id, 1)) as envs:
+        played = envtools.evaluate(envs, policy, episodes=episodes, seed=seed)
+    return np.array([episode.score for episode in played])
 
 
 def main():

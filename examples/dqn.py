@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import envtools
 from envtools import Collector, ReplayBuffer, make_vec
 from envtools.torch import to_torch
 
@@ -60,12 +61,8 @@ def greedy(q, obs):
 
 
 def evaluate(env_id, q, seed, episodes=20):
-    scores = []
-    with Collector(env_id, lambda obs: greedy(q, obs), length=100, seed=seed) as collector:
-        while len(scores) < episodes:
-            collector.collect()
-            scores += [episode.score for episode in collector.pop_episodes()]
-    return np.array(scores[:episodes])
+    played = envtools.evaluate(env_id, lambda obs: greedy(q, obs), episodes=episodes, seed=seed)
+    return np.array([episode.score for episode in played])
 
 
 def main():

@@ -4,6 +4,7 @@ Position and angle alone do not tell which way the pole is moving, so the policy
 """
 
 import argparse
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical
 
+import envtools
 from envtools import Collector, PolicyOutput, make_vec, returns
 from envtools.torch import masked_mean, to_torch, unroll
 
@@ -93,15 +95,11 @@ def train(steps, seed, recurrent=True, progress=True):
 
 def evaluate(agent, seed, episodes=20):
     """Return the score of the first episode in each of `episodes` lanes."""
-    envs, scores = make_vec(make_env, episodes), {}
-    with Collector(
-        envs, agent.best_action, length=100, seed=seed, initial_state=agent.initial_state
-    ) as collector:
-        while len(scores) < episodes:
-            collector.collect()
-            for episode in collector.pop_episodes():
-                scores.setdefault(episode.lane, episode.score)
-    return np.array(list(scores.values()))
+    with closing(make_vec(make_env, episodes)) as envs:
+        played = envtools.evaluate(
+            envs, agent.best_action, episodes=episodes, seed=seed, initial_state=agent.initial_state
+        )
+    return np.array([episode.score for episode in played])
 
 
 def main():
