@@ -332,6 +332,8 @@ class Collector:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         original = vars(self).pop("_fingerprint", {})
+        for env in self._unwrapped:
+            _RUNNING.setdefault(id(env), self)
         if not copies.kept_its_state(self.env, original):
             self._caught_up = False
             if self._reset_seed is None:  # the env has lost its random numbers too

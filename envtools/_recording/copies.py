@@ -2,7 +2,7 @@
 
 MuJoCo, Box2D and ALE envs pickle only their constructor's arguments, and so come back fresh. A
 step of such a copy does not follow from the last observation that was recorded. So whatever takes
-charge of its own copying is fingerprinted before and after.
+charge of its own copying is fingerprinted before and after, and `EzPickle` never matches.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ import threading
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from gymnasium.utils import EzPickle
+
 Fingerprint: TypeAlias = dict[tuple[int, str], bytes]  # by the number of the part, and attribute
 
 _HOOKS = frozenset({"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__deepcopy__"})
@@ -26,6 +28,9 @@ def fingerprint(env: object) -> Fingerprint:
     """Digest the attributes of each part of `env` that is not simply copied as it is."""
     digests = {}
     for number, part in enumerate(filter(_copies_itself, _parts(env, set()))):
+        if getattr(type(part), "__getstate__", None) is EzPickle.__getstate__:
+            digests[number, ""] = _unmatchable()  # its state need not show in its attributes
+            continue
         for name, value in _attributes(part).items():
             if not (isinstance(value, _STATELESS) or callable(value) or _is_wrapped(name, value)):
                 digests[number, name] = _digest(value)
@@ -82,5 +87,9 @@ def _digest(value: object) -> bytes:
     try:
         pickler.dump(value)
     except Exception:  # such as a simulator's handle, which no copy can be shown to match
-        return os.urandom(16)
+        return _unmatchable()
     return hashlib.sha256(file.getbuffer()).digest()
+
+
+def _unmatchable() -> bytes:
+    return os.urandom(16)

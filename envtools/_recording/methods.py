@@ -34,7 +34,10 @@ class RecordingMethods:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if not copies.kept_its_state(self, vars(self).pop("_fingerprint", {})):
-            self._recorder.lose_env()
+            self._lose_env()
+
+    def _lose_env(self) -> None:
+        self._recorder.lose_env()
 
     def _warn_of_unrecorded_step(self) -> None:
         warnings.warn(

@@ -120,7 +120,7 @@ class Recorder:
         if not self.in_sync:
             raise ResetNeeded(
                 "call reset() before the first step, after a single env's episode has ended, and "
-                "after a call that raised or a copy that did not keep the env's state"
+                "after a call that raised"
             )
         if self._open.rows == self._open.limit:  # a flush was interrupted
             self.finish_if_full()

@@ -66,6 +66,11 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__({**state, "class_attributes": dict(inspect.getmembers(type(self)))})
 
+    def _lose_env(self) -> None:
+        if self._awaited:  # the step under way will be taken by the rebuilt env
+            self._recorder.in_sync = True
+        super()._lose_env()
+
     def reset(self) -> VecEnvObs:
         """Reset all envs. Episodes that were still running are recorded as truncated.
 
@@ -84,7 +89,8 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
         Args:
             actions: `[N, ...]`, one for each env.
         """
-        self._recorder.act(actions)
+        if not self._recorder.env_was_rebuilt:
+            self._recorder.act(actions)
         self.venv.step_async(actions)
         self._awaited = True
 
@@ -97,6 +103,11 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
         if not self._awaited:  # a DummyVecEnv would take another step
             raise ResetNeeded("call step_async() first, and reset() after a call that raised")
         self._awaited = False
+        if self._recorder.env_was_rebuilt:
+            self._warn_of_unrecorded_step()
+            result = self.venv.step_wait()
+            self._recorder.rejoin(result)
+            return result
         result = self.venv.step_wait()
         self._recorder.record(result)
         if self._recorder.chunks.has_news:

@@ -12,18 +12,20 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envtools import (
     Collector,
+    Normalizer,
     NStepBuffer,
     PolicyOutput,
     RecordChunks,
+    ReplayBuffer,
     VectorRecordChunks,
     batching,
+    evaluate,
     make_atari,
     make_vec,
 )
@@ -110,6 +112,50 @@ def test_every_step_comes_out_once_and_none_is_joined_across_the_break(
         assert episode.extras["step"][:, 0].tolist() == list(range(episode.shape[0]))
     for chunk in chunks:
         assert (chunk.state == chunk.obs[0, :, 1])[chunk.valid[0]].all()
+
+
+@h.each_mode
+@pytest.mark.parametrize("calls", [4, 6])  # between two chunks, and within one
+def test_a_whole_checkpoint_strands_no_step_and_joins_none(mode, calls, tmp_path):
+    given_out = []
+
+    def learn(chunks):
+        for chunk in chunks:
+            given_out.extend(nstep.add(chunk).reward)
+            normalizer.update(chunk)
+            replay.add(chunk)
+
+    nstep = NStepBuffer(3, 1.0)
+    normalizer = Normalizer(obs=False, gamma=1.0, clip=None)
+    replay = ReplayBuffer(99, gamma=1.0, n=3, seed=0)
+    first = scripted(mode, [[9], [3, 9]], 4, calls)
+    (chunk,) = until_stopped(first)
+    learn([chunk])
+    states = through_json([part.state_dict() for part in (first, nstep, normalizer)])
+    replay.save(tmp_path / "run.replay")
+
+    nstep = NStepBuffer(3, 1.0)
+    normalizer = Normalizer(obs=False, gamma=1.0, clip=None)
+    replay = ReplayBuffer.load(tmp_path / "run.replay")
+    second = scripted(mode, [[7], [2]], 4, total_steps=30)
+    for part, state in zip((second, nstep, normalizer), states, strict=True):
+        part.load_state_dict(state)
+    learn(second)
+
+    logs = first.env.get_attr("log") + second.env.get_attr("log")
+    assert len(replay) == normalizer.steps == second.steps == sum(map(len, logs))
+    cuts = [*chunk.valid.sum(0), 0, 0]  # an NStepBuffer's windows end at the last step that it saw
+    runs = [run for log, cut in zip(logs, cuts, strict=True) for run in (log[:cut], log[cut:])]
+    expected = sorted(total for run in runs for total in plain_returns(run, 3))
+    assert sorted([*given_out, *nstep.flush().reward]) == expected
+    expected = sorted(total for log in logs for total in plain_returns(log, 3))
+    batch = replay.sample(2000)
+    assert sorted(dict(zip(batch.index, batch.reward, strict=True)).values()) == expected
+    so_far = []
+    for row in itertools.chain(*logs):
+        so_far.append(row["reward"] + (0 if row["reset"] else so_far[-1]))
+    scale = batch.reward / normalizer(batch).reward
+    np.testing.assert_allclose(scale, np.std(so_far), rtol=1e-4)
 
 
 def test_taking_a_state_changes_nothing():
@@ -265,6 +311,20 @@ class ByEzPickle(Counter, EzPickle):
         EzPickle.__init__(self)
 
 
+class InASlot(ByEzPickle):
+    """Keeps its state where `vars` does not show it, as an extension class would."""
+
+    __slots__ = ("count",)
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.count = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 10 * (1 + (seed or 0))
+        return np.array([self.count]), {}
+
+
 class ByReduce(Counter):
     def __reduce__(self):
         return ByReduce, ()
@@ -300,7 +360,9 @@ def pickled(value):
 
 
 each_copy = pytest.mark.parametrize("copied", [pickled, copy.deepcopy])
-each_forgetful = pytest.mark.parametrize("kind", [ByEzPickle, ByReduce, ByGetstate, HoldsOne])
+each_forgetful = pytest.mark.parametrize(
+    "kind", [ByEzPickle, InASlot, ByReduce, ByGetstate, HoldsOne]
+)
 
 
 def assert_true_steps(chunks, count):
@@ -372,12 +434,31 @@ def test_a_copied_vector_wrapper_does_too(copied, mode, before):
     assert_true_steps(twin.pop_chunks(), 2 * (before + 1))
 
 
-def test_a_copied_sb3_wrapper_asks_for_a_reset():
+@pytest.mark.parametrize("in_mid_step", [False, True])
+def test_a_copied_sb3_wrapper_does_too(in_mid_step):
     from stable_baselines3.common.vec_env import DummyVecEnv
 
     from envtools.sb3 import VecRecordChunks
 
+    actions = np.zeros(1, int)
     venv = VecRecordChunks(DummyVecEnv([ByEzPickle]), 4)
     venv.reset()
-    with pytest.raises(ResetNeeded, match="a copy"):
-        copy.deepcopy(venv).step(np.zeros(1, int))
+    venv.step(actions)
+    if in_mid_step:
+        venv.step_async(actions)
+    twin = copy.deepcopy(venv)
+    if not in_mid_step:
+        twin.step_async(actions)
+    with pytest.warns(RuntimeWarning, match="is not recorded"):
+        twin.step_wait()
+    twin.step(actions)
+    twin.flush()
+    assert_true_steps(twin.pop_chunks(), 2)
+
+
+def test_a_copied_collector_notices_that_its_env_was_evaluated():
+    collector = Collector(Counter(), length=2, seed=0)
+    collector.collect()
+    twin = copy.deepcopy(collector)
+    evaluate(twin.env, None, episodes=1)
+    assert_true_steps([twin.collect()], 2)
