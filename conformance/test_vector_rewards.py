@@ -7,7 +7,7 @@ import pytest
 
 from conformance import entrances, manual
 from conformance.reference import SEED, play, recorded_steps
-from envtools import RecordChunks, make_vec
+from envtools import RecordChunks, make_vec, returns
 from envtools.parallel import WorkerError
 
 
@@ -46,3 +46,30 @@ def test_the_vector_is_recorded_from_the_info(mode, workers):
         assert any(step.terminated for step in played)
         expected = [step.reward for step in played]
         np.testing.assert_array_equal(vectors[valid[:, lane], lane], expected)
+
+
+@pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode))
+def test_the_recorded_vector_gives_a_return_for_each_objective(mode):
+    def critic(obs):
+        return obs @ np.array([[1.0, -2.0], [3.0, 0.5]])
+
+    envs = make_vec(lambda: manual.make("MO-Gymnasium"), 2, autoreset_mode=mode)
+    chunk = entrances.collector(envs, 64, info_keys=["vector_reward"])[0]
+    next_value = chunk.next_value(critic(chunk.obs), critic)
+    reward = chunk.extras["vector_reward"]
+    target = returns.td_lambda(chunk, reward=reward, next_value=next_value, gamma=0.9, lam=1)
+
+    assert chunk.terminated.any()
+    assert not target[~chunk.valid].any()
+    for lane, steps in enumerate(recorded_steps([chunk])):
+        played = play(unscalarised(), [step.action for step in steps], SEED + lane)
+        expected = []
+        for step in reversed(played):
+            if step.terminated:
+                ahead = 0
+            elif step.truncated or not expected:
+                ahead = critic(step.next_obs)
+            else:
+                ahead = expected[-1]
+            expected.append(step.reward + 0.9 * ahead)
+        np.testing.assert_allclose(target[chunk.valid[:, lane], lane], expected[::-1], 1e-5, 1e-5)

@@ -46,6 +46,10 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
             left_out = True
             continue
         lines_before = "\n" * text.count("\n", 0, block.start(1))  # for true line numbers
+        if "import jax" in block[1]:  # its threads would make every later fork unsafe
+            command = [sys.executable, "-c", lines_before + block[1]]
+            subprocess.run(command, cwd=PACKAGE.parent, check=True)
+            continue
         exec(compile(lines_before + block[1], str(page), "exec"), namespace)
     if left_out:
         pytest.skip("the other blocks ran, but Minari needs Python 3.11")

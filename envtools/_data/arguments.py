@@ -69,4 +69,4 @@ def beside(leaf: object, model: object) -> object:
     """Leave a tensor as it is, and make an array one on the device of `model`."""
     if arrays.is_tensor(leaf):
         return leaf
-    return arrays.like(np.array(leaf), model)
+    return arrays.like(arrays.as_numpy(leaf).copy(), model)

@@ -24,14 +24,19 @@ def is_tensor(value: object) -> bool:
 
 
 def as_numpy(value: Any) -> np.ndarray:
-    """Return `value` as an array, sharing its memory where possible."""
-    if type(value) is np.ndarray:
-        return value
-    if is_tensor(value):
-        if value.dtype is sys.modules["torch"].bfloat16:  # NumPy has no such type
-            value = value.float()
-        return value.numpy(force=True)
-    return np.asarray(value)
+    """Return `value` as an array, sharing its memory where possible.
+
+    NumPy has no bfloat16, so that of torch or JAX becomes float32, which holds it exactly.
+    """
+    if type(value) is not np.ndarray:
+        if is_tensor(value):
+            if value.dtype is sys.modules["torch"].bfloat16:
+                value = value.float()
+            return value.numpy(force=True)
+        value = np.asarray(value)
+    if value.dtype.kind == "V" and value.dtype.name == "bfloat16":  # `name` alone is slow
+        return value.astype(np.float32)
+    return value
 
 
 def like(array: np.ndarray, model: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Protocol, SupportsFloat, TypeAlias
 
 import numpy as np
 
-from envtools._data.arrays import as_numpy, is_tensor
+from envtools._data.arrays import as_numpy
 
 
 class SupportsArray(Protocol):
@@ -20,8 +20,9 @@ class SupportsArray(Protocol):
     def __array__(self) -> np.ndarray: ...
 
 
-# What `numeric` takes as `[T]` or `[T, N]`. Unlike `ArrayLike`, it leaves out text and scalars.
-Numbers: TypeAlias = SupportsArray | Sequence[SupportsFloat] | Sequence[Sequence[SupportsFloat]]
+# What `numeric` takes as `[T, ...]`. Unlike `ArrayLike`, it leaves out text and scalars.
+_Row: TypeAlias = SupportsFloat | Sequence[SupportsFloat] | Sequence[Sequence[SupportsFloat]]
+Numbers: TypeAlias = SupportsArray | Sequence[_Row]
 
 
 def integer(name: str, value: object, low: int = 1, high: int | None = None) -> int:
@@ -53,7 +54,7 @@ def real(name: str, value: object, low: float = 0.0, high: float = 1.0) -> float
 
 
 def _number(value: Any) -> float | None:
-    if (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim == 0:
+    if getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return None

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from envtools._data import arguments, arrays, boundary, checks, chunk_pickle, nest, slicing
+from envtools._data import (
+    arguments,
+    arrays,
+    boundary,
+    checks,
+    chunk_pickle,
+    nest,
+    slicing,
+    trailing,
+)
 from envtools._data.arrays import Array, as_numpy
 from envtools._data.boundary import Origin
 from envtools._data.nest import Nest
@@ -289,54 +298,84 @@ class Chunk(StablePickle, Generic[Array]):
 
     @overload
     def next_value(
-        self, value: np.ndarray, value_fn: Callable[..., object], *, next_state: object = None
+        self,
+        value: np.ndarray,
+        value_fn: Callable[..., object],
+        *,
+        next_state: object = None,
+        pad_to: int | None = None,
     ) -> np.ndarray: ...
 
     @overload
     def next_value(
-        self, value: "torch.Tensor", value_fn: Callable[..., object], *, next_state: object = None
+        self,
+        value: "torch.Tensor",
+        value_fn: Callable[..., object],
+        *,
+        next_state: object = None,
+        pad_to: int | None = None,
     ) -> "torch.Tensor": ...
 
     @overload
     def next_value(
-        self, value: ArrayLike, value_fn: Callable[..., object], *, next_state: object = None
+        self,
+        value: ArrayLike,
+        value_fn: Callable[..., object],
+        *,
+        next_state: object = None,
+        pad_to: int | None = None,
     ) -> Any: ...
 
     def next_value(
-        self, value: object, value_fn: Callable[..., object], *, next_state: object = None
+        self,
+        value: object,
+        value_fn: Callable[..., object],
+        *,
+        next_state: object = None,
+        pad_to: int | None = None,
     ) -> object:
         """Work out `V(next_obs)`, with as few new evaluations as can be.
 
         Args:
-            value: `[T, N]`, `V(obs)`. It is reused wherever the successor is the next row.
+            value: `[T, N, ...]`, `V(obs)`. It is reused wherever the successor is the next row.
             value_fn: Called at most once, for the other rows: truncations and each lane's last
-                valid row. It gets a batch of `K` observations and returns `[K]` values. If the
-                chunk has `state`, or is a slice of one that has, it also gets the state that
+                valid row. It gets a batch of `K` observations and returns `[K, ...]` values. If
+                the chunk has `state`, or is a slice of one that has, it also gets the state that
                 followed each of those rows.
             next_state: Any nest of `[T, N, ...]`: the state that followed every row, in place of
                 the recorded ones. Slices and sampled sequences of a recurrent policy need it.
+            pad_to: Make `K` a multiple of this, by repeating the last row, so that a jitted
+                `value_fn` meets few shapes.
 
         Returns:
-            `[T, N]`, with 0 where a row is terminated or invalid. A tensor `value` gives a
-            detached tensor on its device.
+            An array shaped like `value`, with 0 where a row is terminated or invalid. A tensor
+            `value` gives a detached tensor on its device.
         """
-        known = checks.numeric("value", value, self.shape)
+        known = checks.numeric("value", value)
+        trailing.check("value", known.shape, self.shape)
+        if pad_to is not None:
+            pad_to = checks.integer("pad_to", pad_to)
         if not callable(value_fn):
             raise TypeError(f"value_fn must be a function, got {checks.brief(value_fn)}")
         if next_state is not None:
             arguments.check_leading_axes("next_state", next_state, self.shape)
         reuse = self._links() & (self._successors.slot < 0)
-        result = np.zeros(self.shape, np.float64 if known.dtype == np.float64 else np.float32)
-        np.copyto(result[:-1], known[1:], where=reuse[:-1])
+        result = np.zeros(known.shape, np.float64 if known.dtype == np.float64 else np.float32)
+        where = reuse.reshape(reuse.shape + (1,) * (known.ndim - 2))
+        np.copyto(result[:-1], known[1:], where=where[:-1])
         cells = np.flatnonzero(as_numpy(self.valid) & ~(as_numpy(self.terminated) | reuse))
         if len(cells):
-            inputs: list[object] = [self._next_obs_at(cells)]
+            asked = cells
+            if pad_to is not None:
+                asked = np.pad(cells, (0, -len(cells) % pad_to), mode="edge")
+            inputs: list[object] = [self._next_obs_at(asked)]
             if next_state is not None:
-                inputs.append(nest.take_cells(next_state, cells))
+                inputs.append(nest.take_cells(next_state, asked))
             elif self._recurrent:
-                inputs.append(self._next_states_at(cells))
-            fresh = checks.numeric("value_fn's result", value_fn(*inputs), cells.shape)
-            result.reshape(-1)[cells] = fresh
+                inputs.append(self._next_states_at(asked))
+            shape = asked.shape + known.shape[2:]
+            fresh = checks.numeric("value_fn's result", value_fn(*inputs), shape)
+            arrays.cells(result)[cells] = fresh[: len(cells)]
         return arrays.like(result, value)
 
     def __getitem__(self: SomeChunk, key: int | np.integer | slice | tuple[Any, Any]) -> SomeChunk:

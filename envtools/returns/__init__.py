@@ -8,8 +8,11 @@ one lane of `Steps`. In the equations, `r` is the reward, `V[t]` is `value[t]`, 
 - A window ends at either flag, before an invalid or `reset` row, and at the last row. There the
   recursion stops and `V'[t]` is used in full.
 - Invalid rows give 0, and a NaN in a cell that is not used stays out of the result.
+- `reward=` takes the place of the recorded rewards.
+- Values may have trailing axes, `[T, N, ...]`, and results have the same. `reward` and `gamma` may
+  have the first of those axes or all of them, and are repeated along the rest.
 - Results are float32, or float64 if the values are. Torch values give detached torch results on
-  the same device.
+  the same device, and JAX values give NumPy results.
 """
 
 from envtools.returns._estimators import gae, nstep, retrace, td_lambda, vtrace

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from envtools._data import arrays, checks
+from envtools._data import arrays, checks, trailing
 from envtools._data.checks import Numbers
-from envtools._data.chunk import Chunk
+from envtools._data.chunk import MASKS, Chunk
 from envtools.returns._steps import Steps
 
 _BOOL = np.dtype(bool)
@@ -17,8 +18,20 @@ _FLOAT32 = np.dtype(np.float32)
 _FLOAT64 = np.dtype(np.float64)
 
 
+class _Fields(NamedTuple):
+    """The fields of the steps, with the reward to use, in the shape of the values."""
+
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    reset: np.ndarray
+    valid: np.ndarray
+
+
 class Call:
     """One call's arguments, as C-ordered `[T, N]` arrays of one shape.
+
+    Trailing axes become more lanes, so the kernels need not know of them.
 
     The steps' own fields are checked too, as they may have been replaced since they were made.
 
@@ -31,7 +44,9 @@ class Call:
 
     __slots__ = ("_dtype", "_grid", "_shape", "_tensor", "gamma", "gammas", "rows", "values")
 
-    def __init__(self, steps: Chunk[Any] | Steps, gamma: object, values: dict[str, Any]) -> None:
+    def __init__(
+        self, steps: Chunk[Any] | Steps, reward: object, gamma: object, values: dict[str, Any]
+    ) -> None:
         if not isinstance(steps, (Chunk, Steps)):
             raise TypeError(
                 "steps must be a Chunk or Steps(reward, terminated=..., truncated=...), "
@@ -49,21 +64,25 @@ class Call:
             if type(value) is not np.ndarray:
                 if self._tensor is None and arrays.is_tensor(value):
                     self._tensor = value
-                value = values[name] = checks.numeric(name, value, shape)
+                value = values[name] = checks.numeric(name, value)
             if value.dtype == _FLOAT64 and name != "log_rho":
                 dtype = _FLOAT64
         self._dtype = dtype
 
+        fields: Chunk[Any] | Steps | _Fields = steps
+        if reward is not None or values["next_value"].shape != shape:
+            fields = self._spread(steps, reward, values)
+
         for name, value in values.items():
             values[name] = self._as_grid(name, value, dtype)
         self.values: dict[str, np.ndarray] = values
-        terminated = self._as_grid("terminated", steps.terminated, _BOOL)
-        valid = self._as_grid("valid", steps.valid, _BOOL)
+        terminated = self._as_grid("terminated", fields.terminated, _BOOL)
+        valid = self._as_grid("valid", fields.valid, _BOOL)
         self.rows = (
-            self._as_grid("reward", steps.reward, dtype),
+            self._as_grid("reward", fields.reward, dtype),
             terminated,
-            self._as_grid("truncated", steps.truncated, _BOOL),
-            self._as_grid("reset", steps.reset, _BOOL),
+            self._as_grid("truncated", fields.truncated, _BOOL),
+            self._as_grid("reset", fields.reset, _BOOL),
             valid,
         )
         if type(gamma) is float or gamma is None or checks.numeric("gamma", gamma).ndim == 0:
@@ -71,7 +90,31 @@ class Call:
             self.gammas = None
         else:
             self.gamma = 0.0
-            self.gammas = self._checked_gammas(gamma, valid & ~terminated)
+            gammas = trailing.matched("gamma", checks.numeric("gamma", gamma), shape, self._shape)
+            self.gammas = self._checked_gammas(gammas, valid & ~terminated)
+
+    def _spread(
+        self, steps: Chunk[Any] | Steps, reward: object, values: dict[str, np.ndarray]
+    ) -> _Fields:
+        """Take on the values' shape, and repeat whatever is given once a step to match it."""
+        lead = steps.shape
+        name, first = next(iter(values.items()))
+        shape = first.shape
+        rewards = checks.numeric("reward", steps.reward if reward is None else reward)
+        # A reward of the same shape shows that a last axis of size 1 is meant.
+        if not shape == rewards.shape == (*lead, 1):
+            trailing.check(name, shape, lead)
+        self._shape = shape
+        self._grid = (shape[0], math.prod(shape[1:]))
+
+        def per_step(name: str, value: object) -> np.ndarray:
+            array = checks.numeric(name, value, lead)
+            return array if shape == lead else trailing.spread(array, shape)
+
+        if "log_rho" in values:
+            values["log_rho"] = per_step("log_rho", values["log_rho"])
+        masks = {name: per_step(name, getattr(steps, name)) for name in MASKS}
+        return _Fields(trailing.matched("reward", rewards, lead, shape), **masks)
 
     def _checked_gammas(self, gamma: object, used: np.ndarray) -> np.ndarray:
         gammas = self._as_grid("gamma", gamma, _FLOAT64)
@@ -108,6 +151,6 @@ class Call:
 
     def result(self, array: np.ndarray) -> Numbers:
         """Return an output in the shape, library and device of the inputs."""
-        if len(self._shape) == 1:
+        if len(self._shape) != 2:
             array = array.reshape(self._shape)
         return array if self._tensor is None else arrays.like(array, self._tensor)

@@ -35,10 +35,16 @@ AnySteps: TypeAlias = "Chunk[Any] | Steps"
 
 
 @overload
-def nstep(steps: AnySteps, *, next_value: Tensor, gamma: Gamma, n: int) -> Tensor: ...
+def nstep(
+    steps: AnySteps, *, next_value: Tensor, gamma: Gamma, n: int, reward: Numbers | None = ...,
+) -> Tensor: ...  # fmt: skip
 @overload
-def nstep(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int) -> np.ndarray: ...
-def nstep(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int) -> Numbers:
+def nstep(
+    steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int, reward: Numbers | None = ...,
+) -> np.ndarray: ...  # fmt: skip
+def nstep(
+    steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int, reward: Numbers | None = None
+) -> Numbers:
     """Compute the n-step target (Sutton and Barto 2018, chapter 7).
 
     With `k <= n` steps left in the window:
@@ -47,12 +53,13 @@ def nstep(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int) -> Numb
 
     Args:
         steps: A `Chunk` or `Steps`, of shape `[T, N]`.
-        next_value: `[T, N]`, the value of each `next_obs`, as from `Chunk.next_value`.
-        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        next_value: `[T, N, ...]`, the value of each `next_obs`, as from `Chunk.next_value`.
+        gamma: The discount, from 0 to 1: a number, or an array shaped as `reward` may be.
         n: The most rewards to sum. The time taken does not depend on it.
+        reward: `[T, N]` or `[T, N, ...]`, to use in place of the rewards of `steps`.
 
     Returns:
-        The `[T, N]` targets.
+        The `[T, N, ...]` targets.
 
     Examples:
         >>> steps = Steps([1, 2, 4], terminated=[0, 0, 1], truncated=[0, 0, 0])
@@ -60,7 +67,7 @@ def nstep(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int) -> Numb
         array([4., 4., 4.], dtype=float32)
     """
     n = checks.integer("n", n)
-    call = Call(steps, gamma, {"next_value": next_value})
+    call = Call(steps, reward, gamma, {"next_value": next_value})
     target = call.empty()
     total = np.empty(target.shape, np.float64)
     discount = np.empty(target.shape, np.float64)
@@ -72,10 +79,17 @@ def nstep(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int) -> Numb
 
 
 @overload
-def td_lambda(steps: AnySteps, *, next_value: Tensor, gamma: Gamma, lam: float) -> Tensor: ...
+def td_lambda(
+    steps: AnySteps, *, next_value: Tensor, gamma: Gamma, lam: float, reward: Numbers | None = ...,
+) -> Tensor: ...  # fmt: skip
 @overload
-def td_lambda(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float) -> np.ndarray: ...
-def td_lambda(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float) -> Numbers:
+def td_lambda(
+    steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float,
+    reward: Numbers | None = ...,
+) -> np.ndarray: ...  # fmt: skip
+def td_lambda(
+    steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float, reward: Numbers | None = None
+) -> Numbers:
     """Compute the lambda-return (Sutton and Barto 2018, chapter 12).
 
         target[t] = r[t] + g[t] * ((1 - lam) * V'[t] + lam * target[t+1])
@@ -84,20 +98,24 @@ def td_lambda(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float)
 
     Args:
         steps: A `Chunk` or `Steps`, of shape `[T, N]`.
-        next_value: `[T, N]`, the value of each `next_obs`, as from `Chunk.next_value`.
-        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        next_value: `[T, N, ...]`, the value of each `next_obs`, as from `Chunk.next_value`.
+        gamma: The discount, from 0 to 1: a number, or an array shaped as `reward` may be.
         lam: How much of the next row's result is carried back, from 0 to 1.
+        reward: `[T, N]` or `[T, N, ...]`, to use in place of the rewards of `steps`.
 
     Returns:
-        The `[T, N]` targets.
+        The `[T, N, ...]` targets.
 
     Examples:
         >>> steps = Steps([1, 2, 4], terminated=[0, 0, 1], truncated=[0, 0, 0])
         >>> td_lambda(steps, next_value=[8, 8, 8], gamma=0.5, lam=1)
         array([3., 4., 4.], dtype=float32)
+        >>> two = [[1, 0], [2, 0], [4, 8]]
+        >>> td_lambda(steps, reward=two, next_value=np.zeros((3, 2)), gamma=0.5, lam=1)[0]
+        array([3., 2.])
     """
     lam = checks.real("lam", lam)
-    call = Call(steps, gamma, {"next_value": next_value})
+    call = Call(steps, reward, gamma, {"next_value": next_value})
     target = call.empty()
     _compiled.td_lambda(
         *call.rows, call.gamma, call.gammas, lam, call.values["next_value"], target, call.carry()
@@ -107,14 +125,22 @@ def td_lambda(steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float)
 
 @overload
 def gae(
-    steps: AnySteps, *, value: Tensor, next_value: Numbers, gamma: Gamma, lam: float
-) -> tuple[Tensor, Tensor]: ...
+    steps: AnySteps, *, value: Tensor, next_value: Numbers, gamma: Gamma, lam: float,
+    reward: Numbers | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def gae(
-    steps: AnySteps, *, value: Numbers, next_value: Numbers, gamma: Gamma, lam: float
-) -> tuple[np.ndarray, np.ndarray]: ...
+    steps: AnySteps, *, value: Numbers, next_value: Numbers, gamma: Gamma, lam: float,
+    reward: Numbers | None = ...,
+) -> tuple[np.ndarray, np.ndarray]: ...  # fmt: skip
 def gae(
-    steps: AnySteps, *, value: Numbers, next_value: Numbers, gamma: Gamma, lam: float
+    steps: AnySteps,
+    *,
+    value: Numbers,
+    next_value: Numbers,
+    gamma: Gamma,
+    lam: float,
+    reward: Numbers | None = None,
 ) -> tuple[Numbers, Numbers]:
     """Do generalized advantage estimation (Schulman et al. 2016).
 
@@ -123,13 +149,14 @@ def gae(
 
     Args:
         steps: A `Chunk` or `Steps`, of shape `[T, N]`.
-        value: `[T, N]`, the value of each `obs`.
-        next_value: `[T, N]`, the value of each `next_obs`, as from `Chunk.next_value`.
-        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        value: `[T, N, ...]`, the value of each `obs`.
+        next_value: `[T, N, ...]`, the value of each `next_obs`, as from `Chunk.next_value`.
+        gamma: The discount, from 0 to 1: a number, or an array shaped as `reward` may be.
         lam: How much of the next row's result is carried back, from 0 to 1.
+        reward: `[T, N]` or `[T, N, ...]`, to use in place of the rewards of `steps`.
 
     Returns:
-        `(advantage, target)`, each `[T, N]`. The advantages are not normalised.
+        `(advantage, target)`, each `[T, N, ...]`. The advantages are not normalised.
 
     Examples:
         >>> steps = Steps([1, 1], terminated=[0, 0], truncated=[0, 1])
@@ -137,7 +164,7 @@ def gae(
         (array([2., 4.], dtype=float32), array([4., 6.], dtype=float32))
     """
     lam = checks.real("lam", lam)
-    call = Call(steps, gamma, {"value": value, "next_value": next_value})
+    call = Call(steps, reward, gamma, {"value": value, "next_value": next_value})
     out = call.empty_pair()
     _compiled.gae(
         *call.rows, call.gamma, call.gammas, lam, call.values["value"], call.values["next_value"],
@@ -150,11 +177,13 @@ def gae(
 def vtrace(
     steps: AnySteps, *, value: Tensor, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
     lam: float = ..., clip_rho: float = ..., clip_c: float = ..., clip_pg_rho: float = ...,
+    reward: Numbers | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def vtrace(
     steps: AnySteps, *, value: Numbers, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
     lam: float = ..., clip_rho: float = ..., clip_c: float = ..., clip_pg_rho: float = ...,
+    reward: Numbers | None = ...,
 ) -> tuple[np.ndarray, np.ndarray]: ...  # fmt: skip
 def vtrace(
     steps: AnySteps,
@@ -167,6 +196,7 @@ def vtrace(
     clip_rho: float = 1.0,
     clip_c: float = 1.0,
     clip_pg_rho: float = 1.0,
+    reward: Numbers | None = None,
 ) -> tuple[Numbers, Numbers]:
     """Correct for a policy that lags, by V-trace (Espeholt et al. 2018).
 
@@ -179,17 +209,18 @@ def vtrace(
 
     Args:
         steps: A `Chunk` or `Steps`, of shape `[T, N]`.
-        value: `[T, N]`, the value of each `obs`.
-        next_value: `[T, N]`, the value of each `next_obs`, as from `Chunk.next_value`.
+        value: `[T, N, ...]`, the value of each `obs`.
+        next_value: `[T, N, ...]`, the value of each `next_obs`, as from `Chunk.next_value`.
         log_rho: `[T, N]`, log(target policy / behaviour policy) for each `action`.
-        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        gamma: The discount, from 0 to 1: a number, or an array shaped as `reward` may be.
         lam: How much of the next row's result is carried back, from 0 to 1.
         clip_rho: The limit on `rho` in the TD error. `math.inf` turns any of the limits off.
         clip_c: The limit on `rho` in the trace.
         clip_pg_rho: The limit on `rho` in the advantage.
+        reward: `[T, N]` or `[T, N, ...]`, to use in place of the rewards of `steps`.
 
     Returns:
-        `(advantage, target)`, each `[T, N]`.
+        `(advantage, target)`, each `[T, N, ...]`.
 
     Examples:
         >>> steps = Steps([1, 1], terminated=[0, 1], truncated=[0, 0])
@@ -201,7 +232,9 @@ def vtrace(
     clip_rho = checks.real("clip_rho", clip_rho, high=math.inf)
     clip_c = checks.real("clip_c", clip_c, high=math.inf)
     clip_pg_rho = checks.real("clip_pg_rho", clip_pg_rho, high=math.inf)
-    call = Call(steps, gamma, {"value": value, "next_value": next_value, "log_rho": log_rho})
+    call = Call(
+        steps, reward, gamma, {"value": value, "next_value": next_value, "log_rho": log_rho}
+    )
     out = call.empty_pair()
     _compiled.vtrace(
         *call.rows, call.gamma, call.gammas, lam, clip_rho, clip_c, clip_pg_rho,
@@ -213,12 +246,12 @@ def vtrace(
 @overload
 def retrace(
     steps: AnySteps, *, q: Tensor, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
-    lam: float = ...,
+    lam: float = ..., reward: Numbers | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def retrace(
     steps: AnySteps, *, q: Numbers, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
-    lam: float = ...,
+    lam: float = ..., reward: Numbers | None = ...,
 ) -> np.ndarray: ...  # fmt: skip
 def retrace(
     steps: AnySteps,
@@ -228,6 +261,7 @@ def retrace(
     log_rho: Numbers,
     gamma: Gamma,
     lam: float = 1.0,
+    reward: Numbers | None = None,
 ) -> Numbers:
     """Compute the Retrace target for action values (Munos et al. 2016).
 
@@ -237,14 +271,15 @@ def retrace(
 
     Args:
         steps: A `Chunk` or `Steps`, of shape `[T, N]`.
-        q: `[T, N]`, the value of each `action` at its `obs`.
-        next_value: `[T, N]`, the target policy's expected Q at each `next_obs`.
+        q: `[T, N, ...]`, the value of each `action` at its `obs`.
+        next_value: `[T, N, ...]`, the target policy's expected Q at each `next_obs`.
         log_rho: `[T, N]`, log(target policy / behaviour policy) for each `action`.
-        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        gamma: The discount, from 0 to 1: a number, or an array shaped as `reward` may be.
         lam: How much of the next row's result is carried back, from 0 to 1.
+        reward: `[T, N]` or `[T, N, ...]`, to use in place of the rewards of `steps`.
 
     Returns:
-        The `[T, N]` targets for `q`.
+        The `[T, N, ...]` targets for `q`.
 
     Examples:
         >>> steps = Steps([1, 1], terminated=[0, 1], truncated=[0, 0])
@@ -252,7 +287,7 @@ def retrace(
         array([1.5, 1. ], dtype=float32)
     """
     lam = checks.real("lam", lam)
-    call = Call(steps, gamma, {"q": q, "next_value": next_value, "log_rho": log_rho})
+    call = Call(steps, reward, gamma, {"q": q, "next_value": next_value, "log_rho": log_rho})
     target = call.empty()
     _compiled.retrace(
         *call.rows, call.gamma, call.gammas, lam, call.values["q"], call.values["next_value"],

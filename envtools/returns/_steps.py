@@ -15,7 +15,7 @@ class Steps:
     argument becomes an attribute, as a NumPy array.
 
     Args:
-        reward: What each step paid.
+        reward: What each step paid. Give a vector reward to the estimator, as `reward=`.
         terminated: The episode ended at this step for good, so nothing is bootstrapped.
         truncated: The episode was cut at this step, so its final value is bootstrapped.
         valid: False on padding. By default every row is valid.

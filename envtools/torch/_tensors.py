@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from envtools._data import checks, nest
+from envtools._data.arrays import as_numpy
 from envtools._data.assembly import map_arrays
 from envtools._data.checks import Numbers
 from envtools._data.chunk import Chunk
@@ -38,8 +39,8 @@ def to_torch(data: object, device: Device = None) -> object:
     """Put tensors in place of arrays.
 
     Dtypes are kept, and on the CPU so is the memory: changing a tensor in place changes its
-    source. Object arrays, as from a Text space, stay as they are. A converted chunk still has all
-    its methods, and works with `envtools.returns`.
+    source. Object arrays, as from a Text space, stay as they are, and JAX's bfloat16 becomes
+    float32. A converted chunk still has all its methods, and works with `envtools.returns`.
 
     Args:
         data: A `Chunk` or `Transitions`, a list of them, an array, or dicts and tuples of arrays.
@@ -58,7 +59,7 @@ def to_torch(data: object, device: Device = None) -> object:
         if leaf is None:
             return None
         if not isinstance(leaf, Tensor):
-            leaf = np.asarray(leaf)
+            leaf = as_numpy(leaf)
             if leaf.dtype.hasobject and leaf.ndim:
                 return leaf
             if leaf.dtype.kind not in "fiub":

@@ -160,8 +160,9 @@ class BlockVectorEnv(BaseVectorEnv):
     def _split_actions(self, actions: Any) -> Actions:
         """Return a batch of actions as something that gives env `i` its action at index `i`."""
         if not (self._array_actions and type(actions) is np.ndarray and actions.ndim):
+            # NumPy, torch and JAX arrays all have `__dlpack__`. Lists and text stay as they are.
             actions = nest.apply(
-                lambda leaf: arrays.as_numpy(leaf) if arrays.is_tensor(leaf) else leaf, actions
+                lambda leaf: arrays.as_numpy(leaf) if hasattr(leaf, "__dlpack__") else leaf, actions
             )
             try:
                 actions = list(iterate(self.action_space, actions))
