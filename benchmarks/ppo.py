@@ -4,12 +4,13 @@ import time
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.harness import named, speed_row, verdict
+from benchmarks.harness import named, take_turns, timed_row, verdict
 from envtools import Normalizer
 from envtools.batching import minibatches
 from examples import ppo
@@ -70,7 +71,7 @@ def share_row(env_id):
     methods = {name: normalizing.timed(getattr(Normalizer, name)) for name in names}
     listed = batching.timed(lambda *args, **kwargs: list(minibatches(*args, **kwargs)))
     with mock.patch.multiple(Normalizer, **methods), mock.patch.object(ppo, "minibatches", listed):
-        whole.timed(train)(env_id, 2 * STEPS, 0)
+        whole.timed(train)(env_id, STEPS, 0)
     shares = [watch.seconds / whole.seconds for watch in (normalizing, batching)]
     work = f"`examples/ppo.py`, {env_id}, share of the time in `Normalizer` and `minibatches`"
     parts = " and ".join(f"{share:.1%}" for share in shares)
@@ -81,6 +82,8 @@ def run():
     torch.set_num_threads(1)
     for env_id in ENVS:
         sides = [partial(side, env_id, STEPS, 0) for side in (train, train_sb3)]
-        work = f"`examples/ppo.py`, a {env_id} step"
-        yield speed_row(work, PEER, *sides, 1.5, per=STEPS, rounds=3)
+        work = f"`examples/ppo.py`, a step of {env_id}"
+        times = take_turns(sides, rounds=3)
+        ratio = np.median(times[:, 1] / times[:, 0])
+        yield timed_row(work, PEER, *np.median(times, axis=0), ratio, 1.5, per=STEPS)
         yield share_row(env_id)

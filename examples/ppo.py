@@ -28,6 +28,10 @@ CLIP = 0.2
 
 def make_env(env_id):
     env = gym.make(env_id)
+    if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.Box):
+        raise ValueError(f"{env_id} must have Discrete or Box actions, got {env.action_space}")
+    if len(env.observation_space.shape or ()) != 1:
+        env = gym.wrappers.FlattenObservation(env)  # Discrete parts become one-hot
     _, info = env.reset()
     return ObserveInfo(env) if "action_mask" in info else env
 
@@ -46,9 +50,8 @@ class Agent(nn.Module):
     def __init__(self, obs_space, action_space):
         super().__init__()
         self.masked = isinstance(obs_space, gym.spaces.Dict)
-        self.space = obs_space["observation"] if self.masked else obs_space
         self.discrete = isinstance(action_space, gym.spaces.Discrete)
-        inputs = gym.spaces.flatdim(self.space)
+        inputs = (obs_space["observation"] if self.masked else obs_space).shape[0]
         outputs = gym.spaces.flatdim(action_space)
         self.actor = mlp(inputs, outputs, last_gain=0.01)
         self.critic = mlp(inputs, 1, last_gain=1.0)
@@ -56,18 +59,18 @@ class Agent(nn.Module):
         self.normalizer = Normalizer(gamma=GAMMA)
 
     def features(self, obs):
-        obs = obs["observation"] if self.masked else obs
-        if isinstance(self.space, gym.spaces.Discrete):
-            obs = nn.functional.one_hot(obs, self.space.n)
-        return obs.float()
+        return (obs["observation"] if self.masked else obs).float()
 
     def value(self, obs):
         return self.critic(self.features(obs)).squeeze(-1)
 
-    def policy(self, obs):
+    def forward(self, obs):
+        """Return the logits of discrete actions, or the means of continuous ones."""
         out = self.actor(self.features(obs))
-        if self.masked:
-            out = out.masked_fill(obs["action_mask"] == 0, -torch.inf)
+        return out.masked_fill(obs["action_mask"] == 0, -torch.inf) if self.masked else out
+
+    def policy(self, obs):
+        out = self(obs)
         if self.discrete:
             return Categorical(logits=out, validate_args=False)
         normal = Normal(out, self.log_std.exp(), validate_args=False)
@@ -75,7 +78,10 @@ class Agent(nn.Module):
 
     @torch.inference_mode()
     def act(self, obs):
-        return self.policy(to_torch(self.normalizer.obs(obs))).sample()
+        out = self(to_torch(self.normalizer.obs(obs)))  # building a distribution would be slower
+        if self.discrete:
+            return torch.multinomial(out.softmax(-1), 1).squeeze(-1)
+        return out + self.log_std.exp() * torch.randn_like(out)
 
     @torch.inference_mode()
     def best_action(self, obs):

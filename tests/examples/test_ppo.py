@@ -55,7 +55,7 @@ def test_it_never_takes_a_masked_action(ppo):
 def test_it_trains_on_the_observations_that_it_acted_on(ppo):
     acted_on = []
     matches = []
-    policy = ppo.Agent.policy
+    forward = ppo.Agent.forward
 
     def spy(agent, obs):
         if torch.is_inference_mode_enabled():
@@ -63,9 +63,9 @@ def test_it_trains_on_the_observations_that_it_acted_on(ppo):
         elif acted_on:
             matches.append(torch.equal(obs, torch.stack(acted_on)))
             acted_on.clear()
-        return policy(agent, obs)
+        return forward(agent, obs)
 
-    ppo.Agent.policy = spy
+    ppo.Agent.forward = spy
     agent = ppo.train("Pendulum-v1", 768, 0, progress=False)
     assert matches == [True] * 3
     assert agent.normalizer.steps == 768
