@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from envtools import Chunk, Collector, Normalizer, NStepBuffer, batching, make_vec
+from envtools import Chunk, Collector, Normalizer, NStepBuffer, ReplayBuffer, batching, make_vec
 from envtools.torch import to_torch
 from tests.buffers.test_cuts import runs, streams
 from tests.strategies import assert_same, generators, quick
@@ -198,3 +198,61 @@ def test_the_saved_state_of_version_1_opens():
     scaled = normalizer(episode(observations()))
     assert scaled.next_obs["speed"].ravel().tolist() == [1, 4]
     np.testing.assert_allclose(scaled.reward.ravel(), [0.8, 2.4], rtol=1e-6)
+
+
+def test_the_open_lanes_of_earlier_runs_do_not_pile_up():
+    normalizer = Normalizer(gamma=0.5)
+    sizes = []
+    with Collector(make_vec("Pendulum-v1", 2), length=1, seed=0) as collector:
+        for _ in range(30):
+            normalizer.update(collector.collect())
+            collector.load_state_dict(collector.state_dict())
+            normalizer = pickle.loads(pickle.dumps(normalizer))
+            sizes.append(len(normalizer.state_dict()["running"]))
+    assert sizes[-1] == sizes[15]
+
+
+def test_a_stream_that_carries_on_outlasts_any_number_of_checkpoints():
+    chunk = Chunk.from_episode(range(31), [0] * 30, [1] * 30, terminated=True)
+    whole = Normalizer(gamma=0.9)
+    whole.update(chunk)
+    restored = Normalizer(gamma=0.9)
+    for row in range(30):
+        restored.update(chunk[row : row + 1])
+        restored = copy.deepcopy(restored)
+    np.testing.assert_allclose(restored(chunk).reward, whole(chunk).reward, rtol=1e-6)
+
+
+def test_numpy_integers_pick_the_parts_of_a_tuple():
+    chunk = episode(observations()["arm"])
+    normalizer = Normalizer(obs=np.array([1]))
+    normalizer.update(chunk)
+    assert normalizer(chunk).obs[1].ravel().tolist() == [-1, 1]
+    Normalizer(obs=[1]).load_state_dict(through_a_file(normalizer.state_dict()))
+
+
+@pytest.mark.parametrize("choice", [{"speed": True, "arm": False}, [False, True], np.ones(2, bool)])
+def test_switches_are_not_taken_for_keys(choice):
+    with pytest.raises(TypeError, match="a list of keys"):
+        Normalizer(obs=choice)
+
+
+def test_its_own_result_is_not_taken_for_raw_data():
+    raw = episode(np.float32([0, 2, 5]))
+    normalizer = Normalizer()
+    normalizer.update(raw)
+    chunk = normalizer(raw)
+    with pytest.raises(ValueError, match="normalised copy"):
+        normalizer.update(chunk)
+    assert normalizer.steps == 2
+    Normalizer(obs=False, gamma=0.5).update(chunk)
+
+
+def test_sampled_sequences_cannot_scale_rewards_but_whole_episodes_can():
+    replay = ReplayBuffer(10, gamma=0.5, seed=0)
+    replay.add(episode(np.float32([0, 2, 5])))
+    sequences = replay.sample_sequences(4, 2)
+    with pytest.raises(ValueError, match="sampled sequences"):
+        Normalizer(gamma=0.5).update(sequences)
+    Normalizer().update(sequences)
+    Normalizer(gamma=0.5).update(replay.sample_episodes(1)[0])

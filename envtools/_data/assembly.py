@@ -205,12 +205,17 @@ def checked_chunk(name: str, value: object) -> Chunk:
 def countable_chunk(name: str, value: object) -> Chunk:
     """Do `checked_chunk` for whatever stores or counts steps, and so must see each of them once."""
     chunk = checked_chunk(name, value)
+    check_no_overlap(name, chunk)
+    return chunk
+
+
+def check_no_overlap(name: str, chunk: Chunk[Any]) -> None:
+    """Refuse windows that repeat each other's steps."""
     if chunk._origin.overlapping:
         raise ValueError(
             f"{name} holds overlapping windows, whose steps would be counted more than once; "
             "pass the chunks or episodes from which batching.windows made them"
         )
-    return chunk
 
 
 def as_overlapping(chunk: Chunk) -> Chunk:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -72,6 +73,7 @@ class Normalizer(StablePickle):
         if self._clip == 0:
             raise ValueError("clip must be above 0, or None for no limit, got 0")
         self._seen = _Statistics(0, {}, None, RunningReturns.empty())
+        self._copies: weakref.WeakSet[Chunk[Any]] = weakref.WeakSet()  # that it has given out
 
     @property
     def steps(self) -> int:
@@ -90,7 +92,17 @@ class Normalizer(StablePickle):
         Args:
             chunk: `[T, N]`, as it was recorded, and not a normalised copy.
         """
+        if isinstance(chunk, Chunk) and chunk in self._copies:
+            raise ValueError(
+                "chunk is a normalised copy, which would spoil the statistics; "
+                "pass update the raw chunk that it was made from"
+            )
         chunk = countable_chunk("chunk", chunk)
+        if self._gamma is not None and chunk.index is not None:
+            raise ValueError(
+                "chunk holds sampled sequences, which lack the earlier rewards of their episodes, "
+                "and so would give a wrong reward scale; pass update each chunk as it is recorded"
+            )
         steps = int(np.count_nonzero(chunk.valid))
         if not steps:
             return
@@ -143,7 +155,9 @@ class Normalizer(StablePickle):
         """
         if isinstance(data, Chunk):
             chunk: Any = data.map_obs(self.obs)
-            return chunk.replace(reward=self._scaled(data.reward, 1))
+            chunk = chunk.replace(reward=self._scaled(data.reward, 1))
+            self._copies.add(chunk)
+            return chunk
         if isinstance(data, Transitions):
             reward = self._scaled(data.reward, arrays.as_numpy(data.num_steps))
             batch: Any = dataclasses.replace(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,11 +25,21 @@ def checked_choice(obs: object) -> Choice:
     if not isinstance(obs, Iterable) or getattr(obs, "ndim", None) == 0:
         return checks.flag("obs", obs)
     paths = [tuple(key) if isinstance(key, (tuple, list)) else (key,) for key in obs]
-    if not all(isinstance(key, (str, int)) for path in paths for key in path):
+    # A dict or a list of switches would be read as keys, and so pick the parts that are off too.
+    if isinstance(obs, Mapping) or not all(_is_key(key) for path in paths for key in path):
         raise TypeError(
             f"obs must be True, False, 'all' or a list of keys, got {checks.brief(obs)}"
         )
-    return sorted(set(paths), key=repr)
+    return sorted({tuple(map(_plain_key, path)) for path in paths}, key=repr)
+
+
+def _is_key(key: object) -> bool:
+    return isinstance(key, (str, int, np.integer)) and not isinstance(key, bool)
+
+
+def _plain_key(key: Key | np.integer) -> Key:
+    """Convert NumPy's text and integers, which a state must not hold."""
+    return str(key) if isinstance(key, str) else int(key)
 
 
 def map_parts(fn: Callable[[Path, Any], object], obs: object, path: Path = ()) -> Any:

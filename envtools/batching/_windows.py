@@ -56,10 +56,15 @@ def _runs(items: Iterable[object]) -> Iterator[Chunk]:
     """Pass episodes on, and cut up an item that has padding or several episodes in it."""
     for item in items:
         _, episode = _join.with_length(item)
-        if _join.is_range(episode) or (episode.valid[0, 0] and episode.continues[:-1].all()):
+        if _join.is_range(episode) or _is_one_run(episode):
             yield episode
         else:
             yield from _episodes.episodes(episode)
+
+
+def _is_one_run(episode: Chunk) -> bool:
+    assembly.check_no_overlap("each of episodes", episode)  # or the new windows would hide it
+    return bool(episode.valid[0, 0] and episode.continues[:-1].all())
 
 
 def _windows(episodes: Iterable[Chunk], settings: _Settings) -> Iterator[Chunk]:

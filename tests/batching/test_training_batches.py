@@ -145,3 +145,11 @@ def test_windows_that_do_not_overlap_are_counted_once_and_never_joined():
     buffer = NStepBuffer(6, 1.0)
     batches = batching.windows([episode], length=3, batch_size=1, period=3)
     assert [buffer.add(batch).reward.tolist() for batch in batches] == [[3, 2, 1]] * 2
+
+
+def test_windows_of_overlapping_windows_are_refused():
+    episode = Chunk.from_episode(range(5), [0] * 4, [1] * 4, terminated=True)
+    first = next(batching.windows([episode], length=3, batch_size=4))
+    unpadded = [first[:, [0]], first[:, [1]]]
+    with pytest.raises(ValueError, match="overlapping"):
+        list(batching.windows(unpadded, length=3, batch_size=2, period=3))
