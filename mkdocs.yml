@@ -36,6 +36,7 @@ nav:
   - normalizing.md
   - buffers.md
   - batching.md
+  - datasets.md
   - recurrent.md
   - recipes.md
   - resuming.md
@@ -45,5 +46,6 @@ nav:
   - testing.md
   - benchmarks.md
   - replay-format.md
+  - dataset-format.md
   - architecture.md
   - reference.md

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -64,3 +66,45 @@ def prefetch_row(address: int | np.integer, size: int | np.integer, row: int | n
     if _COMPILING:
         _prefetch(address + row * size)
         _prefetch(address + row * size + size - 1)
+
+
+@intrinsic
+def _record(
+    typing_context: object, address: object, dtype: Any
+) -> tuple[object, Callable[..., object]]:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> object:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return dtype.dtype(numba.intp, dtype), generate
+
+
+@intrinsic
+def _memcpy(
+    typing_context: object, target: object, source: object, size: object
+) -> tuple[object, Callable[..., None]]:
+    def generate(context: object, builder: ir.IRBuilder, signature: object, args: Any) -> None:
+        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return numba.void(numba.intp, numba.intp, numba.intp), generate
+
+
+if _COMPILING:
+
+    @helper
+    def record_at(address: int, dtype: np.dtype) -> np.record:
+        """Return the record that lies at an address, for reading."""
+        return _record(address, dtype)
+
+    @helper
+    def copy_bytes(target: int | np.integer, source: int, size: int) -> None:
+        """Copy from one address to another."""
+        _memcpy(target, source, size)
+
+else:
+
+    def record_at(address: int, dtype: np.dtype) -> np.record:
+        return np.frombuffer(ctypes.string_at(int(address), dtype.itemsize), dtype)[0]
+
+    def copy_bytes(target: int | np.integer, source: int, size: int) -> None:
+        ctypes.memmove(int(target), int(source), size)

@@ -30,7 +30,7 @@ LAYERS = [
         ["_processes", "_recording", "vector", "_observe", "wrappers", "_collector", "_evaluate"],
         ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
     ),
-    (["_table", "buffers", "batching", "_normalize"], ["lz4"]),
+    (["_table", "buffers", "batching", "_normalize", "datasets"], ["lz4"]),
     (["parallel"], ["ray", "torch"]),  # torch, to unpickle tensors that were published
 ]
 # Each adapter may add only these to the layers above.

@@ -101,6 +101,18 @@ def cells_with_own_next_obs(chunk: Chunk) -> np.ndarray:
     return np.flatnonzero(chunk._successors.slot[:-1] >= 0)
 
 
+def cells_unlike_next_row(chunk: Chunk) -> np.ndarray:
+    """List those of `cells_with_own_next_obs` in which the two do differ.
+
+    They may not: in Atari a lost life ends an episode, but the game goes on from the same screen.
+    """
+    apart = cells_with_own_next_obs(chunk)
+    if not len(apart):
+        return apart
+    following = nest.take_cells(chunk.obs, apart + chunk.shape[1])
+    return apart[nest.differs(next_obs_at(chunk, apart), following)]
+
+
 class NumberedObservations(NamedTuple):
     """All the observations of some steps, each once. The `obs` of cell `i` has the number `i`."""
 
@@ -211,7 +223,7 @@ def countable_chunk(name: str, value: object) -> Chunk:
 
 def check_no_overlap(name: str, chunk: Chunk[Any]) -> None:
     """Refuse windows that repeat each other's steps."""
-    if chunk._origin.overlapping:
+    if chunk._unread is None and chunk._origin.overlapping:
         raise ValueError(
             f"{name} holds overlapping windows, whose steps would be counted more than once; "
             "pass the chunks or episodes from which batching.windows made them"

@@ -12,11 +12,11 @@ from envtools._data.nest import Nest
 from envtools._data.sparse import Sparse
 from envtools._data.transitions import Transitions
 from envtools._table.plans import ChunkPlan, WindowPlan
-from envtools._table.table import StepTable
+from envtools._table.table import Table
 
 
 def transitions(
-    table: StepTable,
+    table: Table,
     plan: WindowPlan,
     index: np.ndarray | None = None,
     weight: np.ndarray | None = None,
@@ -37,7 +37,7 @@ def transitions(
 
 
 def chunk(
-    table: StepTable,
+    table: Table,
     plan: ChunkPlan,
     index: np.ndarray | None = None,
     weight: np.ndarray | None = None,
@@ -45,9 +45,7 @@ def chunk(
     """Copy out a chunk. Only a sample has an `index`, a `weight`, and its first steps' states."""
     shape = plan.row.shape
     obs, successors, action, extras = _rows(table, plan.row, plan.obs_rows)
-    state = None
-    if index is not None and table.states is not None:
-        state = table.states.take(table.field("state", index))
+    state = None if index is None else table.take_states(plan.row[0])
     return assemble(
         obs=nest.apply(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), obs),
         action=action,
@@ -65,14 +63,11 @@ def chunk(
     )
 
 
-def _rows(
-    table: StepTable, rows: np.ndarray, obs_rows: np.ndarray
-) -> tuple[Nest, Nest, Nest, Nest]:
+def _rows(table: Table, rows: np.ndarray, obs_rows: np.ndarray) -> tuple[Nest, Nest, Nest, Nest]:
     """Return the steps' observations, the further ones that follow those, actions and extras."""
     observations = table.obs.take(obs_rows)  # in one go, as stacks of frames overlap
     return (
         nest.view(observations, slice(rows.size)),
         nest.view(observations, slice(rows.size, None)),
-        nest.take(table.action, rows),
-        nest.take(table.extras, rows) if table.extras else {},
+        *table.take_actions(rows),
     )

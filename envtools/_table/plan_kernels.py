@@ -2,6 +2,9 @@
 
 Sampling from a large table mostly waits for memory. So a kernel prefetches the steps that it will
 visit, and the rows that the gather will copy, which doubles the speed.
+
+`steps` is an array of steps, or a `MappedTable`'s directory, which has two axes. A kernel is
+compiled for each, and only the first few helpers here tell them apart.
 """
 
 from __future__ import annotations
@@ -10,6 +13,8 @@ import numpy as np
 
 from envtools._jit import helper, kernel, prefetch_row
 from envtools._table.link_kernels import goes_on
+from envtools._table.mapped import CAPACITY, IN_PART
+from envtools._table.mapped_kernels import mapped_step, prefetch_mapped_step
 from envtools._table.plans import ChunkPlan, WindowPlan
 from envtools.returns._kernels import scaled
 
@@ -18,15 +23,40 @@ _PREFETCHED_STEPS = 8  # of each window
 
 @helper
 def at(steps: np.ndarray, row: int) -> np.record:
+    if steps.ndim == 2:
+        return mapped_step(steps, row)
     return steps[np.uintp(row)]  # an unsigned index needs no test for a negative one
+
+
+@helper
+def capacity(steps: np.ndarray) -> int:
+    if steps.ndim == 2:
+        return CAPACITY
+    return len(steps)
+
+
+@helper
+def prefetch_step(steps: np.ndarray, row: int) -> None:
+    if steps.ndim == 2:
+        prefetch_mapped_step(steps, row)
+    else:
+        prefetch_row(np.intp(steps.ctypes.data), steps.itemsize, row)
+
+
+@helper
+def obs_row(steps: np.ndarray, row: int, number: int) -> int:
+    """Return the row of the observation that the step in `row` knows by `number`."""
+    if steps.ndim == 2:
+        return (row & ~IN_PART) + number
+    return number
 
 
 @helper
 def ahead(steps: np.ndarray, row: int, distance: int) -> int:
     """Return the row of the step that is `distance` indices after the one in `row`."""
     row += distance
-    if row >= len(steps):
-        row -= len(steps)
+    if row >= capacity(steps):
+        row -= capacity(steps)
     return row
 
 
@@ -34,11 +64,6 @@ def ahead(steps: np.ndarray, row: int, distance: int) -> int:
 def has_next_in_episode(step: np.record) -> bool:
     # The linker has put a flag on every step that a reset follows.
     return goes_on(step, step.next > 0, False)
-
-
-@helper
-def prefetch_step(steps: np.ndarray, row: int) -> None:
-    prefetch_row(np.intp(steps.ctypes.data), steps.itemsize, row)
 
 
 @helper
@@ -53,13 +78,13 @@ def windows(
     n: int, gamma: float, plan: WindowPlan,
 ) -> None:  # fmt: skip
     for i in range(len(first)):
-        plan.row[i] = first[i] if first[i] < len(steps) else first[i] % len(steps)
-    large = len(obs_location) > 0
+        plan.row[i] = first[i] if first[i] < capacity(steps) else first[i] % capacity(steps)
+    large = len(obs_location) > 0 or steps.ndim == 2
     if large:
         for row in plan.row:
             prefetch_step(steps, row)
         for row in plan.row:
-            step = steps[row]
+            step = at(steps, row)
             prefetch_leaves(obs_location, step.obs)
             prefetch_leaves(location, row)
             for k in range(1, min(n, _PREFETCHED_STEPS)):  # a lane's steps tend to be evenly spaced
@@ -69,7 +94,7 @@ def windows(
     for i in range(len(first)):
         row = plan.row[i]
         step = at(steps, row)
-        plan.obs_rows[i] = step.obs
+        plan.obs_rows[i] = obs_row(steps, row, step.obs)
         total = np.float64(step.reward)
         weight = gamma
         size = 1
@@ -79,7 +104,7 @@ def windows(
             total += scaled(weight, np.float64(step.reward))
             weight *= gamma
             size += 1
-        next_obs_rows[i] = step.next_obs
+        next_obs_rows[i] = obs_row(steps, row, step.next_obs)
         plan.num_steps[i] = size
         plan.reward[i] = total
         plan.discount[i] = 0.0 if step.terminated else weight
@@ -128,12 +153,12 @@ def reach(
     steps: np.ndarray, first: np.ndarray, limit: int, one_episode: bool, lengths: np.ndarray
 ) -> None:
     for i in range(len(first)):
-        row = first[i] % len(steps)
+        row = first[i] % capacity(steps)
         length = 1
-        while length < limit and steps[row].next > 0:
-            if one_episode and not has_next_in_episode(steps[row]):
+        while length < limit and at(steps, row).next > 0:
+            if one_episode and not has_next_in_episode(at(steps, row)):
                 break
-            row = ahead(steps, row, steps[row].next)
+            row = ahead(steps, row, at(steps, row).next)
             length += 1
         lengths[i] = length
 
@@ -149,10 +174,10 @@ def add_earlier_returns(steps: np.ndarray, gamma: float, returns: np.ndarray) ->
 def end_to_end(steps: np.ndarray, first: np.ndarray, lengths: np.ndarray, rows: np.ndarray) -> None:
     cell = 0
     for i in range(len(first)):
-        row = first[i] % len(steps)
+        row = first[i] % capacity(steps)
         for _ in range(lengths[i]):
             rows[cell] = row
-            row = ahead(steps, row, steps[row].next)
+            row = ahead(steps, row, at(steps, row).next)
             cell += 1
 
 
@@ -187,8 +212,8 @@ def chunk(
             else:
                 row = plan.row[t - 1, j] if t else max(plan.row[0, 0], 0)
                 plan.row[t, j] = row
-                obs = steps[row].next_obs if pad_with_next_obs else steps[row].obs
-            plan.obs_rows[t * lanes + j] = obs
+                obs = at(steps, row).next_obs if pad_with_next_obs else at(steps, row).obs
+            plan.obs_rows[t * lanes + j] = obs_row(steps, row, obs)
             plan.slot[t, j] = -1
             if t and plan.valid[t - 1, j] and at(steps, plan.row[t - 1, j]).next_obs != obs:
                 apart = keep_apart(steps, plan, t - 1, j, apart)
@@ -201,5 +226,6 @@ def chunk(
 def keep_apart(steps: np.ndarray, plan: ChunkPlan, t: int, j: int, slot: int) -> int:
     """Give a cell's `next_obs` a slot of its own, and return the next slot."""
     plan.slot[t, j] = slot
-    plan.obs_rows[plan.row.size + slot] = steps[plan.row[t, j]].next_obs
+    row = plan.row[t, j]
+    plan.obs_rows[plan.row.size + slot] = obs_row(steps, row, at(steps, row).next_obs)
     return slot + 1

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from envtools._lazy import LazyModule
-from envtools._table.table import StepTable
+from envtools._table.table import StepTable, Table
 
 if TYPE_CHECKING:
     from envtools._table import plan_kernels
@@ -43,7 +43,7 @@ class ChunkPlan(NamedTuple):
     valid: np.ndarray
 
 
-def windows(table: StepTable, first: np.ndarray, n: int, gamma: float) -> WindowPlan:
+def windows(table: Table, first: np.ndarray, n: int, gamma: float) -> WindowPlan:
     """Plan the window of up to `n` steps that begins at each of the steps `first`."""
     count = len(first)
     plan = WindowPlan(
@@ -87,7 +87,7 @@ def split_windows(
     return rows[first_row:], waiting[first_waiting:]
 
 
-def reach(table: StepTable, first: np.ndarray, limit: int, *, one_episode: bool) -> np.ndarray:
+def reach(table: Table, first: np.ndarray, limit: int, *, one_episode: bool) -> np.ndarray:
     """Count the steps that are linked from each of `first` on, up to `limit`."""
     lengths = np.empty(len(first), np.int64)
     plan_kernels.reach(table.steps, first, limit, one_episode, lengths)
@@ -102,7 +102,7 @@ def add_earlier_returns(table: StepTable, gamma: float, returns: np.ndarray) -> 
     plan_kernels.add_earlier_returns(table.steps, gamma, returns)
 
 
-def end_to_end(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def end_to_end(table: Table, first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """List the rows of the `lengths[i]` steps from each `first[i]` on, one run after another."""
     rows = np.empty(lengths.sum(), np.int64)
     plan_kernels.end_to_end(table.steps, first.astype(np.int64), lengths.astype(np.int64), rows)
@@ -110,7 +110,7 @@ def end_to_end(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> np.n
 
 
 def side_by_side(
-    table: StepTable,
+    table: Table,
     first: np.ndarray,
     lengths: np.ndarray | int,
     shape: tuple[int, int],
@@ -129,14 +129,14 @@ def side_by_side(
     return _chunk(table, rows, all_lengths, pad_with_next_obs)
 
 
-def one_lane(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> ChunkPlan:
+def one_lane(table: Table, first: np.ndarray, lengths: np.ndarray) -> ChunkPlan:
     """Plan a chunk with the runs of `end_to_end` in its only lane."""
     rows = end_to_end(table, first, lengths)
     return _chunk(table, rows[:, None], np.zeros(1, np.int64), False)
 
 
 def _chunk(
-    table: StepTable, rows: np.ndarray, lengths: np.ndarray, pad_with_next_obs: bool
+    table: Table, rows: np.ndarray, lengths: np.ndarray, pad_with_next_obs: bool
 ) -> ChunkPlan:
     masks = np.zeros((4, *rows.shape), bool)
     plan = ChunkPlan(

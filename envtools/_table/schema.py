@@ -150,6 +150,17 @@ class Schema:
         return step
 
 
+def check_state(state: Nest | None, expected: Nest | None, earlier: str) -> None:
+    """Refuse a state unlike the first. A chunk may have none: no sequence then starts in it."""
+    if state is None:
+        return
+    if expected is None or nest.layout(state, 1) != nest.layout(expected, 1):
+        described = "None" if expected is None else nest.describe(expected, 1)
+        raise ValueError(
+            f"the chunk's state must be like {earlier}, {described}, got {nest.describe(state, 1)}"
+        )
+
+
 def _alike(batch: Nest, empty: Nest) -> bool:
     if type(batch) is np.ndarray and type(empty) is np.ndarray:
         return batch.shape[1:] == empty.shape[1:] and batch.dtype == empty.dtype

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Protocol
 
 import numpy as np
 
@@ -28,13 +29,51 @@ _FIELDS = [
 ]
 STEP = np.dtype((np.record, np.dtype(_FIELDS, align=True)))
 
-_NOWHERE = np.zeros((0, 2), np.intp)
+NOWHERE = np.zeros((0, 2), np.intp)
 
 
 def locate(data: Nest) -> np.ndarray:
     """Return each leaf's address and row size. Kernels only prefetch by it, so it does no harm."""
     found = [(leaf.ctypes.data, leaf.strides[0]) for leaf in nest.leaves(data)]
     return np.array(found, np.intp).reshape(-1, 2)
+
+
+class Rows(Protocol):
+    """Data that is read by row number."""
+
+    @property
+    def location(self) -> np.ndarray:
+        """The result of `locate` if prefetching by it pays, and otherwise `NOWHERE`."""
+
+    def take(self, rows: np.ndarray) -> Nest:
+        """Copy out some rows."""
+
+
+class Table(Protocol):
+    """What plans, samplers and the gather read: a `StepTable`, or a `MappedTable` on files.
+
+    Samplers draw indices, which lie within `bounds`. All else takes the results of `rows_of`.
+    """
+
+    @property
+    def steps(self) -> np.ndarray:
+        """What the plans' kernels find the steps in."""
+
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def bounds(self) -> np.ndarray: ...
+    @property
+    def location(self) -> np.ndarray: ...
+    @property
+    def obs(self) -> Rows: ...
+    @property
+    def states(self) -> Rows | None: ...
+    def __len__(self) -> int: ...
+    def rows_of(self, index: np.ndarray) -> np.ndarray: ...
+    def field(self, name: str, rows: np.ndarray, /) -> np.ndarray: ...
+    def take_actions(self, rows: np.ndarray) -> tuple[Nest, Nest]: ...
+    def take_states(self, rows: np.ndarray) -> Nest | None: ...
 
 
 class Column:
@@ -46,7 +85,7 @@ class Column:
 
     def __init__(self, data: Nest) -> None:
         self.data = data
-        self.location = _NOWHERE
+        self.location = NOWHERE
 
     def take(self, rows: np.ndarray) -> Nest:
         """Copy out some rows."""
@@ -75,7 +114,7 @@ class StepTable:
     extras: Nest
     states: Column | None = None
     bounds: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2, np.int64))
-    location: np.ndarray = dataclasses.field(default_factory=lambda: _NOWHERE)
+    location: np.ndarray = dataclasses.field(default_factory=lambda: NOWHERE)
 
     @property
     def capacity(self) -> int:
@@ -96,6 +135,21 @@ class StepTable:
     def field(self, name: str, index: np.ndarray) -> np.ndarray:
         """Copy one field of the steps `index`."""
         return self.steps[name][index % self.capacity]
+
+    def rows_of(self, index: np.ndarray) -> np.ndarray:
+        """Return what a plan starts from. Plans wrap round by themselves, so indices will do."""
+        return index
+
+    def take_actions(self, rows: np.ndarray) -> tuple[Nest, Nest]:
+        """Copy out the actions and the extras of a plan's rows."""
+        extras = nest.take(self.extras, rows) if self.extras else {}
+        return nest.take(self.action, rows), extras
+
+    def take_states(self, rows: np.ndarray) -> Nest | None:
+        """Copy out the states of some steps that have one, unless the table keeps none."""
+        if self.states is None:
+            return None
+        return self.states.take(self.field("state", rows))
 
     def write_cells(self, chunk: Chunk, cells: np.ndarray) -> None:
         """Copy the actions and extras of some cells to where the next steps will lie."""

@@ -13,7 +13,7 @@ from envtools._data import arrays, assembly, checks, nest
 from envtools._data.chunk import MASKS, Chunk
 from envtools._table import gather, plans
 from envtools._table.link import chained_steps
-from envtools._table.table import Column, StepTable
+from envtools._table.table import Column, StepTable, Table
 
 AnyChunks: TypeAlias = Chunk[Any] | Iterable[Chunk[Any]]
 
@@ -23,7 +23,7 @@ _STEP_FIELDS = operator.attrgetter("action", "extras", "reward", *MASKS)
 class Range(NamedTuple):
     """The `length` linked steps of a table from step `first` on."""
 
-    table: StepTable
+    table: Table
     first: int
     length: int
 
@@ -31,7 +31,7 @@ class Range(NamedTuple):
         return read_ranges(self.table, np.array([self.first]), np.array([self.length]))
 
 
-def read_ranges(table: StepTable, first: np.ndarray, lengths: np.ndarray) -> Chunk:
+def read_ranges(table: Table, first: np.ndarray, lengths: np.ndarray) -> Chunk:
     """Copy ranges of a table end to end, into a chunk of one lane."""
     return gather.chunk(table, plans.one_lane(table, first, lengths))
 
@@ -55,10 +55,11 @@ def with_length(item: object) -> tuple[int, Chunk]:
             f"each of episodes must have shape [L, 1], got {item.shape}; "
             "cut rollouts into episodes with batching.episodes(chunks)"
         )
+    assembly.check_no_overlap("each of episodes", item)  # a batch made of it would not show that
     return length, item
 
 
-def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[StepTable, np.ndarray]:
+def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[Table, np.ndarray]:
     """Return a table that holds the episodes, and each one's first step. Copy only if need be."""
     ranges = _ranges(episodes)
     if ranges[0] and all(found and found.table is ranges[0].table for found in ranges):

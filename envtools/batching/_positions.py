@@ -41,7 +41,8 @@ def attention_mask(chunk: Chunk[Array]) -> Array:
 
     Returns:
         `[N, T, T]` bool: in lane `n`, row `i` may see row `j` where `[n, i, j]` is True. That is
-        the sense of torch's `scaled_dot_product_attention`; `nn.Transformer` wants `~mask`.
+        the sense of torch's `scaled_dot_product_attention`. `nn.Transformer` wants
+        `(~mask).repeat_interleave(heads, dim=0)`.
 
     Examples:
         >>> from envtools import Collector

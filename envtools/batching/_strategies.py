@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._table import gather, plans
-from envtools._table.table import StepTable
+from envtools._table.table import StepTable, Table
 from envtools.batching import _grouping, _join
 from envtools.batching._grouping import Sized
 
@@ -146,9 +146,7 @@ def _unzipped(items: Iterable[Sized[Chunk]]) -> tuple[np.ndarray, list[Chunk]]:
     return lengths, [episode for _, episode in pairs]
 
 
-def _batch(
-    table: StepTable, first: np.ndarray, lengths: np.ndarray, shape: tuple[int, int]
-) -> Chunk:
+def _batch(table: Table, first: np.ndarray, lengths: np.ndarray, shape: tuple[int, int]) -> Chunk:
     """Copy out the `lengths[i]` steps from `first[i]` on as lane `i` of a padded chunk."""
     return gather.chunk(table, plans.side_by_side(table, first, lengths, shape))
 

@@ -63,7 +63,6 @@ def _runs(items: Iterable[object]) -> Iterator[Chunk]:
 
 
 def _is_one_run(episode: Chunk) -> bool:
-    assembly.check_no_overlap("each of episodes", episode)  # or the new windows would hide it
     return bool(episode.valid[0, 0] and episode.continues[:-1].all())
 
 

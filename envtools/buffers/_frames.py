@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from envtools._data import checks
-from envtools._lazy import LazyModule
+from envtools.buffers import _frame_codec
 from envtools.buffers._row_store import RowStore
-
-if TYPE_CHECKING:
-    from envtools.buffers import _kernels
-else:
-    _kernels = LazyModule("envtools.buffers._kernels")
-
-_LARGEST_GROUP = 1024  # frames that share a key frame
 
 
 class Frames:
     """Turns stacks of `depth` frames into `depth` handles each, and back.
 
-    A frame is shared only after its bytes have been compared, so nothing is assumed about how a
-    stack is padded or cleared. It lives for as long as any stack refers to it.
+    A frame lives for as long as any stack refers to it.
 
     Attributes:
         rows: A handle is a row of this.
@@ -45,21 +35,11 @@ class Frames:
 
     def store(self, stack: np.ndarray, before: np.ndarray | None, handles: list[int]) -> list[int]:
         """Store `stack`, which follows the stack `before` that is stored as `handles`, if any."""
-        size = self.frame_bytes
-        new = stack.tobytes()
         old = b"" if before is None else before.tobytes()
-        result: list[int] = []
-        for i in range(self.depth):
-            frame = new[i * size : (i + 1) * size]
-            if old.startswith(frame, (i + 1) * size):
-                handle = handles[i + 1]
-            elif i and new.startswith(frame, (i - 1) * size):
-                handle = result[-1]
-            else:
-                near = result or handles
-                handle = self._add(frame, near[-1] if near else None)
-            self.column("users")[handle] += 1
-            result.append(handle)
+        result = _frame_codec.share(stack.tobytes(), old, handles, self.frame_bytes, self._add)
+        users = self.column("users")
+        for handle in result:
+            users[handle] += 1
         return result
 
     def _add(self, frame: bytes, near: int | None) -> int:
@@ -89,15 +69,7 @@ class Frames:
 
 
 class CompressedFrames(Frames):
-    """Stores a frame as LZ4 of its XOR with a key frame, which is itself plain LZ4.
-
-    Decoding never takes more than those two blocks. A new key starts when a difference would
-    cost more than the frames of the current key have on average, which keeps that average lowest.
-    """
-
-    def __init__(self, item: tuple[int, ...], dtype: np.dtype, depth: int) -> None:
-        super().__init__(item, dtype, depth)
-        self._lz4 = checks.require("lz4.block", "atari")
+    """Keeps each frame as a block of `_frame_codec`."""
 
     def _no_rows(self) -> dict[str, np.ndarray]:
         return {
@@ -107,25 +79,20 @@ class CompressedFrames(Frames):
             "count": np.zeros(0, np.uint16),  # and how many they are
         }
 
-    def _compress(self, data: bytes | np.ndarray) -> bytes:
-        block = self._lz4.compress(data, mode="high_compression", compression=2, store_size=False)
-        return bytes(memoryview(block))  # lz4 shrank a larger block in place; copying packs tighter
-
     def _add(self, frame: bytes, near: int | None) -> int:
         if near is not None:
             key = int(self.column("key")[near])
-            base = self._lz4.decompress(self.column("bytes")[key], self.frame_bytes)
-            block = self._compress(np.frombuffer(frame, np.uint8) ^ np.frombuffer(base, np.uint8))
             mean = float(self.column("mean")[key])
             count = int(self.column("count")[key])
-            if len(block) < mean and count < _LARGEST_GROUP:
+            block = _frame_codec.difference(frame, self.column("bytes")[key], mean, count)
+            if block is not None:
                 self.column("mean")[key] = (mean * count + len(block)) / (count + 1)
                 self.column("count")[key] = count + 1
                 self.column("users")[key] += 1
                 handle = super()._add(block, None)
                 self.column("key")[handle] = key
                 return handle
-        block = self._compress(frame)
+        block = _frame_codec.compress(frame)
         handle = super()._add(block, None)
         self.column("key")[handle] = handle
         self.column("mean")[handle] = len(block)
@@ -133,14 +100,9 @@ class CompressedFrames(Frames):
         return handle
 
     def _decode(self, handles: np.ndarray) -> np.ndarray:
-        size = self.frame_bytes
         keys = self.column("key")[handles]
-        needed, where = np.unique(np.append(handles, keys), return_inverse=True)
-        blocks = self.column("bytes")[needed].tolist()
-        joined = b"".join([self._lz4.decompress(block, size) for block in blocks])
-        result = np.empty((len(handles), size), np.uint8)
-        _kernels.undo_xor(np.frombuffer(joined, np.uint8).reshape(len(blocks), size), where, result)
-        return result
+        blocks = self.column("bytes")
+        return _frame_codec.expand(handles, keys, lambda i: blocks[i].tolist(), self.frame_bytes)
 
     def _drop(self, handle: int) -> None:
         super()._drop(handle)

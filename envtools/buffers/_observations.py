@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from envtools._data import nest
 from envtools._data.nest import Nest
+from envtools.buffers import _frame_codec
 from envtools.buffers._frames import CompressedFrames, Frames
 from envtools.buffers._row_store import RowStore
 
-_SMALLEST_FRAME = 32  # bytes; below this, sharing frames takes more memory than it saves
 _FRAME_OVERHEAD = 64  # bytes that Python and the bookkeeping add to each frame
 
 
@@ -32,7 +31,7 @@ class Observations(RowStore):
     """
 
     def __init__(self, empty: Nest, frame_stack: int | None, compress: bool) -> None:
-        _check_options(empty, frame_stack, compress)
+        _frame_codec.check_options(empty, frame_stack, compress)
         self._frames = nest.apply(lambda leaf: _frames_for(leaf, frame_stack, compress), empty)
         leaves = enumerate(nest.leaves(self._frames))
         self.images = {i: frames for i, frames in leaves if isinstance(frames, Frames)}
@@ -105,32 +104,9 @@ def _as_given(stored: np.ndarray, frames: Frames | None) -> np.ndarray:
     return stored if frames is None else frames.load(stored)
 
 
-def _is_stack(leaf: np.ndarray, frame_stack: int | None) -> bool:
-    return leaf.shape[1:2] == (frame_stack,) and not leaf.dtype.hasobject
-
-
-def _is_image(leaf: np.ndarray) -> bool:
-    return leaf.ndim > 2 and not leaf.dtype.hasobject
-
-
 def _frames_for(leaf: np.ndarray, frame_stack: int | None, compress: bool) -> Frames | None:
-    depth = leaf.shape[1] if _is_stack(leaf, frame_stack) else 1
-    wanted = depth > 1 or (compress and _is_image(leaf))
-    if not wanted or math.prod(leaf.shape[1:]) * leaf.itemsize < depth * _SMALLEST_FRAME:
+    depth = _frame_codec.depth_of(leaf, frame_stack, compress)
+    if not depth:
         return None
     kind = CompressedFrames if compress else Frames
     return kind(leaf.shape[1:], leaf.dtype, depth)
-
-
-def _check_options(empty: Nest, frame_stack: int | None, compress: bool) -> None:
-    leaves = nest.leaves(empty)
-    found = nest.describe(empty, 1)
-    if frame_stack is not None and not any(_is_stack(leaf, frame_stack) for leaf in leaves):
-        raise ValueError(
-            f"frame_stack={frame_stack} needs an observation array whose first axis has "
-            f"{frame_stack} frames, got {found}"
-        )
-    if compress and not any(map(_is_image, leaves)):
-        raise ValueError(
-            f"compress=True needs an image, an observation array of two or more axes, got {found}"
-        )

@@ -24,7 +24,8 @@ from envtools.buffers import _archive, _replay_format
 from envtools.buffers._memory import check_capacity, check_sample
 from envtools.buffers._replay_format import Storage
 from envtools.buffers._ring import Ring, Settings
-from envtools.buffers._samplers import Accept, Uniform, WeightScale
+from envtools.buffers._samplers import Uniform, WeightScale
+from envtools.buffers._sequences import Sequences
 from envtools.buffers._threads import Locked
 
 SomeBuffer = TypeVar("SomeBuffer", bound="ReplayBuffer")
@@ -265,36 +266,17 @@ class ReplayBuffer(Locked, StablePickle):
         Returns:
             A `[burn_in + length, batch_size]` chunk, with the `index` and `weight` of its row 0.
         """
-        batch_size = checks.integer("batch_size", batch_size)
-        burn_in = checks.integer("burn_in", burn_in, low=0)
-        rows = burn_in + checks.integer("length", length)
-        one_episode = not checks.flag("across_episodes", across_episodes)
+        wanted = Sequences.checked(batch_size, length, burn_in, across_episodes)
         beta = checks.real("beta", beta)
         checks.choice("weights", weights, ("buffer", "batch"))
         with self._lock:
             ring, priorities = self._filled()
             table = ring.table
-            check_sample("batch_size times length", batch_size * rows, ring.schema.step_bytes)
-
-            def can_start(index: np.ndarray) -> np.ndarray:
-                fit = np.ones(len(index), bool)
-                if ring.state is not None:
-                    fit = table.field("state", index) >= 0
-                if burn_in:
-                    reach = plans.reach(table, index[fit], burn_in + 1, one_episode=one_episode)
-                    fit[fit] = reach > burn_in
-                return fit
-
+            steps = wanted.batch_size * wanted.rows
+            check_sample("batch_size times length", steps, ring.schema.step_bytes)
             sampler = Uniform(table) if priorities is None else priorities.of_starts()
-            if burn_in or ring.state is not None:
-                lack = f"no sequence with more than burn_in={burn_in} steps"
-                if ring.state is not None:
-                    lack += " that starts at a recorded state"
-                index = self._draw_where(sampler, batch_size, can_start, lack)
-            else:
-                index = sampler.draw(self._rng, batch_size)
-            weight = sampler.weight(index, beta, weights)
-            return _sequences(ring, index, rows, weight, one_episode)
+            index = wanted.draw(table, sampler, self._rng, "the replay buffer")
+            return _unshared(ring, wanted.read(table, index, sampler.weight(index, beta, weights)))
 
     def sample_episodes(self, count: int) -> list[Chunk]:
         """Draw whole episodes, with replacement, each as likely as any other.
@@ -312,11 +294,14 @@ class ReplayBuffer(Locked, StablePickle):
             ring = self._filled().ring
             table = ring.table
             check_sample("count", count, ring.schema.step_bytes)
-            first = self._draw_where(
-                Uniform(table), count, lambda index: table.field("whole", index), "no whole episode"
-            )
-            lengths = plans.reach(table, first, table.capacity, one_episode=True).tolist()
-            return [_sequences(ring, first[i : i + 1], lengths[i], None) for i in range(count)]
+            first = Uniform(table).draw_where(self._rng, count, lambda i: table.field("whole", i))
+            if first is None:
+                raise ValueError(
+                    f"the replay buffer's {len(self)} steps hold no whole episode; add more first"
+                )
+            lengths = plans.reach(table, first, table.capacity, one_episode=True)
+            each = (plans.one_lane(table, first[[i]], lengths[[i]]) for i in range(count))
+            return [_unshared(ring, gather.chunk(table, plan)) for plan in each]
 
     def update_priorities(self, index: ArrayLike, priority: ArrayLike) -> None:
         """Set the priorities of sampled transitions or sequences.
@@ -426,14 +411,6 @@ class ReplayBuffer(Locked, StablePickle):
             raise ValueError("the replay buffer is empty; add steps first, and check len(replay)")
         return self._storage
 
-    def _draw_where(self, sampler: Uniform, count: int, accept: Accept, lack: str) -> np.ndarray:
-        before = self._rng.bit_generator.state
-        index = sampler.draw_where(self._rng, count, accept)
-        if index is None:
-            self._rng.bit_generator.state = before
-            raise ValueError(f"the replay buffer's {len(self)} steps hold {lack}; add more first")
-        return index
-
 
 def _generator(seed: int | None) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(seed))  # saved files hold this one's state
@@ -447,14 +424,8 @@ def _checked_priorities(values: np.ndarray) -> np.ndarray:
     return priority
 
 
-def _sequences(
-    ring: Ring, first: np.ndarray, length: int, weight: np.ndarray | None, one_episode: bool = False
-) -> Chunk:
-    """Copy out `length` rows from each of the steps `first` on. Without `weight` they are bare."""
-    table = ring.table
-    lengths = plans.reach(table, first, length, one_episode=True) if one_episode else length
-    plan = plans.side_by_side(table, first, lengths, (length, len(first)), pad_with_next_obs=True)
-    chunk = gather.chunk(table, plan, None if weight is None else first, weight)
+def _unshared(ring: Ring, sample: Chunk) -> Chunk:
+    """Copy any Python objects in a sample, so that editing them cannot change the buffer."""
     if ring.schema.has_objects:
-        return map_arrays(chunk, owned)
-    return chunk
+        return map_arrays(sample, owned)
+    return sample

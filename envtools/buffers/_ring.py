@@ -12,7 +12,7 @@ from envtools._data.nest import Nest
 from envtools._data.spec import owned
 from envtools._lazy import LazyModule
 from envtools._table.link import Linker
-from envtools._table.schema import Schema, Step, Steps
+from envtools._table.schema import Schema, Step, Steps, check_state
 from envtools._table.table import STEP, StepTable, locate
 from envtools.buffers._memory import check_capacity
 from envtools.buffers._observations import Earlier, Observations
@@ -120,7 +120,7 @@ class Ring:
     def add_chunk(self, chunk: Chunk) -> None:
         """Check a chunk against the earlier data, and append as many of its last steps as fit."""
         self.schema.check(chunk)
-        self._check_state(chunk.state)
+        check_state(chunk.state, self.state, "the buffer's earlier data")
         cells = np.flatnonzero(chunk.valid)[-self.table.capacity :]
         if not len(cells):
             return
@@ -134,17 +134,6 @@ class Ring:
         self.linker.link_chunk(chunk, obs_rows, next_obs_rows, state_rows, cells.item(0))
         if assembly.origin_of(chunk).last:
             self.linker.end_lanes(assembly.origin_of(chunk))
-
-    def _check_state(self, state: Nest | None) -> None:
-        """A chunk without a state is always welcome: sequences just do not start in it."""
-        if state is None:
-            return
-        if self.state is None or nest.layout(state, 1) != nest.layout(self.state, 1):
-            expected = "None" if self.state is None else nest.describe(self.state, 1)
-            raise ValueError(
-                f"the chunk's state must be like the buffer's earlier data, {expected}, "
-                f"got {nest.describe(state, 1)}"
-            )
 
     def _make_room(self, count: int) -> tuple[int, int]:
         """Drop the oldest steps until `count` more fit, and return the table's bounds."""
@@ -208,8 +197,6 @@ class Ring:
 
     def _cells_apart(self, chunk: Chunk) -> np.ndarray:
         """The cells above the last row whose `next_obs` is not the next row's `obs`."""
-        apart = assembly.cells_with_own_next_obs(chunk)
-        if self.obs.images and len(apart):  # a lost life ends an episode, but not the stack
-            following = nest.take_cells(chunk.obs, apart + chunk.shape[1])
-            return apart[nest.differs(assembly.next_obs_at(chunk, apart), following)]
-        return apart
+        if self.obs.images:
+            return assembly.cells_unlike_next_row(chunk)
+        return assembly.cells_with_own_next_obs(chunk)  # comparing small rows would not pay

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from envtools._lazy import LazyModule
-from envtools._table.table import StepTable
+from envtools._table.table import StepTable, Table
 
 if TYPE_CHECKING:
     from envtools.buffers import _tree_kernels
@@ -59,7 +59,7 @@ class SumTree:
 class Uniform:
     """Draws every step of a table equally often."""
 
-    def __init__(self, table: StepTable) -> None:
+    def __init__(self, table: Table) -> None:
         self._table = table
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
@@ -74,7 +74,8 @@ class Uniform:
         return np.ones(len(index), np.float32)
 
     def draw_where(self, rng: np.random.Generator, count: int, accept: Accept) -> np.ndarray | None:
-        """Draw from the steps that `accept` marks, or return None if there are none."""
+        """Draw from the steps that `accept` marks, or return None and leave `rng` as it was."""
+        before = rng.bit_generator.state
         oldest, end = self._table.bounds.tolist()
         found = np.zeros(0, np.int64)
         tries = count
@@ -88,6 +89,7 @@ class Uniform:
         index = index[accept(index)]
         mass = self.mass(index)
         if not mass.any():
+            rng.bit_generator.state = before
             return None
         return rng.choice(index, count, p=mass / mass.sum())
 
@@ -102,7 +104,7 @@ class Proportional(Uniform):
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         if not self.tree.total:
             return super().draw(rng, count)
-        oldest = self._table.oldest
+        oldest = self._table.bounds.item(0)
         return (self.tree.draw(rng, count) - oldest) % self._table.capacity + oldest
 
     def mass(self, index: np.ndarray) -> np.ndarray:

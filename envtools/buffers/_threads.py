@@ -23,10 +23,13 @@ class Locked:
         """Return what to hold, inside `_lock`, while steps are added or taken out."""
         if self._change_lock.locked():
             raise RuntimeError(
-                "a signal handler cannot change a buffer that its own thread is changing; "
+                "a signal handler cannot change an object that its own thread is changing; "
                 "set a flag in the handler, and act on it in the loop"
             )
         return self._change_lock
+
+    def _before_fork(self) -> None:
+        """Run in the parent of a fork."""
 
     def _after_fork(self) -> None:
         """Run in the child of a fork."""
@@ -42,6 +45,7 @@ def _before_fork() -> None:
     for item in list(_registry.values()):
         item._lock.acquire()
         _held_for_fork.append(item)
+        item._before_fork()
 
 
 def _in_parent() -> None:

@@ -147,9 +147,17 @@ def test_windows_that_do_not_overlap_are_counted_once_and_never_joined():
     assert [buffer.add(batch).reward.tolist() for batch in batches] == [[3, 2, 1]] * 2
 
 
-def test_windows_of_overlapping_windows_are_refused():
+@pytest.mark.parametrize(
+    "batched",
+    [
+        lambda items: batching.windows(items, length=3, batch_size=2, period=3),
+        lambda items: batching.pack(items, length=3, batch_size=2),
+        batching.pad,
+    ],
+)
+def test_batches_of_overlapping_windows_are_refused(batched):
     episode = Chunk.from_episode(range(5), [0] * 4, [1] * 4, terminated=True)
     first = next(batching.windows([episode], length=3, batch_size=4))
     unpadded = [first[:, [0]], first[:, [1]]]
     with pytest.raises(ValueError, match="overlapping"):
-        list(batching.windows(unpadded, length=3, batch_size=2, period=3))
+        list(batched(unpadded))

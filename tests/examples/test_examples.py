@@ -75,3 +75,8 @@ def test_recurrent_a2c_trains_with_and_without_memory(tmp_path):
     recurrent = score(run(tmp_path, EXAMPLES / "recurrent_a2c.py", "--steps", "20000"))
     plain = run(tmp_path, EXAMPLES / "recurrent_a2c.py", "--steps", "2000", "--feed-forward")
     assert recurrent > 25 and 8 < score(plain) < 80  # random play scores about 22
+
+
+def test_offline_learns_more_than_the_policy_that_it_recorded(tmp_path):
+    output = run(tmp_path, EXAMPLES / "offline.py", "--steps", "50000", "--updates", "1500")
+    assert score(output) > 2 * float(re.search(r"at a score of (\S+)", output.stdout)[1])

@@ -1,0 +1,125 @@
+"""How stacks share their frames, and how a frame is compressed, wherever they are then kept.
+
+A frame is stored as LZ4 of its XOR with a key frame, which is itself plain LZ4. So decoding never
+takes more than two blocks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from envtools._data import nest
+from envtools._data.nest import Nest
+from envtools._lazy import LazyModule
+
+if TYPE_CHECKING:
+    from lz4 import block as _lz4
+
+    from envtools.buffers import _kernels
+else:
+    _lz4 = LazyModule("lz4.block")
+    _kernels = LazyModule("envtools.buffers._kernels")
+
+Handle = TypeVar("Handle")  # whatever a store knows a frame by
+
+_SMALLEST_FRAME = 32  # bytes; below this, sharing frames takes more room than it saves
+_LARGEST_GROUP = 1024  # frames that share a key frame
+
+
+def depth_of(leaf: np.ndarray, frame_stack: int | None, compress: bool) -> int:
+    """Return how many frames each row of a leaf is stored as, or 0 if it is stored as it is."""
+    depth = leaf.shape[1] if _is_stack(leaf, frame_stack) else 1
+    wanted = depth > 1 or (compress and _is_image(leaf))
+    if not wanted or nest.row_bytes(leaf) < depth * _SMALLEST_FRAME:
+        return 0
+    return depth
+
+
+def check_options(empty: Nest, frame_stack: int | None, compress: bool) -> None:
+    """Refuse an option that would do nothing for these observations."""
+    leaves = nest.leaves(empty)
+    found = nest.describe(empty, 1)
+    if frame_stack is not None and not any(_is_stack(leaf, frame_stack) for leaf in leaves):
+        raise ValueError(
+            f"frame_stack={frame_stack} needs an observation array whose first axis has "
+            f"{frame_stack} frames, got {found}"
+        )
+    if compress and not any(map(_is_image, leaves)):
+        raise ValueError(
+            f"compress=True needs an image, an observation array of two or more axes, got {found}"
+        )
+
+
+def _is_stack(leaf: np.ndarray, frame_stack: int | None) -> bool:
+    return leaf.shape[1:2] == (frame_stack,) and not leaf.dtype.hasobject
+
+
+def _is_image(leaf: np.ndarray) -> bool:
+    return leaf.ndim > 2 and not leaf.dtype.hasobject
+
+
+def share(
+    stack: bytes,
+    before: bytes,
+    handles: Sequence[Handle],
+    frame_bytes: int,
+    add: Callable[[bytes, Handle | None], Handle],
+) -> list[Handle]:
+    """Return the handles of a stack's frames, and `add(frame, a like one)` for each that is new.
+
+    `before` is the stack that it follows, stored as `handles`, or is empty. A frame is shared only
+    after its bytes have been compared, so a stack may be padded or cleared in any way.
+    """
+    result: list[Handle] = []
+    for i in range(len(stack) // frame_bytes):
+        frame = stack[i * frame_bytes : (i + 1) * frame_bytes]
+        if before.startswith(frame, (i + 1) * frame_bytes):
+            result.append(handles[i + 1])
+        elif i and stack.startswith(frame, (i - 1) * frame_bytes):
+            result.append(result[-1])
+        else:
+            near = result or handles
+            result.append(add(frame, near[-1] if near else None))
+    return result
+
+
+def compress(data: bytes | np.ndarray) -> bytes:
+    """Make a key frame's block."""
+    block = _lz4.compress(data, mode="high_compression", compression=2, store_size=False)
+    return bytes(memoryview(block))  # lz4 shrank a larger block in place; copying packs tighter
+
+
+def difference(frame: bytes, key_block: bytes, mean: float, count: int) -> bytes | None:
+    """Make the block of a frame beside a key, or return None if it should be a new key.
+
+    A new key starts when a difference would cost more than the `count` frames of the current key
+    have on average, which keeps that `mean` lowest.
+    """
+    key = _lz4.decompress(key_block, len(frame))
+    block = compress(np.frombuffer(frame, np.uint8) ^ np.frombuffer(key, np.uint8))
+    if len(block) < mean and count < _LARGEST_GROUP:
+        return block
+    return None
+
+
+def expand(
+    numbers: np.ndarray,
+    keys: np.ndarray,
+    blocks_of: Callable[[np.ndarray], Sequence[bytes | np.ndarray]],
+    frame_bytes: int,
+) -> np.ndarray:
+    """Decode frames into `[len(numbers), frame_bytes]`. A key frame is its own key."""
+    needed, where = np.unique(np.append(numbers, keys), return_inverse=True)
+    try:
+        joined = b"".join([_lz4.decompress(block, frame_bytes) for block in blocks_of(needed)])
+    except _lz4.LZ4BlockError:
+        joined = b""
+    if len(joined) != len(needed) * frame_bytes:
+        raise ValueError("a compressed frame is damaged")
+    blocks = np.frombuffer(joined, np.uint8).reshape(len(needed), frame_bytes)
+    result = np.empty((len(numbers), frame_bytes), np.uint8)
+    _kernels.undo_xor(blocks, where, result)
+    return result

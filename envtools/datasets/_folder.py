@@ -1,0 +1,183 @@
+"""A dataset's folder: its manifest, and how writers come by parts of their own without a lock."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from envtools._data import checks, nest
+from envtools._data.pickling import check_version
+from envtools.datasets._layout import Layout
+from envtools.datasets._part import RECORD, Record, column_path
+
+VERSION = 1
+_FORMAT = "envtools.dataset"
+_MANIFEST = "manifest.json"
+_FREE = "free"  # an empty file in a part whose writer has closed it
+
+
+class Contents(NamedTuple):
+    """All that a dataset held at one moment. Without parts it has no layout yet."""
+
+    layout: Layout | None
+    records: list[Record]
+
+
+def checked_path(path: object) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path must be a str or a Path, got {checks.brief(path)}")
+    return Path(path).absolute()  # the program may change its directory later
+
+
+def part_folder(folder: Path, number: int) -> Path:
+    return folder / f"part-{number:05}"
+
+
+def create(folder: Path) -> None:
+    """Make a new or empty folder a dataset, and leave any other as it is."""
+    if folder.is_file():
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if all(name.startswith(".") for name in os.listdir(folder)):
+        write_whole(folder / _MANIFEST, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
+        _sync_folder(folder.parent)
+
+
+def read(folder: Path) -> Contents:
+    """Read the manifest and each part's record, and check that the files are all there."""
+    _check_manifest(folder)
+    # Parts appear in order, so one that was listed a moment ago cannot lie past a true gap.
+    listed = {path for path in folder.glob("part-*") if path.name[5:].isdigit()}
+    parts: list[Path] = []
+    while part_folder(folder, len(parts)).exists():
+        parts.append(part_folder(folder, len(parts)))
+    if listed - set(parts):
+        raise ValueError(
+            f"{part_folder(folder, len(parts))} is missing, as from an unfinished copy. "
+            "If you removed it, give its name to the last part"
+        )
+    records = [Record.read(part) for part in parts]
+    return Contents(layout_of(folder, records), records)
+
+
+def layout_of(folder: Path, records: list[Record]) -> Layout | None:
+    """Return the layout of a dataset's parts, having checked their files against it."""
+    if not records:
+        return None
+    try:
+        layout = Layout.from_json(records[0].layout)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{part_folder(folder, 0) / RECORD} is damaged ({error})") from error
+    for number, record in enumerate(records):
+        part = part_folder(folder, number)
+        if record.layout != records[0].layout or record.extents.keys() != layout.columns.keys():
+            raise ValueError(f"{part} has another layout than the dataset's first part")
+        for column, empty in layout.columns.items():
+            _check_size(
+                column_path(part, column), record.extents[column].rows * nest.row_bytes(empty)
+            )
+    return layout
+
+
+def _check_manifest(folder: Path) -> None:
+    path = folder / _MANIFEST
+    if not folder.exists():
+        raise FileNotFoundError(f"there is no dataset at {folder}")
+    if not path.is_file():
+        hint = "a replay file opens with ReplayBuffer.load"
+        if folder.is_dir():
+            hint = "a new dataset needs a new or empty folder"
+        raise ValueError(f"{folder} is not an envtools dataset, as it has no {_MANIFEST}; {hint}")
+    try:
+        manifest = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged or cut short ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
+        raise ValueError(
+            f"{folder} is not an envtools dataset: its {_MANIFEST} is another program's"
+        )
+    version = manifest.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{path} is damaged: its version is {version!r}")
+    check_version(f"the dataset {folder}", version, VERSION)
+
+
+def _check_size(path: Path, needed: int) -> None:
+    if not path.is_file():
+        raise ValueError(f"{path} is missing, as from an unfinished copy")
+    size = path.stat().st_size
+    if size < needed:
+        raise ValueError(
+            f"{path} is cut short, as by an unfinished copy: it has {size:,} of {needed:,} bytes"
+        )
+
+
+def take_free_part(folder: Path, count: int) -> Path | None:
+    """Take over one of the first `count` parts that was closed. Only one writer can win each."""
+    for number in range(count):
+        part = part_folder(folder, number)
+        taken = _hidden(part)
+        try:
+            os.rename(part / _FREE, taken)
+        except FileNotFoundError:
+            continue
+        taken.unlink()
+        return part
+    return None
+
+
+def free_part(part: Path) -> None:
+    """Let a later writer go on in a part, so that many short runs do not make many files."""
+    (part / _FREE).touch()
+
+
+def add_part(folder: Path, number: int, layout: Layout) -> Path | None:
+    """Make an empty part, or return None if another writer has just taken that number."""
+    part = part_folder(folder, number)
+    draft = _hidden(folder)
+    draft.mkdir()
+    try:
+        for column in layout.columns:
+            column_path(draft, column).touch()
+        write_whole(draft / RECORD, Record.empty(layout).to_text(layout))
+        os.rename(draft, part)  # it cannot replace a folder that has files in it
+    except OSError:
+        if part.exists():
+            return None
+        raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    _sync_folder(folder)
+    return part
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file at one stroke, and return once that is on the disk."""
+    draft = _hidden(path.parent)
+    try:
+        with open(draft, "x", encoding="ascii") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _hidden(folder: Path) -> Path:
+    return folder / f".{secrets.token_hex(8)}.partial"
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a new name in a folder survive a power cut. Windows has no such call."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,142 @@
+"""Linking a chunk to the steps of its stream that are on disk already.
+
+The linker edits a lane's latest step and its episode's first. So a writer remembers those two, and
+runs the linker on a small table of them and the new steps.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from envtools._data.assembly import origin_of
+from envtools._data.chunk import Chunk
+from envtools._table.link import Linker, new_tails
+from envtools._table.table import STEP, Column, StepTable
+from envtools.datasets._layout import EPISODE
+
+_FIRST = 0
+_LATEST = 1
+_STORED_BYTES = STEP.fields["whole"][1]  # type: ignore[index]  # later fields are a ring's affair
+
+
+class Edits(NamedTuple):
+    """Stored steps that are open no longer, as they were and as they are to stay."""
+
+    where: np.ndarray
+    old: np.ndarray
+    new: np.ndarray
+
+
+class Linked(NamedTuple):
+    """What a chunk adds to the files, and where its stream then stands."""
+
+    steps: np.ndarray
+    edits: Edits
+    episodes: np.ndarray  # those that will get no more steps
+    lanes: Lanes
+
+
+class Lanes(NamedTuple):
+    """Where each of a stream's `W` lanes stands. It is never changed."""
+
+    tails: np.ndarray  # [W], of which `length` and `position` count
+    steps: np.ndarray  # [2, W]: the first step of the latest episode, and the latest step
+    where: np.ndarray  # [2, W]: their indices in the part, or -1
+
+    @classmethod
+    def empty(cls, width: int) -> Lanes:
+        return cls(new_tails(width), np.zeros((2, width), STEP), np.full((2, width), -1, np.int64))
+
+    def widened(self, width: int) -> Lanes:
+        if width <= len(self.tails):
+            return self
+        wider = Lanes.empty(width)
+        for new, old in zip(wider, self, strict=True):
+            new[..., : len(self.tails)] = old
+        return wider
+
+    @property
+    def is_open(self) -> np.ndarray:
+        """`[W]`: the lane has a step to which a later one may be linked."""
+        return self.where[_LATEST] >= 0
+
+    @property
+    def next_obs(self) -> np.ndarray:
+        """`[W]`: the row of each open step's `next_obs`."""
+        return self.steps["next_obs"][_LATEST]
+
+    def open_steps(self) -> list[int]:
+        return self.where[_LATEST, self.is_open].tolist()
+
+    def running(self) -> list[list[int]]:
+        """List the first step, last step and length of each episode that has not ended."""
+        lengths = self.tails["length"]
+        return np.column_stack([*self.where, lengths])[lengths > 0].tolist()
+
+    def closed(self) -> tuple[Edits, np.ndarray]:
+        """Return the edits and the episodes with which the stream stops here."""
+        latest = _as_stored(self.steps[_LATEST, self.is_open])
+        edits = Edits(self.where[_LATEST, self.is_open], latest, latest)
+        return edits, unfinished(self.running())
+
+    def link(
+        self,
+        chunk: Chunk,
+        first_index: int,
+        obs_rows: np.ndarray,
+        next_obs_rows: np.ndarray,
+        state_rows: np.ndarray | None,
+    ) -> Linked:
+        """Link a checked chunk, whose valid rows are to get the indices from `first_index` on."""
+        origin = origin_of(chunk)
+        width = len(self.tails)
+        kept = 2 * width
+        count = int(np.count_nonzero(chunk.valid))
+        index = np.concatenate([self.where.ravel(), np.arange(first_index, first_index + count)])
+        steps = np.zeros(kept + count + 1, STEP)
+        steps[:kept] = self.steps.ravel()
+        table = StepTable(steps, Column(()), (), {}, bounds=np.array([0, kept], np.int64))
+        latest = np.arange(width, kept)
+        tails = self.tails.copy()
+        tails["first"] = np.arange(width)
+        tails["last"] = np.where(self.is_open, latest, -1)
+
+        linker = Linker(table)
+        linker.streams[origin.stream] = tails
+        ended = linker.link_chunk(chunk, obs_rows, next_obs_rows, state_rows)
+        episodes = _episodes(index[ended["first"]], ended["length"])
+        episodes["ended"] = True
+        episodes["whole"] = steps["whole"][ended["first"]]
+        if origin.last:
+            cut = linker.end_lanes(origin)
+            episodes = np.concatenate([episodes, _episodes(index[cut["first"]], cut["length"])])
+
+        settled = latest[self.is_open & (tails["last"] != latest)]
+        edited = _as_stored(steps.take(settled))
+        edited["next"] = index[settled + edited["next"]] - index[settled]
+        edits = Edits(index[settled], _as_stored(self.steps.take(settled)), edited)
+        rows = np.stack([tails["first"], tails["last"]])
+        lanes = Lanes(tails, steps.take(rows), np.where(tails["last"] >= 0, index[rows], -1))
+        return Linked(_as_stored(steps[kept:-1]), edits, episodes, lanes)
+
+
+def unfinished(running: list[list[int]]) -> np.ndarray:
+    """Turn the result of `Lanes.running` into rows of the episodes' column."""
+    first, _, length = np.array(running, np.int64).reshape(-1, 3).T
+    return _episodes(first, length)
+
+
+def _episodes(first: np.ndarray, length: np.ndarray) -> np.ndarray:
+    episodes = np.zeros(len(first), EPISODE)
+    episodes["first"] = first
+    episodes["length"] = length
+    return episodes
+
+
+def _as_stored(steps: np.ndarray) -> np.ndarray:
+    """Copy contiguous steps, with zeros in the bytes that a dataset does not use."""
+    stored = steps.view(np.uint8).reshape(len(steps), STEP.itemsize).copy()
+    stored[:, _STORED_BYTES:] = 0
+    return stored.view(STEP)[:, 0]

@@ -1,0 +1,152 @@
+"""`ChunkWriter`: the public face of writing, which finds a part and keeps it flushed."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import os
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+from envtools._data import nest
+from envtools._data.assembly import countable_chunk
+from envtools._data.chunk import Chunk
+from envtools.buffers._threads import Locked
+from envtools.datasets import _folder
+from envtools.datasets._layout import Layout, Options
+from envtools.datasets._part_writer import PartWriter
+
+SomeWriter = TypeVar("SomeWriter", bound="ChunkWriter")
+
+_FLUSH_SECONDS = 10.0
+
+
+class ChunkWriter(Locked):
+    """Appends chunks to a dataset on disk, which it makes if need be. Use it in a `with` block.
+
+    The first chunk fixes the structure, shapes and dtypes. Threads may share a writer. Several
+    writers may add to one dataset at once, and a copy in another process is a writer of its own.
+
+    Args:
+        path: The dataset's folder.
+        frame_stack: The number of frames along an image's first axis. Each is then stored once.
+        compress: Store images losslessly compressed. It needs the `atari` extra. A dataset that
+            has steps already keeps its own `frame_stack` and `compress`.
+
+    Examples:
+        >>> import tempfile
+        >>> from envtools import Collector
+        >>> from envtools.datasets import Dataset
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with ChunkWriter(folder) as writer:
+        ...         for chunk in Collector("CartPole-v1", length=32, total_steps=100):
+        ...             writer.add(chunk)
+        ...     len(Dataset(folder))
+        100
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        frame_stack: int | None = None,
+        compress: bool = False,
+    ) -> None:
+        self._path = _folder.checked_path(path)
+        self._options = Options.checked(frame_stack, compress)
+        _folder.create(self._path)
+        self._read_folder()
+        self._part: PartWriter | None = None  # taken when the first chunk comes
+        self._closed = False
+        self._flushed_at = time.monotonic()
+        self._make_lock()
+
+    @property
+    def path(self) -> Path:
+        """The dataset's folder."""
+        return self._path
+
+    def __repr__(self) -> str:
+        return f"ChunkWriter({str(self._path)!r})"
+
+    def add(self, chunk: Chunk[Any]) -> None:
+        """Append a chunk's valid rows. If this raises, as on a full disk, none of them is added.
+
+        Args:
+            chunk: `[T, N]`, of any stream, with the structure, shapes and dtypes of the first.
+        """
+        chunk = countable_chunk("chunk", chunk)
+        with self._lock, self._changing():
+            if self._closed:
+                raise ValueError(
+                    "this ChunkWriter is closed. A wrapper hands over its last chunk when it is "
+                    "closed, so close the env before the writer"
+                )
+            if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+                self._flush()
+            if self._part is not None and self._part.is_full:
+                self._part.close()
+            if self._part is None or self._part.closed:
+                self._part = self._take_part(chunk)
+            else:
+                self._part.layout.check(chunk)
+            self._part.add(chunk)
+
+    def flush(self) -> None:
+        """Return once all added steps are on the disk, safe from a kill and open to readers.
+
+        `add` does this by itself every 10 seconds. Episodes that are running go on afterwards.
+        """
+        with self._lock:
+            self._flush()
+
+    def close(self) -> None:
+        """Flush, and stop. Episodes that are still running stay unfinished."""
+        with self._lock, self._changing():
+            if self._part is not None:
+                self._part.close()
+            self._closed = True
+
+    def __enter__(self: SomeWriter) -> SomeWriter:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self._path, **self._options._asdict()}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        ChunkWriter.__init__(self, **saved)
+
+    def _after_fork(self) -> None:
+        if self._part is not None:
+            self._part.abandon()  # the parent goes on in it
+
+    def _flush(self) -> None:
+        if self._part is not None and not self._part.closed:
+            self._part.flush()
+        self._flushed_at = time.monotonic()
+
+    def _read_folder(self) -> _folder.Contents:
+        contents = _folder.read(self._path)
+        if contents.layout is not None:
+            contents.layout.check_options(self._options)
+        return contents
+
+    def _take_part(self, chunk: Chunk) -> PartWriter:
+        """Check a chunk against the dataset as it is now, and get a part to write it to."""
+        if not nest.leaves(chunk.obs):
+            raise ValueError(f"the chunk's obs must hold at least one array, got {chunk.obs}")
+        folder = None
+        while folder is None:
+            known, records = self._read_folder()
+            layout = known or Layout.of_chunk(chunk, self._options)
+            layout.check(chunk)
+            folder = _folder.take_free_part(self._path, len(records))
+            folder = folder or _folder.add_part(self._path, len(records), layout)
+        part = PartWriter(folder, layout)
+        # Unlike atexit, this also runs when a child process ends, and only in this process.
+        multiprocessing.util.Finalize(self, part.close, exitpriority=0)
+        self._flushed_at = time.monotonic()
+        return part

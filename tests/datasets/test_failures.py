@@ -1,0 +1,268 @@
+"""Kills, interrupts, full disks, damage and wrong input: a clear error, and nothing lost."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from envtools import Chunk, batching
+from envtools.datasets import ChunkWriter, Dataset
+from tests.datasets.helpers import assert_holds, numbered, of_every_kind, written
+from tests.recording.interrupts import at_every_line
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(code, *args, **env):
+    command = [sys.executable, "-c", code, *map(str, args)]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def files(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+KILLER = """
+import json, os, random, signal, sys, time
+from envtools.datasets import ChunkWriter
+from tests.datasets.helpers import numbered, written
+
+written(sys.argv[1] + "/warm", [numbered(0, 3)])  # so that the children have the kernels
+random.seed(0)
+flushed = []
+for run in range(200):
+    read, write = os.pipe()
+    child = os.fork()
+    if not child:
+        whole = numbered(run, 2000)
+        os.write(write, bytes(4))
+        for start in range(0, 2000, 20):  # each writer is closed in turn, so a part is taken over
+            with ChunkWriter(f"{sys.argv[1]}/{run // 20}") as writer:
+                for t in range(start, start + 20, 2):
+                    writer.add(whole[t : t + 2])
+                    if t % 6 == 0:
+                        writer.flush()
+                        os.write(write, (t + 2).to_bytes(4, "little"))
+        os._exit(0)
+    os.close(write)
+    with open(read, "rb") as reports:
+        first = reports.read(4)
+        time.sleep(random.uniform(0, 0.04))
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+        flushed.append(int.from_bytes((first + reports.read())[-4:], "little"))
+print(json.dumps(flushed))
+"""
+
+
+def test_200_kills_lose_no_flushed_step_and_give_no_wrong_row(tmp_path):
+    flushed = json.loads(python(KILLER, tmp_path))
+    assert sum(rows > 0 for rows in flushed) > 20
+    for folder in range(10):
+        data = Dataset(tmp_path / str(folder))
+        data.verify()
+        obs = np.concatenate([np.zeros((0, 3))] + [e.obs[:, 0] for e in data.episodes()])
+        expected = []
+        for run in range(20 * folder, 20 * folder + 20):
+            rows = np.count_nonzero(obs[:, 0] == run) // 2
+            assert rows >= flushed[run]
+            whole = numbered(run, rows + 1)
+            for start in range(0, rows, 20):  # no episode goes on from one writer to the next
+                expected += batching.episodes(whole[start : min(start + 20, rows)])
+        assert_holds(data, expected)
+
+
+def test_ctrl_c_at_any_line_adds_a_chunk_whole_or_not_at_all(tmp_path):
+    chunks = of_every_kind()[:3]
+    written(tmp_path / "warm", chunks, frame_stack=4, compress=True)
+
+    def trial(interrupter):
+        path = tmp_path / str(interrupter.at)
+        with ChunkWriter(path, frame_stack=4, compress=True) as writer:
+            writer.add(chunks[0])
+            with interrupter:
+                writer.add(chunks[1])
+            writer.add(chunks[2])
+        data = Dataset(path)
+        data.verify()
+        assert_holds(data, chunks if len(data) == 12 else chunks[::2])
+
+    at_every_line(trial)
+
+
+FULL_DISK = """
+import resource, signal, sys
+from envtools.datasets import ChunkWriter, Dataset
+from tests.datasets.helpers import assert_holds, numbered
+
+whole = numbered(0, 900)
+chunks = [whole[:100], whole[100:800], whole[800:]]
+writer = ChunkWriter(sys.argv[1])
+writer.add(chunks[0])
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]), unlimited[1]))
+try:
+    writer.add(chunks[1])
+except OSError as error:
+    print(error)
+writer.flush()
+resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+assert_holds(Dataset(sys.argv[1]), chunks[:1])
+writer.add(chunks[1])
+writer.add(chunks[2])
+writer.close()
+assert_holds(Dataset(sys.argv[1]), chunks)
+Dataset(sys.argv[1]).verify()
+"""
+
+
+@pytest.mark.parametrize(("limit", "file"), [(20_001, "obs.0.bin"), (40_001, "steps.bin")])
+def test_a_write_that_finds_no_room_can_be_repeated(tmp_path, limit, file):
+    assert file in python(FULL_DISK, tmp_path, limit)
+
+
+def test_a_failed_sync_is_never_taken_for_a_good_one(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(5, "Input/output error")
+
+    whole = numbered(0, 9)
+    with ChunkWriter(tmp_path) as writer:
+        writer.add(whole[:3])
+        writer.flush()
+        writer.add(whole[3:6])
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="steps"):
+            patch.setattr(os, "fsync", fail)
+            writer.flush()
+        writer.add(whole[6:])
+    assert_holds(Dataset(tmp_path), [whole[:3], whole[6:]])
+
+
+def read_everything(path):
+    data = Dataset(path, seed=0)
+    data.sample(200, gamma=0.5, n=5)
+    data.sample_sequences(50, 6, burn_in=1)
+    batching.pad(data.sample_episodes(9))
+    batching.pad(data.episodes())
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_any_damage_is_found_by_verify_and_crashes_nothing(tmp_path, compress):
+    written(tmp_path, of_every_kind(), frame_stack=4, compress=compress)
+    rng = np.random.default_rng(0)
+    refused = 0
+    for file, whole in sorted(files(tmp_path).items()):
+        for _ in range(25 if file.suffix == ".bin" else 0):
+            damaged = bytearray(whole)
+            damaged[rng.integers(len(whole))] ^= int(rng.choice([1, 0x40, 0x80, 0xFF]))
+            file.write_bytes(damaged)
+            with pytest.raises(ValueError, match=f"checksums show: {file}$"):
+                Dataset(tmp_path).verify()
+            try:
+                read_everything(tmp_path)
+            except ValueError as error:
+                assert "damaged" in str(error)
+                refused += 1
+        file.write_bytes(whole)
+    assert refused > 30
+
+
+@pytest.mark.parametrize("field", ["next", "obs", "next_obs", "state"])
+@pytest.mark.parametrize("value", [-2, 99, 2**31 - 1, -(2**31)])
+def test_a_row_number_out_of_range_raises(tmp_path, field, value):
+    with ChunkWriter(tmp_path) as writer:
+        writer.add(of_every_kind()[0])
+        written(tmp_path, of_every_kind()[:1])
+    part = tmp_path / "part-00001"
+    dtype = json.loads((part / "part.json").read_text())["columns"]["steps"]["dtype"]
+    np.memmap(part / "steps.bin", dtype)[field][0] = value
+    with pytest.raises(ValueError, match="damaged"):
+        read_everything(tmp_path)
+
+
+def test_it_works_and_checks_without_compiling(tmp_path):
+    code = """
+import sys
+from envtools.datasets import ChunkWriter
+from tests.buffers.replay_helpers import filled
+from tests.datasets.helpers import *
+chunks = of_every_kind()
+assert_draws_as(written(sys.argv[1], chunks, frame_stack=4), filled(99, *chunks))
+"""
+    python(code, tmp_path, NUMBA_DISABLE_JIT="1")
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:-5])
+
+
+def replace(old, new):
+    return lambda file: file.write_text(file.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "message"),
+    [
+        ("part-00000/obs.0.bin", cut, r"obs.0.bin is cut short"),
+        ("part-00001/steps.bin", Path.unlink, r"steps.bin is missing"),
+        ("part-00000/part.json", cut, "part.json is damaged or cut short"),
+        ("part-00000/part.json", replace('"rows": 18', '"rows": 17'), "checksum"),
+        ("part-00000/part.json", Path.unlink, "part.json is missing"),
+        ("part-00000", shutil.rmtree, "part-00000 is missing"),
+        ("manifest.json", cut, "manifest.json is damaged or cut short"),
+        ("manifest.json", Path.unlink, "not an envtools dataset"),
+        ("manifest.json", replace("envtools", "other"), "another program's"),
+        ("manifest.json", replace("1", "2"), "upgrade envtools"),
+    ],
+)
+@pytest.mark.parametrize("opener", [Dataset, ChunkWriter])
+def test_a_cut_foreign_or_newer_dataset_is_named_and_left_alone(
+    tmp_path, opener, name, harm, message
+):
+    with ChunkWriter(tmp_path) as writer:
+        writer.add(numbered(0, 9))
+        written(tmp_path, [numbered(1, 9)])
+    harm(tmp_path / name)
+    before = files(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        opener(tmp_path)
+    assert files(tmp_path) == before
+
+
+def test_a_chunk_that_does_not_fit_is_refused_and_the_stream_goes_on(tmp_path):
+    whole = numbered(0, 8)
+    with ChunkWriter(tmp_path) as writer, ChunkWriter(tmp_path) as other:
+        objects = Chunk.from_episode(np.array(["a", None], object), [0], [0], terminated=True)
+        with pytest.raises(TypeError, match="next_obs has None"):
+            writer.add(objects)
+        writer.add(whole[:4])
+        for each in (writer, other):
+            with pytest.raises(ValueError, match="action must be like the dataset's earlier data"):
+                each.add(whole[4:].replace(action=np.zeros((4, 2))))
+        writer.add(whole[4:])
+    assert_holds(Dataset(tmp_path), [whole])
+    with pytest.raises(ValueError, match="compress=True differs from the dataset's"):
+        ChunkWriter(tmp_path, compress=True)
+    with pytest.raises(ValueError, match="is closed"):
+        writer.add(whole)
+
+
+def test_an_empty_or_missing_dataset(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no dataset at"):
+        Dataset(tmp_path / "new")
+    data = written(tmp_path / "new", [])
+    assert len(data) == len(data.episode_lengths) == len(list(data.episodes())) == 0
+    with pytest.raises(ValueError, match="is empty"):
+        data.sample(1, gamma=0.5)
+    data = written(tmp_path / "new", [numbered(0, 3)])
+    with pytest.raises(ValueError, match="no whole episode"):
+        data.sample_episodes(1)
+    with pytest.raises(MemoryError, match="batch_size"):
+        data.sample(10**12, gamma=0.5)
