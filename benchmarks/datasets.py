@@ -131,6 +131,15 @@ def memory(path, steps):
     return writing, max(sizes)
 
 
+def warm(*paths):
+    """Read files, which the system may have dropped from its cache since they were written."""
+    for path in paths:
+        for file in path.rglob("*.bin") if path.is_dir() else [path]:
+            with open(file, "rb") as source:
+                while source.read(2**24):
+                    pass
+
+
 def opening_row(work, peer_name, ours, peer, target):
     times = take_turns((ours, peer), 9)
     ratio = np.median(times[:, 1] / times[:, 0])
@@ -155,7 +164,9 @@ def run():
         replay.save(folder / "replay")
         sizes = in_new_process(memory, folder / "large", 20 * STEPS)
         work = "Opening, and a first batch"
+        warm(folder / "1 part", folder / "replay")
         yield opening_row(work, "`ReplayBuffer.load`", opening("1 part"), loading, 10)
+        warm(folder / "large", folder / "1 part")
         yield opening_row(
             f"{work}, 20M steps", "itself at 1M", opening("large"), opening("1 part"), 0.5
         )

@@ -53,8 +53,8 @@ for run in range(200):
         os._exit(0)
     os.close(write)
     with open(read, "rb") as reports:
-        first = reports.read(4)
-        time.sleep(random.uniform(0, 0.04))
+        first = reports.read(4 * random.choice([1, 1, 2, 3, 5]))  # however slow the machine is
+        time.sleep(random.uniform(0, 0.02))
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         flushed.append(int.from_bytes((first + reports.read())[-4:], "little"))
