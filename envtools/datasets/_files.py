@@ -28,6 +28,15 @@ class Files:
             }
             self.close = stack.pop_all().close
 
+    @property
+    def in_place(self) -> bool:
+        """The files are still at their paths, where another dataset might have been made since."""
+        file = self._files[STEPS]
+        try:
+            return os.path.samestat(os.fstat(file.fileno()), os.stat(file.name))
+        except FileNotFoundError:
+            return False
+
     def write(self, column: str, row: int, values: np.ndarray) -> None:
         """Write contiguous rows from `row` on."""
         file = self._files[column]

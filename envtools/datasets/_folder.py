@@ -43,22 +43,20 @@ def create(folder: Path) -> None:
         return
     folder.mkdir(parents=True, exist_ok=True)
     if all(name.startswith(".") for name in os.listdir(folder)):
-        write_whole(folder / _MANIFEST, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
+        _write_manifest(folder)
         _sync_folder(folder.parent)
 
 
 def read(folder: Path) -> Contents:
     """Read the manifest and each part's record, and check that the files are all there."""
-    _check_manifest(folder)
+    promised = _read_manifest(folder)
     # Parts appear in order, so one that was listed a moment ago cannot lie past a true gap.
     listed = {path for path in folder.glob("part-*") if path.name[5:].isdigit()}
-    parts: list[Path] = []
-    while part_folder(folder, len(parts)).exists():
-        parts.append(part_folder(folder, len(parts)))
-    if listed - set(parts):
+    parts = [part_folder(folder, number) for number in range(_count_parts(folder))]
+    if len(parts) < promised or listed - set(parts):
         raise ValueError(
             f"{part_folder(folder, len(parts))} is missing, as from an unfinished copy. "
-            "If you removed it, give its name to the last part"
+            f'If you removed it, number the rest without gaps, and lower "parts" in {_MANIFEST}'
         )
     records = [Record.read(part) for part in parts]
     return Contents(layout_of(folder, records), records)
@@ -83,14 +81,34 @@ def layout_of(folder: Path, records: list[Record]) -> Layout | None:
     return layout
 
 
-def _check_manifest(folder: Path) -> None:
+def _count_parts(folder: Path) -> int:
+    count = 0
+    while part_folder(folder, count).exists():
+        count += 1
+    return count
+
+
+def _write_manifest(folder: Path) -> None:
+    """Count the parts in the manifest, so that a copy without the last of them is noticed."""
+    written = None
+    # This may replace the higher count of another writer, so look again afterwards.
+    while (count := _count_parts(folder)) != written:
+        manifest = {"format": _FORMAT, "version": VERSION, "parts": count}
+        write_whole(folder / _MANIFEST, json.dumps(manifest) + "\n")
+        written = count
+
+
+def _read_manifest(folder: Path) -> int:
+    """Check the manifest, and return the number of parts that there must at least be."""
     path = folder / _MANIFEST
     if not folder.exists():
         raise FileNotFoundError(f"there is no dataset at {folder}")
     if not path.is_file():
         hint = "a replay file opens with ReplayBuffer.load"
-        if folder.is_dir():
-            hint = "a new dataset needs a new or empty folder"
+        if (folder.parent / _MANIFEST).is_file():
+            hint = f"did you mean {folder.parent}?"
+        elif folder.is_dir():
+            hint = "a ChunkWriter makes one in a new or empty folder"
         raise ValueError(f"{folder} is not an envtools dataset, as it has no {_MANIFEST}; {hint}")
     try:
         manifest = json.loads(path.read_bytes())
@@ -104,6 +122,10 @@ def _check_manifest(folder: Path) -> None:
     if type(version) is not int or version < 1:
         raise ValueError(f"{path} is damaged: its version is {version!r}")
     check_version(f"the dataset {folder}", version, VERSION)
+    parts = manifest.get("parts", 0)
+    if type(parts) is not int:
+        raise ValueError(f"{path} is damaged: its number of parts is {parts!r}")
+    return parts
 
 
 def _check_size(path: Path, needed: int) -> None:
@@ -152,6 +174,7 @@ def add_part(folder: Path, number: int, layout: Layout) -> Path | None:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     _sync_folder(folder)
+    _write_manifest(folder)
     return part
 
 

@@ -21,6 +21,7 @@ from envtools.datasets._part import RECORD, Extent, Record
 # A reader maps a part's steps as a private copy, which Linux grants only if it would fit in memory.
 MAX_STEPS = 2**27
 _MAX_FRAMES = 2**30  # they are numbered in 32 bits
+_LOST = "The steps since the last flush are lost"
 
 
 class _Stream(NamedTuple):
@@ -71,11 +72,14 @@ class PartWriter:
         progress = self._progress
         if progress is self._flushed:
             return
+        if not self._files.in_place:
+            self.abandon()
+            raise FileNotFoundError(f"{self._part} was removed or moved while in use. {_LOST}")
         try:
             self._files.sync()
-        except OSError:
+        except OSError as error:
             self.abandon()  # the system may have dropped the data, and not say so a second time
-            raise
+            raise OSError(error.errno, f"{error.strerror}. {_LOST}", error.filename) from None
         lanes = [stream.lanes for stream in progress.streams.values()]
         record = Record(
             layout=self.layout.to_json(),
@@ -89,6 +93,10 @@ class PartWriter:
     def close(self) -> None:
         """End all streams, flush, and leave the part to a later writer."""
         if self.closed:
+            return
+        if not self._files.in_place:
+            self.flush()  # it raises if any step is lost
+            self.abandon()
             return
         try:
             self._end_streams()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing.util
 import os
+import threading
 import time
 from pathlib import Path
 from typing import Any, TypeVar
@@ -95,9 +97,13 @@ class ChunkWriter(Locked):
     def flush(self) -> None:
         """Return once all added steps are on the disk, safe from a kill and open to readers.
 
-        `add` does this by itself every 10 seconds. Episodes that are running go on afterwards.
+        `add` begins with this if the last flush is 10 seconds old. Episodes that are running go on
+        afterwards.
         """
-        with self._lock:
+        with self._lock, contextlib.ExitStack() as held:
+            # A signal handler may flush at any time, but must not close in the middle of a flush.
+            if not self._change_lock.locked():
+                held.enter_context(self._changing())
             self._flush()
 
     def close(self) -> None:
@@ -147,6 +153,11 @@ class ChunkWriter(Locked):
             folder = folder or _folder.add_part(self._path, len(records), layout)
         part = PartWriter(folder, layout)
         # Unlike atexit, this also runs when a child process ends, and only in this process.
-        multiprocessing.util.Finalize(self, part.close, exitpriority=0)
+        multiprocessing.util.Finalize(self, _close_part, (part, self._lock), exitpriority=0)
         self._flushed_at = time.monotonic()
         return part
+
+
+def _close_part(part: PartWriter, lock: threading.RLock) -> None:
+    with lock:  # at exit, a daemon thread may be in the middle of an add
+        part.close()

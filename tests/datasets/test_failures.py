@@ -138,7 +138,7 @@ def test_a_failed_sync_is_never_taken_for_a_good_one(tmp_path, monkeypatch):
         writer.add(whole[:3])
         writer.flush()
         writer.add(whole[3:6])
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="steps"):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match=r"are lost.*steps\.bin"):
             patch.setattr(os, "fsync", fail)
             writer.flush()
         writer.add(whole[6:])
@@ -266,3 +266,94 @@ def test_an_empty_or_missing_dataset(tmp_path):
         data.sample_episodes(1)
     with pytest.raises(MemoryError, match="batch_size"):
         data.sample(10**12, gamma=0.5)
+
+
+def test_a_copy_that_lacks_its_last_parts_is_refused(tmp_path):
+    with ChunkWriter(tmp_path) as writer:
+        writer.add(numbered(0, 9))
+        written(tmp_path, [numbered(1, 9)])
+    for name in ("part-00001", "part-00000"):
+        shutil.rmtree(tmp_path / name)
+        for opener in (Dataset, ChunkWriter):
+            with pytest.raises(ValueError, match=f"{name} is missing"):
+                opener(tmp_path)
+    replace('"parts": 2', '"parts": 0')(tmp_path / "manifest.json")  # as the error advises
+    assert len(Dataset(tmp_path)) == 0
+
+
+def test_a_path_inside_a_dataset_points_to_its_folder(tmp_path):
+    written(tmp_path, [numbered(0, 9)])
+    for name in ("part-00000", "manifest.json"):
+        with pytest.raises(ValueError, match=f"did you mean {tmp_path}"):
+            Dataset(tmp_path / name)
+
+
+@pytest.mark.parametrize("all_flushed", [False, True])
+def test_a_forgotten_writer_leaves_a_new_dataset_at_its_path_alone(tmp_path, all_flushed):
+    path = tmp_path / "data"
+    forgotten = ChunkWriter(path)
+    forgotten.add(numbered(0, 9))
+    if all_flushed:
+        forgotten.flush()
+    shutil.rmtree(path)
+    with ChunkWriter(path) as writer:
+        writer.add(numbered(1, 30))
+        writer.flush()
+        before = files(path)
+        if not all_flushed:
+            with pytest.raises(FileNotFoundError, match="was removed or moved"):
+                forgotten.close()
+        forgotten.close()
+        assert files(path) == before
+
+
+def test_a_signal_handler_cannot_close_a_writer_that_is_flushing(tmp_path, monkeypatch):
+    replace_file = os.replace
+
+    def close_first(*paths):
+        monkeypatch.undo()
+        with pytest.raises(RuntimeError, match="signal handler"):
+            writer.close()
+        replace_file(*paths)
+
+    chunks = [numbered(0, 9)[:4], numbered(1, 9)]
+    with ChunkWriter(tmp_path) as writer:
+        writer.add(chunks[0])
+        monkeypatch.setattr(os, "replace", close_first)
+        writer.flush()
+    assert_holds(written(tmp_path, chunks[1:]), chunks)
+
+
+EXIT_DURING_ADD = """
+import sys, threading
+from envtools.datasets import ChunkWriter, _files, _part_writer
+from tests.datasets.helpers import numbered
+
+whole = numbered(0, 8)
+writer = ChunkWriter(sys.argv[1])
+writer.add(whole[:4])
+adding, closing = threading.Event(), threading.Event()
+edit, abandon = _files.Draft.edit, _part_writer.PartWriter.abandon
+
+def edit_late(draft, edits):
+    if threading.current_thread() is thread:
+        adding.set()
+        closing.wait(0.3)
+    edit(draft, edits)
+
+def abandon_late(part):
+    closing.set()
+    thread.join()
+    abandon(part)
+
+_files.Draft.edit, _part_writer.PartWriter.abandon = edit_late, abandon_late
+thread = threading.Thread(target=writer.add, args=(whole[4:],), daemon=True)
+thread.start()
+adding.wait()
+"""
+
+
+def test_the_close_at_exit_waits_for_a_daemon_threads_add(tmp_path):
+    python(EXIT_DURING_ADD, tmp_path)
+    Dataset(tmp_path).verify()
+    assert_holds(Dataset(tmp_path), [numbered(0, 8)])
