@@ -40,7 +40,7 @@ class Agent(nn.Module):
         return PolicyOutput(action, extras={"log_prob": policy.log_prob(action)})
 
 
-def train(env_id, actors, backend, steps, seed, progress=True):
+def train(env_id, actors, backend, steps, seed, progress=True, compress=False):
     """Return the agent, and the score of each episode that the actors finished."""
     torch.manual_seed(seed)
     with make_vec(env_id, 1) as env:
@@ -58,6 +58,7 @@ def train(env_id, actors, backend, steps, seed, progress=True):
         progress=progress,
         queue_size=0,  # the shorter the queue, the newer the policy behind each chunk
         on_failure="replace",
+        compress=compress,
     ) as pool:
         pool.publish(agent.state_dict())
         for chunk in map(to_torch, pool):
@@ -84,13 +85,16 @@ def main():
     parser.add_argument("--env", default="CartPole-v1", help="an id with discrete actions")
     parser.add_argument("--actors", type=int, default=2)
     parser.add_argument("--backend", choices=["process", "ray"], default="process")
+    parser.add_argument("--compress", action="store_true", help="send less over a network")
     parser.add_argument("--steps", type=int, default=400_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", default="impala.pt", help="where to write the model")
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    agent, scores = train(args.env, args.actors, args.backend, args.steps, args.seed)
+    agent, scores = train(
+        args.env, args.actors, args.backend, args.steps, args.seed, compress=args.compress
+    )
     torch.save(agent.state_dict(), args.save)
     print(f"Saved {args.save}. Mean score of the last episodes: {np.mean(scores[-50:]):.1f}")
 

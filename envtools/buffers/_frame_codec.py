@@ -92,13 +92,18 @@ def compress(data: bytes | np.ndarray) -> bytes:
     return bytes(memoryview(block))  # lz4 shrank a larger block in place; copying packs tighter
 
 
+def decompress(block: bytes, size: int) -> bytes:
+    """Undo `compress`, for data of `size` bytes."""
+    return _lz4.decompress(block, size)
+
+
 def difference(frame: bytes, key_block: bytes, mean: float, count: int) -> bytes | None:
     """Make the block of a frame beside a key, or return None if it should be a new key.
 
     A new key starts when a difference would cost more than the `count` frames of the current key
     have on average, which keeps that `mean` lowest.
     """
-    key = _lz4.decompress(key_block, len(frame))
+    key = decompress(key_block, len(frame))
     block = compress(np.frombuffer(frame, np.uint8) ^ np.frombuffer(key, np.uint8))
     if len(block) < mean and count < _LARGEST_GROUP:
         return block

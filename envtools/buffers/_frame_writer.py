@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +48,9 @@ class FrameWriter:
         self.blocks: list[bytes] = []
         self.keys: list[int] = []
 
-    def add(self, stacks: np.ndarray, lanes: np.ndarray, latest: dict[int, Stack]) -> np.ndarray:
+    def add(
+        self, stacks: np.ndarray | Sequence[np.ndarray], lanes: np.ndarray, latest: dict[int, Stack]
+    ) -> np.ndarray:
         """Return the `[B, depth]` frame numbers of stacks that are in time order in each lane.
 
         `latest` has each lane's stack before these, and is brought up to date.
@@ -56,10 +59,11 @@ class FrameWriter:
         for i, lane in enumerate(lanes.tolist()):
             before = latest.get(lane, Stack())
             pixels = stacks[i].tobytes()
-            size = len(pixels) // self._depth
-            frames = _frame_codec.share(pixels, before.pixels, before.frames, size, self._add)
-            latest[lane] = Stack(pixels, tuple(frames))
-            numbers[i] = [frame.number for frame in frames]
+            if pixels != before.pixels:
+                size = len(pixels) // self._depth
+                frames = _frame_codec.share(pixels, before.pixels, before.frames, size, self._add)
+                latest[lane] = Stack(pixels, tuple(frames))
+            numbers[i] = [frame.number for frame in latest[lane].frames]
         return numbers
 
     def _add(self, pixels: bytes, near: _Frame | None) -> _Frame:

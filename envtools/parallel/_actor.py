@@ -17,6 +17,7 @@ from envtools._processes.channel import Channel
 from envtools._processes.seeding import seed_everything
 from envtools._processes.serialization import Payload
 from envtools._recording.scores import EpisodeScore
+from envtools.parallel._compression import Compressor, Packed
 
 
 class ActorSpec(NamedTuple):
@@ -25,6 +26,7 @@ class ActorSpec(NamedTuple):
     make_env: str | Callable[..., object]
     make_policy: Callable[..., object] | None
     collector_options: dict[str, Any]
+    compress: bool
 
 
 class Collected(NamedTuple):
@@ -40,11 +42,15 @@ class Actor:
     def __init__(self) -> None:
         self._policy: Any = None
         self._collector: Collector | None = None
+        self._compressor: Compressor | None = None
 
     def build(self, payload: Payload, rank: int, seed: int) -> None:
         spec: ActorSpec = payload.load()
         seed_everything(seed)
         self._rank = rank
+        if spec.compress:
+            checks.require("lz4.block", "atari")  # on Ray, this may be another machine
+            self._compressor = Compressor()
         if spec.make_policy is not None:
             self._policy = _make(spec.make_policy, rank)
             if not callable(self._policy):
@@ -54,7 +60,7 @@ class Actor:
         env = spec.make_env if isinstance(spec.make_env, str) else _make(spec.make_env, rank)
         self._collector = Collector(env, self._policy, seed=seed, **spec.collector_options)
 
-    def collect(self, version: int, params: bytes | None) -> Collected:
+    def collect(self, version: int, params: bytes | None) -> Collected | Packed:
         """Collect a chunk with this version of the policy. `params` come only if it is new."""
         assert self._collector is not None
         if params is not None:
@@ -69,8 +75,10 @@ class Actor:
             raise ValueError("extras['policy_version'] is the pool's; give yours another name")
         chunk.extras["policy_version"] = np.full(chunk.shape, version, np.int64)
         first_lane = self._rank * chunk.shape[1]
-        episodes = self._collector.pop_episodes()
-        return Collected(chunk, [e._replace(lane=first_lane + e.lane) for e in episodes])
+        episodes = [e._replace(lane=first_lane + e.lane) for e in self._collector.pop_episodes()]
+        if self._compressor is not None:
+            return self._compressor.pack(chunk, episodes)
+        return Collected(chunk, episodes)
 
     def close(self) -> None:
         if self._collector is not None:

@@ -23,6 +23,7 @@ from envtools._recording.info import parse_info_keys
 from envtools._recording.policy import Arrays, RecurrentState
 from envtools._recording.scores import EpisodeScore, ScoreBoard
 from envtools.parallel import _actor
+from envtools.parallel._compression import Received
 from envtools.parallel._setup import ONE_THREAD
 from envtools.parallel._supervisor import ActorFailure, ActorHandle, ActorSupervisor, Published
 from envtools.vector._make import make_vec
@@ -58,6 +59,8 @@ class ActorPool:
         on_failure: `"raise"` closes the pool and raises `WorkerError`. `"replace"` warns and
             starts a new actor with a new stream, unless three in a row fail without a chunk.
         ray_options: Passed to `ray.remote` for each actor, such as `{"num_cpus": 1}`.
+        compress: Send chunks compressed, without loss: an Atari step takes under 1 kB in place of
+            28 kB. Stacked frames are found without being named. It needs lz4.
 
     Attributes:
         steps: The valid steps in the chunks that have been read.
@@ -85,6 +88,7 @@ class ActorPool:
         timeout: float | None = None,
         on_failure: Literal["raise", "replace"] = "raise",
         ray_options: Mapping[str, Any] | None = None,
+        compress: bool = False,
     ) -> None:
         refuse_while_loading()
         if not (callable(make_env) or isinstance(make_env, str)):
@@ -96,6 +100,9 @@ class ActorPool:
         checks.choice("backend", backend, ("process", "ray"))
         checks.choice("on_failure", on_failure, ("raise", "replace"))
         progress = checks.flag("progress", progress)
+        compress = checks.flag("compress", compress)
+        if compress:
+            checks.require("lz4.block", "atari")
         if ray_options is not None and backend != "ray":
             raise ValueError(f"ray_options={ray_options!r} needs backend='ray'")
         if not isinstance(ray_options, Mapping | None):
@@ -118,7 +125,7 @@ class ActorPool:
             make_vec(make_env, 1).close()
         options = {"length": length, "initial_state": initial_state, "info_keys": defaults or keys}
         # Keeping the spec keeps the payload's descriptors open, for actors that start later.
-        self._spec = _actor.ActorSpec(make_env, make_policy, options)
+        self._spec = _actor.ActorSpec(make_env, make_policy, options, compress)
         payload = serialize("make_env and make_policy", self._spec, local=backend == "process")
 
         self.steps = 0
@@ -196,10 +203,10 @@ class ActorPool:
                 self.close()
                 raise taken.error
             warnings.warn(f"replacing an actor: {taken.error}", RuntimeWarning, stacklevel=2)
-        chunk, episodes = taken
+        chunk = taken.expand() if isinstance(taken, Received) else taken.chunk
         self.steps += int(np.count_nonzero(chunk.valid))
         self._scores.make_room(chunk.valid.size)
-        for episode in episodes:
+        for episode in taken.episodes:
             self._scores.add(*episode)
         self._scores.show(self.steps)
         return chunk

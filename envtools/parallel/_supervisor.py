@@ -18,6 +18,7 @@ from envtools._processes.seeding import seed_for
 from envtools._processes.serialization import Payload
 from envtools._processes.stall_timer import StallTimer
 from envtools.parallel._actor import Collected
+from envtools.parallel._compression import Packed, Received, Receiver
 
 _MAX_FALSE_STARTS = 3  # so many actors in a row that fail before their first chunk are not bad luck
 
@@ -82,7 +83,7 @@ class ActorSupervisor:
         self._replace = replace
         self._threads: list[threading.Thread] = []
         self._changed = threading.Condition()  # guards all that follows
-        self._queue: deque[Collected] = deque()  # beyond `queue_size`: those whose actors wait
+        self._queue: deque[Collected | Received] = deque()  # beyond `queue_size`, their actors wait
         self._failures: deque[ActorFailure] = deque()
         self._taken = 0
         self._begun = False
@@ -94,7 +95,7 @@ class ActorSupervisor:
             thread.start()
             self._threads.append(thread)
 
-    def take(self) -> Collected | ActorFailure:
+    def take(self) -> Collected | Received | ActorFailure:
         """Wait for the next chunk. Failures go ahead of the chunks in the queue."""
         with self._changed:
             self._begun = True
@@ -128,10 +129,12 @@ class ActorSupervisor:
                 actor = self._start_actor(rank)
                 self._build(actor, rank, generation)
                 loaded_version = 0
+                receiver = Receiver()
                 is_open = self._wait(lambda: self._begun)
                 while is_open:
                     published = self.published
-                    collected = self._collect(actor, published, loaded_version)
+                    result = self._collect(actor, published, loaded_version)
+                    collected = receiver.receive(result) if isinstance(result, Packed) else result
                     loaded_version = published.version
                     false_starts = 0
                     is_open = self._put(collected)
@@ -153,7 +156,9 @@ class ActorSupervisor:
         request = encode_request("build", self._payload, rank, seed)
         self._call(actor, request, StallTimer.for_start(self._timeout))
 
-    def _collect(self, actor: ActorHandle, published: Published, loaded_version: int) -> Collected:
+    def _collect(
+        self, actor: ActorHandle, published: Published, loaded_version: int
+    ) -> Collected | Packed:
         params = None if published.version == loaded_version else published.params
         request = encode_request("collect", published.version, params)
         timer = StallTimer(self._timeout, "stalled: it made no chunk for {:g} s")
@@ -175,7 +180,7 @@ class ActorSupervisor:
             self._failures.append(ActorFailure(failure.error(f"actor {rank}", rank), replaced))
             self._changed.notify_all()
 
-    def _put(self, collected: Collected) -> bool:
+    def _put(self, collected: Collected | Received) -> bool:
         """Join the queue at once, which keeps it fair, and wait until the place is within size."""
         with self._changed:
             self._queue.append(collected)

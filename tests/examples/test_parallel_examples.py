@@ -58,7 +58,7 @@ def test_a3c_saves_when_it_is_cut_short(event, tmp_path):
 
 
 def test_impala_runs_and_saves(tmp_path):
-    with example(tmp_path, "impala.py", "--actors 1 --steps 5000") as process:
+    with example(tmp_path, "impala.py", "--actors 1 --steps 5000 --compress") as process:
         out, err = process.communicate()
     assert process.returncode == 0, err
     assert float(out.split()[-1]) > 10 and "replacing" not in err

@@ -91,6 +91,24 @@ class Probe(gymnasium.Env):
         self.file("closed").touch()
 
 
+class Film(Probe):
+    """Also observes a stack of four frames, which depend on its pid and its step."""
+
+    observation_space = gymnasium.spaces.Tuple(
+        [Probe.observation_space, gymnasium.spaces.Box(0, 255, (4, 20, 20), np.uint8)]
+    )
+
+    def observe(self):
+        return super().observe(), film(os.getpid(), self.t)
+
+
+def film(pid, step):
+    frames = np.random.default_rng(pid).integers(256, size=(20, 20), dtype=np.uint8)[None]
+    frames = frames.repeat(4, axis=0)
+    frames[:, 0, 0] = np.arange(step, step + 4) % 256
+    return frames
+
+
 class Constant:
     """Takes the action that was last published."""
 

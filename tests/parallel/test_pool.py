@@ -140,6 +140,23 @@ class Behaviour:
         assert all((chunk.action == 7).all() for chunk in chunks)
         assert_never_joined(chunks)
 
+    def test_compressed_frames_are_right_across_a_replacement(self, tmp_path):
+        film = functools.partial(cast.Film, tmp_path)
+        options = {"backend": self.backend, "on_failure": "replace", "compress": True}
+        with ActorPool(film, None, actors=2, length=4, **options) as pool:
+            chunks = read_until(pool, lambda c: len({x.obs[0].item(PID) for x in c}) == 2)
+            old = {chunk.obs[0].item(PID) for chunk in chunks}
+            (tmp_path / "fault0").write_text("SIGKILL")
+            with pytest.warns(RuntimeWarning, match="replacing an actor: actor 0"):
+                chunks += read_until(
+                    pool, lambda c: sum(x.obs[0].item(PID) not in old for x in c) > 2
+                )
+            assert {episode.length for episode in pool.pop_episodes()} == {6}
+        for chunk in chunks[:50] + chunks[-50:]:
+            for probes, stacks in (chunk.obs, chunk.next_obs):
+                for probe, stack in zip(probes[:, 0], stacks[:, 0], strict=True):
+                    assert (stack == cast.film(probe[PID], probe[STEP])).all()
+
 
 class TestProcesses(Behaviour):
     backend = "process"
@@ -213,6 +230,7 @@ def test_a_forgotten_pool_ends_its_actors():
         ({"queue_size": -1}, "queue_size must be"),
         ({"timeout": -1}, "timeout must be"),
         ({"on_failure": "continue"}, "on_failure must be 'raise' or 'replace'"),
+        ({"compress": "lz4"}, "compress must be"),
         ({"ray_options": {}}, "needs backend='ray'"),
     ],
 )

@@ -1,0 +1,179 @@
+"""How a chunk travels with `compress=True`.
+
+Large observations go through replay's frame codec, and all the rest is one compressed pickle.
+
+    actor               the actor's thread in the learner        the reader of the pool
+    Compressor.pack ──► Receiver.receive ──────────────────────► Received.expand
+
+A message leaves out the blocks that the one before it had, which is what keeps short chunks small.
+The receiver sees every message of its actor, and puts those blocks back. So what waits in the queue
+is complete by itself, and losing it harms no other chunk.
+
+The reader expands the frames, because LZ4 gives up the GIL for each block. A thread would have to
+win it back from a busy learner every time.
+"""
+
+from __future__ import annotations
+
+import math
+import pickle
+from typing import NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from envtools._data import assembly, nest
+from envtools._data.chunk import Chunk
+from envtools._recording.scores import EpisodeScore
+from envtools.buffers import _frame_codec
+from envtools.buffers._frame_writer import FrameWriter, Stack
+from envtools.parallel._stacking import SMALLEST_FRAME, Stacking, find_stacking
+
+_MOST_FRAMES = 2**30  # they are numbered in int32, so a long run begins afresh now and then
+_STEPS_TO_SEARCH = 8  # of one chunk, for signs of stacked frames
+
+
+class Packed(NamedTuple):
+    """The message for one chunk."""
+
+    rest: bytes  # the compressed pickle of a `Received` without its blocks
+    rest_bytes: int
+    blocks: list[list[bytes | int]]  # for each leaf; an integer is a place in its previous list
+
+
+class _Leaf(NamedTuple):
+    """How to build an array of observations, and its successors, from a list of blocks."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]  # [T, N, ...]
+    stacking: Stacking
+    frames: np.ndarray  # [T * N + K, depth]: the block of each frame of each observation
+    keys: np.ndarray  # [blocks]: the block of each one's key frame
+
+    def expand(self, blocks: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        numbers = self.frames.reshape(-1)
+        frames = _frame_codec.expand(
+            numbers,
+            self.keys[numbers],
+            lambda needed: [blocks[i] for i in needed.tolist()],
+            self.stacking.frame_bytes,
+        )
+        batch = self.stacking.join(frames).view(self.dtype).reshape(-1, *self.shape[2:])
+        cells = self.shape[0] * self.shape[1]
+        return batch[:cells].reshape(self.shape), batch[cells:]
+
+
+class Received(NamedTuple):
+    """A chunk whose frames are still compressed, and the episodes that ended in it."""
+
+    hollow: Chunk  # for the two arrays of each leaf, it has integers that count from 0
+    episodes: list[EpisodeScore]
+    leaves: list[_Leaf]
+    blocks: list[list[bytes]]
+
+    def expand(self) -> Chunk:
+        arrays: list[np.ndarray] = []
+        for leaf, blocks in zip(self.leaves, self.blocks, strict=True):
+            arrays += leaf.expand(blocks)
+        return assembly.map_arrays(self.hollow, lambda x: arrays[x] if isinstance(x, int) else x)
+
+
+class Receiver:
+    """The learner's end of one actor's messages. A new actor needs a new one."""
+
+    def __init__(self) -> None:
+        self._previous: list[list[bytes]] = []
+
+    def receive(self, packed: Packed) -> Received:
+        rest = _frame_codec.decompress(packed.rest, packed.rest_bytes)
+        hollow, episodes, leaves = pickle.loads(rest)
+        self._previous = [
+            [self._previous[i][block] if isinstance(block, int) else block for block in blocks]
+            for i, blocks in enumerate(packed.blocks)
+        ]
+        return Received(hollow, episodes, leaves, self._previous)
+
+
+class Compressor:
+    """The actor's end."""
+
+    def __init__(self) -> None:
+        self._streams: dict[int, _FrameStream] = {}  # by the leaf's place in the observation
+        self._chunks = 0
+
+    def pack(self, chunk: Chunk, episodes: list[EpisodeScore]) -> Packed:
+        self._chunks += 1
+        numbered = assembly.numbered_observations(chunk)
+        order, lanes = _time_order(chunk, numbered.next_obs)
+        pairs = zip(nest.leaves(chunk.obs), nest.leaves(numbered.others), strict=True)
+        leaves: list[_Leaf] = []
+        blocks = []
+        stand_ins = {}
+        for place, (obs, others) in enumerate(pairs):
+            if obs.dtype.hasobject or obs.ndim < 3 or obs[0, 0].nbytes < SMALLEST_FRAME:
+                continue
+            batch = np.concatenate([obs.reshape(-1, *obs.shape[2:]), others], dtype=obs.dtype)
+            stream = self._stream_for(place, batch, numbered.next_obs)
+            frames, keys, new_blocks = stream.add(batch, order, lanes)
+            stand_ins[id(obs)] = 2 * len(leaves)
+            stand_ins[id(others)] = 2 * len(leaves) + 1
+            leaves.append(_Leaf(obs.dtype, obs.shape, stream.stacking, frames, keys))
+            blocks.append(new_blocks)
+        hollow = assembly.map_arrays(chunk, lambda array: stand_ins.get(id(array), array))
+        rest = cloudpickle.dumps((hollow, episodes, leaves))
+        return Packed(_frame_codec.compress(rest), len(rest), blocks)
+
+    def _stream_for(self, place: int, batch: np.ndarray, next_obs: np.ndarray) -> _FrameStream:
+        stream = self._streams.get(place) or _FrameStream(Stacking.whole(batch))
+        # A still screen hides that it is a stack, so look again in chunks 2, 4, 8 and so on.
+        if stream.stacking.depth == 1 and self._chunks.bit_count() == 1:
+            cells = np.arange(0, len(next_obs), math.ceil(len(next_obs) / _STEPS_TO_SEARCH))
+            if stacking := find_stacking(batch[cells], batch[next_obs[cells]]):
+                stream = _FrameStream(stacking)
+        if stream.count > _MOST_FRAMES:
+            stream = _FrameStream(stream.stacking)
+        self._streams[place] = stream
+        return stream
+
+
+class _Block(NamedTuple):
+    key: int  # the number of its key frame
+    content: bytes | int  # once it has been sent, its place in that message
+
+
+class _FrameStream:
+    """Encodes one leaf of the observations, chunk after chunk."""
+
+    def __init__(self, stacking: Stacking) -> None:
+        self.stacking = stacking
+        self.count = 0
+        self._latest: dict[int, Stack] = {}
+        self._sent: dict[int, _Block] = {}  # those of the last message, by frame number
+
+    def add(
+        self, batch: np.ndarray, order: np.ndarray, lanes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, list[bytes | int]]:
+        """Return the `frames` and `keys` of a `_Leaf`, and its blocks."""
+        stacks = self.stacking.split(batch)
+        writer = FrameWriter(self.count, self.stacking.depth, compress=True)
+        numbers = np.empty(stacks.shape[:2], np.int32)
+        numbers[order] = writer.add([stacks[i] for i in order], lanes[order], self._latest)
+        known = self._sent | dict(enumerate(map(_Block, writer.keys, writer.blocks), self.count))
+        self.count += len(writer.blocks)
+
+        used = set(numbers.reshape(-1).tolist())
+        needed = sorted(used | {known[number].key for number in used})
+        blocks = [known[number] for number in needed]
+        self._sent = {number: _Block(known[number].key, i) for i, number in enumerate(needed)}
+        dtype = np.min_scalar_type(len(needed))
+        frames = np.searchsorted(needed, numbers).astype(dtype)
+        keys = np.searchsorted(needed, [block.key for block in blocks]).astype(dtype)
+        return frames, keys, [block.content for block in blocks]
+
+
+def _time_order(chunk: Chunk, next_obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a chunk's numbered observations in the order of time, and the lane of each number."""
+    cells = np.arange(assembly.count_observations(chunk))
+    apart = np.flatnonzero(next_obs >= len(next_obs))
+    cells[next_obs[apart]] = apart  # the stable sort puts a successor just after its cell
+    return np.argsort(cells, kind="stable"), cells % chunk.shape[1]
