@@ -113,6 +113,13 @@ def test_a_stacked_frame_is_sent_once(arrangement, length):
     assert 630 < sizes[-1] / (8 * length) < 630 * 1.4
 
 
+def test_a_final_observation_shares_the_frames_of_its_episode():
+    with Collector(Noise("first", ending=0.1), length=200, seed=0) as collector:
+        chunk = collector.collect()
+    _, (size,) = send([chunk])
+    assert size < 1.15 * 630 * (200 + chunk.reset.sum())
+
+
 def test_a_stack_is_found_after_a_still_start():
     env = Noise("first", still=1.0)
     with Collector(env, length=20, seed=0) as collector:
