@@ -23,17 +23,19 @@ def transitions(
 ) -> Transitions:
     """Copy out n-step windows. Only a sample has an `index` and a `weight`."""
     obs, next_obs, action, extras = _rows(table, plan.row, plan.obs_rows)
-    return Transitions(
+    batch = object.__new__(Transitions)
+    vars(batch).update(  # a frozen dataclass's own __init__ takes three times as long
         obs=obs,
         action=action,
         reward=plan.reward,
         discount=plan.discount,
         next_obs=next_obs,
         num_steps=plan.num_steps,
-        extras=extras,  # type: ignore[arg-type]
+        extras=extras,
         index=index,
         weight=weight,
     )
+    return batch
 
 
 def chunk(

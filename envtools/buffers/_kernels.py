@@ -1,33 +1,47 @@
-"""The compiled parts of the ring and of its frames."""
+"""The compiled parts of the ring, its uniform sampler and its frames."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from envtools._jit import kernel
+from envtools._jit import helper, kernel
 
 
 @kernel
-def evict(steps: np.ndarray, bounds: np.ndarray, count: int, freed: np.ndarray) -> tuple[int, int]:
-    """Drop the oldest `count` steps, and list the rows that only they used.
+def evict(
+    steps: np.ndarray, bounds: np.ndarray, count: int,
+    free_obs: np.ndarray, spare_obs: int, free_states: np.ndarray, spare_states: int,
+) -> tuple[int, int]:  # fmt: skip
+    """Drop the oldest `count` steps, and push the rows that only they used onto two stacks.
 
-    Rows of observations go to the front of `freed`, and rows of states to its back. Returns how
-    many there are of each.
+    `spare_obs` and `spare_states` are the stacks' heights. Returns their new heights.
     """
-    num_obs = 0
-    num_states = 0
-    for index in range(bounds[0], bounds[0] + count):
-        step = steps[index % len(steps)]
-        freed[num_obs] = step.obs
-        num_obs += 1
+    row = bounds[0] % len(steps)
+    for _ in range(count):
+        step = steps[row]
+        spare_obs = push(free_obs, spare_obs, step.obs)
         if step.owns_next_obs:
-            freed[num_obs] = step.next_obs
-            num_obs += 1
+            spare_obs = push(free_obs, spare_obs, step.next_obs)
         if step.state >= 0:
-            num_states += 1
-            freed[-num_states] = step.state
+            spare_states = push(free_states, spare_states, step.state)
+        row = row + 1 if row + 1 < len(steps) else 0
     bounds[0] += count
-    return num_obs, num_states
+    return spare_obs, spare_states
+
+
+@helper
+def push(stack: np.ndarray, height: int, row: int) -> int:
+    if height == len(stack):
+        raise ValueError("the replay buffer was loaded from a damaged file: steps share a row")
+    stack[height] = row
+    return height + 1
+
+
+@kernel
+def spread(fractions: np.ndarray, bounds: np.ndarray, index: np.ndarray) -> None:
+    """Turn numbers from 0 to 1 into indices within a table's bounds."""
+    for i in range(len(index)):
+        index[i] = bounds[0] + int(fractions[i] * (bounds[1] - bounds[0]))
 
 
 @kernel

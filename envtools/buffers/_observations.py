@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from envtools._data import nest
+from envtools._data import arrays, nest
 from envtools._data.nest import Nest
 from envtools.buffers import _frame_codec
 from envtools.buffers._frames import CompressedFrames, Frames
@@ -47,7 +47,7 @@ class Observations(RowStore):
     def write(self, rows: np.ndarray, values: Nest, earlier: Earlier | None = None) -> None:
         """Fill `rows` in order."""
         if not self.images:
-            nest.put(self.data, rows, values)
+            nest.apply(lambda leaf, new: arrays.put_rows(leaf, rows, new), self.data, values)
             return
 
         def write_leaf(
@@ -90,10 +90,11 @@ class Observations(RowStore):
             return stored
         return nest.apply(_as_given, stored, self._frames)
 
-    def release(self, rows: list[int] | np.ndarray) -> None:
+    def release_pushed(self, spare: int) -> None:
         for leaf in self.images:
+            rows = self.stack[self.spare : spare]
             self.images[leaf].release(nest.leaves(self.data)[leaf][rows].ravel().tolist())
-        RowStore.release(self, rows)
+        self.spare = spare
 
 
 def _as_stored(empty: np.ndarray, frames: Frames | None) -> np.ndarray:

@@ -164,7 +164,7 @@ def _read_store(source: Source, name: str, store: RowStore) -> None:
         source.read_into(entry, array)
     free = source.array(f"{name}/free", np.dtype(np.int32))
     _expect(_within(free, 0, used) and len(np.unique(free)) == len(free), f"{name}/free")
-    RowStore.release(store, free)  # their frames were released before the save
+    store.release(free)  # their frames were released before the save
 
 
 def _check_steps(ring: Ring, index: np.ndarray) -> None:

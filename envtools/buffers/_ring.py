@@ -24,6 +24,7 @@ else:
     _kernels = LazyModule("envtools.buffers._kernels")
 
 _FEWEST_TOGETHER = 3  # fewer envs' steps are quicker to add one by one
+_LONG_CHUNK = 64  # with so many rows, sharing the first `obs` too saves under 2% of the memory
 _STACKS_AT_ONCE = 32  # few enough for their copies to stay in the CPU's cache
 
 
@@ -68,7 +69,6 @@ class Ring:
             location=locate((action, extras)),
         )
         self.linker = Linker(self.table)
-        self._freed = np.empty(0, np.int32)  # scratch space for evicting
         # For each env of `add_step`: its latest step, and the row of that step's `next_obs`.
         self._latest: dict[int, tuple[int, int]] = {}
         # Likewise for steps that were added together: the first one, and all their rows.
@@ -121,7 +121,7 @@ class Ring:
         """Check a chunk against the earlier data, and append as many of its last steps as fit."""
         self.schema.check(chunk)
         check_state(chunk.state, self.state, "the buffer's earlier data")
-        cells = np.flatnonzero(chunk.valid)[-self.table.capacity :]
+        cells = chunk.valid.ravel().nonzero()[0][-self.table.capacity :]
         if not len(cells):
             return
         if self.schema.has_objects:
@@ -142,12 +142,13 @@ class Ring:
         excess = end - oldest + count - len(table.steps)
         if excess <= 0:
             return oldest, end
-        if len(self._freed) < 3 * excess:
-            self._freed = np.empty(3 * excess, np.int32)
-        num_obs, num_states = _kernels.evict(table.steps, table.bounds, excess, self._freed)
-        self.obs.release(self._freed[:num_obs])
-        if num_states:
-            self.states.release(self._freed[-num_states:])
+        obs = self.obs
+        states = self.states
+        spare_obs, spare_states = _kernels.evict(
+            table.steps, table.bounds, excess, obs.stack, obs.spare, states.stack, states.spare
+        )
+        obs.release_pushed(spare_obs)
+        states.spare = spare_states
         return oldest + excess, end
 
     def _store_states(self, chunk: Chunk, lanes: np.ndarray) -> np.ndarray | None:
@@ -187,6 +188,8 @@ class Ring:
     def _rows_carried_on(self, chunk: Chunk, lanes: np.ndarray) -> np.ndarray:
         """For each lane, the row that already holds its first `obs`, or -1."""
         rows = np.full(chunk.shape[1], -1, np.int32)
+        if chunk.shape[0] >= _LONG_CHUNK and not self.obs.images:
+            return rows
         latest = self.linker.last_steps(assembly.origin_of(chunk))
         lanes = lanes[latest[lanes] >= self.table.oldest]
         if len(lanes):
