@@ -1,18 +1,22 @@
-"""`ReplayBuffer` beside SB3, cpprb and TorchRL: a million steps, 17 floats observed, 6 acted."""
+"""`ReplayBuffer` beside five peers: a million steps, with 17 floats observed and 6 acted."""
 
+import functools
 import itertools
 import logging
 
 import cpprb
+import flashbax
 import gymnasium as gym
+import jax
 import numpy as np
+import rlox
 import torch
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 from benchmarks.harness import in_new_process, named, resident_bytes, speed_row, verdict
-from benchmarks.nstep import ACTION, OBS, stream
+from benchmarks.nstep import ACTION, OBS, steps_of, stream
 from envtools import ReplayBuffer
 
 CAPACITY, ROWS, LANES = 1_000_000, 128, 8
@@ -43,9 +47,36 @@ def sb3_add(buffer, chunk):
     return lambda: [buffer.add(*row, infos) for row in rows]
 
 
-def steps_of(chunk):
-    arrays = (chunk.obs, chunk.action, chunk.reward, chunk.next_obs, chunk.terminated)
-    return list(zip(*(array[:, 0] for array in (*arrays, chunk.truncated)), strict=True))
+def flashbax_add(chunks):
+    """Flashbax gets NumPy arrays that are already lanes first, and updates its state in place."""
+    buffer = flashbax.make_trajectory_buffer(
+        add_batch_size=LANES,
+        sample_batch_size=256,
+        sample_sequence_length=4,
+        period=1,
+        min_length_time_axis=4,
+        max_length_time_axis=CAPACITY // LANES,
+    )
+    names = ("obs", "action", "reward", "terminated", "truncated")
+    batches = [{name: getattr(c, name).swapaxes(0, 1).copy() for name in names} for c in chunks]
+    state = buffer.init({name: array[0, 0] for name, array in batches[0].items()})
+    compiled = jax.jit(buffer.add, donate_argnums=0)
+    source = itertools.cycle(batches)
+
+    def add():
+        nonlocal state
+        state = jax.block_until_ready(compiled(state, next(source)))
+
+    return add
+
+
+def rlox_sample():
+    buffer = rlox.ReplayBuffer(CAPACITY, OBS, ACTION)
+    floats = [np.ones(CAPACITY * size, np.float32) for size in (OBS, OBS, ACTION, 1)]
+    flags = np.zeros(CAPACITY, np.uint8)
+    buffer.push_batch(*floats, flags, flags)
+    seeds = itertools.count()  # with one seed, it would read the same cached rows every time
+    return lambda size: buffer.sample(size, next(seeds))
 
 
 def prioritized(chunks):
@@ -91,19 +122,26 @@ def run():
         replay.add(next(source))
 
     yield speed_row("Replay `sample(256)`, n=3", SB3, sample, lambda: peer.sample(256), 4)
+    theirs = rlox_sample()
+    for size, target in ((32, 0.7), (256, 1.2)):
+        calls = functools.partial(replay.sample, size), functools.partial(theirs, size)
+        work = f"Replay `sample({size})`, n=3"
+        yield speed_row(work, named("rlox", "`ReplayBuffer`, n=1"), *calls, target)
     name = named("cpprb", "`PrioritizedReplayBuffer`")
     yield speed_row("Prioritized `sample(256)` and update", name, *prioritized(chunks), 2)
     work, name = "`sample_sequences(32, 64)`", named("torchrl", "cached `SliceSampler`")
     yield speed_row(work, name, lambda: replay.sample_sequences(32, 64), torchrl_sequences(), 8)
     work = "Replay `add`, a step of a [128, 8] chunk"
     yield speed_row(work, f"{SB3}, 8 envs", add, sb3_add(peer, chunks[0]), 3, per=ROWS * LANES)
+    name = named("flashbax", "trajectory buffer, under `jit`")
+    yield speed_row(work, name, add, flashbax_add(chunks), 1.5, per=ROWS * LANES)
 
     steps = steps_of(chunks[0])
     ours, theirs = (
         lambda: [replay.add_step(*s) for s in steps],
         sb3_add(sb3_buffer(1), chunks[0][:, 0]),
     )
-    yield speed_row("Replay `add_step`", f"{SB3}, 1 env", ours, theirs, 0.5, per=ROWS)
+    yield speed_row("Replay `add_step`", f"{SB3}, 1 env", ours, theirs, 1, per=ROWS)
 
     large, more = filled(chunks, 10 * CAPACITY), itertools.cycle(chunks)
     work, name = "Replay at 10M capacity", "itself at 1M"

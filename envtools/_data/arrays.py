@@ -64,16 +64,6 @@ def put(array: Any, index: object, values: object) -> None:
     array[index] = values
 
 
-def put_rows(array: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
-    """Do `array[rows] = values`, where `array` is contiguous and `values` has its dtype."""
-    if array.ndim == 1 or array.dtype.hasobject or not values.size:
-        array[rows] = values
-        return
-    # As one item each, short rows are copied several times quicker.
-    item = np.dtype((np.void, values.nbytes // len(values)))
-    np.frombuffer(array, item).put(rows, np.frombuffer(np.ascontiguousarray(values), item))
-
-
 def _indexable(value: Any) -> Any:
     """View wide unsigned integers as signed ones, as torch cannot index them in every way."""
     if not is_tensor(value):

@@ -98,7 +98,7 @@ def next_obs_at(chunk: Chunk[Any], cells: np.ndarray) -> Nest:
 
 def cells_with_own_next_obs(chunk: Chunk) -> np.ndarray:
     """List the cells above the last row whose `next_obs` need not be the next row's `obs`."""
-    return np.flatnonzero(chunk._successors.slot[:-1] >= 0)
+    return (chunk._successors.slot[:-1].ravel() >= 0).nonzero()[0]
 
 
 def cells_unlike_next_row(chunk: Chunk) -> np.ndarray:
@@ -125,7 +125,7 @@ def numbered_observations(chunk: Chunk) -> NumberedObservations:
     """List a chunk's observations without copying them."""
     slot, others = chunk._successors
     next_obs = _next_cells(slot.size, slot.shape[1])
-    apart = np.flatnonzero(slot >= 0)
+    apart = (slot.ravel() >= 0).nonzero()[0]
     next_obs[apart] = slot.take(apart) + slot.size
     return NumberedObservations(nest.apply(arrays.cells, chunk.obs), others, next_obs)
 

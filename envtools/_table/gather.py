@@ -68,8 +68,9 @@ def chunk(
 def _rows(table: Table, rows: np.ndarray, obs_rows: np.ndarray) -> tuple[Nest, Nest, Nest, Nest]:
     """Return the steps' observations, the further ones that follow those, actions and extras."""
     observations = table.obs.take(obs_rows)  # in one go, as stacks of frames overlap
-    return (
-        nest.view(observations, slice(rows.size)),
-        nest.view(observations, slice(rows.size, None)),
-        *table.take_actions(rows),
-    )
+    action, extras = table.take_actions(rows)
+    count = rows.size
+    if type(observations) is np.ndarray:
+        return observations[:count], observations[count:], action, extras
+    obs = nest.view(observations, slice(count))
+    return obs, nest.view(observations, slice(count, None)), action, extras

@@ -97,8 +97,8 @@ class Linker:
         ended = np.empty(len(cells.valid) + count, RUN)
         table = self.table
         tails = self._tails_of(origin)
-        found = link_kernels.link_chunk(
-            table.steps, table.bounds, tails, cells, lanes, first_cell, ended
+        found = link_kernels.link_chunk(  # Numba is slow to recognise named tuples
+            table.steps, table.bounds, tails, tuple(cells), tuple(lanes), first_cell, ended
         )
         return ended[:found]
 

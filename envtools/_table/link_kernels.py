@@ -130,10 +130,12 @@ def report(run: np.record, first: int, last: int, length: int) -> None:
 
 @kernel
 def link_chunk(
-    steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, cells: Cells, lanes: Lanes,
-    first_cell: int, ended: np.ndarray,
+    steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, cell_fields: tuple[np.ndarray, ...],
+    lane_fields: tuple[np.ndarray, ...], first_cell: int, ended: np.ndarray,
 ) -> int:  # fmt: skip
     """Append the valid cells in time order. List the runs that end, and return how many."""
+    cells = Cells(*cell_fields)
+    lanes = Lanes(*lane_fields)
     width = len(lanes.number)
     place = place_in(steps, bounds)
     count = 0

@@ -75,8 +75,9 @@ def prefetch_leaves(location: np.ndarray, row: int) -> None:
 @kernel
 def windows(
     steps: np.ndarray, obs_location: np.ndarray, location: np.ndarray, first: np.ndarray,
-    n: int, gamma: float, plan: WindowPlan,
+    n: int, gamma: float, fields: tuple[np.ndarray, ...],
 ) -> None:  # fmt: skip
+    plan = WindowPlan(*fields)
     for i in range(len(first)):
         plan.row[i] = first[i] if first[i] < capacity(steps) else first[i] % capacity(steps)
     large = len(obs_location) > 0 or steps.ndim == 2

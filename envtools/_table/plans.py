@@ -53,7 +53,8 @@ def windows(table: Table, first: np.ndarray, n: int, gamma: float) -> WindowPlan
         np.empty(count, np.float32),
         np.empty(count, np.float32),
     )
-    plan_kernels.windows(table.steps, table.obs.location, table.location, first, n, gamma, plan)
+    fields = tuple(plan)  # Numba is slow to recognise named tuples
+    plan_kernels.windows(table.steps, table.obs.location, table.location, first, n, gamma, fields)
     return plan
 
 

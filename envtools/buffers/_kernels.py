@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from envtools._jit import helper, kernel
+from envtools._jit import copy_bytes, helper, kernel
 
 
 @kernel
@@ -35,6 +35,49 @@ def push(stack: np.ndarray, height: int, row: int) -> int:
         raise ValueError("the replay buffer was loaded from a damaged file: steps share a row")
     stack[height] = row
     return height + 1
+
+
+@kernel
+def share_rows(
+    cells: np.ndarray, claimed: np.ndarray, carried: np.ndarray, apart: np.ndarray,
+    obs_rows: np.ndarray, next_obs_rows: np.ndarray, unshared: np.ndarray,
+) -> int:  # fmt: skip
+    """Give each of `cells` a `claimed` row for its `next_obs`, which the cell below it shares.
+
+    Row 0 shares the `carried` rows, and the cells `apart` share nothing with those below. Lists
+    the cells whose `obs` still needs a row, and returns how many there are.
+    """
+    lanes = len(carried)
+    obs_rows[:] = -1
+    for lane in range(lanes):
+        obs_rows[lane] = carried[lane]
+    for i in range(len(cells)):
+        next_obs_rows[cells[i]] = claimed[i]
+        obs_rows[cells[i] + lanes] = claimed[i]
+    for cell in apart:
+        obs_rows[cell + lanes] = -1
+    count = 0
+    for cell in cells:
+        if obs_rows[cell] < 0:
+            unshared[count] = cell
+            count += 1
+    return count
+
+
+@kernel
+def copy_numbered(
+    target: np.ndarray, rows: np.ndarray, first: np.ndarray, rest: np.ndarray,
+    numbers: np.ndarray, size: int,
+) -> None:  # fmt: skip
+    """Do `target[rows] = concatenate([first, rest])[numbers]` on bytes, in rows of `size`."""
+    for i in range(len(rows)):
+        start = numbers[i] * size
+        if start + size > len(first) + len(rest):
+            raise ValueError("the chunk is damaged: it lacks a final observation")
+        source = np.intp(first.ctypes.data) + start
+        if start >= len(first):
+            source = np.intp(rest.ctypes.data) + start - len(first)
+        copy_bytes(np.intp(target.ctypes.data) + rows[i] * size, source, size)
 
 
 @kernel

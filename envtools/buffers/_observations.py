@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from envtools._data import arrays, nest
+from envtools._data import nest
+from envtools._data.assembly import NumberedObservations
 from envtools._data.nest import Nest
+from envtools._lazy import LazyModule
 from envtools.buffers import _frame_codec
 from envtools.buffers._frames import CompressedFrames, Frames
 from envtools.buffers._row_store import RowStore
+
+if TYPE_CHECKING:
+    from envtools.buffers import _kernels
+else:
+    _kernels = LazyModule("envtools.buffers._kernels")
 
 _FRAME_OVERHEAD = 64  # bytes that Python and the bookkeeping add to each frame
 
@@ -36,6 +43,7 @@ class Observations(RowStore):
         leaves = enumerate(nest.leaves(self._frames))
         self.images = {i: frames for i, frames in leaves if isinstance(frames, Frames)}
         super().__init__(nest.apply(_as_stored, empty, self._frames), 0)
+        self._plain = type(empty) is np.ndarray and not (self.images or empty.dtype.hasobject)
         self.step_bytes = nest.row_bytes(self.data)
         for frames in self.images.values():
             self.step_bytes += _FRAME_OVERHEAD + (0 if compress else frames.frame_bytes)
@@ -47,7 +55,7 @@ class Observations(RowStore):
     def write(self, rows: np.ndarray, values: Nest, earlier: Earlier | None = None) -> None:
         """Fill `rows` in order."""
         if not self.images:
-            nest.apply(lambda leaf, new: arrays.put_rows(leaf, rows, new), self.data, values)
+            nest.put(self.data, rows, values)
             return
 
         def write_leaf(
@@ -65,9 +73,26 @@ class Observations(RowStore):
         before = values if earlier is None else earlier.values
         nest.apply(write_leaf, self.data, self._frames, values, before)
 
+    def copy_in(self, rows: np.ndarray, source: NumberedObservations, numbers: np.ndarray) -> None:
+        """Fill `rows` with some of a checked chunk's observations, if there are no `images`."""
+
+        def copy_leaf(data: np.ndarray, obs: np.ndarray, others: np.ndarray) -> None:
+            alike = others.dtype == data.dtype and others.shape[1:] == data.shape[1:]
+            if data.dtype.hasobject or not alike:
+                data[rows] = np.concatenate([obs, others])[numbers]
+            elif data.size:
+                size = data.nbytes // len(data)
+                target = _bytes(data)
+                _kernels.copy_numbered(target, rows, _bytes(obs), _bytes(others), numbers, size)
+
+        nest.apply(copy_leaf, self.data, source.obs, source.others)
+
     def add_one(self, value: Nest, before: Nest | None = None, before_row: int = -1) -> int:
         """Store one observation, which may follow the stored one `before`. Return its row."""
         row = self.claim_one()
+        if self._plain:
+            self.data[row] = value  # type: ignore[index]
+            return row
         if not self.images:
             nest.put(self.data, (row, ...), value)
             return row
@@ -79,9 +104,8 @@ class Observations(RowStore):
 
     def holds(self, row: int, value: Nest) -> bool:
         """Tell whether a row is identical to one observation."""
-        data = self.data
-        if type(data) is np.ndarray and not (self.images or data.dtype.hasobject):
-            return data[row].tobytes() == value.tobytes()  # type: ignore[union-attr]
+        if self._plain:
+            return self.data[row].tobytes() == value.tobytes()  # type: ignore[union-attr]
         return not nest.differs(self.take(np.array([row])), nest.view(value, None))[0]
 
     def take(self, rows: np.ndarray) -> Nest:
@@ -95,6 +119,10 @@ class Observations(RowStore):
             rows = self.stack[self.spare : spare]
             self.images[leaf].release(nest.leaves(self.data)[leaf][rows].ravel().tolist())
         self.spare = spare
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return array.ravel().view(np.uint8)
 
 
 def _as_stored(empty: np.ndarray, frames: Frames | None) -> np.ndarray:

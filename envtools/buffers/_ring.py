@@ -167,17 +167,21 @@ class Ring:
         Every `next_obs` gets a new row. A step's `obs` gets one only if it is not identical to
         the `next_obs` of the step before it.
         """
-        lanes = chunk.shape[1]
-        next_obs_rows = np.full(chunk.valid.size, -1, np.int32)
-        next_obs_rows[cells] = self.obs.claim(len(cells))
-        obs_rows = np.concatenate([self._rows_carried_on(chunk, first_lanes), next_obs_rows])
-        obs_rows[self._cells_apart(chunk) + lanes] = -1
-
-        unshared = cells[obs_rows[cells] < 0]
-        obs_rows[unshared] = self.obs.claim(len(unshared))
-        self.obs.write(obs_rows[unshared], nest.take_cells(chunk.obs, unshared))
+        claimed = self.obs.claim(len(cells))
+        carried = self._rows_carried_on(chunk, first_lanes)
+        obs_rows = np.empty(chunk.valid.size + len(carried), np.int32)
+        next_obs_rows = np.empty(chunk.valid.size, np.int32)
+        unshared = np.empty_like(cells)
+        count = _kernels.share_rows(
+            cells, claimed, carried, self._cells_apart(chunk), obs_rows, next_obs_rows, unshared
+        )
+        unshared = unshared[:count]
+        own_rows = self.obs.claim(count)
+        obs_rows[unshared] = own_rows
+        self.obs.write(own_rows, nest.take_cells(chunk.obs, unshared))
         if not self.obs.images:
-            self.obs.write(next_obs_rows[cells], assembly.next_obs_at(chunk, cells))
+            source = assembly.numbered_observations(chunk)
+            self.obs.copy_in(claimed, source, source.next_obs.take(cells))
             return obs_rows, next_obs_rows
         for start in range(0, len(cells), _STACKS_AT_ONCE):
             part = cells[start : start + _STACKS_AT_ONCE]
