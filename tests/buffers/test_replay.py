@@ -238,3 +238,33 @@ def test_threads_add_while_others_sample():
     finally:
         sys.setswitchinterval(interval)
     assert set(replay.sample(5000).index) == set(range(6008 - 64, 6008))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float64, bool])
+@pytest.mark.parametrize("capacity", [100, 1000])
+def test_long_chunks_give_what_their_single_rows_do(dtype, capacity):
+    rng = np.random.default_rng(0)
+    shape = (280, 3)
+    obs = (rng.random((281, 3, 5, 2)) * 3).astype(np.uint8).astype(dtype)[..., 0]
+    ends = rng.random(shape) < 0.1
+    whole = Chunk.from_arrays(
+        obs={"a": obs[:-1], "none": np.zeros((*shape, 0))},
+        action=np.zeros(shape),
+        reward=rng.random(shape),
+        next_obs={
+            "a": np.where(ends[..., None], obs[1:, :, ::-1], obs[1:]),
+            "none": np.zeros((*shape, 0)),
+        },
+        terminated=ends,
+        truncated=np.zeros(shape, bool),
+    )
+    long = filled(capacity, *[whole[t : t + 70] for t in range(0, 280, 70)], n=3)
+    short = filled(capacity, *[whole[t] for t in range(280)], n=3)
+    batch = long.sample(500)
+    expected = short.sample(500)
+    first = batch.index - batch.index.min()
+    assert_same(first, expected.index - expected.index.min())
+    assert_same(batch.obs, expected.obs)
+    assert_same(batch.next_obs, expected.next_obs)
+    cells = expected.index + 3 * (expected.num_steps - 1)
+    assert_same(batch.next_obs["a"], whole.next_obs["a"].reshape(-1, 5)[cells])
