@@ -1,9 +1,10 @@
-"""GAE beside SB3, rlax and Tianshou, and how the kernels' time grows."""
+"""GAE beside SB3, rlax, Tianshou and rlox, and how the kernels' time grows."""
 
 import gymnasium as gym
 import jax
 import numpy as np
 import rlax
+import rlox
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 from tianshou.algorithm.algorithm_base import Algorithm
@@ -63,6 +64,36 @@ def tianshou_gae(reward, values, done):
     return lambda: compute(batch, buffer, index, next_value, value, GAMMA, LAM)[1].reshape(shape).T
 
 
+def rlox_gae(reward, values, done):
+    """rlox takes one lane, in float64."""
+    reward, values, done = (x[:, 0].astype(np.float64) for x in (reward, values, done))
+    inputs = reward, values[:-1], done, float(values[-1]), GAMMA, LAM
+    return lambda: rlox.compute_gae(*inputs)[0]
+
+
+def other_estimators(reward, values, done):
+    steps = Steps(reward, terminated=done, truncated=np.zeros_like(done))
+    value = values[:-1]
+    log_rho = reward / 10
+    shared = {"next_value": values[1:], "gamma": GAMMA}
+    return {
+        "`td_lambda`": lambda: returns.td_lambda(steps, lam=LAM, **shared),
+        "`nstep`, n=5": lambda: returns.nstep(steps, n=5, **shared),
+        "`retrace`": lambda: returns.retrace(steps, q=value, log_rho=log_rho, **shared),
+        "`vtrace`": lambda: returns.vtrace(steps, value=value, log_rho=log_rho, **shared),
+    }
+
+
+def one_long_lane():
+    data = rollout(2048, 1)
+    ours = envtools_gae(*data)
+    peer = rlox_gae(*data)
+    check_same(lambda: ours()[:, 0], peer)
+    yield speed_row("`gae`, [2048, 1]", named("rlox", "`compute_gae`"), ours, peer, 0.4)
+    for work, other in other_estimators(*data).items():
+        yield speed_row(f"{work}, [2048, 1]", "our `gae`", other, ours, seconds=0.02)
+
+
 def nstep(rows, n):
     reward, values, done = rollout(rows, 8)
     steps = Steps(reward, terminated=done & False, truncated=done & False)
@@ -81,6 +112,7 @@ def run():
             peer = make(*data)
             check_same(ours, peer)
             yield speed_row(f"`gae`, [128, {lanes}]", name, ours, peer, goal)
+    yield from one_long_lane()
     work = "`nstep`, [10000, 8]"
     yield speed_row(f"{work}, n=5000", "itself with n=5", nstep(10_000, 5000), nstep(10_000, 5))
     yield speed_row(f"{work}, n=5", "itself on [1000, 8]", nstep(10_000, 5), nstep(1000, 5))

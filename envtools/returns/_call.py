@@ -137,6 +137,11 @@ class Call:
             array = array.copy()
         return array.reshape(self._grid)
 
+    def rho(self) -> np.ndarray:
+        """Return `exp(log_rho)`. NumPy does that with vector code, which a kernel cannot."""
+        with np.errstate(all="ignore"):  # a cell that is not used may hold anything
+            return np.exp(self.values["log_rho"])
+
     def empty(self) -> np.ndarray:
         """Allocate a `[T, N]` output."""
         return np.empty(self._grid, self._dtype)

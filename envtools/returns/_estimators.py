@@ -69,12 +69,8 @@ def nstep(
     n = checks.integer("n", n)
     call = Call(steps, reward, gamma, {"next_value": next_value})
     target = call.empty()
-    total = np.empty(target.shape, np.float64)
-    discount = np.empty(target.shape, np.float64)
-    size = np.empty(target.shape, np.int64)
-    n = min(n, len(target) + 1)  # so that it fits a machine integer
-    _compiled.windows(*call.rows, call.gamma, call.gammas, n, total, discount, size)
-    _compiled.bootstrap(total, discount, size, call.values["next_value"], target)
+    tails = np.empty((min(n, len(target) + 1), 2))
+    _compiled.nstep(*call.rows, call.gamma, call.gammas, call.values["next_value"], target, tails)
     return call.result(target)
 
 
@@ -238,7 +234,7 @@ def vtrace(
     out = call.empty_pair()
     _compiled.vtrace(
         *call.rows, call.gamma, call.gammas, lam, clip_rho, clip_c, clip_pg_rho,
-        call.values["value"], call.values["next_value"], call.values["log_rho"], out, call.carry(),
+        call.values["value"], call.values["next_value"], call.rho(), out, call.carry(),
     )  # fmt: skip
     return call.result(out[0]), call.result(out[1])
 
@@ -291,6 +287,6 @@ def retrace(
     target = call.empty()
     _compiled.retrace(
         *call.rows, call.gamma, call.gammas, lam, call.values["q"], call.values["next_value"],
-        call.values["log_rho"], target, call.carry(),
+        call.rho(), target, call.carry(),
     )  # fmt: skip
     return call.result(target)

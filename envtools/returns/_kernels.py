@@ -1,12 +1,19 @@
 """The return recursions, compiled. They trust their arguments: C-ordered `[T, N]` arrays.
 
-The discount is the number `gamma` or, unless that is None, the array `gammas`. Each lane's sum is
-carried from row to row in `carry`, which is `[N]` float64 except in `gae`.
+The discount is the number `gamma` or, unless that is None, the array `gammas`.
+
+Cells are numbered `t * N + lane`, so that one index serves all arrays. `after` is the cell in the
+next row, or in the last row the cell itself.
+
+Each estimator but `nstep` is a rule for one cell, which `walk_back` applies. A rule gets the sum
+that the next row has carried back, and returns its own. As every row waits for that sum, a rule
+brings it in last, and by one product. Sums are float64, except in `gae`.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy import ndarray
@@ -15,6 +22,10 @@ from envtools._data import boundary
 from envtools._jit import helper, kernel
 
 continues = helper(boundary.continues)
+
+Rule: TypeAlias = Callable[..., float]
+
+NARROW = 8  # with fewer lanes than this, starting each row costs more than vector code saves
 
 
 class Rows(NamedTuple):
@@ -30,91 +41,123 @@ class Rows(NamedTuple):
 @helper
 def scaled(weight: float, x: float) -> float:
     """`weight * x`, except that a weight of 0 shuts out an `x` that is NaN or infinite."""
-    return 0.0 if weight == 0.0 else weight * x
+    return weight if weight == 0.0 else weight * x
 
 
 @helper
-def clipped_ratio(log_rho: float, limit: float) -> float:
-    rho = np.exp(np.float64(log_rho))
+def clipped(rho: float, limit: float) -> float:
     return limit if rho > limit else rho  # unlike min(), this passes a NaN on
 
 
 @helper
-def linked(rows: Rows, t: int, lane: int) -> bool:
-    """Tell whether row `t + 1` is the next step of row `t`'s episode."""
-    after = min(t + 1, len(rows.valid) - 1)
-    return (after > t) & continues(
-        rows.valid[t, lane], rows.terminated[t, lane], rows.truncated[t, lane],
-        rows.valid[after, lane], rows.reset[after, lane],
+def linked(rows: Rows, cell: int, after: int) -> bool:
+    """Tell whether `after` is the next step of `cell`'s episode."""
+    return (after > cell) & continues(
+        rows.valid.flat[cell], rows.terminated.flat[cell], rows.truncated.flat[cell],
+        rows.valid.flat[after], rows.reset.flat[after],
     )  # fmt: skip
 
 
 @helper
-def discount_at(rows: Rows, gamma: float, gammas: ndarray | None, t: int, lane: int) -> float:
+def discount_at(rows: Rows, gamma: float, gammas: ndarray | None, cell: int) -> float:
     """The `g[t]` of the equations."""
     if gammas is not None:
-        gamma = gammas[t, lane]
-    return 0.0 if rows.terminated[t, lane] else gamma
+        gamma = gammas.flat[cell]
+    return 0.0 if rows.terminated.flat[cell] else gamma
+
+
+@helper
+def walk_back(rule: Rule, rows: Rows, arguments: tuple[object, ...], carry: ndarray) -> None:
+    """Apply `rule` to each lane's cells, from the last row to the first. `carry` is `[N]` zeros.
+
+    Both orders do the same arithmetic. Lane by lane, the sum stays in a register. Row by row, the
+    inner loop becomes vector code.
+    """
+    length, lanes = rows.valid.shape
+    if lanes < NARROW:
+        for lane in range(lanes):
+            carried = carry[lane]
+            cell = after = (length - 1) * lanes + lane
+            while cell >= 0:
+                carried = rule(rows, cell, after, carried, *arguments)
+                after = cell
+                cell -= lanes
+    else:
+        for t in range(length - 1, -1, -1):
+            walk_row(rule, rows, arguments, carry, t * lanes, min(t + 1, length - 1) * lanes)
+
+
+@helper
+def walk_row(
+    rule: Rule, rows: Rows, arguments: tuple[object, ...], carry: ndarray, cell: int, after: int
+) -> None:
+    """Walk the row that begins at `cell`. As a loop of `walk_back`, this is not vectorised."""
+    for lane in range(len(carry)):
+        carry[lane] = rule(rows, cell + lane, after + lane, carry[lane], *arguments)
 
 
 @kernel
-def windows(
+def nstep(
     reward: ndarray, terminated: ndarray, truncated: ndarray, reset: ndarray, valid: ndarray,
-    gamma: float, gammas: ndarray | None, n: int, total: ndarray, discount: ndarray, size: ndarray,
+    gamma: float, gammas: ndarray | None, next_value: ndarray, target: ndarray, tails: ndarray,
 ) -> None:  # fmt: skip
-    """Fill in the discounted reward, bootstrap discount and length of each cell's window.
+    """Write the n-step targets. `tails` is `[n, 2]` float64 of scratch space.
 
     The time does not depend on `n`, and nothing is ever subtracted. Each run of linked rows is
     cut into blocks of `n`, so that a window is the tail of one block and the head of the next.
     """
     rows = Rows(reward, terminated, truncated, reset, valid)
-    length, lanes = reward.shape
+    lanes = reward.shape[1]
     for lane in range(lanes):
-        start = 0
-        while start < length:
-            if not valid[start, lane]:
-                total[start, lane] = discount[start, lane] = size[start, lane] = 0
-                start += 1
+        start = lane
+        while start < reward.size:
+            if not valid.flat[start]:
+                target.flat[start] = 0.0
+                start += lanes
                 continue
-            stop = start + 1
-            while linked(rows, stop - 1, lane):
-                stop += 1
-            for block in range(start, stop, n):
-                split = min(block + n, stop)
-                # Backwards: sum from each row to the end of its block.
+            left = 1  # the run's rows from `start` on
+            stop = start + lanes
+            while stop < reward.size and linked(rows, stop - lanes, stop):
+                left += 1
+                stop += lanes
+            while left:
+                size = min(left, len(tails))
+                left -= size
+                # Backwards: the sum and the discount from each row to the end of its block.
                 tail = 0.0
                 weight = 1.0
-                for t in range(split - 1, block - 1, -1):
-                    g = discount_at(rows, gamma, gammas, t, lane)
-                    tail = reward[t, lane] + scaled(g, tail)
+                for i in range(size - 1, -1, -1):
+                    g = discount_at(rows, gamma, gammas, start + i * lanes)
+                    tail = reward.flat[start + i * lanes] + scaled(g, tail)
                     weight *= g
-                    total[t, lane] = tail
-                    discount[t, lane] = weight
+                    tails[i, 0] = tail
+                    tails[i, 1] = weight
                 # Forwards: each row's window reaches one row further into the next block.
                 head = 0.0
                 weight = 1.0
-                end = split
-                for t in range(block, split):
-                    total[t, lane] += scaled(discount[t, lane], head)
-                    discount[t, lane] *= weight
-                    size[t, lane] = end - t
-                    if end < stop:
-                        head += scaled(weight, reward[end, lane])
-                        weight *= discount_at(rows, gamma, gammas, end, lane)
-                        end += 1
-            start = stop
+                last = start + (size - 1) * lanes
+                for i in range(size):
+                    total = tails[i, 0] + scaled(tails[i, 1], head)
+                    bootstrap = scaled(tails[i, 1] * weight, next_value.flat[last])
+                    target.flat[start + i * lanes] = total + bootstrap
+                    if i < left:
+                        last += lanes
+                        head += scaled(weight, reward.flat[last])
+                        weight *= discount_at(rows, gamma, gammas, last)
+                start += size * lanes
 
 
-@kernel
-def bootstrap(
-    total: ndarray, discount: ndarray, size: ndarray, next_value: ndarray, target: ndarray
-) -> None:
-    """Turn the result of `windows` into targets."""
-    length, lanes = total.shape
-    for t in range(length):
-        for lane in range(lanes):
-            last = t + max(size[t, lane], 1) - 1
-            target[t, lane] = total[t, lane] + scaled(discount[t, lane], next_value[last, lane])
+@helper
+def td_lambda_rule(
+    rows: Rows, cell: int, after: int, next_target: float, gamma: float, gammas: ndarray | None,
+    lam: float, next_value: ndarray, target: ndarray,
+) -> float:  # fmt: skip
+    mix = lam if linked(rows, cell, after) else 0.0
+    g = discount_at(rows, gamma, gammas, cell)
+    own = rows.reward.flat[cell] + scaled(g * (1.0 - mix), next_value.flat[cell])
+    result = own + scaled(g * mix, next_target)
+    target.flat[cell] = result if rows.valid.flat[cell] else 0.0
+    return result
 
 
 @kernel
@@ -124,45 +167,26 @@ def td_lambda(
     target: ndarray, carry: ndarray,
 ) -> None:  # fmt: skip
     rows = Rows(reward, terminated, truncated, reset, valid)
-    length, lanes = reward.shape
-    for t in range(length - 1, -1, -1):
-        for lane in range(lanes):
-            live = valid[t, lane]
-            mix = lam if linked(rows, t, lane) else 0.0
-            g = discount_at(rows, gamma, gammas, t, lane)
-            ahead = scaled(1.0 - mix, next_value[t, lane]) + scaled(mix, carry[lane])
-            result = reward[t, lane] + scaled(g, ahead)
-            carry[lane] = result
-            target[t, lane] = result if live else 0.0
+    walk_back(td_lambda_rule, rows, (gamma, gammas, lam, next_value, target), carry)
 
 
 @helper
-def gae_row(
-    rows: Rows, t: int, gamma: float, gammas: ndarray | None, lam: float, value: ndarray,
-    next_value: ndarray, advantage: ndarray, target: ndarray, carry: ndarray,
-) -> None:  # fmt: skip
-    """One row of GAE. On `[N]` arrays, in one dtype and with no branch, it becomes vector code."""
+def gae_rule(
+    rows: Rows, cell: int, after: int, next_advantage: float, gamma: float, gammas: ndarray | None,
+    lam: float, value: ndarray, next_value: ndarray, advantage: ndarray, target: ndarray,
+) -> float:  # fmt: skip
+    """It keeps to the values' dtype, since vector code is twice as quick in float32."""
     real = value.dtype.type
     zero = real(0)
-    after = min(t + 1, len(rows.valid) - 1)
-    reward = rows.reward[t]
-    terminated = rows.terminated[t]
-    truncated = rows.truncated[t]
-    valid = rows.valid[t]
-    next_valid = rows.valid[after]
-    next_reset = rows.reset[after]
-    for lane in range(len(reward)):
-        live = valid[lane]
-        ended = terminated[lane]
-        here = value[lane]
-        goes_on = continues(live, ended, truncated[lane], next_valid[lane], next_reset[lane])
-        g = gamma if gammas is None else real(gammas[t, lane])
-        trace = lam * carry[lane]
-        ahead = g * (next_value[lane] + (trace if goes_on & (lam != zero) else zero))
-        result = reward[lane] + (zero if ended | (g == zero) else ahead)
-        carry[lane] = result - here
-        advantage[lane] = result - here if live else zero
-        target[lane] = result if live else zero
+    live = rows.valid.flat[cell]
+    mix = real(lam) if linked(rows, cell, after) else zero
+    g = real(discount_at(rows, gamma, gammas, cell))
+    one_step = rows.reward.flat[cell] + scaled(g, next_value.flat[cell])
+    trace = scaled(g * mix, next_advantage)
+    result = (one_step - value.flat[cell]) + trace
+    advantage.flat[cell] = result if live else zero
+    target.flat[cell] = one_step + trace if live else zero
+    return result
 
 
 @kernel
@@ -173,62 +197,70 @@ def gae(
 ) -> None:  # fmt: skip
     """Write the advantage to `out[0]` and the target to `out[1]`."""
     rows = Rows(reward, terminated, truncated, reset, valid)
-    last = len(value) - 1
-    real = value.dtype.type
-    for t in range(last, -1, -1):
-        gae_row(
-            rows, t, real(gamma), gammas, real(lam if t < last else 0.0), value[t], next_value[t],
-            out[0, t], out[1, t], carry,
-        )  # fmt: skip
+    walk_back(gae_rule, rows, (gamma, gammas, lam, value, next_value, out[0], out[1]), carry)
+
+
+@helper
+def vtrace_rule(
+    rows: Rows, cell: int, after: int, next_correction: float, gamma: float,
+    gammas: ndarray | None, lam: float, clip_rho: float, clip_c: float, clip_pg_rho: float,
+    value: ndarray, next_value: ndarray, rho: ndarray, advantage: ndarray, target: ndarray,
+) -> float:  # fmt: skip
+    """The sum that is carried is the correction, target - value."""
+    live = rows.valid.flat[cell]
+    mix = lam if linked(rows, cell, after) else 0.0
+    g = discount_at(rows, gamma, gammas, cell)
+    reward = rows.reward.flat[cell]
+    here = value.flat[cell]
+    bootstrap = next_value.flat[cell]
+    ratio = rho.flat[cell]
+
+    ahead = scaled(1.0 - mix, bootstrap) + scaled(mix, value.flat[after] + next_correction)
+    gain = scaled(clipped(ratio, clip_pg_rho), reward + scaled(g, ahead) - here)
+
+    delta = reward + scaled(g, bootstrap) - here
+    trace = scaled(g * mix, clipped(ratio, clip_c))
+    correction = scaled(clipped(ratio, clip_rho), delta) + scaled(trace, next_correction)
+
+    advantage.flat[cell] = gain if live else 0.0
+    target.flat[cell] = here + correction if live else 0.0
+    return correction
 
 
 @kernel
 def vtrace(
     reward: ndarray, terminated: ndarray, truncated: ndarray, reset: ndarray, valid: ndarray,
     gamma: float, gammas: ndarray | None, lam: float, clip_rho: float, clip_c: float,
-    clip_pg_rho: float, value: ndarray, next_value: ndarray, log_rho: ndarray, out: ndarray,
+    clip_pg_rho: float, value: ndarray, next_value: ndarray, rho: ndarray, out: ndarray,
     carry: ndarray,
 ) -> None:  # fmt: skip
-    """Write the advantage to `out[0]` and the target to `out[1]`. `carry` is target - value."""
+    """Write the advantage to `out[0]` and the target to `out[1]`."""
     rows = Rows(reward, terminated, truncated, reset, valid)
-    length, lanes = reward.shape
-    for t in range(length - 1, -1, -1):
-        after = min(t + 1, length - 1)
-        for lane in range(lanes):
-            live = valid[t, lane]
-            mix = lam if linked(rows, t, lane) else 0.0
-            g = discount_at(rows, gamma, gammas, t, lane)
-            here = value[t, lane]
-            log_ratio = log_rho[t, lane]
+    arguments = (
+        gamma, gammas, lam, clip_rho, clip_c, clip_pg_rho, value, next_value, rho, out[0], out[1],
+    )  # fmt: skip
+    walk_back(vtrace_rule, rows, arguments, carry)
 
-            next_target = value[after, lane] + carry[lane]
-            ahead = scaled(1.0 - mix, next_value[t, lane]) + scaled(mix, next_target)
-            gain = reward[t, lane] + scaled(g, ahead) - here
-            advantage = scaled(clipped_ratio(log_ratio, clip_pg_rho), gain)
 
-            delta = reward[t, lane] + scaled(g, next_value[t, lane]) - here
-            trace = scaled(g * mix, scaled(clipped_ratio(log_ratio, clip_c), carry[lane]))
-            carry[lane] = scaled(clipped_ratio(log_ratio, clip_rho), delta) + trace
-
-            out[0, t, lane] = advantage if live else 0.0
-            out[1, t, lane] = here + carry[lane] if live else 0.0
+@helper
+def retrace_rule(
+    rows: Rows, cell: int, after: int, next_target: float, gamma: float, gammas: ndarray | None,
+    lam: float, q: ndarray, next_value: ndarray, rho: ndarray, target: ndarray,
+) -> float:  # fmt: skip
+    mix = lam if linked(rows, cell, after) else 0.0
+    g = discount_at(rows, gamma, gammas, cell)
+    trace = scaled(g * mix, clipped(rho.flat[after], 1.0))
+    one_step = rows.reward.flat[cell] + scaled(g, next_value.flat[cell])
+    result = one_step + scaled(trace, next_target - q.flat[after])
+    target.flat[cell] = result if rows.valid.flat[cell] else 0.0
+    return result
 
 
 @kernel
 def retrace(
     reward: ndarray, terminated: ndarray, truncated: ndarray, reset: ndarray, valid: ndarray,
     gamma: float, gammas: ndarray | None, lam: float, q: ndarray, next_value: ndarray,
-    log_rho: ndarray, target: ndarray, carry: ndarray,
+    rho: ndarray, target: ndarray, carry: ndarray,
 ) -> None:  # fmt: skip
     rows = Rows(reward, terminated, truncated, reset, valid)
-    length, lanes = reward.shape
-    for t in range(length - 1, -1, -1):
-        after = min(t + 1, length - 1)
-        for lane in range(lanes):
-            live = valid[t, lane]
-            mix = lam if linked(rows, t, lane) else 0.0
-            g = discount_at(rows, gamma, gammas, t, lane)
-            trace = scaled(mix, clipped_ratio(log_rho[after, lane], 1.0))
-            ahead = next_value[t, lane] + scaled(trace, carry[lane] - q[after, lane])
-            carry[lane] = reward[t, lane] + scaled(g, ahead)
-            target[t, lane] = carry[lane] if live else 0.0
+    walk_back(retrace_rule, rows, (gamma, gammas, lam, q, next_value, rho, target), carry)

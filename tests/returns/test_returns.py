@@ -144,6 +144,35 @@ def test_joined_episodes_equal_separate_ones(name, arrays, rng):
 
 
 @every_estimator
+@quick
+@given(step_arrays(), generators, st.sampled_from([np.float32, np.float64]), st.booleans())
+def test_a_lane_gives_the_same_bits_alone_and_among_many(name, arrays, rng, dtype, one_gamma):
+    """Narrow inputs are walked lane by lane, and wide ones row by row in vector code."""
+    picked = rng.integers(arrays["valid"].shape[1], size=77)
+    arrays = {key: array[:, picked] for key, array in arrays.items()}
+    shape = arrays["valid"].shape
+    kwargs = values(name, shape, rng, dtype)
+    kwargs["next_value"][rng.random(shape) < 0.05] = np.nan
+    if not one_gamma:
+        kwargs["gamma"] = rng.choice([0, 0.3, 0.99], shape)
+    wide = run(name, Steps(**arrays), **kwargs)
+    for lanes in (np.s_[:, :1], np.s_[:, 30:33], np.s_[:, -7:]):
+        steps = Steps(**{key: array[lanes] for key, array in arrays.items()})
+        narrow = run(name, steps, **{key: array[lanes] for key, array in kwargs.items()})
+        assert_array_equal(narrow, wide[(..., *lanes)])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["vtrace", "retrace"])
+def test_a_ratio_beyond_float32_is_clipped_like_any_other(name):
+    steps = lane([1, 2, 4], "..t")
+    kwargs = values(name, (3,), np.random.default_rng(0), np.float32)
+    with np.errstate(all="raise"):
+        huge = run(name, steps, **kwargs | {"log_rho": [500, 500, -500]})
+    assert_allclose(huge, run(name, steps, **kwargs | {"log_rho": [1, 1, -50]}), atol=1e-6)
+
+
+@every_estimator
 def test_a_gamma_of_zero_shuts_out_all_that_follows(name):
     kwargs = {key: [0, np.nan] for key in ARRAYS[name]} | {"next_value": [np.nan, np.nan]}
     assert (run(name, lane([3, np.nan], ".."), **kwargs, gamma=0)[:, 0] == 3).all()
