@@ -7,6 +7,7 @@ whose successor is kept apart. Cells are numbered `t * N + n`.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -77,13 +78,12 @@ class Unread(Protocol):
 def unread_chunk(source: Unread) -> Chunk:
     """Make a chunk that reads `source` when one of its fields is first used."""
     chunk = object.__new__(Chunk)
-    vars(chunk)["_unread"] = source
+    object.__setattr__(chunk, "_unread", source)  # `vars` would make a dict for each episode
     return chunk
 
 
-def unread_sources(chunks: Sequence[Chunk[Any]]) -> list[Unread | None]:
-    """Return what `unread_chunk` was given for each chunk, or None if it has arrays of its own."""
-    return [chunk._unread for chunk in chunks]
+# What `unread_chunk` was given for a chunk, or None if the chunk has arrays of its own.
+unread_source: Callable[[Chunk[Any]], Unread | None] = operator.attrgetter("_unread")
 
 
 def origin_of(chunk: Chunk[Any]) -> Origin:
@@ -141,11 +141,12 @@ def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
 
     Returns that nest, and the number of each cell's successor.
     """
-    slots, others = zip(*[column._successors for column in columns], strict=True)
+    slots = [column._successors.slot for column in columns]
+    others = [column._successors.values for column in columns]
     with_lane_axis = nest.apply(lambda leaf: leaf[:, None], nest.concatenate_alike(others))
     joined = nest.concatenate_alike([column.obs for column in columns] + [with_lane_axis])
     if type(others[0]) is not np.ndarray:
-        others = tuple(nest.leaves(other)[0] for other in others)
+        others = [nest.leaves(other)[0] for other in others]
     counts = list(map(len, others))
     slot = arrays.join_small(slots, np.int32)
     first_numbers = itertools.accumulate(counts[:-1], initial=len(slot))  # of each one's others

@@ -176,6 +176,8 @@ def end_to_end(steps: np.ndarray, first: np.ndarray, lengths: np.ndarray, rows: 
     cell = 0
     for i in range(len(first)):
         row = first[i] % capacity(steps)
+        for k in range(1, lengths[i]):  # a lane's steps tend to be evenly spaced
+            prefetch_step(steps, row + k * np.int64(at(steps, row).next))
         for _ in range(lengths[i]):
             rows[cell] = row
             row = ahead(steps, row, at(steps, row).next)
