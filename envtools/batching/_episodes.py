@@ -13,9 +13,11 @@ from envtools._data.chunk import Chunk
 from envtools._table import plans
 from envtools._table.backlog import Backlog, Size
 from envtools._table.schema import Schema
+from envtools._table.table import STEP, locate
 from envtools.batching._join import AnyChunks, Range, each_chunk
 
 _FEW = 0.1  # of a table's steps
+_TABLE_BYTES = 8 << 20  # tables grow to about this, as a batch from one table is copied only once
 
 
 def episodes(chunks: AnyChunks, *, drop_unfinished: bool = False) -> Iterator[Chunk]:
@@ -85,7 +87,7 @@ class _Cutter:
         """Take in a chunk, and return the episodes that end in it."""
         size = Size.of(chunk)
         if not self.backlog.has_room(size):
-            self._leave_table(size)
+            self._leave_table(self._room_for(size))
         ended = self.backlog.add_chunk(chunk)
         return self._hand_out(ended[ended["last"].argsort()])
 
@@ -94,16 +96,27 @@ class _Cutter:
         return self._hand_out(runs)
 
     def _hand_out(self, runs: np.ndarray) -> Iterator[Chunk]:
+        table = self.backlog.table
         for first, length in zip(runs["first"].tolist(), runs["length"].tolist(), strict=True):
-            episode = unread_chunk(Range(self.backlog.table, first, length))
+            episode = unread_chunk(Range(table, first, length))
             self._handed_out.append(weakref.ref(episode))
             yield episode
+
+    def _room_for(self, size: Size) -> Size:
+        """Return the room to ask for. A backlog doubles it, so each table is twice the last."""
+        most = _TABLE_BYTES // 2 // (self.backlog.schema.step_bytes + STEP.itemsize)
+        chunks = max(1, min(self.backlog.table.capacity, most) // size.steps)
+        return Size(chunks * size.steps, chunks * size.observations)
 
     def _leave_table(self, room: Size) -> None:
         table = self.backlog.table
         runs = self.backlog.linker.open_runs()
         open_steps = np.sort(plans.end_to_end(table, runs["first"], runs["length"]))
         self.backlog = self.backlog.keeping(open_steps, room)
+        # By the time that a table's episodes are batched, it has often left the CPU's cache.
+        new = self.backlog.table
+        new.obs.location = locate(new.obs.data)
+        new.location = locate((new.action, new.extras))
         # A user who picks out a few episodes must not pay for the whole table that they lie in.
         kept = [episode for ref in self._handed_out if (episode := ref()) is not None]
         self._handed_out = []

@@ -17,7 +17,7 @@ from envtools._table.table import Column, StepTable, Table
 
 AnyChunks: TypeAlias = Chunk[Any] | Iterable[Chunk[Any]]
 
-_STEP_FIELDS = operator.attrgetter("action", "extras", "reward", *MASKS)
+_STEP_FIELDS = [operator.attrgetter(name) for name in ("action", "extras", "reward", *MASKS)]
 
 
 class Range(NamedTuple):
@@ -49,6 +49,9 @@ def with_length(item: object) -> tuple[int, Chunk]:
     """Check that an item of `episodes` is an `[L, 1]` chunk, and pair it with `L`."""
     if not isinstance(item, Chunk):
         raise TypeError(f"each of episodes must be a Chunk, got {checks.brief(item)}")
+    source = assembly.unread_source(item)
+    if source is not None:  # a range has one lane, and no step twice
+        return source.length, item
     length, lanes = item.shape
     if lanes != 1:
         raise ValueError(
@@ -62,8 +65,11 @@ def with_length(item: object) -> tuple[int, Chunk]:
 def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[Table, np.ndarray]:
     """Return a table that holds the episodes, and each one's first step. Copy only if need be."""
     ranges = _ranges(episodes)
-    if ranges[0] and all(found and found.table is ranges[0].table for found in ranges):
-        return ranges[0].table, np.array([found.first for found in ranges if found])
+    if ranges[0]:
+        table = ranges[0].table
+        first = [found.first for found in ranges if found and found.table is table]
+        if len(first) == len(ranges):
+            return table, np.array(first)
     return join(episodes), lengths.cumsum() - lengths
 
 
@@ -84,28 +90,35 @@ def join(episodes: Sequence[Chunk]) -> StepTable:
 
 def is_range(episode: Chunk) -> bool:
     """Tell whether an episode is still a range of a table, and so is one run of valid steps."""
-    return _ranges([episode])[0] is not None
+    return assembly.unread_source(episode) is not None
 
 
 def _ranges(episodes: Sequence[Chunk]) -> list[Range | None]:
     """Return each episode's range, or None for one that has arrays of its own."""
-    return cast("list[Range | None]", assembly.unread_sources(episodes))
+    return cast("list[Range | None]", list(map(assembly.unread_source, episodes)))
 
 
 def _read_together(episodes: Sequence[Chunk], ranges: list[Range | None]) -> Iterator[Chunk]:
     """Read neighbours that are ranges of one table as one chunk, and pass the others on."""
-    pairs = zip(episodes, ranges, strict=True)
-    for table, group in itertools.groupby(pairs, lambda pair: pair[1] and pair[1].table):
-        alike, sources = zip(*group, strict=True)
-        if table is None or len(alike) == 1:
-            yield from alike
+    start = 0
+    for table, group in itertools.groupby(ranges, _table_of):
+        alike = list(group)
+        if table is None:
+            yield from episodes[start : start + len(alike)]
         else:
-            _, first, lengths = zip(*sources, strict=True)
+            first = [found.first for found in alike if found]
+            lengths = [found.length for found in alike if found]
             yield read_ranges(table, np.array(first), np.array(lengths))
+        start += len(alike)
+
+
+def _table_of(found: Range | None) -> Table | None:
+    return None if found is None else found.table
 
 
 def _new_table(columns: Sequence[Chunk]) -> StepTable:
-    actions, extras, rewards, *masks = zip(*map(_STEP_FIELDS, columns), strict=True)
+    # A list a field, as a tuple for each episode would keep waking the garbage collector.
+    actions, extras, rewards, *masks = (list(map(field, columns)) for field in _STEP_FIELDS)
     obs, next_obs = assembly.joined_observations(columns)
     size = len(next_obs)
     action = nest.concatenate_alike(actions)

@@ -37,13 +37,13 @@ def pad(episodes: Iterable[Chunk[Any]], *, length: int | None = None) -> Chunk:
     """
     if length is not None:
         length = checks.integer("length", length)
-    items = list(_with_lengths(episodes))
+    lengths, items = _unzipped(_with_lengths(episodes))
     if not items:
         raise ValueError("episodes is empty; pad needs at least one to know the shapes")
-    longest = max(size for size, _ in items)
+    longest = int(lengths.max())
     if length is not None and longest > length:
         raise _grouping.too_long(longest, f"length={length}")
-    return _padded(items, (length or longest, len(items)))
+    return _padded(lengths, items, (length or longest, len(items)))
 
 
 def bucket(
@@ -78,7 +78,7 @@ def bucket(
         batches = _grouping.fixed_buckets(items, batch_size, _checked_boundaries(boundaries))
     else:
         batches = _grouping.chosen_buckets(items, batch_size, max_buckets, look_ahead)
-    return (_padded(batch, (rows, batch_size)) for rows, batch in batches)
+    return (_padded(*_unzipped(batch), (rows, batch_size)) for rows, batch in batches)
 
 
 def pack(episodes: Iterable[Chunk[Any]], *, length: int, batch_size: int) -> Iterator[Chunk]:
@@ -151,8 +151,7 @@ def _batch(table: Table, first: np.ndarray, lengths: np.ndarray, shape: tuple[in
     return gather.chunk(table, plans.side_by_side(table, first, lengths, shape))
 
 
-def _padded(items: list[Sized[Chunk]], shape: tuple[int, int]) -> Chunk:
-    lengths, episodes = _unzipped(items)
+def _padded(lengths: np.ndarray, episodes: list[Chunk], shape: tuple[int, int]) -> Chunk:
     table, first = _join.as_ranges(episodes, lengths)
     return _batch(table, first, lengths, shape)
 
@@ -174,14 +173,16 @@ def _shuffled(
     """Whenever the buffer is full, give out a random half of it, and keep the rest to mix on."""
     length, width = shape
     held: list[Chunk] = []  # what was kept back, if anything, as one chunk
-    episodes: list[Sized[Chunk]] = []
+    episodes: list[Chunk] = []
+    sizes: list[int] = []
     steps = 0
-    for item in items:
-        episodes.append(item)
-        steps += item[0]
+    for size, episode in items:
+        episodes.append(episode)
+        sizes.append(size)
+        steps += size
         if steps < buffer_lanes * length:
             continue
-        table = _end_to_end(held, episodes)
+        table = _end_to_end(held + episodes, sizes)
         full_lanes = steps // length
         starts = rng.permutation(full_lanes) * length
         given_out = max(width, (full_lanes - buffer_lanes // 2) // width * width)
@@ -194,15 +195,16 @@ def _shuffled(
         steps = int(lengths.sum())
         held = [_join.read_ranges(table, kept, lengths)] if steps else []
         episodes = []
+        sizes = []
     if steps:
         starts = rng.permutation(math.ceil(steps / length)) * length
-        yield from _batches(_end_to_end(held, episodes), starts, shape)
+        yield from _batches(_end_to_end(held + episodes, sizes), starts, shape)
 
 
-def _end_to_end(held: list[Chunk], items: list[Sized[Chunk]]) -> StepTable:
-    lengths, episodes = _unzipped(items)
-    table = _join.join(held + episodes)
-    _join.separate(table, lengths)
+def _end_to_end(chunks: list[Chunk], sizes: list[int]) -> StepTable:
+    """Join chunks, of which the last are episodes of the given sizes."""
+    table = _join.join(chunks)
+    _join.separate(table, np.array(sizes, np.int64))
     return table
 
 

@@ -1,6 +1,7 @@
 """`episodes` against a plain model of what the environments did."""
 
 import itertools
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from envtools import Chunk, Collector, RecordChunks, batching, make_vec
 from envtools.testing import ScriptedEnv
-from tests.batching.helpers import episode, numbered, steps
+from tests.batching.helpers import STRATEGIES, episode, numbered, steps
 from tests.strategies import assert_same, chunk_arrays, nested_chunk, quick
 
 ENDINGS = ["terminated", "truncated", "both"]
@@ -144,3 +145,43 @@ def test_packing_can_be_undone():
     found = list(batching.episodes(batching.pack(episodes, length=8, batch_size=2)))
     assert len(found) == 6
     assert steps(found) == steps(episodes)
+
+
+def recorded_in_many_tables():
+    """Short chunks, so that `episodes` outgrows several tables."""
+    makers = [lambda s=s: ScriptedEnv(s) for s in ([3, 12, 1], [7, 2], [5])]
+    with Collector(make_vec(makers, 3), length=4, seed=0, total_steps=900) as collector:
+        return list(collector)
+
+
+@pytest.mark.parametrize("run", STRATEGIES.values(), ids=STRATEGIES)
+@pytest.mark.parametrize("read_every", [5, 1000])
+def test_ranges_are_batched_as_separate_episodes_are(run, read_every):
+    chunks = recorded_in_many_tables()
+    separate = [found[:] for found in batching.episodes(chunks)]
+    ranges = list(batching.episodes(chunks))
+    for found in ranges[4::read_every]:
+        assert found.valid.all()  # which reads it
+    for found, expected in zip(run(ranges, 4), run(separate, 4), strict=True):
+        np.testing.assert_equal(found.as_dict(), expected.as_dict())
+
+
+def test_a_long_stream_and_a_few_kept_episodes_hold_little_memory():
+    def chunks():
+        obs = np.zeros((50, 2, 5000), np.uint8)
+        ends = np.arange(100).reshape(50, 2) % 20 > 17
+        for _ in range(120):  # 60 MB
+            yield Chunk.from_arrays(
+                obs=obs, action=ends, reward=ends, next_obs=obs, terminated=ends, truncated=ends
+            )
+
+    list(batching.episodes(next(chunks())))  # load the kernels
+    tracemalloc.start()
+    try:
+        stream = batching.episodes(chunks())
+        kept = list(itertools.islice(stream, 0, None, 50))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(kept) == 24
+    assert peak < 30e6
