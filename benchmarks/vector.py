@@ -1,12 +1,16 @@
-"""`make_vec` and `make_atari` beside Gymnasium, SB3, bare ALE and EnvPool."""
+"""`make_vec` and `make_atari` beside Gymnasium, SB3, PufferLib, bare ALE and EnvPool."""
 
 import itertools
+import os
+import signal
 import time
 
 import ale_py
 import envpool
 import gymnasium as gym
 import numpy as np
+import pufferlib.emulation
+import pufferlib.vector
 import torch
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -16,6 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from benchmarks.harness import named, speed_row
 from envtools import Collector, make_atari, make_vec
+from envtools._processes.cores import usable_cores
 
 ROWS, SAME_STEP = 128, {"autoreset_mode": "SameStep"}
 
@@ -88,6 +93,38 @@ def sb3_rollout():
     return steps
 
 
+def puffer_cartpoles():
+    """16 CartPoles in one PufferLib worker."""
+
+    def make(buf=None, seed=0):
+        return pufferlib.emulation.GymnasiumPufferEnv(env_creator=cartpole, buf=buf, seed=seed)
+
+    return pufferlib.vector.make(
+        make, backend="Multiprocessing", num_envs=16, num_workers=1, batch_size=16
+    )
+
+
+def beside_pufferlib():
+    """Race one worker of each. PufferLib's spins on for 0.5 s, so it is stopped in our turns."""
+    peer = puffer_cartpoles()
+    (worker,) = peer.processes
+    peer_steps = stepping(peer)
+
+    def steps():
+        os.kill(worker.pid, signal.SIGCONT)
+        peer_steps()
+        os.kill(worker.pid, signal.SIGSTOP)
+
+    try:
+        with make_vec(cartpole, 16, workers=1) as envs:
+            name = named("pufferlib-core", "`Multiprocessing`")
+            os.kill(worker.pid, signal.SIGSTOP)
+            return row("1 worker, CartPole x16", name, stepping(envs), steps, 0.9)
+    finally:
+        os.kill(worker.pid, signal.SIGCONT)
+        peer.close()
+
+
 def row(work, name, ours, peer, target=None, rounds=21):
     return speed_row(f"{work}, a step", name, ours, peer, target, per=ROWS, rounds=rounds)
 
@@ -100,25 +137,29 @@ def run():
     ours, peer = stepping(make_vec(cartpole, 16)), SyncVectorEnv([cartpole] * 16, **SAME_STEP)
     yield row("`make_vec`, CartPole x16", sync, ours, stepping(peer), 1.1)
     work, ours = "`Collector` on `make_vec`, CartPole x16", collecting(make_vec(cartpole, 16))
-    yield row(work, "a bare loop over the envs", ours, bare_loop(), 0.8, rounds=41)
+    yield row(work, "a bare loop over the envs", ours, bare_loop(), 0.85, rounds=41)
     yield row(work, named("stable-baselines3", "`DummyVecEnv` and buffer"), ours, sb3_rollout())
 
     with make_vec(cartpole, 16, workers=2) as envs:
         work, ours = "2 workers, CartPole x16", stepping(envs)
+        peer = stepping(make_vec(cartpole, 16))
+        yield row(work, "`make_vec` in process", ours, peer, 1.2, rounds=41)
         peer = AsyncVectorEnv([cartpole] * 16, **SAME_STEP)
-        yield row(work, named("gymnasium", "`AsyncVectorEnv`"), ours, stepping(peer), 4)
+        yield row(work, named("gymnasium", "`AsyncVectorEnv`"), ours, stepping(peer), 10)
         peer.close()
         peer = SubprocVecEnv([cartpole] * 16, "fork")
         yield row(work, subproc, ours, stepping(peer))
         peer.close()
+    if usable_cores() >= 2:  # PufferLib's parent and worker both spin, so each needs a core
+        yield beside_pufferlib()
     with make_vec(Busy, 16, workers=2) as envs:
         peer = stepping(SyncVectorEnv([Busy] * 16, **SAME_STEP))
-        yield row("2 workers, 16 envs of 300 us", sync, stepping(envs), peer, 1.5, rounds=7)
+        yield row("2 workers, 16 envs of 300 us", sync, stepping(envs), peer, 1.6, rounds=7)
 
     gym.register_envs(ale_py)
     work, ours = "`Collector` on `make_atari`, Pong x8", collecting(make_atari("pong", 8), 6)
     for name, make, target in (
-        (named("ale-py", "`AtariVectorEnv`"), lambda: AtariVectorEnv("pong", 8), 0.93),
+        (named("ale-py", "`AtariVectorEnv`"), lambda: AtariVectorEnv("pong", 8), 0.95),
         (
             named("stable-baselines3", "`make_atari_env`, stacked"),
             lambda: VecFrameStack(make_atari_env("PongNoFrameskip-v4", 8), 4),

@@ -8,4 +8,6 @@
 
 Every request gets exactly one reply. If the child dies, or the timer expires at any point from the
 first byte sent to the last byte received, the parent writes that reply itself, as a `Failure`.
+
+Messages go over a socket (channel.py). A vector env's empty ones may take a shortcut (doorbell.py).
 """

@@ -6,6 +6,8 @@ import contextlib
 import socket
 import struct
 
+from envtools._processes.doorbell import Doorbell
+
 _HEADER_BYTES = 8  # the length of the message that follows
 _SMALL_BYTES = 2**16  # a longer message is not copied just to join it to its header
 
@@ -20,6 +22,10 @@ class Channel:
     Args:
         end: The socket.
         wait_seconds: How long one system call may wait, under 1 s. With 0 there is no limit.
+
+    Attributes:
+        doorbell: A quicker way for empty messages, if both ends have one and take turns to send.
+            A parent must then ask `was_rung` once after each message that it sends.
     """
 
     def __init__(self, end: socket.socket, wait_seconds: float = 0.0) -> None:
@@ -32,6 +38,7 @@ class Channel:
         end.set_inheritable(False)
         self.descriptor = end.fileno()
         self.unsent: list[bytes | memoryview] = []
+        self.doorbell: Doorbell | None = None
         self._socket = end
         self._received: list[bytes] = []
         self._missing = _HEADER_BYTES
@@ -43,6 +50,8 @@ class Channel:
             self.resume_send()
 
     def receive(self) -> bytes:
+        if self.was_rung():
+            return b""
         while True:
             message = self.try_receive()
             if message is not None:
@@ -50,6 +59,8 @@ class Channel:
 
     def begin_send(self, message: bytes) -> None:
         """Send as much as fits without waiting, and keep the rest in `unsent`."""
+        if self.doorbell is not None and self.doorbell.announce(message):
+            return
         header = len(message).to_bytes(_HEADER_BYTES, "little")
         if len(message) < _SMALL_BYTES:
             self.unsent = [header + message]
@@ -69,6 +80,10 @@ class Channel:
                 self.unsent[0] = memoryview(part)[sent:]
                 return
             del self.unsent[0]
+
+    def was_rung(self) -> bool:
+        """Wait a moment for an empty message by the doorbell, and tell whether one came."""
+        return self.doorbell is not None and self.doorbell.wait()
 
     def try_receive(self) -> bytes | None:
         """Return the next message, or None if some of it is still to come."""
@@ -99,4 +114,5 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        self.doorbell = None  # which keeps its memory mapped
         self._socket.close()

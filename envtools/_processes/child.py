@@ -18,6 +18,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from envtools._processes import serialization
 from envtools._processes.channel import Channel
@@ -28,6 +29,12 @@ MAX_CHILDREN = 4096  # for one call; so many bare interpreters already need over
 CLOSE_SECONDS = 10.0  # for a child to tidy up, which may mean writing a video
 ABORT_SECONDS = 1.0  # the same, after a failure
 _STACK_SECONDS = 0.3  # for a stalled child to write out its stack
+
+# In a process group of its own, a child leaves Ctrl-C to the parent, and can be killed together
+# with any processes that it has started. It stays in the parent's session where Python allows that,
+# since Linux may schedule each session apart, and a yield then passes no core between the two.
+SHARES_SESSION = sys.version_info >= (3, 11)
+_OWN_GROUP: dict[str, Any] = {"process_group": 0} if SHARES_SESSION else {"start_new_session": True}
 
 _START = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as child; child._enter()"
 # Nothing is ever written to a watchdog, so its `read` returns when the parent is gone. It is a
@@ -68,14 +75,12 @@ class Child:
         arguments = (f"{main.__module__}:{main.__name__}", *passed, *sys.path)  # for `_enter`
         with child_end, watchdog_end, contextlib.ExitStack() as on_error:
             on_error.callback(self.kill)
-            # In a session of its own, a child leaves Ctrl-C to the parent, and can be killed
-            # together with any processes that it has started.
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(str, arguments)],
                 pass_fds=(*passed, *descriptors),
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, **(environment or {})},
-                start_new_session=True,
+                **_OWN_GROUP,
             )
             self._processes.append(self.process)
             watchdog = subprocess.Popen(
@@ -172,6 +177,8 @@ def _enter() -> None:
     stack_file = int(sys.argv[3])
     del sys.argv[1:]
     os.set_inheritable(stack_file, False)
+    for background_signal in (signal.SIGTTOU, signal.SIGTTIN):  # or a terminal could stop it
+        signal.signal(background_signal, signal.SIG_IGN)
     faulthandler.enable(stack_file)
     faulthandler.register(signal.SIGUSR1, stack_file)
     main = getattr(importlib.import_module(module), name)

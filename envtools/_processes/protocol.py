@@ -1,7 +1,8 @@
 """Requests and replies, and the loop in which a child answers them.
 
 A request names a method of the child's handler, with its arguments. The reply holds what the
-method returned, or how it failed. A result of None, the commonest, travels as an empty message.
+method returned, or how it failed. The commonest of each travels as an empty message: a request
+for `step` with no arguments, and a result of None.
 """
 
 from __future__ import annotations
@@ -28,27 +29,34 @@ class Reply(NamedTuple):
     failure: Failure | None = None
 
 
-_NO_RESULT = Reply()
+_PLAIN_STEP = ("step", ())
+NO_RESULT = Reply()
 
 
 def encode_request(method: str, *arguments: object) -> bytes:
+    if (method, arguments) == _PLAIN_STEP:
+        return b""
     return cloudpickle.dumps((method, arguments))
 
 
 def decode_request(message: bytes) -> tuple[str, tuple[Any, ...]]:
     """Return the method's name and its arguments."""
+    if not message:
+        return _PLAIN_STEP
     return pickle.loads(message)
 
 
 def encode_reply(result: object = None, failure: Failure | None = None) -> bytes:
     if result is None and failure is None:
         return b""
+    if type(result) is bytes:  # as for a vector env's step, on which cloudpickle's set-up shows
+        return pickle.dumps((result, failure))
     return cloudpickle.dumps((result, failure))
 
 
 def decode_reply(message: bytes) -> Reply:
     if not message:
-        return _NO_RESULT
+        return NO_RESULT
     try:
         return Reply(*pickle.loads(message))
     except Exception as error:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from envtools._processes.child import Child
-from envtools._processes.protocol import Reply, decode_reply
+from envtools._processes.protocol import NO_RESULT, Reply, decode_reply
 from envtools._processes.stall_timer import CHECK_SECONDS, StallTimer
 
 
@@ -65,17 +65,25 @@ def replies(
 ) -> Iterator[tuple[Worker, Reply]]:
     """Yield each busy worker's reply as it comes. One that is slow or stuck delays no other.
 
-    The caller may at once send the worker that replied another request, which is awaited too.
+    The caller may at once send the worker that replied another request, which is awaited too,
+    unless its channel has a doorbell.
 
     Args:
         workers: Workers that have each been sent a request.
         on_check: Called about every `CHECK_SECONDS`. It may raise, to end the wait.
     """
     waiting = {}
-    poller = select.poll()
     for worker in workers:
-        waiting[worker.channel.descriptor] = worker
-        poller.register(worker.channel.descriptor, worker.awaited_event())
+        if worker.channel.was_rung():
+            worker.busy = False
+            yield worker, NO_RESULT
+        else:
+            waiting[worker.channel.descriptor] = worker
+    if not waiting:
+        return
+    poller = select.poll()
+    for descriptor, worker in waiting.items():
+        poller.register(descriptor, worker.awaited_event())
     last_check = time.monotonic()
     while waiting:
         checking = time.monotonic() - last_check >= CHECK_SECONDS

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from envtools._data import nest
 from envtools._processes import protocol
 from envtools._processes.channel import Channel
+from envtools._processes.doorbell import Doorbell
 from envtools._processes.seeding import seed_everything, seed_for
 from envtools._processes.serialization import Payload
 from envtools.vector._base import Final
@@ -31,6 +33,9 @@ class BlockServer:
     _block: Block
     _unshared: Unshared  # of the last reset or step
 
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
     def build(
         self,
         payload: Payload,
@@ -39,8 +44,12 @@ class BlockServer:
         memory: StepMemory,
         rank: int,
         allows_loss: bool,
+        has_doorbell: bool,
     ) -> list[Description]:
         os.set_inheritable(memory.descriptor, False)
+        if has_doorbell:
+            bell = memory.map_doorbells()[rank]
+            self._channel.doorbell = Doorbell(bell, self._channel.descriptor, is_parent=False)
         self._memory = memory
         self._lanes = slice(lanes.start, lanes.stop)
         running_lane = memory.map_running_lanes()[rank]
@@ -98,6 +107,8 @@ class BlockServer:
         if self._arrays.obs is not None:
             nest.put(self._arrays.obs, ..., obs)
             obs = []
+        if finals:
+            finals = [final for final in finals if not self._share_final(*final)]
         self._unshared = (obs, infos, finals)
         if not (obs or infos or finals):
             return None
@@ -106,6 +117,16 @@ class BlockServer:
         except Exception:
             return b""  # which the parent cannot load, so it asks for `resend`
 
+    def _share_final(self, lane: int, obs: object, info: dict[str, Any]) -> bool:
+        """Put an ending into shared memory if it is just an array, and tell whether it was."""
+        arrays = self._arrays
+        if info or arrays.final_obs is None or type(obs) is not np.ndarray:
+            return False
+        row = lane - self._lanes.start
+        arrays.final_obs[row] = obs
+        arrays.has_final[row] = True
+        return True
+
 
 def main(channel: Channel) -> None:
-    protocol.serve(channel, BlockServer())
+    protocol.serve(channel, BlockServer(channel))

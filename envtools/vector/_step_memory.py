@@ -1,7 +1,8 @@
 """The memory that a vector env shares with its workers.
 
 It is a file with no name, passed by descriptor, so nothing is left behind however a process ends.
-It begins with each worker's running lane, and grows by the arrays once the spaces are known.
+It begins with each worker's running lane and doorbell, and grows by the arrays once the spaces are
+known.
 """
 
 from __future__ import annotations
@@ -17,19 +18,23 @@ from gymnasium import spaces
 
 from envtools._data import nest
 from envtools._data.nest import Nest
+from envtools._processes.doorbell import DOORBELL_BYTES
 from envtools._recording.spaces import ARRAY_SPACES, space_spec
 from envtools.vector._block import is_numeric
 
 _LINE = 64  # each running lane and each array starts on a cache line of its own
+_WORKER_BYTES = _LINE + DOORBELL_BYTES
 
 
 class StepArrays(NamedTuple):
-    """One step, as `[num_envs, ...]` arrays. `obs` and `action` are None if they are pickled."""
+    """One step, as `[num_envs, ...]` arrays. Those that are None are pickled instead."""
 
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    has_final: np.ndarray  # the rows of `final_obs` that the parent has yet to take
     obs: Nest | None = None
+    final_obs: np.ndarray | None = None
     action: np.ndarray | None = None
 
 
@@ -52,8 +57,11 @@ class StepMemory(NamedTuple):
 
     def map_running_lanes(self) -> list[memoryview]:
         """Map the `running_lane` of each worker's `Block`."""
-        memory = memoryview(self._map(self.workers * _LINE))
-        return [memory[start : start + 8].cast("q") for start in range(0, len(memory), _LINE)]
+        return [part[:8].cast("q") for part in self._map_workers()]
+
+    def map_doorbells(self) -> list[memoryview]:
+        """Map the memory of each worker's `Doorbell`."""
+        return [part[_LINE:] for part in self._map_workers()]
 
     def map_arrays(
         self,
@@ -66,13 +74,16 @@ class StepMemory(NamedTuple):
             "reward": np.zeros(0),
             "terminated": np.zeros(0, bool),
             "truncated": np.zeros(0, bool),
+            "has_final": np.zeros(0, bool),
         }
         if is_numeric(observation_space):
             templates["obs"] = space_spec("obs", observation_space, ()).zeros(0)
+        if isinstance(observation_space, ARRAY_SPACES) and observation_space.shape:
+            templates["final_obs"] = templates["obs"]
         if isinstance(action_space, ARRAY_SPACES):
             templates["action"] = space_spec("action", action_space, ()).zeros(0)
 
-        offsets = [self.workers * _LINE]
+        offsets = [self.workers * _WORKER_BYTES]
         for leaf in nest.leaves(templates):
             size = self.num_envs * leaf.itemsize * math.prod(leaf.shape[1:])
             offsets.append(offsets[-1] + math.ceil(size / _LINE) * _LINE)
@@ -84,6 +95,11 @@ class StepMemory(NamedTuple):
             return np.ndarray(shape, leaf.dtype, memory, next(starts))[lanes]
 
         return StepArrays(**{name: nest.apply(place, item) for name, item in templates.items()})
+
+    def _map_workers(self) -> list[memoryview]:
+        memory = memoryview(self._map(self.workers * _WORKER_BYTES))
+        starts = range(0, len(memory), _WORKER_BYTES)
+        return [memory[start : start + _WORKER_BYTES] for start in starts]
 
     def _map(self, size: int) -> mmap.mmap:
         if os.fstat(self.descriptor).st_size < size:

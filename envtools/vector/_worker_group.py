@@ -15,6 +15,8 @@ from gymnasium.vector import AutoresetMode
 
 from envtools._data import nest
 from envtools._processes import child
+from envtools._processes.cores import usable_cores
+from envtools._processes.doorbell import HAS_DOORBELLS, Doorbell
 from envtools._processes.failure import Failure, WorkerError
 from envtools._processes.protocol import encode_request
 from envtools._processes.serialization import serialize
@@ -52,6 +54,10 @@ class WorkerGroup:
         self._why_stopped = "they were closed"
         self._arrays: StepArrays | None = None
 
+        # A worker that stays awake without a core of its own takes time from one that has work.
+        cores = usable_cores()
+        has_doorbells = HAS_DOORBELLS and count <= cores
+
         memory = StepMemory.create(count, len(factories))
         try:
             self._running_lanes = memory.map_running_lanes()
@@ -62,8 +68,12 @@ class WorkerGroup:
                 self._workers.append(Worker(_block_server.main, rank, descriptors))
                 lanes = self._lanes[rank]
                 builds.append(
-                    encode_request("build", payload, lanes, mode, memory, rank, allows_loss)
+                    encode_request(
+                        "build", payload, lanes, mode, memory, rank, allows_loss, has_doorbells
+                    )
                 )
+            if has_doorbells:
+                self._add_doorbells(memory, watches=count < cores or child.SHARES_SESSION)
             self._descriptions = list(itertools.chain.from_iterable(self._ask(builds)))
             first = self._descriptions[0]
             self._stack = Stacker(first.observation_space, allows_loss=allows_loss)
@@ -119,6 +129,11 @@ class WorkerGroup:
         if not self._stop_workers.alive:
             raise WorkerError(f"the workers have stopped, so make a new env: {self._why_stopped}")
 
+    def _add_doorbells(self, memory: StepMemory, watches: bool) -> None:
+        for worker, bell in zip(self._workers, memory.map_doorbells(), strict=True):
+            channel = worker.channel
+            channel.doorbell = Doorbell(bell, channel.descriptor, is_parent=True, watches=watches)
+
     def _share_actions(self, actions: Actions) -> bool:
         """Put the actions into shared memory, if an env would get just the same in process."""
         self.check_usable()  # a fork must not write to its parent's memory
@@ -147,6 +162,10 @@ class WorkerGroup:
             observations += worker_obs
             infos += worker_infos
             finals += worker_finals
+        if arrays.final_obs is not None:
+            for lane in arrays.has_final.nonzero()[0].tolist():
+                finals.append((lane, arrays.final_obs[lane].copy(), {}))
+                arrays.has_final[lane] = False
         if arrays.obs is None:
             obs = self._stack(observations)
         else:
