@@ -122,6 +122,8 @@ class BlockServer:
         arrays = self._arrays
         if info or arrays.final_obs is None or type(obs) is not np.ndarray:
             return False
+        if obs.dtype != arrays.final_obs.dtype:  # a final observation keeps the env's own dtype
+            return False
         row = lane - self._lanes.start
         arrays.final_obs[row] = obs
         arrays.has_final[row] = True
