@@ -93,20 +93,15 @@ def sb3_rollout():
     return steps
 
 
-def puffer_cartpoles():
-    """16 CartPoles in one PufferLib worker."""
-
-    def make(buf=None, seed=0):
-        return pufferlib.emulation.GymnasiumPufferEnv(env_creator=cartpole, buf=buf, seed=seed)
-
-    return pufferlib.vector.make(
-        make, backend="Multiprocessing", num_envs=16, num_workers=1, batch_size=16
-    )
+def puffer_cartpole(buf=None, seed=0):
+    return pufferlib.emulation.GymnasiumPufferEnv(env_creator=cartpole, buf=buf, seed=seed)
 
 
 def beside_pufferlib():
     """Race one worker of each. PufferLib's spins on for 0.5 s, so it is stopped in our turns."""
-    peer = puffer_cartpoles()
+    peer = pufferlib.vector.make(
+        puffer_cartpole, backend="Multiprocessing", num_envs=16, num_workers=1, batch_size=16
+    )
     (worker,) = peer.processes
     peer_steps = stepping(peer)
 
