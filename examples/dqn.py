@@ -11,7 +11,13 @@ import envtools
 from envtools import Collector, ReplayBuffer, make_vec
 from envtools.torch import to_torch
 
-NUM_ENVS, BATCH_SIZE, WARM_UP, TARGET_EVERY, LEARNING_RATE = 4, 128, 1000, 100, 1e-3
+NUM_ENVS = 4
+BATCH_SIZE = 128
+WARM_UP = 1000
+TARGET_EVERY = 100
+LEARNING_RATE = 1e-3
+GAMMA = 0.995
+N_STEPS = 24
 
 
 def train(env_id, steps, seed, progress=True):
@@ -24,7 +30,7 @@ def train(env_id, steps, seed, progress=True):
     )
     target_q = copy.deepcopy(q).requires_grad_(False)
     optimizer = torch.optim.Adam(q.parameters(), LEARNING_RATE, fused=True)
-    replay = ReplayBuffer(100_000, gamma=0.995, n=24, alpha=0.6, seed=seed)
+    replay = ReplayBuffer(100_000, gamma=GAMMA, n=N_STEPS, alpha=0.6, seed=seed)
 
     def explore(obs):
         epsilon = max(0.02, 1 - collector.steps / (0.2 * steps))

@@ -13,6 +13,7 @@ from envtools.sb3._on_policy import A2C, PPO, TRPO, ChunkMixin  # noqa: E402
 from envtools.sb3._recording import VecRecordChunks  # noqa: E402
 from envtools.sb3._recurrent import RecurrentPPO  # noqa: E402
 from envtools.sb3._to_vec_env import to_vec_env  # noqa: E402
+from envtools.sb3._values import value_function  # noqa: E402
 from envtools.sb3._worker_vec_env import WorkerVecEnv  # noqa: E402
 from envtools.sb3.buffers import NStepReplayBuffer  # noqa: E402
 
@@ -37,4 +38,5 @@ __all__ = [
     "WorkerVecEnv",
     "from_vec_env",
     "to_vec_env",
+    "value_function",
 ]

@@ -1,0 +1,125 @@
+"""`check_agent` passes right agents, names each fault, and does not blame a slow learner."""
+
+import functools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from envtools.testing import check_agent
+from tests.testing.agents import FAULTS, Network, Table, agent, vector_q_learning
+
+TARGETS = {"gae": {"lam": 0.95}, "td": {"lam": 0}, "monte carlo": {"lam": 1}, "n-step": {"n": 3}}
+
+
+def failure(train, **options):
+    with pytest.raises(AssertionError) as caught:
+        check_agent(train, **options)
+    return str(caught.value)
+
+
+def named(train, **options):
+    headline = failure(train, **options).splitlines()[0]
+    assert headline.startswith("The agent is wrong: ")
+    return headline.split("; and ")
+
+
+@pytest.mark.parametrize("model", [Table, Network])
+@pytest.mark.parametrize("targets", TARGETS)
+def test_right_agents_pass(model, targets):
+    check_agent(agent(model, **TARGETS[targets]), continuous=targets == "gae")
+
+
+@pytest.mark.parametrize("model", [Table, Network])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_gets_its_name_and_no_other(model, fault):
+    (name,) = named(agent(model, fault))
+    assert FAULTS[fault] in name
+
+
+@pytest.mark.parametrize("gamma", [0.3, 0.99])
+def test_other_discounts(gamma):
+    check_agent(agent(), gamma=gamma)
+    (name,) = named(agent(Table, "merged flags"), gamma=gamma)
+    assert "time limit" in name
+
+
+def test_three_faults_are_all_named():
+    faults = "gamma 0.9", "merged flags", "terminal bootstrap"
+    names = named(agent(Table, *faults))
+    assert all(FAULTS[fault] in name for fault, name in zip(faults, names, strict=True))
+
+
+@pytest.mark.parametrize("model", [Table, Network])
+@pytest.mark.parametrize("targets", TARGETS)
+@pytest.mark.parametrize("updates", [0, 1, 2, 4])
+def test_too_little_training_is_not_taken_for_a_fault(model, targets, updates):
+    text = failure(agent(model, updates=updates, seed=1, **TARGETS[targets]))
+    assert text.startswith("The agent has not converged")
+
+
+def test_q_learning_on_gymnasiums_vector_envs():
+    check_agent(vector_q_learning)
+    (name,) = named(functools.partial(vector_q_learning, skip_filler=False))
+    assert "filler" in name
+    (name,) = named(functools.partial(vector_q_learning, mode="SameStep"))
+    assert "reset observation" in name
+
+
+def test_a_loop_that_seeds_every_reset_sees_every_episode():
+    def train(make_env, gamma):
+        env = make_env()
+        values = {}
+        for _ in range(400):
+            obs, _ = env.reset(seed=0)
+            done = False
+            while not done:
+                after, reward, terminated, truncated, _ = env.step(0)
+                future = 0 if terminated else values.get(after.tobytes(), 0)
+                values[obs.tobytes()] = reward + gamma * future
+                obs = after
+                done = terminated or truncated
+        return lambda batch: torch.tensor([[values[obs.tobytes()]] for obs in batch])
+
+    check_agent(train)
+
+
+def test_values_that_are_not_numbers_fail():
+    assert "nan" in failure(lambda make_env, gamma: lambda obs: np.full(len(obs), np.nan))
+
+
+@pytest.mark.parametrize(
+    ("train", "options", "message"),
+    [
+        (None, {}, "train must be a function"),
+        (lambda make_env, gamma: None, {}, "train must return a function"),
+        (lambda make_env, gamma: np.sum, {}, r"must give \[7\] values"),
+        (agent(), {"gamma": 0.0}, "gamma must be a number from 0.3"),
+    ],
+)
+def test_bad_input(train, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        check_agent(train, **options)
+
+
+def test_the_cleanrl_pages_loops():
+    """Run the page's own code, with only the env, its sizes and the settings swapped."""
+    page = (Path(__file__).parents[2] / "docs" / "cleanrl.md").read_text()
+    setup, before, after = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)[:3]
+
+    def train(loop, make_env, gamma):
+        torch.manual_seed(0)
+        names = {"make_env": make_env}
+        exec(setup.replace("Linear(4,", "Linear(8,"), names)
+        names.update(GAMMA=gamma, ROLLOUTS=12)
+        loop = loop.replace("zeros(T, N, 4)", "zeros(T, N, 8)")
+        envs = 'gym.make_vec("CartPole-v1", N, "sync")'
+        exec(loop.replace(envs, "gym.vector.SyncVectorEnv([make_env] * N)"), names)
+        return lambda obs: names["critic"](torch.as_tensor(obs))
+
+    check_agent(functools.partial(train, after))
+    text = failure(functools.partial(train, before))
+    assert all(line in page for line in text.splitlines() if not line.startswith("  "))
+    assert "time limit is treated as an ending; and autoreset filler is learned from" in text
