@@ -44,7 +44,7 @@ nav:
   - sb3.md
   - cleanrl.md
   - testing.md
-  - Testing a whole agent: testing-agents.md
+  - testing-agents.md
   - benchmarks.md
   - replay-format.md
   - dataset-format.md

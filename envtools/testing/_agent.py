@@ -19,16 +19,14 @@ __tracebackhide__ = __unittest = True  # a failure points at the user's test, no
 ValueFn = Callable[[np.ndarray], object]
 Train = Callable[[Callable[..., gymnasium.Env[np.ndarray, Any]], float], ValueFn]
 
-_PROBES = [
-    name for name in SCRIPTS if name != "Endless"
-]  # which is slow to learn, and adds nothing
-_NOISY_STATES = "mn"  # their rewards cannot be foreseen, so a right agent's values keep moving
+_PROBES = [name for name in SCRIPTS if name != "Endless"]  # which is for logs, and slow to learn
+_NOISY_STATES = "mn"  # their rewards cannot be foreseen, so their learned values keep moving
 
 _NOT_CONVERGED = """\
-Train for longer, with a larger learning rate if the values are far off and a smaller one if they are
-close, and update any target network often. Turn off reward scaling, and entropy bonuses that enter
-the values. If none of that helps, check that the last steps of short episodes reach the learner, and
-that observations and targets are flattened in the same order."""
+Train for longer, with a larger learning rate if the values are far off and a smaller one if they
+are close, and update any target network often. Turn off reward scaling, and entropy bonuses that
+enter the values. If none of that helps, check that the last steps of short episodes reach the
+learner, and that observations and targets are flattened in the same order."""
 
 
 def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -> None:
@@ -84,7 +82,7 @@ class _Lane(ProbeEnv):
 
 
 class _MakeEnv:
-    """Makes envs of one probe, and numbers them so that neighbours differ however they are seeded."""
+    """Makes envs of one probe, numbered so that neighbours differ however they are seeded."""
 
     def __init__(self, name: str, continuous: bool) -> None:
         self._name = name

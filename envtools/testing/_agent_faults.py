@@ -160,7 +160,8 @@ def _discount(evidence: Evidence) -> Finding | None:
         return Finding(
             "Discount",
             "a wrong discount: distant rewards count for too much",
-            "Discount a window's k-th reward by gamma**k, and the value after n rewards by gamma**n.",
+            "Discount a window's k-th reward by gamma**k, and the value that follows n rewards "
+            "by gamma**n.",
         )
     return None
 
@@ -191,9 +192,9 @@ def _time_limit(evidence: Evidence, discount: Finding | None) -> Finding | None:
         return Finding(
             "TimeLimit",
             "a time limit is treated as an ending",
-            "Keep the two flags apart: only `terminated` removes the bootstrap. At a time limit, add "
-            "gamma * V(final observation). (An agent that computed its targets only once can give "
-            "these values too, so train for several rollouts or target updates.)",
+            "Keep the two flags apart: only `terminated` removes the bootstrap. At a time limit, "
+            "add gamma * V(final observation). (An agent that computed its targets only once can "
+            "give these values too, so train for several rollouts or target updates.)",
         )
     controls_right = evidence.near(v["b"], 1) and evidence.near(within, gamma)
     if not discount and controls_right and at_limit > gamma + 1.5 * evidence.tolerance:
@@ -240,6 +241,6 @@ def _filler(evidence: Evidence) -> Finding | None:
 
 
 def _learned_a_reward(evidence: Evidence) -> bool:
-    """Tell whether the agent, whatever its faults, tells a step that pays from one that does not."""
+    """Tell whether the agent, whatever its faults, has learned which step pays."""
     v = evidence.values["Reward"]
     return v["b"] - evidence.gamma * v["c"] > 0.7 and v["b"] > v["a"] - evidence.tolerance

@@ -59,5 +59,5 @@ def test_a_second_reset_skips_no_episode_and_a_step_after_the_end_is_refused():
 
 
 def test_an_unknown_probe_is_refused_with_the_known_ones():
-    with pytest.raises(ValueError, match="'TimeLimit'.*got 'time_limit'"):
+    with pytest.raises(ValueError, match=r"'TimeLimit'.*got 'time_limit'"):
         ProbeEnv("time_limit")
