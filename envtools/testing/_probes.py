@@ -35,11 +35,13 @@ class Script(NamedTuple):
 
 _REST = Episode("zz", (0,))
 
+# No script's first episode is cut after one step, which Gymnasium's `check_env` refuses, or ends on
+# the observation that the second begins with, which a recorder takes for an overwritten one.
 SCRIPTS = {
     # Only the middle step pays. The two episodes are twins, whose values any fault changes alike.
-    "Reward": Script((Episode("abcz", (0, 1, 0)), _REST, Episode("defz", (0, 1, 0)), _REST)),
+    "Reward": Script((_REST, Episode("abcz", (0, 1, 0)), _REST, Episode("defz", (0, 1, 0)))),
     # Only the last of six steps pays, which is further than most n-step windows reach.
-    "Discount": Script((Episode("abcdefz", (0, 0, 0, 0, 0, 1)), _REST)),
+    "Discount": Script((_REST, Episode("abcdefz", (0, 0, 0, 0, 0, 1)))),
     # `a` and `c` both lead to `b`, but `a` does so at a time limit. The next episode begins in `b`,
     # so it makes no difference whether the final or the reset observation is used.
     "TimeLimit": Script(

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from envtools import Collector, make_vec
+from envtools import Collector
 from envtools.testing import ProbeEnv, reference
 
 IDS = [name for name in gym.registry if name.startswith("envtools/Probe")]
@@ -22,7 +22,8 @@ def test_the_values_solve_the_bellman_equation_of_random_play(env_id):
     env = gym.make(env_id).unwrapped
     check_env(env, skip_render_check=True)
     assert isinstance(env.action_space, gym.spaces.Box) == ("Continuous" in env_id)
-    with Collector(make_vec(env_id, 2), length=2520, seed=0) as collector:
+    envs = gym.make_vec(env_id, 2, "sync", {"autoreset_mode": "SameStep"})
+    with Collector(envs, length=2520, seed=0) as collector:
         chunk = collector.collect()
     values = np.zeros(8)
     values[env.observations.argmax(1)] = env.values(0.9)
