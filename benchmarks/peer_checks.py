@@ -1,7 +1,8 @@
-"""`check_nstep` and `check_gae` on other libraries, each used by its own conventions."""
+"""The checks of `envtools.testing` on other libraries, each used by its own conventions."""
 
 import functools
 import re
+import warnings
 
 import cpprb
 import gymnasium as gym
@@ -10,6 +11,7 @@ import numpy as np
 import rlax
 import torch
 from stable_baselines3.common.buffers import NStepReplayBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import ReplayBuffer as SB3ReplayBuffer
 from tensordict import TensorDict
 from tianshou.algorithm.algorithm_base import Algorithm
 from tianshou.data import Batch, ReplayBuffer
@@ -17,34 +19,17 @@ from torchrl.envs import MultiStepTransform
 from torchrl.objectives.value import TD0Estimator, functional
 
 from benchmarks.harness import named
-from envtools.testing import check_gae, check_nstep
+from envtools.testing import check_gae, check_nstep, check_replay
 
 # In the n-step adapters an observation is its own value, so V is the identity.
 SPACE = gym.spaces.Box(-np.inf, np.inf, (1,))
-FOLDED = "a time limit's bootstrap goes into the reward"
 
 
-def folded(reward, next_value, terminated, truncated, gamma):
-    """Return the reward and `done` for code that knows only one kind of ending."""
-    return reward + gamma * next_value * (truncated & ~terminated), terminated | truncated
-
-
-def sb3_gae(reward, value, next_value, terminated, truncated, gamma, lam):
-    reward, done = folded(reward, next_value, terminated, truncated, gamma)
-    buffer = RolloutBuffer(len(reward), SPACE, SPACE, "cpu", lam, gamma, reward.shape[1])
-    buffer.rewards[:], buffer.values[:], buffer.episode_starts[1:] = reward, value, done[:-1]
-    buffer.compute_returns_and_advantage(torch.from_numpy(next_value[-1]), done[-1])
+def sb3_gae(rewards, values, episode_starts, last_values, dones, gamma, lam):
+    buffer = RolloutBuffer(len(rewards), SPACE, SPACE, "cpu", lam, gamma, rewards.shape[1])
+    buffer.rewards, buffer.values, buffer.episode_starts = rewards, values, episode_starts
+    buffer.compute_returns_and_advantage(torch.tensor(last_values), dones)
     return buffer.advantages
-
-
-def sb3_nstep(reward, next_value, terminated, truncated, gamma, n):
-    buffer = NStepReplayBuffer(len(reward) + 1, SPACE, SPACE, "cpu", n_steps=n, gamma=gamma)
-    done, zero = terminated | truncated, np.zeros(1)
-    for t in range(len(reward)):
-        info = {"TimeLimit.truncated": truncated[t] and not terminated[t]}  # as its VecEnvs do
-        buffer.add(zero, next_value[t], zero, reward[t], done[t], [info])
-    batch = buffer._get_samples(np.arange(len(reward)))
-    return (batch.rewards + (1 - batch.dones) * batch.discounts * batch.next_observations)[:, 0]
 
 
 def tianshou_data(reward, next_value, terminated, truncated):
@@ -69,14 +54,14 @@ def tianshou_nstep(gamma, n, **steps):
     return batch.returns.flatten()
 
 
-def torchrl_gae(estimate, reward, value, next_value, terminated, truncated, gamma, lam):
-    arrays = value, next_value, reward, terminated | truncated, terminated
-    tensors = (torch.tensor(x.T)[..., None] for x in arrays)
+def torchrl_gae(estimate, reward, value, next_value, done, terminated, gamma, lam):
+    tensors = (torch.tensor(x.T)[..., None] for x in (value, next_value, reward, done, terminated))
     return estimate(torch.tensor(gamma), torch.tensor(lam), *tensors)[0][..., 0].T
 
 
-def torchrl_vec_gae_above_zero(lam, **rest):
-    return torchrl_gae(functional.vec_generalized_advantage_estimate, lam=max(lam, 1e-6), **rest)
+def torchrl_vec_gae_above_zero(terminated, lam, **rest):
+    estimate = functional.vec_generalized_advantage_estimate
+    return torchrl_gae(estimate, terminated=terminated, lam=max(lam, 1e-6), **rest)
 
 
 def torchrl_nstep(reward, next_value, terminated, truncated, gamma, n, done_keys=None):
@@ -91,17 +76,17 @@ def torchrl_nstep(reward, next_value, terminated, truncated, gamma, n, done_keys
     return estimator.value_estimate(data, next_value=data["next", "obs"])[:, 0]
 
 
-def cpprb_nstep(reward, next_value, terminated, truncated, gamma, n):
-    truncated = np.append(truncated[:-1], True)
-    reward, done = folded(reward, next_value, terminated, truncated, gamma)
-    nstep = {"size": n, "gamma": gamma, "rew": "rew", "next": "next_obs"} if n > 1 else None
-    buffer = cpprb.ReplayBuffer(len(reward), {"rew": {}, "next_obs": {}, "done": {}}, Nstep=nstep)
-    for t in range(len(reward)):
-        buffer.add(rew=reward[t], next_obs=next_value[t], done=done[t])
-        if done[t]:
-            buffer.on_episode_end()
-    rows = buffer.get_all_transitions()
-    return (rows["rew"] + np.where(rows["done"], 0, gamma**n * rows["next_obs"]))[:, 0]
+class Cpprb:
+    def __init__(self, capacity, n, gamma):
+        fields = {"obs": {"shape": 2}, "next_obs": {"shape": 2}, "act": {}, "rew": {}, "done": {}}
+        nstep = {"size": n, "gamma": gamma, "rew": "rew", "next": "next_obs"} if n > 1 else None
+        self.buffer = cpprb.ReplayBuffer(capacity, fields, Nstep=nstep)
+        self.sample = lambda batch_size: self.buffer.sample(batch_size)
+
+    def add(self, obs, act, rew, next_obs, done):
+        self.buffer.add(obs=obs, act=act, rew=rew, next_obs=next_obs, done=done)
+        if done:
+            self.buffer.on_episode_end()
 
 
 RLAX_GAE = jax.jit(rlax.truncated_generalized_advantage_estimation)
@@ -113,10 +98,9 @@ def padded(x, rows=256):
     return np.pad(x.astype(np.float32), (rows - len(x), 0))
 
 
-def rlax_gae(reward, value, next_value, terminated, truncated, gamma, lam):
-    reward, done = folded(reward, next_value, terminated, truncated, gamma)
-    values = np.append(padded(value), next_value[-1])
-    return np.asarray(RLAX_GAE(padded(reward), padded(gamma * ~done), lam, values))[-len(reward) :]
+def rlax_gae(r_t, discount_t, lambda_, values):
+    advantage = RLAX_GAE(padded(r_t), padded(discount_t), lambda_, padded(values, 257))
+    return np.asarray(advantage)[-len(r_t) :]
 
 
 def rlax_nstep(reward, next_value, terminated, truncated, gamma, n):
@@ -124,36 +108,47 @@ def rlax_nstep(reward, next_value, terminated, truncated, gamma, n):
     return np.asarray(RLAX_NSTEP(*arrays, n, padded(~truncated)))[-len(reward) :]
 
 
-def row(check, package, what, adapter, convention="", **options):
+def row(check, package, what, adapter, note="", **options):
     try:
-        check(adapter, **options)
-        result = "passes"
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            check(adapter, **options)
+        limited = any("time limits were not checked" in str(x.message) for x in caught)
+        result = "passes" + ", time limits aside" * limited
     except AssertionError as error:
-        fault, settings = re.search(r"wrong: (.*?)\.\n.* has (.*?):", str(error), re.S).groups()
+        fault, settings = re.search(
+            r"wrong: (.*?)\.\n.*? (?:has|with) (\w+=.*?):", str(error), re.S
+        ).groups()
         cause = error.__cause__
         result = f"fails at {settings}: " + (f"raises `{type(cause).__name__}`" if cause else fault)
-    work = f"`{check.__name__}`" + ", batched" * bool(options)
-    peer = named(package, what) + (f" ({convention})" if convention else "")
+    words = [f"`{word}`" for word in options.get("convention", ())]
+    work = ", ".join([f"`{check.__name__}`", *words, *["batched"] * ("batched" in options)])
+    peer = named(package, what) + (f" ({note})" if note else "")
     return work, peer, "", "", result, ""
 
 
 def run():
     sb3 = "stable-baselines3"
-    yield row(check_gae, sb3, "`RolloutBuffer`", sb3_gae, FOLDED, batched=True)
+    options = {"convention": ("starts", "last_value"), "batched": True}
+    yield row(check_gae, sb3, "`RolloutBuffer`", sb3_gae, **options)
     yield row(check_gae, "tianshou", "`compute_episodic_return`", tianshou_gae)
+    options = {"convention": ("done",), "batched": True}
     for name in ("generalized_advantage_estimate", "vec_generalized_advantage_estimate"):
         adapter = functools.partial(torchrl_gae, getattr(functional, name))
-        yield row(check_gae, "torchrl", f"`{name}`", adapter, batched=True)
+        yield row(check_gae, "torchrl", f"`{name}`", adapter, **options)
     adapter, what = torchrl_vec_gae_above_zero, "`vec_generalized_advantage_estimate`"
-    yield row(check_gae, "torchrl", what, adapter, "1e-6 for a `lam` of 0", batched=True)
-    yield row(check_gae, "rlax", "`truncated_generalized_advantage_estimation`", rlax_gae, FOLDED)
+    yield row(check_gae, "torchrl", what, adapter, "1e-6 for a `lam` of 0", **options)
+    what = "`truncated_generalized_advantage_estimation`"
+    yield row(check_gae, "rlax", what, rlax_gae, convention=("discounts", "T+1"))
 
-    yield row(check_nstep, sb3, "`NStepReplayBuffer`", sb3_nstep)
     yield row(check_nstep, "tianshou", "`compute_nstep_return`", tianshou_nstep)
     what = "`MultiStepTransform`, then `TD0Estimator`"
     yield row(check_nstep, "torchrl", what, torchrl_nstep, "default `done_keys`")
     adapter = functools.partial(torchrl_nstep, done_keys=["done"])
     yield row(check_nstep, "torchrl", what, adapter, '`done_keys=["done"]`')
-    yield row(check_nstep, "cpprb", "`Nstep`", cpprb_nstep, FOLDED)
     what = "`n_step_bootstrapped_returns`"
     yield row(check_nstep, "rlax", what, rlax_nstep, "`lambda_t` is 0 at a time limit")
+
+    yield row(check_replay, sb3, "`ReplayBuffer`", SB3ReplayBuffer, "no adapter")
+    yield row(check_replay, sb3, "`NStepReplayBuffer`", NStepReplayBuffer, "no adapter")
+    yield row(check_replay, "cpprb", "`Nstep`", Cpprb)

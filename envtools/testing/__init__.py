@@ -2,9 +2,10 @@
 
 from envtools.testing import _probes, reference
 from envtools.testing._agent import check_agent
-from envtools.testing._checks import check_gae, check_nstep, check_nstep_buffer
+from envtools.testing._checks import check_gae, check_nstep, check_nstep_buffer, check_returns
 from envtools.testing._chunk_rules import assert_chunk
 from envtools.testing._probes import ProbeEnv
+from envtools.testing._replay import check_replay
 from envtools.testing._scripted import ScriptedEnv
 from envtools.testing._vector_env import VectorEnvReport, check_vector_env
 
@@ -19,6 +20,8 @@ __all__ = [
     "check_gae",
     "check_nstep",
     "check_nstep_buffer",
+    "check_replay",
+    "check_returns",
     "check_vector_env",
     "reference",
 ]

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from envtools.returns._steps import Steps
 from envtools.testing import reference
 
 Selection = slice | list[int] | np.ndarray
+Estimator = Literal["returns", "nstep", "gae"]
 
+USUAL = {"returns": 0, "nstep": 3, "gae": 0.75}  # n or lam; plain returns have neither
 ARRAYS = ("reward", "value", "next_value", "terminated", "truncated")
 # A lane is spelled with a letter for each row: it goes on, terminated, truncated (cut), or both.
 _LETTERS = ".xcb"
@@ -34,7 +36,7 @@ _NAMED = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
-    """`[T, N]` arrays, and `n` for n-step returns or else `lam` for GAE."""
+    """`[T, N]` arrays, with `n` for n-step returns, `lam` for GAE, or neither for plain returns."""
 
     reward: np.ndarray
     value: np.ndarray
@@ -55,23 +57,36 @@ class Case:
     def ended(self) -> np.ndarray:
         return self.terminated | self.truncated
 
+    @functools.cached_property
+    def steps_left(self) -> np.ndarray:
+        """Count, for each row of lane 0, the rows from there to its episode's or the data's end."""
+        ends = np.flatnonzero(np.append(self.ended[:-1, 0], True))
+        rows = np.arange(len(self.reward))
+        return ends[np.searchsorted(ends, rows)] - rows + 1
+
+    @property
+    def estimator(self) -> Estimator:
+        if self.n is not None:
+            return "nstep"
+        return "returns" if self.lam is None else "gae"
+
     @property
     def settings(self) -> dict[str, Any]:
-        if self.n is None:
-            return {"gamma": self.gamma, "lam": self.lam}
-        return {"gamma": self.gamma, "n": self.n}
+        settings = {"gamma": self.gamma, "n": self.n, "lam": self.lam}
+        return {name: value for name, value in settings.items() if value is not None}
 
     @property
     def inputs(self) -> dict[str, np.ndarray]:
-        """The arrays that the function takes."""
-        return {name: getattr(self, name) for name in ARRAYS if name != "value" or self.n is None}
+        """The arrays from which n-step targets follow."""
+        return {name: getattr(self, name) for name in ARRAYS if name != "value"}
 
     @functools.cached_property
     def expected(self) -> np.ndarray:
         steps = Steps(self.reward, terminated=self.terminated, truncated=self.truncated)
         given = {"next_value": self.next_value, **self.settings}
-        if self.n is None:
+        if self.estimator == "gae":
             return reference.gae(steps, value=self.value, **given)[0]
+        given.setdefault("n", len(self.reward))
         return reference.nstep(steps, **given)
 
     @functools.cached_property
@@ -111,7 +126,7 @@ class Case:
                 yield self.but(**{name: flags})
 
 
-def spelled(lanes: Sequence[str], setting: float, gae: bool, name: str = "") -> Case:
+def spelled(lanes: Sequence[str], setting: float, estimator: Estimator, name: str = "") -> Case:
     """Make a case with round numbers, chosen so that every term of a sum can be told apart."""
     letters = np.array([list(lane) for lane in lanes]).T
     row, lane = np.indices(letters.shape)
@@ -122,8 +137,8 @@ def spelled(lanes: Sequence[str], setting: float, gae: bool, name: str = "") -> 
         terminated=(letters == "x") | (letters == "b"),
         truncated=(letters == "c") | (letters == "b"),
         gamma=0.5,
-        n=None if gae else int(setting),
-        lam=setting if gae else None,
+        n=int(setting) if estimator == "nstep" else None,
+        lam=setting if estimator == "gae" else None,
         name=name,
     )
 
@@ -132,7 +147,7 @@ def _patterns(rows: int) -> list[str]:
     return ["".join(letters) for letters in itertools.product(_LETTERS, repeat=rows)]
 
 
-def _random(gae: bool, count: int, lanes: Sequence[int], seed: int) -> Iterator[Case]:
+def _random(estimator: Estimator, count: int, lanes: Sequence[int], seed: int) -> Iterator[Case]:
     rng = np.random.default_rng(seed)
     for number in range(count):
         shape = (130 if number == 0 else int(rng.integers(2, 25)), int(rng.choice(lanes)))
@@ -141,37 +156,37 @@ def _random(gae: bool, count: int, lanes: Sequence[int], seed: int) -> Iterator[
         gamma = (0.99, 0.9, 1.0, 0.7, 0.5)[number % 5]
         n = (5, 2, 8, 1, 3, 30, 4)[number % 7]
         lam = (0.95, 1.0, 0.8, 0.0)[number % 4]
-        settings = (None, lam) if gae else (n, None)
+        settings = {"returns": (None, None), "nstep": (n, None), "gae": (None, lam)}[estimator]
         yield Case(reward, value, next_value, terminated, truncated, gamma, *settings)
 
 
 @functools.lru_cache(maxsize=4)  # so that a suite of checks works out the right answers once
-def one_lane(gae: bool, seed: int, follow: bool = False) -> tuple[Case, ...]:
+def one_lane(estimator: Estimator, seed: int, follow: bool = False) -> tuple[Case, ...]:
     """Return every pattern of up to four rows, the named cases, and random ones.
 
     With `follow`, patterns have up to three rows, and then enough for a buffer to give them out.
     """
-    return tuple(_one_lane(gae, seed, follow))
+    return tuple(_one_lane(estimator, seed, follow))
 
 
-def _one_lane(gae: bool, seed: int, follow: bool) -> Iterator[Case]:
-    usual = 0.75 if gae else 3
-    settings = (usual, 1.0, 0.0) if gae else (1, 2, usual)
+def _one_lane(estimator: Estimator, seed: int, follow: bool) -> Iterator[Case]:
+    usual = USUAL[estimator]
+    settings = {"returns": [usual], "nstep": [1, 2, usual], "gae": [usual, 1.0, 0.0]}[estimator]
     for rows in range(1, 4 if follow else 5):
         for setting in settings if rows < 4 else (usual,):
             for pattern in _patterns(rows):
-                yield spelled([pattern + "." * int(setting * follow)], setting, gae)
+                yield spelled([pattern + "." * int(setting * follow)], setting, estimator)
     for name, pattern in _NAMED.items():
-        yield spelled([pattern], usual, gae, name)
-    yield from _random(gae, 35, [1], seed)
+        yield spelled([pattern], usual, estimator, name)
+    yield from _random(estimator, 35, [1], seed)
 
 
-def several_lanes(gae: bool, seed: int) -> Iterator[Case]:
+def several_lanes(estimator: Estimator, seed: int) -> Iterator[Case]:
     """Yield cases in which each lane ends beside lanes that do not, square ones among them."""
-    usual = 0.75 if gae else 3
+    usual = USUAL[estimator]
     for rows in (1, 2, 3):
         for pattern in _patterns(min(rows, 2)):
             lanes = [pattern.ljust(rows, "."), "." * rows]
-            yield from (spelled(lanes, usual, gae), spelled(lanes[::-1], usual, gae))
-    yield spelled([".x.", "c..", "..b"], usual, gae)
-    yield from _random(gae, 10, [2, 3, 5], seed)
+            yield from (spelled(lanes, usual, estimator), spelled(lanes[::-1], usual, estimator))
+    yield spelled([".x.", "c..", "..b"], usual, estimator)
+    yield from _random(estimator, 10, [2, 3, 5], seed)

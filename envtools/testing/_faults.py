@@ -1,13 +1,8 @@
-"""The known faults: their names, their cures, and what a function that has them would return."""
+"""The known faults: their names and their cures."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import NamedTuple
-
-import numpy as np
-
-from envtools.testing._cases import Case
 
 
 class Fault(NamedTuple):
@@ -36,7 +31,8 @@ REVERSE = Fault(
 BOTH = Fault("both flags at once are mishandled", "The episode ends, and terminated wins.")
 SHIFTED = Fault(
     "the flags are shifted by a step",
-    "terminated[t] and truncated[t] say that step t was its episode's last.",
+    "A flag in row t says that step t was its episode's last. With convention='starts', it says "
+    "that step t - 1 was.",
 )
 LAST_ROW = Fault(
     "the end of the data is treated as an ending",
@@ -62,113 +58,18 @@ LANES = Fault(
     "Each lane is right alone but wrong beside another. Keep every sum and mask to its own column.",
 )
 TWICE = Fault("a step is given out twice", "Remove a step from the buffer once it is out.")
-
-# Each way of going wrong that `imitate` knows, and the fault that it is a form of.
-_SHARED = {
-    "cut is final": TIME_LIMIT,
-    "end is not final": TERMINAL,
-    "past cuts": CROSSES,
-    "past ends": CROSSES,
-    "backwards": REVERSE,
-    "cut wins": BOTH,
-    "last is final": LAST_ROW,
-    "open end is final": LAST_ROW,
-    **{f"{way} {edge}": SHIFTED for way in ("late", "early") for edge in ("clear", "wrap", "edge")},
-}
-NSTEP_SLIPS = {
-    **_SHARED,
-    "past ends, but no value": CROSSES,
-    "no value past the data": LAST_ROW,
-    "long": TOO_LONG,
-    "short": TOO_SHORT,
-    "power 1": GAMMA_ONCE,
-    "power n": GAMMA_N,
-    "power less": GAMMA_OFF,
-    "power more": GAMMA_OFF,
-    "first row's value": WRONG_VALUE,
-    "next episode's value": WRONG_VALUE,
-}
-GAE_SLIPS = {
-    **_SHARED,
-    "next episode's value": WRONG_VALUE,
-    "gamma alone": DECAY,
-    "lam alone": DECAY,
-    "plus value": TARGET,
-}
-
-
-def imitate(case: Case, slips: Collection[str]) -> np.ndarray:
-    """Return what a function with these slips gives for one lane, with NaN where that may vary."""
-    flags = (_shifted(x[:, 0].tolist(), slips) for x in (case.terminated, case.truncated))
-    final = []
-    stops = []
-    for terminated, truncated in zip(*flags, strict=True):
-        ends = terminated and "end is not final" not in slips
-        if truncated:
-            ends = "cut is final" in slips or (ends and "cut wins" not in slips)
-        final.append(ends)
-        stops.append(terminated or (truncated and "past cuts" not in slips))
-    if "past ends" in slips or "past ends, but no value" in slips:
-        stops = [False] * len(stops)
-    final[-1] |= "last is final" in slips or ("open end is final" in slips and not stops[-1])
-    after = case.next_value[:, 0].tolist()
-    if "next episode's value" in slips:
-        after[:-1] = case.value[1:, 0].tolist()
-    sums = _gae if case.n is None else _nstep
-    return np.array(sums(case, slips, after, final, stops))[:, None]
-
-
-def _shifted(flags: list[bool], slips: Collection[str]) -> list[bool]:
-    for way, _, edge in (slip.partition(" ") for slip in slips):
-        if way == "late":
-            return [{"clear": False, "wrap": flags[-1], "edge": flags[0]}[edge], *flags[:-1]]
-        if way == "early":
-            return [*flags[1:], {"clear": False, "wrap": flags[0], "edge": flags[-1]}[edge]]
-    return flags
-
-
-def _nstep(
-    case: Case, slips: Collection[str], after: list[float], final: list[bool], stops: list[bool]
-) -> list[float]:
-    reward = case.reward[:, 0].tolist()
-    gamma = case.gamma
-    n = case.n or 0
-    size = n + ("long" in slips) - ("short" in slips)
-    if not size:
-        return [np.nan] * len(reward)
-    result = []
-    for first in range(len(reward)):
-        last = first
-        while last + 1 < min(first + size, len(reward)) and not stops[last]:
-            last += 1
-        window = reward[first : last + 1]
-        if "backwards" in slips:
-            window.reverse()
-        total = sum(gamma**i * r for i, r in enumerate(window))
-        power = len(window) + ("power more" in slips) - ("power less" in slips)
-        if "power 1" in slips:
-            power = 1
-        elif "power n" in slips:
-            power = n
-        lost = "no value past the data" in slips and len(window) < size and not stops[last]
-        heeded = first if "past ends, but no value" in slips else last
-        if not lost and not any(final[heeded : last + 1]):
-            total += gamma**power * after[first if "first row's value" in slips else last]
-        result.append(total)
-    return result
-
-
-def _gae(
-    case: Case, slips: Collection[str], after: list[float], final: list[bool], stops: list[bool]
-) -> list[float]:
-    reward = case.reward[:, 0].tolist()
-    value = case.value[:, 0].tolist()
-    decay = 1.0 if "lam alone" in slips else case.gamma
-    decay *= 1.0 if "gamma alone" in slips else case.lam or 0.0
-    result = [0.0] * len(reward)
-    carry = 0.0
-    for t in range(len(reward))[:: 1 if "backwards" in slips else -1]:
-        delta = reward[t] + (0.0 if final[t] else case.gamma * after[t]) - value[t]
-        carry = delta + (0.0 if stops[t] else decay * carry)
-        result[t] = carry + value[t] * ("plus value" in slips)
-    return result
+OWN_VALUE = Fault(
+    "a time limit bootstraps from the step's own value",
+    "value[t] is that of the observation before the step. Use the final observation's.",
+)
+ZEROED = Fault(
+    "the result is zeroed at a time limit",
+    "Some code does so on purpose, and learns nothing from that step. Bootstrap from next_value.",
+)
+NORMALISED = Fault(
+    "the result is normalised",
+    "Normalising does no harm in training, but it hides the numbers. Check them before that step.",
+)
+IGNORES_N = Fault("n is ignored", TOO_LONG.cure)
+UNDISCOUNTED = Fault("the rewards are not discounted", "Weigh the reward of row t + i by gamma**i.")
+FROM_START = Fault("the discount counts from row 0, not from each row", UNDISCOUNTED.cure)

@@ -12,16 +12,17 @@ import numpy as np
 from envtools._data import checks
 from envtools._data.arrays import as_numpy
 from envtools._data.transitions import Transitions
-from envtools.testing import _faults
+from envtools.testing import _faults, _names
 from envtools.testing._cases import Case
+from envtools.testing._conventions import Layout
 from envtools.testing._faults import Fault
 
 _FIELDS = ("obs", "action", "reward", "discount", "next_obs")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Trial:
-    """What came of a case: `[T, N]` numbers, or a complaint about something else."""
+    """What came of a case: `[T, N]` numbers, a complaint about something else, or both."""
 
     case: Case
     actual: np.ndarray | None = None
@@ -30,6 +31,7 @@ class Trial:
     complaint: str = ""
     fault: Fault | None = None
     error: Exception | None = None
+    streamed: bool = False  # the numbers were worked out from a buffer's transitions
 
     @functools.cached_property
     def wrong(self) -> np.ndarray:
@@ -38,10 +40,6 @@ class Trial:
     @property
     def failed(self) -> bool:
         return bool(self.complaint or self.wrong.any())
-
-    @property
-    def kind(self) -> tuple[bool, bool, Fault | None]:
-        return self.actual is None, self.error is None, self.fault
 
 
 Subject = Callable[[Case], Trial]
@@ -64,27 +62,36 @@ def guarded(run: Callable[[Case], Trial]) -> Subject:
     return subject
 
 
-def run_function(fn: Callable[..., object], batched: bool, case: Case) -> Trial:
-    originals = {name: x if batched else x[:, 0] for name, x in case.inputs.items()}
-    given = {name: x.copy() for name, x in originals.items()}
-    result = fn(**given, **case.settings)
-    for name, x in given.items():
-        if not np.array_equal(x, originals[name]):
-            raise _Complaint(f"It changed {name} to {x.tolist()}.", _faults.IN_PLACE)
-    shape = originals["reward"].shape
+def run_function(layout: Layout, batched: bool, case: Case) -> Trial:
+    result, changed = layout.call(case, batched)
+    shape = case.reward.shape if batched else case.reward.shape[:1]
     try:
         actual = _numbers(result)
     except (TypeError, ValueError):
         raise _Complaint(f"It returned {checks.brief(result)}, not numbers.", None) from None
     short = actual.ndim > 0 and len(actual) < shape[0]
     if short and (actual.shape[1:] == shape[1:] or not len(actual)):
-        tails = (case.n or 1) * (1 + case.ended.sum())
-        fault = _faults.TAIL if shape[0] - len(actual) <= tails else None
-        raise _Complaint(f"It returned {len(actual)} of {shape[0]} rows.", fault)
+        return _too_few_rows(case, actual)
     if actual.shape != shape:
-        hint = " Return the advantage alone." if actual.shape == (2, *shape) and not case.n else ""
+        pair = actual.shape == (2, *shape) and case.estimator == "gae"
+        hint = " Return the advantage alone." if pair else ""
         raise _Complaint(f"It returned the shape {actual.shape}, not {shape}.{hint}", None)
-    return Trial(case, actual.reshape(case.reward.shape))
+    fault = _faults.IN_PLACE if changed else None
+    return Trial(case, actual.reshape(case.reward.shape), complaint=changed, fault=fault)
+
+
+def _too_few_rows(case: Case, actual: np.ndarray) -> Trial:
+    rows, lanes = case.reward.shape
+    lost = rows - len(actual)
+    n = case.n or 1
+    complaint = f"It returned {len(actual)} of {rows} rows."
+    if lost > n * (1 + case.ended.sum()):
+        return Trial(case, complaint=complaint)
+    if lost > n or (lost != n - 1 and case.ended[:-1].any()):  # which rows are left is unknown
+        return Trial(case, complaint=complaint, fault=_faults.TAIL)
+    padded = np.concatenate([actual.reshape(-1, lanes), np.full((lost, lanes), np.nan)])
+    missing = np.indices(padded.shape)[0] >= len(actual)
+    return Trial(case, padded, missing, complaint=complaint, fault=_faults.TAIL)
 
 
 def _numbers(result: object) -> np.ndarray:
@@ -93,7 +100,7 @@ def _numbers(result: object) -> np.ndarray:
     return checks.numeric("result", result).astype(np.float64)
 
 
-def run_buffer(make_buffer: Callable[..., Any], case: Case) -> Trial:
+def run_buffer(make_buffer: Callable[..., Any], convention: set[str], case: Case) -> Trial:
     """Stream the case through a new buffer, and work out the target of each transition."""
     buffer = make_buffer(**case.settings)
     add = getattr(buffer, "add_step", buffer)
@@ -104,6 +111,7 @@ def run_buffer(make_buffer: Callable[..., Any], case: Case) -> Trial:
     due = np.zeros(rows, bool)
     row_of: dict[tuple[float, ...], int] = {}
     value_of: dict[tuple[float, ...], float] = {}
+    trial = Trial(case, streamed=True)
     episode = step = 0
     for t in range(rows):
         obs = (episode, step)
@@ -111,10 +119,15 @@ def run_buffer(make_buffer: Callable[..., Any], case: Case) -> Trial:
         row_of[obs] = t
         value_of[obs] = case.value.item(t)
         value_of[next_obs] = case.next_value.item(t)
-        flags = case.terminated.item(t), case.truncated.item(t)
+        flags = [case.terminated.item(t), case.truncated.item(t)]
+        if "done" in convention:
+            flags = [ended.item(t)]
+        elif "masks" in convention:
+            flags = [1.0 - ended.item(t)]
         obs_array = np.array(obs, np.float32)
         next_array = np.array(next_obs, np.float32)
-        done = list(_transitions(add(obs_array, t, case.reward.item(t), next_array, *flags)))
+        given = add(obs_array, t, case.reward.item(t), next_array, *flags)
+        done = list(_transitions(given, convention, case.gamma ** (case.n or 1)))
         if (_key(obs_array), _key(next_array)) != (obs, next_obs):
             raise _Complaint(f"At row {t} it changed obs or next_obs.", _faults.IN_PLACE)
         for first, action, reward, discount, last in done:
@@ -126,7 +139,9 @@ def run_buffer(make_buffer: Callable[..., Any], case: Case) -> Trial:
                     None,
                 )
             if not missing[row]:
-                raise _Complaint(f"At row {t} it gave out row {row} again.", _faults.TWICE)
+                trial.complaint = f"At row {t} it gave out row {row} again."
+                trial.fault = _faults.TWICE
+                continue
             missing[row] = False
             actual[row] = reward + (discount * value_of[_key(last)] if discount else 0.0)
         step += 1
@@ -136,25 +151,47 @@ def run_buffer(make_buffer: Callable[..., Any], case: Case) -> Trial:
         # A buffer may wait for the episode's end, and may then give out just one step at a time.
         due[: t + 1] |= ended[t]
     due[max(0, rows - (case.n or 0)) :] = False
-    return Trial(case, actual[:, None], missing[:, None], (missing & ~due)[:, None])
+    trial.actual = actual[:, None]
+    trial.missing = missing[:, None]
+    trial.excused = (missing & ~due)[:, None]
+    return trial
 
 
 def _key(value: object) -> tuple[float, ...]:
     return () if value is None else tuple(as_numpy(value).ravel().tolist())
 
 
-def _transitions(done: Any) -> Iterator[tuple[object, object, float, float, object]]:
+def _transitions(
+    done: Any, convention: set[str], full_discount: float
+) -> Iterator[tuple[object, object, float, float, object]]:
     if isinstance(done, Transitions):
         done = zip(*(getattr(done, name) for name in _FIELDS), strict=True)
     items = [] if done is None else list(done)  # outside `try`, as a generator runs here
     try:
         for item in items:
-            if isinstance(item, Mapping):
-                item = [item[name] for name in _FIELDS]
-            elif all(hasattr(item, name) for name in _FIELDS):
-                item = [getattr(item, name) for name in _FIELDS]
-            obs, action, reward, discount, next_obs = item
-            yield obs, action, as_numpy(reward).item(), as_numpy(discount).item(), next_obs
+            fields = _fields(item, convention)
+            if "discount" in fields:
+                discount = as_numpy(fields["discount"]).item()
+            elif "masks" in convention:
+                discount = full_discount * as_numpy(fields["mask"]).item()
+            else:
+                discount = full_discount * (1 - as_numpy(fields["done"]).item())
+            reward = as_numpy(fields["reward"]).item()
+            yield fields["obs"], fields["action"], reward, discount, fields["next_obs"]
     except (KeyError, TypeError, ValueError):
         wanted = f"a list of ({', '.join(_FIELDS)})"
         raise _Complaint(f"It returned {checks.brief(done)}, not {wanted}.", None) from None
+
+
+def _fields(item: Any, convention: set[str]) -> Mapping[str, object]:
+    """Return the fields of one transition, by role."""
+    flag = "mask" if "masks" in convention else "done"
+    roles = (*_FIELDS, flag) if convention else _FIELDS
+    if isinstance(item, Mapping):
+        return {role: item[name] for role, name in _names.match(item, roles).items()}
+    if all(hasattr(item, name) for name in _FIELDS):
+        return {name: getattr(item, name) for name in _FIELDS}
+    values = list(item)
+    if convention and len(values) == len(_FIELDS) and len(_key(values[3])) != 1:
+        return dict(zip(("obs", "action", "reward", "next_obs", flag), values, strict=True))
+    return dict(zip(_FIELDS, values, strict=True))

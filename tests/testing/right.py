@@ -150,3 +150,15 @@ def generator_of_tensors(n, gamma):
             yield *pending.pop(0), torch.tensor(next_obs)
 
     return add
+
+
+def returns_backwards(reward, next_value, terminated, truncated, gamma):
+    out, later = np.zeros(reward.shape), next_value[-1]
+    for t in reversed(range(len(reward))):
+        later = np.where(truncated[t], next_value[t], later)
+        out[t] = later = reward[t] + gamma * later * ~terminated[t]
+    return out
+
+
+def returns_as_sums(rewards, next_values, terminations, truncations, discount):
+    return nstep_list(rewards, next_values, terminations, truncations, discount, len(rewards))

@@ -12,7 +12,16 @@ import numpy as np
 import pytest
 
 from envtools import NStepBuffer, Steps, returns
-from envtools.testing import _cases, _faults, check_gae, check_nstep, check_nstep_buffer, reference
+from envtools.testing import (
+    _cases,
+    _faults,
+    _imitation,
+    check_gae,
+    check_nstep,
+    check_nstep_buffer,
+    check_returns,
+    reference,
+)
 from tests.testing import right, wrong
 
 ROOT = Path(__file__).parents[2]
@@ -37,12 +46,20 @@ NAMES = {
     "in place": "an input is changed in place",
     "lanes": "lanes leak into each other",
     "twice": "a step is given out twice",
+    "own value": "a time limit bootstraps from the step's own value",
+    "zeroed": "the result is zeroed at a time limit",
+    "normalised": "the result is normalised",
+    "ignores n": "n is ignored",
+    "undiscounted": "the rewards are not discounted",
+    "from the start": "the discount counts from row 0, not from each row",
 }
 
 
 def run(check, fn):
     if check == "buffer":
         return check_nstep_buffer(fn)
+    if "returns" in check:
+        return check_returns(fn, batched="batched" in check)
     return (check_gae if "gae" in check else check_nstep)(fn, batched="batched" in check)
 
 
@@ -78,6 +95,8 @@ def name(value):
         ("batched gae", right.gae_float32),
         ("batched gae", right.gae_tensor_with_grad),
         ("batched gae", our_gae),
+        ("returns", right.returns_as_sums),
+        ("batched returns", right.returns_backwards),
         ("buffer", right.WaitsForTheEnd),
         ("buffer", right.OneAtATime),
         ("buffer", right.generator_of_tensors),
@@ -102,10 +121,10 @@ def test_every_name_has_a_wrong_implementation():
     assert known == {NAMES[fault] for *_, faults in wrong.WRONG for fault in faults}
 
 
-@pytest.mark.parametrize("gae", [False, True])
-def test_the_imitation_without_slips_is_the_reference(gae):
-    for case in _cases.one_lane(gae, seed=1):
-        np.testing.assert_allclose(_faults.imitate(case, ()), case.expected, atol=1e-9)
+@pytest.mark.parametrize("estimator", ["returns", "nstep", "gae"])
+def test_the_imitation_without_slips_is_the_reference(estimator):
+    for case in _cases.one_lane(estimator, seed=1):
+        np.testing.assert_allclose(_imitation.imitate(case, ()), case.expected, atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -134,6 +153,20 @@ def test_the_input_shown_fails_as_shown_and_is_smallest(check, fn, rows, flags, 
     truth = getattr(reference, check)(steps, **inputs, **settings)
     np.testing.assert_allclose(truth[0] if check == "gae" else truth, expected)
     assert (actual != expected).any()
+
+
+def test_each_fault_has_an_example_that_shows_it():
+    parts = failure("nstep", wrong.nstep_to_the_next_termination).split("\n\n")[1:-1]
+    tables = {
+        lead.split('"')[1]: table for lead, table in zip(parts[::2], parts[1::2], strict=True)
+    }
+    assert set(tables) == {NAMES["ignores n"], NAMES["crosses"]}
+    assert "True" not in tables[NAMES["ignores n"]]
+    assert tables[NAMES["crosses"]].splitlines()[1].split()[3:5] == ["False", "True"]
+
+
+def test_a_fault_without_a_name_is_shown_beside_a_named_one():
+    assert "also fails in a way that has no name" in failure("buffer", wrong.ClearsAndAverages)
 
 
 def test_a_fault_that_only_long_data_shows_is_shrunk():
@@ -204,7 +237,7 @@ except ImportError as error:
 """
     code, output = python(tmp_path, "-c", script)
     assert code == 0, output
-    assert output.count("test_") == 4 and "'testing' extra" in output
+    assert output.count("test_") == 7 and "'testing' extra" in output
 
 
 def test_the_manual_shows_real_output():

@@ -248,7 +248,7 @@ def nstep_tests_a_slice(terminated, n, **rest):
     return right.nstep_list(terminated=terminated, n=n, **rest)
 
 
-@wrong("nstep")
+@wrong("nstep", "normalised")
 def nstep_normalises(reward, next_value, terminated, truncated, gamma, n):
     out = right.nstep_matrix(reward, next_value, terminated, truncated, gamma, n)
     return (out - out.mean()) / (out.std() + 1e-8)
@@ -382,9 +382,9 @@ def gae_squeezes(**inputs):
     return right.gae_float32(**{k: np.squeeze(x)[()] for k, x in inputs.items()})
 
 
-@wrong("gae")
+@wrong("batched gae", "normalised")
 def gae_normalises(**inputs):
-    out = right.gae_matrix(**inputs)
+    out = right.gae_float32(**inputs)
     return (out - out.mean()) / (out.std() + 1e-8)
 
 
@@ -605,3 +605,219 @@ class KeepsTheLastAction(Deque):
 class CountsFromZero(Deque):
     def discount(self, k, terminated, truncated):
         return self.gamma ** (k - 1) * (not terminated)
+
+
+@wrong("buffer", "tail", "terminal")
+class ClearsAndStoresNoFlag(Clears, StoresNoFlag):
+    pass
+
+
+@wrong("buffer", "tail", "long")
+class ClearsAndSumsOneMore(Clears, OneMore):
+    pass
+
+
+@wrong("buffer", "tail", "short")
+class ClearsAndSumsOneLess(Clears, OneLess):
+    pass
+
+
+@wrong("buffer", "tail", "both")
+class ClearsAndTimeoutsWin(Clears, TimeoutsWin):
+    pass
+
+
+@wrong("buffer", "tail", "reverse")
+class ClearsAndFoldsForwards(Clears, FoldsForwards):
+    pass
+
+
+@wrong("buffer", "tail", "gamma")
+class ClearsWithPlainGamma(Clears, PlainGamma):
+    pass
+
+
+@wrong("buffer", "tail", "crosses")
+class ClearsOnlyOnTermination(Clears):
+    def add_step(self, *step):
+        self.terminated = step[4]
+        return super().add_step(*step)
+
+    def end(self):
+        return super().end() if self.terminated else []
+
+
+@wrong("buffer", "tail", "twice")
+class ClearsAndRepeatsTheLast(Clears):
+    def add_step(self, *step):
+        return super().add_step(*step) * (1 + step[4])
+
+
+@wrong("buffer", "twice", "time limit")
+class RepeatsAndStoresDone(FlushesWhatItGave, StoresDone):
+    pass
+
+
+@wrong("buffer", "tail")
+class ClearsAndAverages(Clears, Averages):
+    pass
+
+
+@wrong("buffer", "own value")
+class KeepsObsAtATimeLimit(Deque):
+    def add_step(self, obs, action, reward, next_obs, terminated, truncated):
+        next_obs = obs if truncated else next_obs
+        return super().add_step(obs, action, reward, next_obs, terminated, truncated)
+
+
+@wrong("buffer", "undiscounted")
+class Sums(Deque):
+    def total(self, rewards):
+        return sum(rewards)
+
+
+@wrong("nstep", "ignores n", "crosses")
+def nstep_to_the_next_termination(terminated, truncated, n, **rest):
+    return right.nstep_list(terminated=terminated, truncated=terminated, n=1000, **rest)
+
+
+@wrong("nstep", "ignores n")
+def nstep_of_one_step(reward, next_value, terminated, truncated, gamma, n):
+    return reward + gamma * next_value * ~terminated
+
+
+@wrong("nstep", "tail", "time limit")
+def nstep_whole_windows_of_done(terminated, truncated, **rest):
+    return nstep_whole_windows_only(terminated=terminated | truncated, truncated=truncated, **rest)
+
+
+@wrong("nstep", "tail", "time limit")
+def nstep_leaves_zeros_of_done(terminated, truncated, **rest):
+    return nstep_leaves_zeros(terminated=terminated | truncated, truncated=truncated, **rest)
+
+
+@wrong("nstep", "in place", "time limit")
+def nstep_merges_in_place(terminated, truncated, **rest):
+    terminated |= truncated
+    return right.nstep_list(terminated=terminated, truncated=truncated, **rest)
+
+
+@wrong("batched nstep", "lanes", "time limit")
+def nstep_lanes_and_done(terminated, truncated, **rest):
+    return nstep_lanes_end_to_end(terminated=terminated | truncated, truncated=truncated, **rest)
+
+
+@wrong("nstep", "terminal")
+def nstep_forgets_the_last_flag(terminated, **rest):
+    return right.nstep_list(terminated=np.append(terminated[:-1], False), **rest)
+
+
+@wrong("gae", "own value")
+def gae_bootstraps_a_time_limit_from_value(value, next_value, truncated, **rest):
+    next_value = np.where(truncated, value, next_value)
+    return right.gae_float32(value=value, next_value=next_value, truncated=truncated, **rest)
+
+
+@wrong("gae", "zeroed")
+def gae_as_in_brax(reward, value, next_value, terminated, truncated, gamma, lam):
+    delta = (reward + gamma * next_value * ~terminated - value) * ~truncated
+    return scan(delta, gamma * lam * ~(terminated | truncated))
+
+
+@wrong("gae", "zeroed")
+def gae_masked_afterwards(terminated, truncated, **rest):
+    advantage = right.gae_float32(terminated=terminated, truncated=truncated, **rest)
+    return advantage * ~(truncated & ~terminated)
+
+
+@wrong("gae", "zeroed")
+def gae_zeroed_unless_terminated(reward, value, next_value, terminated, truncated, gamma, lam):
+    delta = (reward + gamma * next_value * ~terminated - value) * ~(truncated & ~terminated)
+    return scan(delta, gamma * lam * ~(terminated | truncated))
+
+
+@wrong("gae", "normalised", "time limit")
+def gae_normalises_in_torch(**inputs):
+    out = gae_as_in_cleanrl(**inputs)
+    return out if len(out) == 1 else (out - out.mean()) / (out.std() + 1e-5)
+
+
+@wrong("gae", "terminal")
+def gae_forgets_next_done(terminated, **rest):
+    return right.gae_float32(terminated=np.append(terminated[:-1], False), **rest)
+
+
+@wrong("gae", "time limit")
+def gae_merges_the_last_flags(terminated, truncated, **rest):
+    terminated = np.append(terminated[:-1], terminated[-1] | truncated[-1])
+    return right.gae_float32(terminated=terminated, truncated=truncated, **rest)
+
+
+@wrong("gae", "time limit")
+def gae_merges_all_flags_but_the_last(terminated, truncated, **rest):
+    terminated = np.append((terminated | truncated)[:-1], terminated[-1])
+    return right.gae_float32(terminated=terminated, truncated=truncated, **rest)
+
+
+@wrong("gae", "crosses")
+def gae_misses_the_first_time_limit(truncated, **rest):
+    return right.gae_float32(truncated=np.append(False, truncated[1:]), **rest)
+
+
+@wrong("gae", "wrong row")
+def gae_repeats_the_last_value(value, next_value, **rest):
+    return right.gae_float32(value=value, next_value=np.append(next_value[:-1], value[-1]), **rest)
+
+
+@wrong("gae", "terminal", "decay")
+def gae_forgets_next_done_and_gamma(terminated, **rest):
+    return gae_decays_by_lam(terminated=np.append(terminated[:-1], False), **rest)
+
+
+@wrong("gae", "time limit")
+def gae_of_done_with_scaled_rewards(reward, **rest):
+    return gae_as_in_cleanrl(reward=0.1 * reward, **rest)
+
+
+@wrong("batched returns", "time limit")
+def returns_of_done(terminated, truncated, **rest):
+    return right.returns_backwards(terminated=terminated | truncated, truncated=truncated, **rest)
+
+
+@wrong("returns", "crosses")
+def returns_ignore_truncated(terminated, truncated, **rest):
+    return right.returns_backwards(terminated=terminated, truncated=terminated, **rest)
+
+
+@wrong("returns", "terminal")
+def returns_always_bootstrap(terminated, truncated, **rest):
+    ended = terminated | truncated
+    return right.returns_backwards(terminated=ended & False, truncated=ended, **rest)
+
+
+@wrong("returns", "end of the data")
+def returns_start_from_zero(reward, next_value, terminated, truncated, gamma):
+    reward = reward + gamma * next_value * (truncated & ~terminated)
+    return scan(reward, gamma * ~(terminated | truncated))
+
+
+@wrong("returns", "crosses", "end of the data")
+def returns_of_rewards_alone(reward, next_value, terminated, truncated, gamma):
+    return [discounted(reward[t:], gamma) for t in range(len(reward))]
+
+
+@wrong("returns", "undiscounted")
+def returns_forget_gamma(gamma, **rest):
+    return right.returns_backwards(gamma=1.0, **rest)
+
+
+@wrong("returns", "from the start")
+def returns_weighted_by_the_row(reward, gamma, **rest):
+    weight = gamma ** np.arange(len(reward))
+    return weight * right.returns_backwards(reward=reward, gamma=gamma, **rest)
+
+
+@wrong("returns", "normalised")
+def returns_as_in_reinforce(**inputs):
+    out = right.returns_backwards(**inputs)
+    return (out - out.mean()) / (out.std() + 1e-8)
