@@ -153,6 +153,8 @@ class Layout:
             case = case.but(terminated=terminated, truncated=truncated)
         if not self._takes_values:
             return case.but(next_value=np.zeros_like(case.next_value))
+        if "next_value" not in self._found:  # after an ending, it sees the new episode's value
+            case = case.but(next_value=np.concatenate([case.value[1:], case.next_value[-1:]]))
         if self.limitation:
             return without_time_limits(case)
         if not self._takes_flags:  # the caller says that an episode terminated by a value of 0
@@ -207,9 +209,10 @@ class Layout:
             originals[role] = x[0] if role.startswith("last_") else x
         given = {role: self._argument(role, x) for role, x in originals.items()}
         result = self._signature.call(self._found, given | case.settings)
-        for role, x in given.items():
-            if not np.array_equal(np.asarray(x), originals[role]):
-                return result, f"It changed {self._found[role]} to {np.asarray(x).tolist()}."
+        for role, argument in given.items():
+            after = np.asarray(argument)
+            if not np.array_equal(after, originals[role]):
+                return result, f"It changed {self._found[role]} to {after.tolist()}."
         return result, ""
 
     def _argument(self, role: str, x: np.ndarray) -> object:

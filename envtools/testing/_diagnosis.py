@@ -148,6 +148,7 @@ def _examples(search: _Search, slips: dict[str, Fault], everywhere: bool) -> lis
         others = [slip for slip in slips if slip not in own]
         return (
             _miscounts(trial)
+            and not np.isnan(_imitation.imitate(trial.case, own)).any()  # as one row, normalised
             and _explains(own if alone else slips, everywhere, trial)
             and not _explains(others, everywhere, trial)
         )

@@ -72,7 +72,7 @@ def message(
 
 def _table(trial: Trial, inputs: dict[str, np.ndarray]) -> list[str]:
     columns = {**inputs, "expected": trial.case.expected}
-    wrong = np.zeros(trial.case.reward.shape, bool)
+    wrong: np.ndarray = np.zeros(trial.case.reward.shape, bool)
     if trial.actual is not None:
         actual = np.where(trial.missing, "none", trial.actual.astype(object))
         columns["actual"] = np.where(trial.excused, "not yet", actual)

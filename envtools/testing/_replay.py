@@ -23,7 +23,7 @@ __tracebackhide__ = __unittest = True  # a failure points at the user's test, no
 _CAPACITY = 16
 _GAMMA = 0.5
 # A letter for each step: it goes on, terminated, truncated (cut), or both. The ring wraps three
-# times, twice in mid-episode. No episode is longer than half of it, as some buffers evict them whole.
+# times, twice in mid-episode. Episodes fit in half of it, as some buffers evict them whole.
 _SCRIPT = "....x...c.x.......cx..b.c....x......xc...c.....x...b...."
 _FIRST_SAMPLE = 8  # a buffer may have nothing to give before this many steps
 _DRAWS = 100  # rows to draw after each step

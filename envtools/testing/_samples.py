@@ -41,7 +41,7 @@ def columns(batch: object) -> Columns:
     except (IndexError, KeyError, TypeError, ValueError):
         raise UnreadableError(
             f"sample returned {checks.brief(batch)}. It must give obs, action, reward, next_obs "
-            "and a done, mask or discount: as a tuple, dict or object of batches, or a list of rows."
+            "and a done, mask or discount: as a tuple, dict or object of batches, or as rows."
         ) from None
     return found
 
@@ -54,7 +54,7 @@ def _columns(batch: Any) -> Columns:
     if _is_record(items[0]):
         if not all(map(_is_record, items)):  # a batch, and then its indices or weights
             return _columns(items[0])
-        rows = [_named(item) or dict(enumerate(item)) for item in items]
+        rows = [_named(item) or {str(i): x for i, x in enumerate(item)} for item in items]
         joined = {key: [row[key] for row in rows] for key in rows[0]}
         return _columns(joined)
     if isinstance(items[0], (list, tuple)) and _is_record(items[0][0]):
@@ -64,7 +64,7 @@ def _columns(batch: Any) -> Columns:
     arrays = [_array(item) for item in items if item is not None]
     wide = [x for x in arrays if x.size == 2 * len(x)]
     narrow = [x.ravel() for x in arrays if x.size == len(x)]
-    found = {"obs": wide[0].reshape(-1, 2), "next_obs": wide[1].reshape(-1, 2)}
+    found: Columns = {"obs": wide[0].reshape(-1, 2), "next_obs": wide[1].reshape(-1, 2)}
     found |= {"action": narrow[0], "reward": narrow[1]}
     return found | {str(place): x for place, x in enumerate(narrow[2:])}
 
@@ -129,8 +129,6 @@ def meanings(sample: Columns) -> dict[str, str]:
             roles.setdefault("discount", name)
         elif name.isdigit() and usual > 1 and np.array_equal(column, steps):
             roles.setdefault("n", name)
-    if not roles.keys() & {"done", "terminated", "mask", "discount"}:
-        raise UnreadableError("sample gives no done, terminated, mask or discount.")
     return roles
 
 
@@ -156,6 +154,8 @@ def rows(
         if "truncated" in given and not (keeps_both_flags and roles["done"].isdigit()):
             ended = ended * (1 - given["truncated"])
         discount = discount * (1 - ended)
+    elif "discount" not in given:  # a next_obs of None is the only mark of a termination
+        discount = discount * ~np.isnan(sample["next_obs"][:, 0])
     arrays = (sample["obs"], sample["action"], sample["reward"], discount, sample["next_obs"])
     lists = (np.nan_to_num(x, nan=-1).tolist() for x in arrays)
     for obs, action, reward, weight, next_obs in zip(*lists, strict=True):

@@ -81,6 +81,43 @@ class DoneAndTimeout(Rows):
         super().push(obs, action, reward, next_obs, done and not timeout)
 
 
+class NoneAtTheEnd(Rows):
+    def push(self, state, action, next_state, reward, terminated, truncated):
+        self.memory.append((state, action, None if terminated else next_state, reward))
+
+
+class NoNextObs(Rows):
+    def push(self, obs, action, reward, done):
+        self.memory.append((obs, action, reward, done))
+
+    def sample(self, batch_size):
+        index = random.choices(range(len(self) - 1), k=batch_size)
+        rows = [(*self.memory[i], self.memory[i + 1][0]) for i in index]
+        return rows, index
+
+
+class WholeEpisodes:
+    def __init__(self, max_size, batch_size, n_steps, discount):
+        self.size, self.batch_size, self.n, self.gamma = max_size, batch_size, n_steps, discount
+        self.episodes, self.open = deque(), []
+
+    def store(self, obs, act, rew, next_obs, terminated, truncated):
+        self.open.append((obs, act, rew, next_obs, terminated))
+        if terminated or truncated:
+            self.episodes.append(self.open)
+            self.open = []
+        while sum(map(len, self.episodes)) > self.size:
+            self.episodes.popleft()
+
+    def sample_batch(self):
+        rows = []
+        for episode in random.choices(self.episodes, k=self.batch_size):
+            window = episode[random.randrange(len(episode)) :][: self.n]
+            total = discounted([step[2] for step in window], self.gamma)
+            rows.append((*window[0][:2], total, *window[-1][3:], self.gamma ** len(window)))
+        return tuple(map(np.array, zip(*rows, strict=True)))
+
+
 class Streamed:
     """Sums each window on the way in."""
 
@@ -167,6 +204,9 @@ def own_settings(capacity):
         (BothFlags, False),
         (DoneAndTruncated, False),
         (DoneAndTimeout, False),
+        (NoneAtTheEnd, False),
+        (NoNextObs, True),
+        (WholeEpisodes, False),
         (Streamed, False),
         (Ring, False),
         (own_settings, False),
@@ -248,6 +288,7 @@ class StopsWhenFull(Rows):
         (ring(after=from_the_next_slot), ["next episode's first"]),
         (ring(after=next_slot_unless_cut), ["write head"]),
         (ring(after=lambda self, i: self.obs[i]), ["wrong step's"]),
+        (ring(row=lambda self, i: (self.obs[i], 0, *Ring.row(self, i)[2:])), ["different steps"]),
         (ring(add=keeps_old_flags), ["keeps the flag"]),
         (lambda capacity, n, gamma: Ring(2, capacity, n + 1, gamma), ["too long"]),
         (type("Wrong", (Streamed,), {"window": Clears}), ["dropped tail"]),
@@ -278,7 +319,7 @@ def test_a_crash_after_the_wrap_is_reported():
 
 
 def test_a_sample_in_no_known_form_is_reported():
-    with pytest.raises(AssertionError, match="sample returned None. It must give obs"):
+    with pytest.raises(AssertionError, match=r"sample returned None\. It must give obs"):
         check_replay(ring(sample=lambda self, batch_size: None))
 
 

@@ -165,6 +165,11 @@ def test_each_fault_has_an_example_that_shows_it():
     assert tables[NAMES["crosses"]].splitlines()[1].split()[3:5] == ["False", "True"]
 
 
+def test_normalising_is_shown_on_more_than_one_row():
+    table = failure("gae", wrong.gae_normalises).split("\n\n")[2]
+    assert len(table.splitlines()) == 1 + 2
+
+
 def test_a_fault_without_a_name_is_shown_beside_a_named_one():
     assert "also fails in a way that has no name" in failure("buffer", wrong.ClearsAndAverages)
 
