@@ -89,7 +89,7 @@ def _lstm_with_spacers(
     gates = x.new_tensor([[-1, -1], [-1, 1], [0, 0], [0, 0]]) * _SATURATED  # i, f, g, o
     gates = gates.repeat_interleave(lstm.hidden_size, 0)
 
-    place = torch.from_numpy(cells)
+    place = torch.from_numpy(cells).long()  # NumPy 1 on Windows counts in 32 bits
     hidden = []
     cell = []
     x = x.new_zeros(length * lanes, x.shape[2]).index_copy_(0, place, x.flatten(0, 1))

@@ -90,13 +90,14 @@ def _unroll_module(
             f"got {checks.brief(rnn)}"
         )
     weight = next(rnn.parameters())
-    x = _tensor("x", x, weight.device)
+    x = _tensor("x", x)
     stock = _is_stock(rnn)
     if stock and (x.ndim != 3 or x.shape[2] != rnn.input_size):
         hint = "; for a single step, pass x[None] and reset[None]" if x.ndim == 2 else ""
         raise ValueError(f"x must have shape (T, N, {rnn.input_size}), got {tuple(x.shape)}{hint}")
     if stock or x.is_floating_point():
         x = x.to(weight.dtype)
+    x = x.to(weight.device)  # only now, as Apple's MPS has no float64
     reset = _checked_reset(reset, x, allow_no_rows=stock and not all_states)
     initial = _module_state("initial_state", initial, rnn, (), weight)
     if state is None:

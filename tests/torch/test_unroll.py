@@ -1,5 +1,6 @@
 """`unroll` against the masked step loop."""
 
+import functools
 import re
 
 import numpy as np
@@ -290,3 +291,33 @@ def test_no_reset_mask_means_no_resets_and_no_rows_leave_the_state():
     assert_close(unroll(gru, x, None, state)[0], gru(x, state.transpose(0, 1))[0])
     out, after = unroll(gru, x[:0], np.zeros((0, 2), bool), state)
     assert out.shape == (0, 2, 3) and torch.equal(after, state)
+
+
+def test_an_lstm_takes_numpys_32_bit_integers_on_windows(monkeypatch):
+    class Narrow(np.ndarray):
+        def cumsum(self, axis):
+            return np.asarray(self).cumsum(axis, dtype=np.int32)
+
+    lstm = nn.LSTM(2, 3)
+    x = torch.randn(4, 1, 2)
+    reset = np.array([[0], [0], [1], [0]], bool)
+    expected, _ = unroll(lstm, x, reset)
+    monkeypatch.setattr(np, "arange", functools.partial(np.arange, dtype=np.int32))
+    zeros = (torch.zeros(1, 1, 3),) * 2
+    out, _ = _fused.run_fused(lstm, x, reset.view(Narrow), zeros, zeros)
+    torch.testing.assert_close(out, expected)
+
+
+def test_float64_never_reaches_a_device_that_may_lack_it():
+    class LikeMps(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.is_meta:
+                assert result.dtype != torch.float64
+            return result
+
+    lstm = nn.LSTM(2, 3, device="meta")
+    state = (np.zeros((1, 1, 3)),) * 2
+    with LikeMps():
+        out, _ = unroll(lstm, np.zeros((4, 1, 2)), None, state)
+    assert out.dtype == torch.float32

@@ -97,15 +97,15 @@ def misbehave(fault):
     if fault == "sys.exit":
         sys.exit(4)
     if fault == "exit, leaving a fork" and not os.fork():
-        time.sleep(60)
+        time.sleep(600)
     if fault in ("exit", "exit, leaving a fork"):
         os._exit(3)
     if fault == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "sleep":
-        time.sleep(60)
+        time.sleep(600)
     if fault == "hold the GIL":
-        ctypes.PyDLL(None).sleep(60)
+        ctypes.PyDLL(None).sleep(600)
 
 
 class Faulty(gymnasium.Env):
@@ -137,5 +137,5 @@ class Faulty(gymnasium.Env):
         return os.getpid()
 
     def start_simulator(self):
-        self.simulator = subprocess.Popen(["sleep", "60"])
+        self.simulator = subprocess.Popen(["sleep", "600"])
         return self.simulator.pid

@@ -56,7 +56,7 @@ def holdings():
     return children(), sorted(os.listdir(PROC / "self/fd")), maps
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"

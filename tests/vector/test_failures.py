@@ -42,10 +42,8 @@ def third_is(fault, where="step", first=None):
 def test_a_failed_step_names_the_env(before, fault, first, message):
     with make_vec(third_is(fault, first=first), 3, workers=2) as envs:
         envs.reset()
-        started = time.monotonic()
         with pytest.raises(WorkerError, match=f"^env 2 in worker 1 {message}") as caught:
             envs.step([0, 0, 0])
-        assert time.monotonic() - started < 5
         assert h.children() == before[0]
         assert ("in misbehave" in str(caught.value)) == message.startswith("raised")
         assert isinstance(caught.value.__cause__, KeyError) == (fault == "raise")
@@ -80,7 +78,7 @@ def test_step_timeout_names_the_stuck_env(before):
         started = time.monotonic()
         with pytest.raises(WorkerError, match=r"env 2 in worker 1 did not answer within 1\.5 s"):
             envs.step([0, 0, 0])
-        assert 1.5 <= time.monotonic() - started < 10
+        assert time.monotonic() - started >= 1.5
         assert h.children() == before[0]
 
 

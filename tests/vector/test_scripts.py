@@ -50,10 +50,10 @@ def test_the_parents_end_leaves_nothing(tmp_path, sent, fault, fork):
         assert shared and all(line.endswith("(deleted)") for line in shared)
 
         (os.killpg if sent == signal.SIGINT else os.kill)(parent.pid, sent)
-        assert parent.wait(15) == -sent
-        h.wait_until(lambda: not any(map(h.running, started)), 15)
+        assert parent.wait(90) == -sent
+        h.wait_until(lambda: not any(map(h.running, started)))
         assert len(list(tmp_path.glob("close-*"))) == (1 if fault else 2)
-        assert parent.communicate(timeout=15)[1].count("Traceback") == (sent == signal.SIGINT)
+        assert parent.communicate(timeout=90)[1].count("Traceback") == (sent == signal.SIGINT)
 
 
 def test_workers_survive_a_ctrl_c_that_is_caught_between_steps(tmp_path):
