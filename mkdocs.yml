@@ -26,27 +26,31 @@ plugins:
             show_source: false
             filters: ["!^_", "^__(call|getitem|len)__$"]
 nav:
-  - index.md
-  - chunks.md
-  - recording.md
-  - environments.md
-  - masks.md
-  - simulators.md
-  - returns.md
-  - normalizing.md
-  - buffers.md
-  - batching.md
-  - datasets.md
-  - recurrent.md
-  - recipes.md
-  - resuming.md
-  - parallel.md
-  - sb3.md
-  - cleanrl.md
-  - testing.md
-  - testing-agents.md
-  - benchmarks.md
-  - replay-format.md
-  - dataset-format.md
-  - architecture.md
-  - reference.md
+  - Home: index.md
+  - Tutorial: [tutorial.md, examples.md, alternatives.md]
+  - How to:
+      - recording.md
+      - environments.md
+      - masks.md
+      - simulators.md
+      - returns.md
+      - normalizing.md
+      - buffers.md
+      - batching.md
+      - datasets.md
+      - recurrent.md
+      - recipes.md
+      - resuming.md
+      - parallel.md
+      - sb3.md
+      - cleanrl.md
+      - testing.md
+      - testing-agents.md
+  - Reference:
+      - glossary.md
+      - chunks.md
+      - reference.md
+      - benchmarks.md
+      - replay-format.md
+      - dataset-format.md
+      - architecture.md

@@ -10,7 +10,8 @@ from benchmarks.harness import in_new_process, measure
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 TABLE = re.compile(r"<!-- table: (\w+) -->\n(.*?)<!-- end -->", re.DOTALL)
-COLUMNS = "Work", "Beside", "envtools", "Peer", "Result", "Target"
+# A row's last cell, its goal, is for contributors: it is printed, and kept off the page.
+COLUMNS = "Work", "Beside", "envtools", "Peer", "Result"
 
 
 def hardware():

@@ -1,5 +1,7 @@
 """`check_agent` passes the examples, each SB3 class of envtools, stock SB3, and 20 seeds."""
 
+import copy
+
 import gymnasium as gym
 import pytest
 import stable_baselines3
@@ -15,7 +17,7 @@ from tests.testing.agents import FAULTS, Network, Table, agent
 SMALL = {"policy_kwargs": {"net_arch": [32, 32]}, "batch_size": 64, "learning_rate": 2e-3}
 ACTOR_CRITIC = SMALL | {"tau": 0.05, "train_freq": 2}
 Q_LEARNING = SMALL | {"target_update_interval": 100, "n_steps": 3, "learning_rate": 1e-3}
-LSTM = {"n_steps": 256, "policy_kwargs": {"lstm_hidden_size": 32}, "learning_rate": 1e-3}
+LSTM = {"n_steps": 256, "policy_kwargs": {"lstm_hidden_size": 32, "enable_critic_lstm": False}}
 ALGORITHMS = {
     "A2C": (4000, {}),
     "PPO": (1024, {"n_steps": 256}),
@@ -29,7 +31,7 @@ ALGORITHMS = {
     "TD3": (800, ACTOR_CRITIC),
     "SAC": (800, ACTOR_CRITIC | {"ent_coef": 0.0}),
     "TQC": (800, ACTOR_CRITIC | {"ent_coef": 0.0}),
-    "CrossQ": (1600, SMALL | {"ent_coef": 0.0, "train_freq": 2}),
+    "CrossQ": (1600, SMALL | {"ent_coef": 0.0, "train_freq": 2, "learning_rate": lambda left: 2e-3 * left}),
 }
 CLASSES = {name: getattr(sb3, name) for name in ALGORITHMS}
 CLASSES |= {
@@ -52,7 +54,7 @@ def test_sb3(label):
         env = make_env()
         if "Maskable" in name:
             env = ActionMasker(env, lambda env: [True, True])
-        model = CLASSES[label](policy, env, gamma=gamma, seed=0, **options)
+        model = CLASSES[label](policy, env, gamma=gamma, seed=0, **copy.deepcopy(options))
         return sb3.value_function(model.learn(steps))
 
     check_agent(train, continuous="train_freq" in options)

@@ -15,7 +15,7 @@ from envtools.vector import make_atari, make_vec
 from envtools.vector._as_vector_env import as_vector_env
 from envtools.wrappers import RecordChunks, VectorRecordChunks
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Chunk",

@@ -19,6 +19,8 @@ import envtools
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+OUTPUT = re.compile(r"\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
+ROUGH = re.compile(r"about \d+")  # a score, which varies with the machine's rounding
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMANDS = [
     shlex.split(line, comments=True)
@@ -35,7 +37,7 @@ def name(path):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name)
-def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
+def test_python_blocks_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.setenv("MPLBACKEND", "agg")
@@ -51,6 +53,9 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
             subprocess.run(command, cwd=PACKAGE.parent, check=True)
             continue
         exec(compile(lines_before + block[1], str(page), "exec"), namespace)
+        printed = capsys.readouterr().out
+        if shown := OUTPUT.match(text, block.end()):
+            assert ROUGH.sub("", printed) == ROUGH.sub("", shown[1])
     if left_out:
         pytest.skip("the other blocks ran, but Minari needs Python 3.11")
 
@@ -133,3 +138,8 @@ def test_docstring_examples(path):
             text = ast.get_docstring(node) or ""
             runner.run(doctest.DocTestParser().get_doctest(text, dict(names), module, None, 0))
     assert runner.tries and not runner.failures
+
+
+def test_the_manual_lists_every_example():
+    listed = re.findall(r"^\| `(\w+\.py)`", (ROOT / "docs" / "examples.md").read_text(), re.M)
+    assert sorted(listed) == sorted(path.name for path in (ROOT / "examples").glob("*.py"))
