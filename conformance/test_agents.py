@@ -31,7 +31,10 @@ ALGORITHMS = {
     "TD3": (800, ACTOR_CRITIC),
     "SAC": (800, ACTOR_CRITIC | {"ent_coef": 0.0}),
     "TQC": (800, ACTOR_CRITIC | {"ent_coef": 0.0}),
-    "CrossQ": (1600, SMALL | {"ent_coef": 0.0, "train_freq": 2, "learning_rate": lambda left: 2e-3 * left}),
+    "CrossQ": (
+        1600,
+        SMALL | {"ent_coef": 0.0, "train_freq": 2, "learning_rate": lambda left: 2e-3 * left},
+    ),
 }
 CLASSES = {name: getattr(sb3, name) for name in ALGORITHMS}
 CLASSES |= {
