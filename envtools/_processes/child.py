@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from envtools._processes import serialization
@@ -31,9 +31,9 @@ ABORT_SECONDS = 1.0  # the same, after a failure
 _STACK_SECONDS = 0.3  # for a stalled child to write out its stack
 
 # In a process group of its own, a child leaves Ctrl-C to the parent, and can be killed together
-# with any processes that it has started. It stays in the parent's session where Python allows that,
-# since Linux may schedule each session apart, and a yield then passes no core between the two.
-SHARES_SESSION = sys.version_info >= (3, 11)
+# with any processes that it has started. Linux may schedule each session apart, and a yield then
+# passes no core between two. So there it stays in the parent's session, if Python allows that.
+SHARES_SESSION = sys.platform == "linux" and sys.version_info >= (3, 11)
 _OWN_GROUP: dict[str, Any] = {"process_group": 0} if SHARES_SESSION else {"start_new_session": True}
 
 _START = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as child; child._enter()"
@@ -73,7 +73,7 @@ class Child:
         _LIVE.add(self)
         passed = (child_end.fileno(), self._stack_file.fileno())
         arguments = (f"{main.__module__}:{main.__name__}", *passed, *sys.path)  # for `_enter`
-        with child_end, watchdog_end, contextlib.ExitStack() as on_error:
+        with child_end, watchdog_end, _free_to_print(), contextlib.ExitStack() as on_error:
             on_error.callback(self.kill)
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(str, arguments)],
@@ -170,6 +170,30 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown)
 
 
+@contextlib.contextmanager
+def _free_to_print() -> Iterator[None]:
+    """Keep a terminal from stopping a child started here, if it prints before `_leave_terminal`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _leave_terminal() -> None:
+    """Give up the controlling terminal, as a new session would. Printing to it still works.
+
+    The child would otherwise be a background job. It could change the terminal's modes, and a
+    shell that an env starts would stop itself until it came to the foreground.
+    """
+    import fcntl  # Windows has neither module
+    import termios
+
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTTOU])
+
+
 def _enter() -> None:
     """Run in the child."""
     module, name = sys.argv[1].split(":")
@@ -177,8 +201,7 @@ def _enter() -> None:
     stack_file = int(sys.argv[3])
     del sys.argv[1:]
     os.set_inheritable(stack_file, False)
-    for background_signal in (signal.SIGTTOU, signal.SIGTTIN):  # or a terminal could stop it
-        signal.signal(background_signal, signal.SIG_IGN)
+    _leave_terminal()
     faulthandler.enable(stack_file)
     faulthandler.register(signal.SIGUSR1, stack_file)
     main = getattr(importlib.import_module(module), name)

@@ -99,3 +99,33 @@ def test_an_open_pool_ends_with_its_script_and_the_missing_extra_is_named(tmp_pa
     (line,), err = h.run_script(tmp_path, source)
     assert "'ray' extra" in line and not err
     assert (tmp_path / "closed0").exists()
+
+
+ON_A_TERMINAL = """
+    import fcntl, os, pty, signal, subprocess, sys, termios
+    from envtools.parallel import run_workers
+
+    def work(ctx):
+        print("working", file=sys.stderr)
+        opens_terminal = subprocess.run("exec </dev/tty", shell=True).returncode == 0
+        return opens_terminal, signal.getsignal(signal.SIGTTOU) == signal.SIG_DFL, blocked()
+
+    def blocked():
+        return signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    signal.signal(signal.SIGTTOU, signal.SIG_DFL)
+    _, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    modes = termios.tcgetattr(terminal)
+    modes[3] |= termios.TOSTOP  # a background job that prints is stopped
+    termios.tcsetattr(terminal, termios.TCSANOW, modes)
+    os.dup2(terminal, 2)
+    os.environ["PYTHONWARNINGS"] = "nonsense"  # which a new interpreter complains of at once
+    signal.alarm(40)
+    print(run_workers(work, workers=1, total_steps=1), blocked(), flush=True)
+"""
+
+
+def test_a_worker_prints_to_the_terminal_but_cannot_take_it_or_be_stopped_by_it(tmp_path):
+    with h.script(tmp_path, ON_A_TERMINAL) as parent:
+        assert parent.stdout.readline() == "[(False, True, set())] set()\n"
