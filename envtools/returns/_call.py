@@ -16,6 +16,7 @@ from envtools.returns._steps import Steps
 _BOOL = np.dtype(bool)
 _FLOAT32 = np.dtype(np.float32)
 _FLOAT64 = np.dtype(np.float64)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class _Fields(NamedTuple):
@@ -137,10 +138,14 @@ class Call:
             array = array.copy()
         return array.reshape(self._grid)
 
-    def rho(self) -> np.ndarray:
-        """Return `exp(log_rho)`. NumPy does that with vector code, which a kernel cannot."""
+    def rho(self, clip: float = 1.0) -> np.ndarray:
+        """Return `exp(log_rho)`. NumPy does that with vector code, which a kernel cannot.
+
+        Ratios up to `clip` do not overflow, as a huge one may be cancelled by a tiny one.
+        """
+        dtype = self._dtype if clip < _LARGEST_FLOAT32 else _FLOAT64
         with np.errstate(all="ignore"):  # a cell that is not used may hold anything
-            return np.exp(self.values["log_rho"])
+            return np.exp(self.values["log_rho"], dtype=dtype)
 
     def empty(self) -> np.ndarray:
         """Allocate a `[T, N]` output."""

@@ -231,10 +231,11 @@ def vtrace(
     call = Call(
         steps, reward, gamma, {"value": value, "next_value": next_value, "log_rho": log_rho}
     )
+    rho = call.rho(max(clip_rho, clip_c, clip_pg_rho))
     out = call.empty_pair()
     _compiled.vtrace(
         *call.rows, call.gamma, call.gammas, lam, clip_rho, clip_c, clip_pg_rho,
-        call.values["value"], call.values["next_value"], call.rho(), out, call.carry(),
+        call.values["value"], call.values["next_value"], rho, out, call.carry(),
     )  # fmt: skip
     return call.result(out[0]), call.result(out[1])
 

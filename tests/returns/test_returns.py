@@ -291,3 +291,14 @@ def test_a_field_swapped_for_another_shape_never_reaches_a_kernel(field, shape):
         returns.gae(steps, value=values, next_value=values, gamma=0.5, lam=1)
     with pytest.raises(ValueError, match="must have shape"):
         returns.nstep(steps, next_value=values, gamma=0.5, n=2)
+
+
+@pytest.mark.parametrize("clip_c", [math.inf, 1e60])
+def test_unclipped_ratios_beyond_float32_cancel(clip_c):
+    steps = lane([0, 0, 1], "..x")
+    zeros = np.zeros(3, np.float32)
+    log_rho = np.float32([110, -110, 0])
+    _, target = returns.vtrace(
+        steps, value=zeros, next_value=zeros, log_rho=log_rho, gamma=1, clip_c=clip_c
+    )
+    assert_allclose(target, [1, 0, 1], rtol=1e-6)
