@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from envtools._data import checks
+from envtools._processes.cores import usable_cores
 from envtools._recording.decoder import Decoder, VectorStep
 from envtools._recording.dialect import TrustedDialect
 from envtools.sb3 import _lanes
@@ -35,7 +35,7 @@ class WorkerVecEnv(GymnasiumVecEnv):
     Args:
         env_fns: A function that makes each env.
         workers: How many processes share the envs, with at most one for each env. By default, one
-            for each CPU.
+            for each core that this process may use.
         start_method: Accepted as `SubprocVecEnv` accepts it, with no effect. A worker is always a
             new interpreter, which gets the functions by pickle and does not run the script again.
 
@@ -67,7 +67,7 @@ class WorkerVecEnv(GymnasiumVecEnv):
                 "start_method must be 'fork', 'forkserver', 'spawn' or None"
             )
         if workers is None:
-            workers = os.cpu_count() or 1
+            workers = usable_cores()
         workers = min(checks.integer("workers", workers), len(env_fns))
         mode = AutoresetMode.SAME_STEP
         group = WorkerGroup(list(env_fns), mode, workers, timeout=None, allows_loss=True)

@@ -1,5 +1,6 @@
 """`WorkerVecEnv`, held against `DummyVecEnv`."""
 
+import os
 import threading
 from collections import OrderedDict
 from functools import partial
@@ -173,3 +174,13 @@ def test_bad_arguments_are_named(call, name):
 def test_an_unknown_start_method_is_refused_in_the_words_of_stock():
     with pytest.raises(ValueError, match="cannot find context for 'thread'"):
         WorkerVecEnv([lambda: None], start_method="thread")
+
+
+def test_by_default_there_is_a_worker_for_each_core_that_may_be_used(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
+    venv = WorkerVecEnv([Varied, Varied])
+    try:
+        assert len(venv.vector_env._envs._workers) == 1
+    finally:
+        venv.close()
