@@ -34,6 +34,9 @@ class ObserveInfo(gymnasium.Wrapper[Observation, Action, Any, Action], RecordCon
 
     The observation becomes `{"observation": ..., key: ...}`. A Dict just gains the keys.
 
+    A final state's mask may allow nothing, as on a full board. So hide illegal actions with a
+    finite number such as -1e9: with `-inf`, that state's value and probabilities become NaN.
+
     Args:
         env: A `gymnasium.Env` that reports the keys from both `reset` and `step`.
         keys: A name, names, or a dict of names and spaces. A name without a space is one number,

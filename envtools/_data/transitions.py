@@ -16,6 +16,9 @@ _PICKLED_IF_SAMPLED = ("index", "weight")
 class Transitions(StablePickle, Generic[Array]):
     """`B` windows of one to `n` steps. The target is always `reward + discount * V(next_obs)`.
 
+    A termination has a `discount` of 0, and 0 times infinity is NaN. So keep `V` finite there:
+    hide illegal actions with -1e9, and not with `-inf`, as a final state may allow none.
+
     To a type checker, plain `Transitions` hold NumPy arrays, and `to_torch` gives
     `Transitions[torch.Tensor]`. The types of `obs` and `action` depend on the env's spaces.
 
@@ -27,8 +30,8 @@ class Transitions(StablePickle, Generic[Array]):
         next_obs: `[B, ...]`, the observation after the window's last step.
         num_steps: `[B]` int64, how many rewards were summed.
         extras: A dict of `[B, ...]`, from the window's first step.
-        index: `[B]` int64, for `update_priorities`. None unless sampled from a `ReplayBuffer`.
-        weight: `[B]` float32, the importance weights of such a sample.
+        index: `[B]` int64, for `update_priorities`. None from an `NStepBuffer`.
+        weight: `[B]` float32, importance weights, which are 1 without priorities. None likewise.
     """
 
     obs: Any

@@ -30,6 +30,7 @@ def minibatches(
 
     Returns:
         An iterator of dicts of `[size, ...]`, with the keys of `chunk.flatten()` and of `arrays`.
+        What the policy recorded is one level down, as in `batch["extras"]["log_prob"]`.
 
     Examples:
         >>> chunk = Chunk.from_episode([0, 1, 2, 3], [0, 0, 0], [1, 2, 4], terminated=True)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from envtools import Chunk, batching
+from envtools import Chunk, ReplayBuffer, batching
+from envtools.datasets import ChunkWriter, Dataset
 from tests.batching.helpers import STRATEGIES, episode, numbered
 
 ARGUMENTS = {
@@ -74,6 +75,15 @@ def test_items_must_be_chunks_of_one_lane(run):
         list(run([np.zeros(3)], 2))
     with pytest.raises(ValueError, match=r"got \(2, 2\).*batching.episodes"):
         list(run([batching.pad(numbered([2, 2]))], 2))
+
+
+def test_a_store_of_steps_is_told_how_to_give_its_episodes(tmp_path):
+    with ChunkWriter(tmp_path) as writer:
+        writer.add(one_step())
+    with pytest.raises(TypeError, match=r"got Dataset.*pass its episodes\(\)"):
+        batching.pack(Dataset(tmp_path), length=2, batch_size=2)
+    with pytest.raises(TypeError, match=r"got ReplayBuffer.*pass its sample_episodes"):
+        batching.pad(ReplayBuffer(10, gamma=0.5))
 
 
 def one_step(**changes):
