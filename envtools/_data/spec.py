@@ -205,7 +205,7 @@ def as_leaf(name: str, value: object, lead: Shape) -> np.ndarray:
 
 def owned(array: np.ndarray) -> np.ndarray:
     """Return a contiguous copy that shares nothing with `array`, not even its objects."""
-    if array.dtype != object:
+    if array.dtype.kind != "O":
         return array.copy()
     result = np.empty(array.shape, object)
     flat = result.reshape(-1)

@@ -93,7 +93,8 @@ class Decoder:
         self.waiting: np.ndarray | None = None
         self.mid_step = False
         self.stand_in: Nest | None = None
-        self._doubts_mode = mode is not AutoresetMode.SAME_STEP and not dialect.is_sure_of(mode)
+        self._same_step = mode is AutoresetMode.SAME_STEP
+        self._doubts_mode = not self._same_step and not dialect.is_sure_of(mode)
         self._shape = (self.num_lanes,)
         self._terminated = ArraySpec("the env's terminated", self._shape, (), bool)
         self._truncated = ArraySpec("the env's truncated", self._shape, (), bool)
@@ -163,13 +164,15 @@ class Decoder:
             step.terminated = step.terminated > step.filler
             if any_truncated:
                 step.truncated = step.truncated > step.filler
-        ended = step.terminated | step.truncated
+        ended = step.terminated.copy()
+        if any_truncated:
+            ended |= step.truncated
         lanes = ended.nonzero()[0]
         if len(lanes) == 0:
             return
         step.ended = ended
         step.ended_lanes = lanes
-        if self.mode is AutoresetMode.SAME_STEP:
+        if self._same_step:
             step.restarted = ended
             step.final_obs = self.read_final_obs(step.obs, step.info, lanes, step.terminated)
         else:

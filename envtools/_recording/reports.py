@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envtools._data.arrays import as_numpy
@@ -70,7 +69,7 @@ class ReportedScores(Scores):
         self._has_reporter = lanes_with_reporter(env)
         self._warned = False
 
-    def _finish(self, step: VectorStep, dialect: Dialect, scored: np.ndarray | None) -> None:
+    def _finish(self, step: VectorStep, dialect: Dialect, scored: list[int]) -> None:
         reports = read_reports(self._decoder, step)
         for lane in step.ended_lanes.tolist():
             if lane in reports:
@@ -78,7 +77,7 @@ class ReportedScores(Scores):
                 self._has_reporter[lane] = True
                 self.add(lane, score, length or self._length(lane))
             elif dialect.knows_true_scores:
-                if scored is not None and scored[lane]:
+                if lane in scored:
                     self.add(lane, self._score.item(lane), self._length(lane))
             elif step.truncated[lane] or not self._has_reporter[lane]:
                 self._warn(lane)

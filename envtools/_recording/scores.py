@@ -122,9 +122,9 @@ class Scores(ScoreBoard):
         self._score += reward
         self._clock += 1
         if ended is not None or step.ended is not None:
-            self._finish(step, dialect, ended)
-        if ended is not None:
-            for lane in ended.nonzero()[0].tolist():
+            lanes = [] if ended is None else ended.nonzero()[0].tolist()
+            self._finish(step, dialect, lanes)
+            for lane in lanes:
                 self._score[lane] = 0.0
                 self._began[lane] = self._clock
         if step.filler is not None:
@@ -136,11 +136,10 @@ class Scores(ScoreBoard):
         self._score[lanes] = 0.0
         self._began[lanes] = self._clock
 
-    def _finish(self, step: VectorStep, dialect: Dialect, scored: np.ndarray | None) -> None:
-        """Add the episodes that a step has finished. `scored` marks the sums that are final."""
-        if scored is not None:
-            for lane in scored.nonzero()[0].tolist():
-                self.add(lane, self._score.item(lane), self._length(lane))
+    def _finish(self, step: VectorStep, dialect: Dialect, scored: list[int]) -> None:
+        """Add the episodes that a step has finished. The sums of the `scored` lanes are final."""
+        for lane in scored:
+            self.add(lane, self._score.item(lane), self._length(lane))
 
     def _length(self, lane: int) -> int:
         return self._clock - self._began.item(lane)

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from envtools._data.spec import ArraySpec
 from envtools._recording import conversion
 from envtools._recording.conversion import PLAIN_REWARDS, Converter
 from envtools._recording.legacy import as_gymnasium
@@ -23,6 +24,8 @@ from envtools.vector._base import Final
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info
 Actions = Sequence[object] | np.ndarray  # one for each env
 Method = str | Callable[..., object]  # its name, or a function that takes the env first
+# Observations, rewards, terminations and truncations, and what has yet to be merged into the info.
+BlockStep = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos, list[Final]]
 
 NO_LANE = -1
 _CONTAINERS = (dict, np.ndarray, list, tuple, set)
@@ -35,17 +38,6 @@ class Description(NamedTuple):
     action_space: spaces.Space[Any]
     metadata: dict[str, Any]
     render_mode: str | None
-
-
-class BlockStep(NamedTuple):
-    """One step of a block's envs, before their infos are merged."""
-
-    obs: Any  # a batch from the observation space
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    infos: Infos
-    finals: list[Final]
 
 
 class LaneOptions(dict[int, dict[str, Any]]):
@@ -69,19 +61,20 @@ class Stacker:
         self._converter.allows_loss = allows_loss
         self._spec = self._converter.spec(())
         self._numeric = is_numeric(space)
-        self._one_array = isinstance(space, ARRAY_SPACES)
+        self._array_spec = self._spec if isinstance(self._spec, ArraySpec) else None
 
     def __call__(self, items: list[Any]) -> Any:
-        if self._one_array:  # several times quicker than one lane at a time
+        spec = self._array_spec
+        if spec is not None:  # several times quicker than one lane at a time
             try:
                 batch = np.array(items)
             except (ValueError, TypeError, RuntimeError):  # ragged, or tensors that NumPy refuses
                 return self._lane_by_lane(items)
-            if batch.shape[1:] == self._space.shape:
-                if batch.dtype == self._space.dtype:
+            if batch.shape[1:] == spec.shape:
+                if batch.dtype == spec.dtype:
                     return batch
-                if batch.dtype.kind == "f" == np.dtype(self._space.dtype).kind:
-                    return batch.astype(self._space.dtype)
+                if batch.dtype.kind == "f" == spec.dtype.kind:
+                    return batch.astype(spec.dtype)
         return self._lane_by_lane(items)
 
     def _lane_by_lane(self, items: list[Any]) -> Any:
@@ -181,11 +174,14 @@ class Block:
         infos = []
         finals = []
         running_lane = self._running_lane
+        first_lane = self._first_lane
+        needs_reset = self._needs_reset
+        observations = self._obs
         for i, env in enumerate(self._envs):
-            lane = self._first_lane + i
+            lane = first_lane + i
             running_lane[0] = lane
-            if self._needs_reset[i]:
-                self._needs_reset[i] = False
+            if needs_reset[i]:
+                needs_reset[i] = False
                 obs, info = conversion.reset_result(env.reset(), lane)
             else:
                 result = env.step(actions[i])
@@ -193,7 +189,7 @@ class Block:
                     obs, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
                     raise conversion.step_error(result, lane) from None
-                if type(reward) not in PLAIN_REWARDS:
+                if type(reward) is not float and type(reward) not in PLAIN_REWARDS:
                     reward = conversion.reward(reward, lane)
                 rewards[i] = reward
                 if terminated or truncated:
@@ -205,12 +201,12 @@ class Block:
                         finals.append(_final(lane, self._converter.convert(obs, lane), info))
                         obs, info = conversion.reset_result(env.reset(), lane)
                     else:
-                        self._needs_reset[i] = True
-            self._obs[i] = obs
+                        needs_reset[i] = True
+            observations[i] = obs
             if info:
                 infos.append((lane, _snapshot(info)))
         running_lane[0] = NO_LANE
-        return BlockStep(self.stack(self._obs), rewards, terminations, truncations, infos, finals)
+        return self.stack(observations), rewards, terminations, truncations, infos, finals
 
     def call(
         self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]

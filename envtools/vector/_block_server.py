@@ -19,6 +19,7 @@ from envtools._processes.seeding import seed_everything, seed_for
 from envtools._processes.serialization import Payload
 from envtools.vector._base import Final
 from envtools.vector._block import Actions, Block, Description, Infos, Method
+from envtools.vector._home_core import HomeCore
 from envtools.vector._info_transport import pickled_apart
 from envtools.vector._step_memory import StepMemory
 
@@ -35,6 +36,7 @@ class BlockServer:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._home: HomeCore | None = None
 
     def build(
         self,
@@ -50,6 +52,7 @@ class BlockServer:
         if has_doorbell:
             bell = memory.map_doorbells()[rank]
             self._channel.doorbell = Doorbell(bell, self._channel.descriptor, is_parent=False)
+            self._home = HomeCore(rank, memory.workers)
         self._memory = memory
         self._lanes = slice(lanes.start, lanes.stop)
         running_lane = memory.map_running_lanes()[rank]
@@ -73,15 +76,17 @@ class BlockServer:
 
     def step(self, actions: Actions | None = None) -> bytes | None:
         """Step with `actions`, or with those in shared memory."""
+        if self._home is not None:
+            self._home.return_if_due()
         arrays = self._arrays
         if actions is None:
             assert arrays.action is not None
             actions = arrays.action.copy()  # an env may keep its action
-        step = self._block.step(actions)
-        arrays.reward[:] = step.reward
-        arrays.terminated[:] = step.terminated
-        arrays.truncated[:] = step.truncated
-        return self._share(step.obs, step.infos, step.finals)
+        obs, reward, terminated, truncated, infos, finals = self._block.step(actions)
+        arrays.reward[...] = reward
+        arrays.terminated[...] = terminated
+        arrays.truncated[...] = truncated
+        return self._share(obs, infos, finals)
 
     def resend(self) -> Unshared:
         """Return what the last reset or step could not share, with each info value packed apart."""

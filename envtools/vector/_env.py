@@ -75,14 +75,14 @@ class BlockVectorEnv(BaseVectorEnv):
         actions = self._split_actions(actions)
 
         self._ready = False
-        step = self._envs.step(actions)
-        infos = self._merged(step.infos)
-        if step.finals:
-            self._add_finals(infos, step.finals)
+        obs, reward, terminated, truncated, lane_infos, finals = self._envs.step(actions)
+        infos = self._merged(lane_infos)
+        if finals:
+            self._add_finals(infos, finals)
         if self._manual:
-            self._ended = step.terminated | step.truncated
+            self._ended = terminated | truncated
         self._ready = True
-        return step.obs, step.reward, step.terminated, step.truncated, infos
+        return obs, reward, terminated, truncated, infos
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute that is not one.

@@ -91,10 +91,12 @@ class WorkerGroup:
     def reset(
         self, seeds: dict[int, int | None], options: dict[str, Any] | None
     ) -> tuple[Any, Infos]:
-        step = self._gather(self._ask_all("reset", seeds, options, timeout=self._timeout))
-        return step.obs, step.infos
+        pickles = self._ask_all("reset", seeds, options, timeout=self._timeout)
+        obs, *_, infos, _ = self._gather(pickles)
+        return obs, infos
 
     def step(self, actions: Actions) -> BlockStep:
+        self.check_usable()  # a fork must not write to its parent's memory
         if self._share_actions(actions):
             requests = [_STEP_WITH_SHARED_ACTIONS] * len(self._workers)
         else:
@@ -136,7 +138,6 @@ class WorkerGroup:
 
     def _share_actions(self, actions: Actions) -> bool:
         """Put the actions into shared memory, if an env would get just the same in process."""
-        self.check_usable()  # a fork must not write to its parent's memory
         assert self._arrays is not None
         shared = self._arrays.action
         if shared is None or type(actions) is not np.ndarray:
@@ -150,18 +151,14 @@ class WorkerGroup:
         """Copy a step out of shared memory, and join to it what the workers sent."""
         arrays = self._arrays
         assert arrays is not None
-        parts: list[Unshared]
-        try:
-            parts = [pickle.loads(pickled) for pickled in pickles if pickled is not None]
-        except Exception:  # an info holds something like a lock or a generator
-            parts = self._ask_all("resend", timeout=self._timeout)
         observations = []
         infos = []
         finals = []
-        for worker_obs, worker_infos, worker_finals in parts:
-            observations += worker_obs
-            infos += worker_infos
-            finals += worker_finals
+        if pickles.count(None) < len(pickles):
+            for worker_obs, worker_infos, worker_finals in self._unpickled(pickles):
+                observations += worker_obs
+                infos += worker_infos
+                finals += worker_finals
         if arrays.final_obs is not None:
             for lane in arrays.has_final.nonzero()[0].tolist():
                 finals.append((lane, arrays.final_obs[lane].copy(), {}))
@@ -171,14 +168,19 @@ class WorkerGroup:
         else:
             obs = nest.apply(np.ndarray.copy, arrays.obs)
         reward = arrays.reward.copy()
-        return BlockStep(
-            obs, reward, arrays.terminated.copy(), arrays.truncated.copy(), infos, finals
-        )
+        return obs, reward, arrays.terminated.copy(), arrays.truncated.copy(), infos, finals
+
+    def _unpickled(self, pickles: list[bytes | None]) -> list[Unshared]:
+        try:
+            return [pickle.loads(pickled) for pickled in pickles if pickled is not None]
+        except Exception:  # an info holds something like a lock or a generator
+            return self._ask_all("resend", timeout=self._timeout)
 
     def _ask_all(
         self, method: str, *arguments: object, timeout: float | None = None, fatal: bool = True
     ) -> list[Any]:
         request = encode_request(method, *arguments)
+        self.check_usable()
         return self._ask([request] * len(self._workers), timeout, fatal)
 
     def _ask(
@@ -190,7 +192,6 @@ class WorkerGroup:
         Anything else that goes wrong, Ctrl-C included, ends them: a late reply would otherwise be
         taken for the answer to the next request.
         """
-        self.check_usable()
         results = [None] * len(requests)
         errors = {}
         try:

@@ -6,13 +6,14 @@ import random
 import socket
 import time
 
+import gymnasium
 import numpy as np
 import pytest
 
 from envtools import make_vec
 from envtools._processes import cores, doorbell
 from envtools._processes.doorbell import Doorbell
-from envtools.vector import _worker_group
+from envtools.vector import _home_core, _worker_group
 from tests.vector import helpers as h
 
 pytestmark = h.needs_proc
@@ -94,6 +95,40 @@ def test_a_worker_sleeps_after_quick_steps_and_wakes_for_the_next():
             for _ in range(50):
                 assert envs.step(np.zeros(2, np.int64))[1].tolist() == [1, 1]
             h.wait_until(lambda: h.stat(worker.process.pid)[0] == "S")
+
+
+@pytest.mark.parametrize(("workers", "moves"), [(2, 0), (3, 10)], ids=["spare core", "none spare"])
+def test_a_worker_returns_to_its_core_now_and_then_and_is_not_pinned(monkeypatch, workers, moves):
+    masks = []
+    home = _home_core.HomeCore(1, workers)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "sched_getaffinity", lambda pid: {9, 2, 5})
+        patch.setattr(os, "sched_setaffinity", lambda pid, mask: masks.append(set(mask)))
+        for step in range(40):
+            now = 1000 + 0.3 * step * _home_core._RETURN_SECONDS
+            patch.setattr(time, "monotonic", lambda now=now: now)
+            home.return_if_due()
+    assert masks == [{5}, {2, 5, 9}] * moves
+
+
+@pytest.mark.skipif(cores.usable_cores() < 2, reason="needs two cores")
+def test_each_worker_tries_a_core_of_its_own_and_steps_on_if_that_is_forbidden():
+    def make():
+        env = gymnasium.make("CartPole-v1")
+        env.masks = []
+
+        def refuse(pid, mask):
+            env.masks.append(list(mask))
+            raise PermissionError
+
+        os.sched_getaffinity = lambda pid: {4, 7}
+        os.sched_setaffinity = refuse
+        return env
+
+    with make_vec(make, 2, workers=2, step_timeout=60) as envs:
+        envs.reset(seed=0)
+        assert envs.step(np.zeros(2, np.int64))[1].tolist() == [1, 1]
+        assert envs.get_attr("masks") == ([[4]], [[7]])
 
 
 def test_affinity_and_quota_limit_the_cores(monkeypatch):
