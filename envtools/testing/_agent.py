@@ -25,17 +25,19 @@ _NOISY_STATES = "mn"  # their rewards cannot be foreseen, so their learned value
 _NOT_CONVERGED = """\
 Train for longer, with a larger learning rate if the values are far off and a smaller one if they
 are close, and update any target network often. Turn off reward scaling, and entropy bonuses that
-enter the values. If none of that helps, check that the last steps of short episodes reach the
-learner, and that observations and targets are flattened in the same order."""
+enter the values. If the values do not move with more training, the fault is one without a name:
+check that the last steps of short episodes reach the learner, and that observations and targets are
+flattened in the same order."""
 
 
 def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -> None:
     """Test a whole agent. If its values are wrong, raise an `AssertionError` that says why.
 
     Args:
-        train: Called as `train(make_env, gamma)` for each of eight probe envs. It trains a new
-            agent on one or more envs from `make_env()`, for a few thousand steps. It returns a
-            function from `[B, 8]` float32 observations to `[B]` values, or `[B, actions]` Q-values.
+        train: Called as `train(make_env, gamma)` for each of eight probe envs, and once more to
+            confirm each fault. It trains a new agent on one or more envs from `make_env()`, for a
+            few thousand steps. It returns a function from `[B, 8]` float32 observations to `[B]`
+            values, or `[B, actions]` Q-values.
         gamma: The discount to train with, from 0.3 to 0.999. A small one is learned soonest.
         continuous: The envs take `Box` actions, in place of `Discrete(2)`.
 
@@ -63,7 +65,16 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
     if not failed:
         return
     evidence = Evidence(learned, failed, gamma, tolerance)
-    if findings := diagnose(evidence):
+
+    def confirmed(finding: Finding) -> bool:
+        if finding.keeps_starting_values:
+            return True
+        # Without rewards every value is 0, whatever the fault. So what is left comes from the
+        # agent's starting values, which can pass for value that has leaked in from elsewhere.
+        left = _learn(train, finding.probe, gamma, continuous, pays=False)
+        return all(abs(value) < 1.5 * tolerance for value in left.values())
+
+    if findings := list(filter(confirmed, diagnose(evidence))):
         raise AssertionError(_named(findings, evidence))
     raise AssertionError(_unnamed(max(failed, key=errors.__getitem__), evidence))
 
@@ -71,9 +82,14 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
 class _Lane(ProbeEnv):
     """A probe that plays its whole script, even for a loop that seeds every reset."""
 
-    def __init__(self, name: str, continuous: bool, number: int | None) -> None:
+    def __init__(self, name: str, continuous: bool, pays: bool, number: int | None) -> None:
         super().__init__(name, continuous=continuous)
+        self._pays = pays
         self._number = number
+
+    def step(self, action: object) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward * self._pays, terminated, truncated, info
 
     def _first_episode(self, seed: int | None) -> int:
         if self._episode is not None:
@@ -84,8 +100,9 @@ class _Lane(ProbeEnv):
 class _MakeEnv:
     """Makes envs of one probe, numbered so that neighbours differ however they are seeded."""
 
-    def __init__(self, name: str, continuous: bool) -> None:
+    def __init__(self, name: str, continuous: bool, pays: bool) -> None:
         self._name = name
+        self._pays = pays
         self._continuous = continuous
         self._process = os.getpid()
         self._count = 0
@@ -94,11 +111,11 @@ class _MakeEnv:
         self._count += 1
         # Each worker has a count of its own, so there the seeds have to tell the lanes apart.
         number = self._count if os.getpid() == self._process else None
-        return _Lane(self._name, self._continuous, number)
+        return _Lane(self._name, self._continuous, self._pays, number)
 
 
-def _learn(train: Train, name: str, gamma: float, continuous: bool) -> Values:
-    value_fn = train(_MakeEnv(name, continuous), gamma)
+def _learn(train: Train, name: str, gamma: float, continuous: bool, pays: bool = True) -> Values:
+    value_fn = train(_MakeEnv(name, continuous, pays), gamma)
     if not callable(value_fn):
         raise TypeError(
             "train must return a function from a batch of observations to their values, got "

@@ -20,6 +20,7 @@ class Finding(NamedTuple):
     probe: str
     name: str
     cure: str
+    keeps_starting_values: bool = False  # the fault itself leaves some states untrained
 
 
 class Evidence(NamedTuple):
@@ -38,6 +39,8 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     """Name the faults. One that would explain another's values too is named in its place."""
     if shifted := _shifted_rewards(evidence):
         return [shifted]  # every probe is then wrong
+    if misplaced := _dropped_tail(evidence) or _misplaced_boundary(evidence):
+        return [misplaced]  # the other probes rest on the steps that this spoils
     twins = evidence.values["Reward"]
     if not all(evidence.near(twins[a], twins[b], 0.75) for a, b in ("ad", "be", "cf")):
         return []  # the values are still mostly noise
@@ -55,7 +58,10 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 def _shifted_rewards(evidence: Evidence) -> Finding | None:
     v = evidence.values["Reward"]
     before, paid, after = np.array([[v[state] for state in twins] for twins in ("ad", "be", "cf")])
-    if all(abs(after - 1) < 0.25) and all(paid < after + 0.2) and v["z"] < after.min() - 0.35:
+    only_later = all(abs(after - 1) < 0.25) and all(paid < after + 0.2)
+    # If `obs` is overwritten before it is stored, a state feeds on its own value, and exceeds 1.
+    overwritten = all(after > 1) and all(paid < after / 4)
+    if (only_later or overwritten) and v["z"] < after.min() - 0.35:
         return Finding(
             "Reward",
             "rewards are off by a step: each is credited to the step after its own",
@@ -67,6 +73,53 @@ def _shifted_rewards(evidence: Evidence) -> Finding | None:
             "Reward",
             "rewards are off by a step: each is credited to the step before its own",
             "The return of row t begins with reward[t], and not with reward[t + 1].",
+        )
+    return None
+
+
+def _dropped_tail(evidence: Evidence) -> Finding | None:
+    v = evidence.values["Discount"]
+    w = evidence.values["Reward"]
+    gamma = evidence.gamma
+    # The reward of an episode's last step is learned before any other, unless that step is lost.
+    inner_reward = evidence.near(w["b"], 1) and evidence.near(w["e"], 1)
+    untouched = v["f"] == v["z"] == 0  # as in a table
+    shares = [v[state] / gamma**distance for distance, state in enumerate("edcba", start=1)]
+    further_back = any(abs(share - 1) < 0.1 for share in shares)
+    if (inner_reward and v["f"] < 0.5) or (untouched and further_back):
+        return Finding(
+            "Discount",
+            "a dropped tail: an episode's last steps are never learned from",
+            "Store the step that ends an episode too. At either flag, give out every step that is "
+            "still in an n-step queue, with a shorter window, before clearing it.",
+            keeps_starting_values=True,
+        )
+    return None
+
+
+def _misplaced_boundary(evidence: Evidence) -> Finding | None:
+    """Compare two states that are a step before a reward: one begins its episode, one does not."""
+    v = evidence.values["Reward"]
+    w = evidence.values["Discount"]
+    gamma = evidence.gamma
+    if not all(evidence.near(paid, 1, 1.5) for paid in (v["b"], v["e"], w["f"])):
+        return None
+    first_cut = max(v["a"], v["d"]) < 0.25 * gamma and evidence.near(w["e"], gamma)
+    last_but_one_cut = w["e"] < 0.25 * gamma and all(evidence.near(v[x], gamma) for x in "ad")
+    # This first step pays, which its state learns however the flags fall.
+    first_reward = evidence.values["TimeLimit"]["c"] > 0.5
+    if first_cut and not first_reward:
+        return Finding(
+            "Reward",
+            "an episode's first step is not learned from its own observation",
+            "After an ending, go on from the observation that `reset` returns.",
+        )
+    if first_cut or last_but_one_cut:
+        return Finding(
+            "Reward" if first_cut else "Discount",
+            f"the flags are read a step too {'late' if first_cut else 'early'}",
+            "The bootstrap of step t is cut by the flags that step t returned. In a loop that "
+            "stores `done` before it steps, those are in row t + 1.",
         )
     return None
 
@@ -174,10 +227,11 @@ def _time_limit(evidence: Evidence, discount: Finding | None) -> Finding | None:
     if "TimeLimit" not in evidence.failed or v["b"] < 0.5 or not _learned_a_reward(evidence):
         return None
     noise = max(abs(within - gamma), abs(v["b"] - 1))
-    powers = gamma ** np.arange(2, 4)
-    between = evidence.tolerance < at_limit < gamma - evidence.tolerance
-    exact = between and noise < 0.1 * evidence.tolerance
-    if exact and np.abs(at_limit - powers).min() < 0.1 * evidence.tolerance:
+    powers = gamma ** np.arange(2, 11)
+    # A high power is close to no bootstrap at all, so only very exact values tell them apart.
+    margin = 0.1 * min(evidence.tolerance, at_limit)
+    exact = at_limit < gamma - evidence.tolerance and noise < margin
+    if exact and np.abs(at_limit - powers).min() < margin:
         return Finding(
             "TimeLimit",
             "a wrong discount at a time limit: gamma**n where gamma**k belongs",

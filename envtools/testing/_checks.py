@@ -92,7 +92,8 @@ def check_gae(
 
     Args:
         fn: Called as `fn(reward=, value=, next_value=, terminated=, truncated=, gamma=, lam=)`,
-            as in `check_nstep`. It returns the advantages, not normalised.
+            as in `check_nstep`. It returns the advantages, not normalised, or a pair of
+            them and the value targets.
         convention: Another layout of the arguments: one of these words, or a tuple of them.
 
             - `"done"`: one flag, `done`, for both kinds of ending.

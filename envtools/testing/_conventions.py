@@ -13,7 +13,15 @@ from envtools.testing._cases import Case, Estimator
 
 Convention = str | Collection[str] | None
 
-WORDS = ("done", "masks", "discounts", "starts", "T+1", "last_value", "torch")
+WORDS = {
+    "done": "one flag, set at an episode's last step",
+    "masks": "1 - done",
+    "discounts": "gamma * (1 - done)",
+    "starts": "the flag comes a row later, at an episode's first step",
+    "T+1": "values with one row more than the rewards",
+    "last_value": "the one value after the last row",
+    "torch": "tensors",
+}
 BUFFER_WORDS = ("done", "masks")
 MERGED_FLAG = "One flag for both kinds of ending cannot express a time limit"
 _SETTINGS = {"gae": ["gamma", "lam"], "nstep": ["gamma", "n"], "returns": ["gamma"]}
@@ -29,11 +37,28 @@ def parse(convention: Convention, known: Collection[str]) -> set[str]:
     words = [convention] if isinstance(convention, str) else convention
     if not isinstance(words, (list, tuple, set, frozenset)):
         raise TypeError(problem)
-    if not all(isinstance(word, str) and word in known for word in words):
+    by_stem = {_stem(word): word for word in known}
+    if not all(isinstance(word, str) and _stem(word) in by_stem for word in words):
         raise ValueError(problem)
+    words = [by_stem[_stem(word)] for word in words]
     if len({"done", "masks", "discounts"}.intersection(words)) > 1:
         raise ValueError(f"{problem}, which names two forms of the same flag. Keep one")
     return set(words)
+
+
+def _stem(word: str) -> str:
+    """Drop what people spell in either way, as in "dones", "mask" and "t + 1"."""
+    return word.lower().replace(" ", "").replace("_", "").removesuffix("s")
+
+
+def _with_blank_time_limits(case: Case) -> Case:
+    """Zero the numbers at each time limit, so that all ways to bootstrap there give one result."""
+    cut = case.truncated & ~case.terminated
+    after_cut = np.concatenate([np.zeros_like(cut[:1]), cut[:-1]])
+    value = np.where(cut | after_cut, 0, case.value)
+    last_value = np.where(cut[-1:], 0, case.next_value[-1:])
+    next_value = np.concatenate([value[1:], last_value])
+    return case.but(reward=np.where(cut, 0, case.reward), value=value, next_value=next_value)
 
 
 def without_time_limits(case: Case) -> Case:
@@ -59,7 +84,7 @@ class Layout:
     """A function, and the arguments that it takes under a convention.
 
     Attributes:
-        limitation: Why time limits are left out of the cases, or "" if they are not.
+        limitation: Why the bootstrap at a time limit is not tested, or "" if it is.
     """
 
     def __init__(
@@ -95,9 +120,10 @@ class Layout:
         problems = [f"nothing fills {name!r}" for name in self._signature.unfilled(self._found)]
         problems += [f"it lacks {x!r}" for x in usual if x not in {*self._found, *optional}]
         if problems:
+            words = ", ".join(f"{word!r} ({meaning})" for word, meaning in WORDS.items())
             raise TypeError(
                 f"{wanted}, but {' and '.join(problems)}. A lambda can rename them. For another "
-                f"layout, pass one_episode=True or a convention: {', '.join(map(repr, WORDS))}"
+                f"layout, pass one_episode=True or a convention: {words}, or a tuple of these"
             )
         self._takes_flags = bool(_ENDINGS & self._found.keys())
         self._takes_values = bool({"value", "next_value", "last_value"} & self._found.keys())
@@ -155,6 +181,8 @@ class Layout:
             return case.but(next_value=np.zeros_like(case.next_value))
         if "next_value" not in self._found:  # after an ending, it sees the new episode's value
             case = case.but(next_value=np.concatenate([case.value[1:], case.next_value[-1:]]))
+        if self.limitation and _ENDINGS & self._found.keys() == {"terminated", "truncated"}:
+            return _with_blank_time_limits(case)  # it must still stop there
         if self.limitation:
             return without_time_limits(case)
         if not self._takes_flags:  # the caller says that an episode terminated by a value of 0

@@ -5,6 +5,8 @@ Each changes one input, and watches the wrong rows of the trial's first episode.
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from envtools.testing import _cases, _faults
@@ -84,9 +86,25 @@ def _takes_a_later_value(subject: Subject, trial: Trial) -> bool:
     return any(_notices(subject, trial, name, later, np.array([end])) for name in names)
 
 
+def _ignores(setting: str, subject: Subject, trial: Trial) -> bool:
+    """Say whether no row reacts to another gamma or lam, here or on a long episode."""
+    if setting not in trial.case.settings or trial.actual is None or not trial.wrong.any():
+        return False
+    estimator = trial.case.estimator
+    for case in (trial.case, _cases.spelled(["......"], _cases.USUAL[estimator], estimator)):
+        low, high = (subject(case.but(**{setting: x})) for x in (0.25, 0.75))
+        if low.actual is None or high.actual is None or case.differs(low.actual, high.actual).any():
+            return False
+        if not case.differs(low.case.expected, high.case.expected).any():
+            return False
+    return True
+
+
 EXPERIMENTS = {
     _faults.CROSSES: _crosses,
     _faults.TERMINAL: _bootstraps_from_terminal,
     _faults.TIME_LIMIT: _ends_at_time_limit,
     _faults.WRONG_VALUE: _takes_a_later_value,
+    _faults.IGNORES_GAMMA: functools.partial(_ignores, "gamma"),
+    _faults.IGNORES_LAM: functools.partial(_ignores, "lam"),
 }

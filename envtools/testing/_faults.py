@@ -71,5 +71,8 @@ NORMALISED = Fault(
     "Normalising does no harm in training, but it hides the numbers. Check them before that step.",
 )
 IGNORES_N = Fault("n is ignored", TOO_LONG.cure)
+IGNORES_GAMMA = Fault("gamma is ignored", "Use the gamma that is passed in, and not a constant.")
+IGNORES_LAM = Fault("lam is ignored", "Use the lam that is passed in, and not a constant.")
+LAST_FIRST = Fault("the rows are in reverse order", "After a backward loop, reverse the list.")
 UNDISCOUNTED = Fault("the rewards are not discounted", "Weigh the reward of row t + i by gamma**i.")
 FROM_START = Fault("the discount counts from row 0, not from each row", UNDISCOUNTED.cure)

@@ -32,6 +32,7 @@ _SHARED = {
         for edge in ("clear", "wrap", "edge")
     },
     "late set": _faults.SHIFTED,
+    "last row first": _faults.LAST_FIRST,
     "standardised": _faults.NORMALISED,
     "standardised as a sample": _faults.NORMALISED,
     "centred": _faults.NORMALISED,
@@ -95,6 +96,8 @@ def imitate(case: Case, slips: Collection[str], later: np.ndarray | None = None)
         result[(case.truncated & ~case.terminated)[:, 0]] = 0
     if "discount from the start" in slips:
         result *= case.gamma ** np.arange(len(result))
+    if "last row first" in slips:
+        result = result[::-1]
     return _normalised(result, slips)[:, None]
 
 

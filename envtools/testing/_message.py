@@ -23,7 +23,7 @@ class Problem(NamedTuple):
 
 def conclude(problem: Problem | None, limitation: str, stacklevel: int) -> None:
     """Raise the problem, if there is one. Either way, say once what could not be checked."""
-    note = f"{limitation}, so time limits were not checked. check_agent tests them in training."
+    note = f"{limitation}, so bootstraps at time limits were not checked. check_agent tests them."
     if problem is not None:
         text = f"{problem.text}\n{note}" if limitation else problem.text
         raise AssertionError(text) from problem.cause

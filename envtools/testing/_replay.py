@@ -102,7 +102,8 @@ def _steps(script: str, time_limits: bool) -> list[Step]:
     for t, letter in enumerate(script):
         if letter != "." and not time_limits:
             letter = "x"
-        reward = float((t + 1) ** 2 % 61 + 1)  # so that different windows have different sums
+        # Different windows have different sums, and the half shows a column of integers.
+        reward = (t + 1) ** 2 % 61 + 0.5
         flags = (letter in "xb", letter in "cb")
         steps.append(Step((episode, step), t + 1, reward, (episode, step + 1), *flags))
         step += 1

@@ -113,6 +113,12 @@ def _column(role: str, value: object) -> np.ndarray:
 
 def meanings(sample: Columns) -> dict[str, str]:
     """Map each role to the column that has it, judging by a sample in which no episode ends."""
+    for role, ended in (("done", 1), ("terminated", 1), ("mask", 0)):
+        if role in sample and (sample[role] == ended).all():
+            raise UnreadableError(
+                f"The sampled {role} is {ended} in mid-episode, so it looks inverted. A done is 1 "
+                "where an episode ends, and a mask is 0 there."
+            )
     steps = sample["next_obs"][:, 1] - sample["obs"][:, 1]
     roles = {role: role for role in _ENDINGS if role in sample and role not in ("mask", "discount")}
     for name, column in sample.items():

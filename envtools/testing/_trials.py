@@ -72,12 +72,24 @@ def run_function(layout: Layout, batched: bool, case: Case) -> Trial:
     short = actual.ndim > 0 and len(actual) < shape[0]
     if short and (actual.shape[1:] == shape[1:] or not len(actual)):
         return _too_few_rows(case, actual)
-    if actual.shape != shape:
-        pair = actual.shape == (2, *shape) and case.estimator == "gae"
-        hint = " Return the advantage alone." if pair else ""
-        raise _Complaint(f"It returned the shape {actual.shape}, not {shape}.{hint}", None)
+    if actual.shape == (2, *shape) and case.estimator == "gae":
+        actual = _advantage_of_pair(case, actual)
+    elif actual.shape != shape:
+        raise _Complaint(f"It returned the shape {actual.shape}, not {shape}.", None)
     fault = _faults.IN_PLACE if changed else None
     return Trial(case, actual.reshape(case.reward.shape), complaint=changed, fault=fault)
+
+
+def _advantage_of_pair(case: Case, pair: np.ndarray) -> np.ndarray:
+    """Pick the advantages out of advantages and targets, which come in either order."""
+    first, second = pair.reshape(2, *case.reward.shape)
+    for advantage, target in ((first, second), (second, first)):
+        if not case.differs(target, advantage + case.value).any():
+            return advantage
+    raise _Complaint(
+        "It returned two arrays, but neither is the other plus value. Return the advantage alone.",
+        None,
+    )
 
 
 def _too_few_rows(case: Case, actual: np.ndarray) -> Trial:

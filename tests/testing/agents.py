@@ -16,6 +16,8 @@ FAULTS = {
     "own value": "observation before its step",
     "terminal bootstrap": "terminal state",
     "reset observation": "time limit bootstraps from the reset observation",
+    "late flags": "flags are read a step too late",
+    "early flags": "flags are read a step too early",
     "filler": "filler",
     "no cut": "next episode",
     "no cut at time limits": "next episode after a time limit",
@@ -130,6 +132,9 @@ def agent(model=Table, *faults, lam=0.95, n=None, updates=40, seed=0):
                 final = following
             if "own value" in faults:
                 final = np.where(truncated[..., None], obs, final)
+            if "late flags" in faults or "early flags" in faults:
+                shift = 1 if "late flags" in faults else -1
+                terminated, truncated = np.roll([terminated, truncated], shift, axis=1)
             if "shared flags" in faults:
                 terminated = terminated | terminated.any(1, keepdims=True)
             done = terminated | truncated
@@ -149,6 +154,39 @@ def agent(model=Table, *faults, lam=0.95, n=None, updates=40, seed=0):
                 targets = lambda_returns(*arrays, lam)
             critic.fit(obs.reshape(-1, 8), targets.reshape(-1))
         return critic
+
+    return train
+
+
+def queue_agent(fault="", *, n=1, steps=1000, start=0.0):
+    """Return a `train` function: tabular n-step TD on one env, with a queue of recent steps."""
+
+    def train(make_env, gamma):
+        env = make_env()
+        values = np.full(8, start)
+        queue = []
+        obs, _ = env.reset()
+        terminated_before = False
+        for _ in range(steps):
+            next_obs, reward, terminated, truncated, _ = env.step(0)
+            done = terminated or truncated
+            queue.append((next_obs if fault == "overwritten obs" else obs, reward))
+            final = terminated_before if fault == "late flags" else terminated
+            if done and fault == "no last step":
+                queue.clear()
+            while len(queue) == n or (queue and done and fault != "no flush"):
+                target = sum(gamma**k * paid for k, (_, paid) in enumerate(queue))
+                power = n if fault == "gamma**n" else len(queue)
+                target += gamma**power * (values @ next_obs) * (not final)
+                first, _ = queue.pop(0)
+                values += 0.1 * (target - values @ first) * first
+            obs = next_obs
+            terminated_before = terminated
+            if done:
+                queue.clear()
+                fresh, _ = env.reset()
+                obs = next_obs if fault == "stale obs" else fresh
+        return lambda batch: batch @ values
 
     return train
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from envtools.testing import check_agent
-from tests.testing.agents import FAULTS, Network, Table, agent, vector_q_learning
+from tests.testing.agents import FAULTS, Network, Table, agent, queue_agent, vector_q_learning
 
 TARGETS = {"gae": {"lam": 0.95}, "td": {"lam": 0}, "monte carlo": {"lam": 1}, "n-step": {"n": 3}}
 
@@ -58,6 +58,31 @@ def test_three_faults_are_all_named():
 def test_too_little_training_is_not_taken_for_a_fault(model, targets, updates):
     text = failure(agent(model, updates=updates, seed=1, **TARGETS[targets]))
     assert text.startswith("The agent has not converged")
+
+
+@pytest.mark.parametrize(
+    ("fault", "n", "words"),
+    [
+        ("no last step", 1, "dropped tail"),
+        ("no flush", 2, "dropped tail"),
+        ("no flush", 5, "dropped tail"),
+        ("gamma**n", 2, "gamma**n where"),
+        ("gamma**n", 5, "gamma**n where"),
+        ("late flags", 1, "a step too late"),
+        ("stale obs", 1, "first step"),
+        ("overwritten obs", 1, "step after its own"),
+    ],
+)
+def test_faults_of_a_loop_over_single_steps(fault, n, words):
+    check_agent(queue_agent(n=n))
+    (name,) = named(queue_agent(fault, n=n))
+    assert words in name
+
+
+@pytest.mark.parametrize("start", [-1.0, 0.5, 1.0, 2.0])
+@pytest.mark.parametrize("steps", [10, 50, 100, 150])
+def test_starting_values_are_not_taken_for_a_fault(start, steps):
+    assert failure(queue_agent(start=start, steps=steps)).startswith("The agent has not converged")
 
 
 def test_q_learning_on_gymnasiums_vector_envs():

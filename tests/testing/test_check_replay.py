@@ -334,3 +334,22 @@ def test_a_sample_in_no_known_form_is_reported():
 def test_wrong_arguments(make_buffer, text):
     with pytest.raises(TypeError, match=text):
         check_replay(make_buffer)
+
+
+def test_rewards_that_are_stored_as_integers_fail():
+    class Integers(Rows):
+        def push(self, obs, action, reward, next_obs, done):
+            super().push(obs, action, int(reward), next_obs, done)
+
+    with pytest.raises(AssertionError, match="Integers is wrong"):
+        check_replay(Integers)
+
+
+def test_an_inverted_flag_is_not_taken_for_other_faults():
+    class Inverted(Rows):
+        def push(self, obs, action, reward, next_obs, done):
+            self.memory.append(Row(obs, action, next_obs, reward, not done))
+
+    with pytest.raises(AssertionError, match="done is 1 in mid-episode") as caught:
+        check_replay(Inverted)
+    assert "shifted" not in str(caught.value)

@@ -50,6 +50,9 @@ NAMES = {
     "zeroed": "the result is zeroed at a time limit",
     "normalised": "the result is normalised",
     "ignores n": "n is ignored",
+    "ignores gamma": "gamma is ignored",
+    "ignores lam": "lam is ignored",
+    "last first": "the rows are in reverse order",
     "undiscounted": "the rewards are not discounted",
     "from the start": "the discount counts from row 0, not from each row",
 }

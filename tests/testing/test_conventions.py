@@ -61,6 +61,20 @@ def long_values(value, **rest):
     return right.gae_float32(value=value[:-1], next_value=value[1:], **rest)
 
 
+def with_targets(reward, value, done, gamma, lam):
+    advantage = merged(reward, value[:-1], value[1:], done, gamma, lam)
+    return advantage, advantage + value[:-1]
+
+
+def targets_first(reward, value, done, gamma, lam):
+    return with_targets(reward, value, done, gamma, lam)[::-1]
+
+
+def skips_time_limits(reward, value, terminated, truncated, gamma, lam):
+    delta = reward + gamma * value[1:] * ~terminated - value[:-1]
+    return scan(delta * (terminated | ~truncated), gamma * lam * ~(terminated | truncated))
+
+
 def masked_returns(next_value, rewards, masks, gamma):
     out = [next_value]
     for t in reversed(range(len(rewards))):
@@ -116,6 +130,9 @@ BATCHED = {"batched": True}
         (check_gae, done_and_terminated, "done", {}, False),
         (check_gae, done_and_timeouts, "done", {}, False),
         (check_gae, long_values, "T+1", {}, True),
+        (check_gae, skips_time_limits, "T+1", BATCHED, True),
+        (check_gae, with_targets, ("done", "T+1"), BATCHED, True),
+        (check_gae, targets_first, ("dones", "t + 1"), {}, True),
         (check_gae, long_values, "T+1", ONE | BATCHED, False),
         (check_returns, masked_returns, ("masks", "last_value"), BATCHED, True),
         (check_returns, monte_carlo, "done", {}, True),
@@ -155,6 +172,10 @@ def one_mask(reward, value, next_value, done, terminated, gamma, lam):
     return merged(reward, value, next_value, done, gamma, lam)
 
 
+def runs_past_time_limits(reward, value, terminated, truncated, gamma, lam):
+    return merged(reward, value[:-1], value[1:], terminated, gamma, lam)
+
+
 def never_resets(rewards, dones, gamma):
     return rewards_to_go(rewards, gamma)
 
@@ -171,6 +192,7 @@ def ignores_termination(reward, next_value, terminated, truncated, gamma):
         (check_gae, masks_only_the_value, ("masks", "T+1"), {}, "crosses"),
         (check_gae, drops_last_val, "last_value", ONE, "time limit"),
         (check_gae, one_mask, "done", {}, "time limit"),
+        (check_gae, runs_past_time_limits, "T+1", {}, "crosses"),
         (check_returns, never_resets, "done", {}, "crosses"),
         (check_returns, ignores_termination, None, ONE, "terminal"),
         (check_nstep_buffer, lambda n, gamma: done_buffer(n, gamma, False), "done", {}, "tail"),
@@ -180,6 +202,14 @@ def test_wrong_code_is_named(check, fn, convention, options, fault):
     with pytest.raises(AssertionError) as caught:
         check(fn, convention=convention, **options)
     assert str(caught.value).splitlines()[0].partition(" is wrong: ")[2] == NAMES[fault] + "."
+
+
+def test_a_pair_with_wrong_targets_fails():
+    def rewards_as_targets(rews, vals, last_val, gamma, lam):
+        return finish_path(rews, vals, last_val, gamma, lam), rews
+
+    with pytest.raises(AssertionError, match="neither is the other plus value"):
+        check_gae(rewards_as_targets, convention="last_value", one_episode=True)
 
 
 def test_the_example_is_in_the_functions_own_layout():

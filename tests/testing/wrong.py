@@ -216,7 +216,12 @@ def nstep_integer_result(reward, next_value, terminated, truncated, gamma, n):
     return right.nstep_matrix(reward, next_value, terminated, truncated, gamma, n).astype(int)
 
 
-@wrong("nstep")
+@wrong("gae", "ignores lam")
+def gae_own_lam(reward, value, next_value, terminated, truncated, gamma, lam):
+    return right.gae_matrix(reward, value, next_value, terminated, truncated, gamma, 0.95)
+
+
+@wrong("nstep", "ignores gamma")
 def nstep_own_gamma(reward, next_value, terminated, truncated, gamma, n):
     return right.nstep_list(reward, next_value, terminated, truncated, 0.99, n)
 
@@ -254,7 +259,7 @@ def nstep_normalises(reward, next_value, terminated, truncated, gamma, n):
     return (out - out.mean()) / (out.std() + 1e-8)
 
 
-@wrong("nstep")
+@wrong("nstep", "last first")
 def nstep_left_reversed(reward, next_value, terminated, truncated, gamma, n):
     return right.nstep_list(reward, next_value, terminated, truncated, gamma, n)[::-1]
 
