@@ -6,6 +6,7 @@ Each changes one input, and watches the wrong rows of the trial's first episode.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -100,7 +101,7 @@ def _ignores(setting: str, subject: Subject, trial: Trial) -> bool:
     return True
 
 
-EXPERIMENTS = {
+EXPERIMENTS: dict[_faults.Fault, Callable[[Subject, Trial], bool]] = {
     _faults.CROSSES: _crosses,
     _faults.TERMINAL: _bootstraps_from_terminal,
     _faults.TIME_LIMIT: _ends_at_time_limit,
