@@ -33,7 +33,8 @@ def make_env(env_id):
     if len(env.observation_space.shape or ()) != 1:
         env = gym.wrappers.FlattenObservation(env)  # Discrete parts become one-hot
     _, info = env.reset()
-    return ObserveInfo(env) if "action_mask" in info else env
+    masked = "action_mask" in info or env.has_wrapper_attr("action_masks")
+    return ObserveInfo(env) if masked else env
 
 
 def mlp(inputs, outputs, last_gain):
