@@ -457,5 +457,8 @@ def _vectorized(env: object) -> VectorEnv:
         return env
     if isinstance(env, str):
         return make_vec(env, 1, autoreset_mode=AutoresetMode.DISABLED)
-    single = as_gymnasium(env, "an env id, a gymnasium.Env or a gymnasium.vector.VectorEnv")
+    kinds = "an env id, a gymnasium.Env or a gymnasium.vector.VectorEnv"
+    if callable(env):
+        kinds += " (for a class or a function, use make_vec(fn, n))"
+    single = as_gymnasium(env, kinds)
     return make_vec(lambda: single, 1, autoreset_mode=AutoresetMode.DISABLED)

@@ -49,7 +49,9 @@ def find_mode(env: VectorEnv) -> AutoresetMode | None:
         # All envs without a dict of their own share VectorEnv's, and ale-py writes into that one.
         inherited = layer.env.metadata if isinstance(layer, VectorWrapper) else VectorEnv.metadata
         metadata = getattr(layer, "metadata", None) or {}
-        if metadata is not inherited and "autoreset_mode" in metadata:
+        # Gymnasium 1.1's own vector envs write into the dict that all single envs share.
+        shared = metadata is inherited or metadata is gymnasium.Env.metadata
+        if not shared and "autoreset_mode" in metadata:
             return parse_mode(metadata["autoreset_mode"])
     return None
 

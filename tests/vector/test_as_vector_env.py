@@ -154,7 +154,10 @@ class Simulator(gym.Env):
         return *map(torch.from_numpy, arrays), {k: torch.from_numpy(v) for k, v in info.items()}
 
 
-def test_a_simulator_gets_tensors():
+def test_a_simulator_gets_tensors(monkeypatch):
+    monkeypatch.setitem(
+        gym.Env.metadata, "autoreset_mode", "NextStep"
+    )  # as Gymnasium 1.1 leaves it
     assert_three_episodes_of_five(Collector(gym.Wrapper(Simulator()), length=15))
 
 

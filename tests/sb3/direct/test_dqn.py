@@ -25,7 +25,7 @@ SPACES = {
     "discrete": spaces.Discrete(5),
     "choices": spaces.MultiDiscrete([2, 3]),
     "bits": spaces.MultiBinary(4),
-    "dict": spaces.Dict({"z": VECTOR, "a": spaces.Discrete(3)}, sort_keys=False),
+    "dict": spaces.Dict([("z", VECTOR), ("a", spaces.Discrete(3))]),  # pairs are not sorted
 }
 
 
