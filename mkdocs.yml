@@ -3,6 +3,7 @@ use_directory_urls: false # so that site/index.html works without a server
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [style.css]
 hooks: [.ci/readme_as_index.py]
 validation:
   omitted_files: warn

@@ -109,10 +109,10 @@ class DQN(DirectSwitch, _PrioritizedQLearning, StockDQN):
     It takes all the arguments of SB3's `DQN`, and these keywords.
 
     Args:
-        prioritized: Sample by the size of the TD error, and weight the loss to make up for it.
-        priority_alpha: The exponent of the priorities.
-        priority_beta: The exponent of the weights at the start. It rises to 1 during `learn`.
-        direct: False always acts and trains through SB3's own code. See `update_path`.
+        prioritized (bool): Sample by the TD error's size, and weight the loss to make up for it.
+        priority_alpha (float): The exponent of the priorities.
+        priority_beta (float): The weights' exponent at the start. It rises to 1 during `learn`.
+        direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
     _views: DirectQLearning | None = None  # while the model is on the direct path
@@ -173,9 +173,9 @@ class QRDQN(_PrioritizedQLearning, StockQRDQN):
     It takes all the arguments of sb3-contrib's `QRDQN`, and these keywords.
 
     Args:
-        prioritized: As for `DQN`. A step's priority is the TD error of the mean of its quantiles.
-        priority_alpha: As for `DQN`.
-        priority_beta: As for `DQN`.
+        prioritized (bool): As for `DQN`. A step's priority is the TD error of its mean quantile.
+        priority_alpha (float): As for `DQN`.
+        priority_beta (float): As for `DQN`.
     """
 
     if not TYPE_CHECKING:

@@ -333,7 +333,7 @@ class A2C(DirectOnPolicy, ChunkMixin, StockA2C):
     It takes all the arguments of SB3's, and this keyword.
 
     Args:
-        direct: False always acts and trains through SB3's own code. See `update_path`.
+        direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
     if not TYPE_CHECKING:
@@ -346,7 +346,7 @@ class PPO(DirectOnPolicy, ChunkMixin, StockPPO):
     It takes all the arguments of SB3's, and this keyword.
 
     Args:
-        direct: False always acts and trains through SB3's own code. See `update_path`.
+        direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
     if not TYPE_CHECKING:
