@@ -31,5 +31,5 @@ def vec_env_decoder(venv: VecEnv) -> Decoder:
     mode = AutoresetMode.NEXT_STEP if keeps_filler(venv) else AutoresetMode.SAME_STEP
     decoder = Decoder(SB3Dialect(venv), mode, delivered_space(venv), venv.num_envs)
     if mode is AutoresetMode.NEXT_STEP:
-        decoder.waiting = venv.unwrapped._pending  # type: ignore[attr-defined]
+        decoder.waiting = venv.unwrapped.pending  # type: ignore[attr-defined]
     return decoder

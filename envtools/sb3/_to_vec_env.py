@@ -162,7 +162,7 @@ class GymnasiumVecEnv(VecEnv):
             self._reports_episodes = [monitored or key == "episode" for monitored, key in pairs]
 
     @property
-    def _pending(self) -> np.ndarray | None:
+    def pending(self) -> np.ndarray | None:
         """With `keeps_filler`, a mask of the envs whose next step is filler, or None."""
         return self._decoder.waiting
 

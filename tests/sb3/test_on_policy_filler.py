@@ -110,7 +110,7 @@ def test_degenerate_rollouts_give_no_nan(kind, lengths, n_steps):
 def test_carrying_on_while_a_filler_is_pending(kind, stop_at, reset):
     model, hook = build(kind, Unfamiliar(scripts(2, 3))), Hook()
     model.learn(1, Hook(stop_at=stop_at))
-    assert model.get_env()._pending.any()
+    assert model.get_env().pending.any()
     model.learn(20, hook, reset_num_timesteps=reset)
     assert_real_steps(hook.chunks, [2, 3])
     assert hook.chunks[0].valid[0].all() == reset
