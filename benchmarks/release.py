@@ -19,6 +19,8 @@ from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import MagicMock
 
+import numpy as np
+
 from benchmarks import harness
 
 ROOT = Path(__file__).parent.parent
@@ -40,6 +42,11 @@ PEERS = (
     "tianshou",
     "torchrl",
 )
+# What the benchmarks import and 0.1.0 lacks. Only rows that are not raced here need it.
+NEWER = {
+    "envtools.datasets": MagicMock(),
+    "envtools._processes.cores": SimpleNamespace(usable_cores=lambda: 1),
+}
 
 
 class Work(NamedTuple):
@@ -61,6 +68,7 @@ PASSIVE_HARNESS = SimpleNamespace(
     | {
         "speed_row": untimed_row,
         "named": lambda package, what: package,
+        "take_turns": lambda fns, rounds: np.ones((rounds, len(fns))),
         "check_same": lambda ours, peer: None,
         "held_megabytes": lambda make: 1,
         "in_new_process": lambda fn, *args: 1,
@@ -75,6 +83,8 @@ def load(name, package):
         top = target.partition(".")[0]
         if top in PEERS:
             return MagicMock()
+        if target in NEWER:
+            return NEWER[target]
         if target == "benchmarks.harness":
             return PASSIVE_HARNESS
         if top in ("benchmarks", "examples"):
