@@ -224,7 +224,7 @@ def countable_chunk(name: str, value: object) -> Chunk:
 
 def check_no_overlap(name: str, chunk: Chunk[Any]) -> None:
     """Refuse windows that repeat each other's steps."""
-    if chunk._unread is None and chunk._origin.overlapping:
+    if chunk._origin.overlapping:
         raise ValueError(
             f"{name} holds overlapping windows, whose steps would be counted more than once; "
             "pass the chunks or episodes from which batching.windows made them"

@@ -69,8 +69,6 @@ def _rows(table: Table, rows: np.ndarray, obs_rows: np.ndarray) -> tuple[Nest, N
     """Return the steps' observations, the further ones that follow those, actions and extras."""
     observations = table.obs.take(obs_rows)  # in one go, as stacks of frames overlap
     action, extras = table.take_actions(rows)
-    count = rows.size
-    if type(observations) is np.ndarray:
-        return observations[:count], observations[count:], action, extras
-    obs = nest.view(observations, slice(count))
-    return obs, nest.view(observations, slice(count, None)), action, extras
+    obs = nest.view(observations, slice(rows.size))
+    further = nest.view(observations, slice(rows.size, None))
+    return obs, further, action, extras

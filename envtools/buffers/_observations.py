@@ -115,6 +115,7 @@ class Observations(RowStore):
         return nest.apply(_as_given, stored, self._frames)
 
     def release_pushed(self, spare: int) -> None:
+        """Take back the rows pushed onto `stack` up to `spare`, and their frames."""
         for leaf in self.images:
             rows = self.stack[self.spare : spare]
             self.images[leaf].release(nest.leaves(self.data)[leaf][rows].ravel().tolist())

@@ -51,10 +51,6 @@ class RowStore(Column):
         self.stack[self.spare : self.spare + len(rows)] = rows
         self.spare += len(rows)
 
-    def release_pushed(self, spare: int) -> None:
-        """Take back the rows that a kernel has pushed onto `stack`, up to the height `spare`."""
-        self.spare = spare
-
     def extend(self, count: int) -> int:
         """Hand out `count` rows that were never used, and return the first."""
         first = self.used

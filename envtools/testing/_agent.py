@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envtools._data import arrays, checks
+from envtools._data import checks
 from envtools.testing._agent_faults import Evidence, Finding, Values, diagnose
 from envtools.testing._probes import SCRIPTS, ProbeEnv, states_of
 
@@ -122,7 +122,7 @@ def _learn(train: Train, name: str, gamma: float, continuous: bool, pays: bool =
             f"{checks.brief(value_fn)}. For an SB3 model, return envtools.sb3.value_function(model)"
         )
     states = states_of(name)
-    values = checks.numeric("the values", arrays.as_numpy(value_fn(ProbeEnv(name).observations)))
+    values = checks.numeric("the values", value_fn(ProbeEnv(name).observations))
     if values.ndim not in (1, 2) or len(values) != len(states) or not values.size:
         raise ValueError(
             f"the function that train returns must give [{len(states)}] values, or "

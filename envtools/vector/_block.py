@@ -24,8 +24,7 @@ from envtools.vector._base import Final
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info
 Actions = Sequence[object] | np.ndarray  # one for each env
 Method = str | Callable[..., object]  # its name, or a function that takes the env first
-# Observations, rewards, terminations and truncations, and what has yet to be merged into the info.
-BlockStep = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos, list[Final]]
+
 
 NO_LANE = -1
 _CONTAINERS = (dict, np.ndarray, list, tuple, set)
@@ -38,6 +37,17 @@ class Description(NamedTuple):
     action_space: spaces.Space[Any]
     metadata: dict[str, Any]
     render_mode: str | None
+
+
+class BlockStep(NamedTuple):
+    """One step of a block's envs, before their infos are merged."""
+
+    obs: Any  # a batch from the observation space
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: Infos
+    finals: list[Final]
 
 
 class LaneOptions(dict[int, dict[str, Any]]):
@@ -206,7 +216,9 @@ class Block:
             if info:
                 infos.append((lane, _snapshot(info)))
         running_lane[0] = NO_LANE
-        return self.stack(observations), rewards, terminations, truncations, infos, finals
+        return BlockStep(
+            self.stack(observations), rewards, terminations, truncations, infos, finals
+        )
 
     def call(
         self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]

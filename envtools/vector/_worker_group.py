@@ -92,8 +92,8 @@ class WorkerGroup:
         self, seeds: dict[int, int | None], options: dict[str, Any] | None
     ) -> tuple[Any, Infos]:
         pickles = self._ask_all("reset", seeds, options, timeout=self._timeout)
-        obs, *_, infos, _ = self._gather(pickles)
-        return obs, infos
+        step = self._gather(pickles)
+        return step.obs, step.infos
 
     def step(self, actions: Actions) -> BlockStep:
         self.check_usable()  # a fork must not write to its parent's memory
@@ -168,7 +168,9 @@ class WorkerGroup:
         else:
             obs = nest.apply(np.ndarray.copy, arrays.obs)
         reward = arrays.reward.copy()
-        return obs, reward, arrays.terminated.copy(), arrays.truncated.copy(), infos, finals
+        return BlockStep(
+            obs, reward, arrays.terminated.copy(), arrays.truncated.copy(), infos, finals
+        )
 
     def _unpickled(self, pickles: list[bytes | None]) -> list[Unshared]:
         try:
