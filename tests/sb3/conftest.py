@@ -9,3 +9,10 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def restore_distribution_checks():
+    """The first `torch.compile` of a process turns them off, and later tests rely on them."""
+    yield
+    torch.distributions.Distribution.set_default_validate_args(True)

@@ -19,12 +19,6 @@ import envtools.sb3
 ENVS = ["CartPole-v1", "Pendulum-v1"]
 
 
-@pytest.fixture(autouse=True)
-def torchs_checks(monkeypatch):
-    """Turn them back on, as a `torch.compile` in any earlier test turns them off for good."""
-    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
-
-
 class Extractor(BaseFeaturesExtractor):
     def __init__(self, space):
         super().__init__(space, 6)
