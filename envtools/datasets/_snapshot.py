@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import functools
-import mmap
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ from envtools._table.mapped import PART_BITS, Columns, MappedTable, Parts
 from envtools._table.table import Rows
 from envtools.datasets import _folder, _lanes
 from envtools.datasets._layout import EPISODE, EPISODES, STEPS, Layout
+from envtools.datasets._mapping import map_file
 from envtools.datasets._part import Extent, Record, column_path
 
 _CHECKED_AT_ONCE = 2**20  # bytes
@@ -39,8 +38,10 @@ class Snapshot:
             if earlier is not None and earlier.records[number : number + 1] == [record]:
                 self._mapped.append(earlier._mapped[number])
                 continue
-            columns = [column for column in layout.columns if column != EPISODES]
-            self._mapped.append({each: self._map(number, each, scattered=True) for each in columns})
+            mapped = {}
+            for column in layout.columns:
+                mapped[column] = self._map(number, column, scattered=column != EPISODES)
+            self._mapped.append(mapped)
         self.table = self._table()
 
     @functools.cached_property
@@ -48,7 +49,7 @@ class Snapshot:
         """Every episode of every part, with `first` as a row of the table."""
         found = []
         for number, record in enumerate(self.records):
-            stored = self._map(number, EPISODES, scattered=False)
+            stored = self._mapped[number][EPISODES]
             episodes = np.concatenate([stored, _lanes.unfinished(record.running)], dtype=EPISODE)
             steps = record.extents[STEPS].rows
             first = episodes["first"]
@@ -109,24 +110,11 @@ class Snapshot:
         if not size:
             return np.zeros(shape, empty.dtype)
         has_open_steps = column == STEPS and bool(record.open_steps)
-        access = mmap.ACCESS_COPY if has_open_steps else mmap.ACCESS_READ
-        memory = _map_file(self._path(number, column), size, access)
-        if scattered and hasattr(mmap, "MADV_RANDOM"):
-            memory.madvise(mmap.MADV_RANDOM)  # reading ahead would fetch 128 kB for each row
+        path = self._path(number, column)
+        memory = map_file(path, size, private=has_open_steps, scattered=scattered)
         values = np.ndarray(shape, empty.dtype, memory)
         if has_open_steps:
             # Their writer may have edited these since. Writing to a page also makes it our own.
             values["next"][record.open_steps] = 0
             values["truncated"][[last for _, last, _ in record.running]] = False
         return values
-
-
-def _map_file(path: Path, size: int, access: int) -> mmap.mmap:
-    try:
-        with open(path, "rb") as file:
-            return mmap.mmap(file.fileno(), size, access=access)
-    except OSError as error:
-        if error.errno == errno.EMFILE:
-            reason = "A dataset keeps each column of each part open; raise `ulimit -n`"
-            raise OSError(error.errno, f"{error.strerror}. {reason}", str(path)) from None
-        raise

@@ -1,5 +1,6 @@
 """Kills, interrupts, full disks, damage and wrong input: a clear error, and nothing lost."""
 
+import gc
 import json
 import os
 import shutil
@@ -357,3 +358,44 @@ def test_the_close_at_exit_waits_for_a_daemon_threads_add(tmp_path):
     python(EXIT_DURING_ADD, tmp_path)
     Dataset(tmp_path).verify()
     assert_holds(Dataset(tmp_path), [numbered(0, 8)])
+
+
+MANY_PARTS = """
+import resource, sys
+from envtools.datasets import ChunkWriter, Dataset
+from tests.datasets.helpers import assert_holds, numbered
+
+extras = dict.fromkeys("abcdefg", [[0, 1]] * 3)
+chunks = [numbered(run, 3).replace(extras=extras) for run in range(9)]
+for chunk in chunks:
+    with ChunkWriter(sys.argv[1]) as writer:
+        writer.add(chunk)
+    next(writer.path.glob("*/free")).unlink()  # as after a kill, the next writer makes a part
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+data = Dataset(sys.argv[1])
+data.verify()
+assert_holds(data, chunks)
+"""
+
+
+def test_a_dataset_may_have_more_files_than_a_process_can_open(tmp_path):
+    python(MANY_PARTS, tmp_path)
+    assert len(list(tmp_path.rglob("*.bin"))) > 64
+
+
+def test_an_open_dataset_outlives_its_folder(tmp_path):
+    path = tmp_path / "data"
+    data = written(path, [numbered(0, 9)])
+    shutil.rmtree(path)
+    written(path, [numbered(1, 20)])
+    assert_holds(data, [numbered(0, 9)])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_files_stay_mapped_until_their_last_episode_is_dropped(tmp_path):
+    episode = next(written(tmp_path, [numbered(1, 9)]).episodes())
+    gc.collect()
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    assert episode.obs[0, 0, 0] == 1  # it has now copied its rows
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
