@@ -90,7 +90,7 @@ def concatenate_alike(nests: Sequence[Any]) -> Nest:
     """Join many nests of arrays, and raise unless they have one structure and the same dtypes."""
     first = nests[0]
     if not isinstance(first, (dict, tuple)):
-        return np.concatenate(nests, casting="no")
+        return np.concatenate(nests, casting="equiv")  # the result has the native byte order
     if len(set(map(len, nests))) > 1:
         raise ValueError("the nests differ in size")
     if isinstance(first, dict):

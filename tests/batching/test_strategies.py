@@ -185,3 +185,9 @@ def test_tensors_are_taken(run):
     to_torch = pytest.importorskip("envtools.torch").to_torch
     episodes = numbered([3, 5])
     assert steps(run([to_torch(e) for e in episodes], 2)) == steps(episodes)
+
+
+def test_episodes_in_the_other_byte_order():
+    obs = np.arange(3, dtype=np.dtype(np.float32).newbyteorder())
+    episode = Chunk.from_episode(obs, obs[:2], [1, 1], terminated=True)
+    assert batching.pad([episode, episode]).next_obs.tolist() == [[1, 1], [2, 2]]
