@@ -256,3 +256,19 @@ def test_sampled_sequences_cannot_scale_rewards_but_whole_episodes_can():
         Normalizer(gamma=0.5).update(sequences)
     Normalizer().update(sequences)
     Normalizer(gamma=0.5).update(replay.sample_episodes(1)[0])
+
+
+def test_a_state_has_plain_keys_whatever_the_observations_have():
+    obs = {np.str_("arm"): {np.int64(3): [1.0, 3.0, 5.0]}}
+    normalizer = Normalizer()
+    normalizer.update(Chunk.from_episode(obs, [0, 0], [1, 1], terminated=True))
+    state = normalizer.state_dict()
+    assert list(map(type, state["obs"][0]["path"])) == [str, int]  # as torch.load demands
+    normalizer.load_state_dict(state)
+    assert normalizer.obs(obs)["arm"][3] == pytest.approx([-1, 1, 3])
+
+
+def test_text_stays_text_among_the_parts_that_were_asked_for():
+    obs = Normalizer(obs="all").obs({"mission": ("left", "right"), "steps": np.array([1, 2])})
+    assert list(map(type, obs["mission"])) == [str, str]
+    assert obs["steps"].dtype == np.float32

@@ -236,12 +236,12 @@ class Normalizer(StablePickle):
             if path in known:
                 _check_shape(path, leaves[path].shape[2:], known[path])
             moments = Moments.of(parts.name_of(path), leaves[path][chunk.valid])
-            result[path] = moments.merged(known.get(path))
+            result[parts.plain_path(path)] = moments.merged(known.get(path))
         return result
 
     def _before_any_data(self, path: Path, leaf: object) -> object:
         """Leave a part's values alone, but give it the dtype that it will have later."""
-        if parts.is_asked_for(path, self._choice):
+        if parts.is_asked_for(path, self._choice) and parts.is_numeric(leaf):
             return parts.as_floats(leaf)
         return leaf
 

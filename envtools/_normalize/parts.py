@@ -30,16 +30,22 @@ def checked_choice(obs: object) -> Choice:
         raise TypeError(
             f"obs must be True, False, 'all' or a list of keys, got {checks.brief(obs)}"
         )
-    return sorted({tuple(map(_plain_key, path)) for path in paths}, key=repr)
+    return sorted(set(map(plain_path, paths)), key=repr)
 
 
 def _is_key(key: object) -> bool:
     return isinstance(key, (str, int, np.integer)) and not isinstance(key, bool)
 
 
-def _plain_key(key: Key | np.integer) -> Key:
+def plain_path(path: Iterable[Key | np.integer]) -> Path:
     """Convert NumPy's text and integers, which a state must not hold."""
-    return str(key) if isinstance(key, str) else int(key)
+    return tuple(map(_plain_key, path))
+
+
+def _plain_key(key: Key | np.integer) -> Key:
+    if isinstance(key, (int, np.integer)):
+        return int(key)
+    return str(key) if isinstance(key, np.str_) else key
 
 
 def map_parts(fn: Callable[[Path, Any], object], obs: object, path: Path = ()) -> Any:
@@ -73,7 +79,7 @@ def chosen(leaves: dict[Path, np.ndarray], choice: Choice) -> list[Path]:
     """Pick from the `[T, N, ...]` leaves of a chunk's observations."""
     if choice is True:
         return [path for path, leaf in leaves.items() if _is_measurement(path, leaf)]
-    numeric = [path for path, leaf in leaves.items() if leaf.dtype.kind in "fiub"]
+    numeric = [path for path, leaf in leaves.items() if is_numeric(leaf)]
     if isinstance(choice, list):
         for asked in choice:
             if not any(is_asked_for(path, [asked]) for path in numeric):
@@ -89,6 +95,10 @@ def _is_measurement(path: Path, leaf: np.ndarray) -> bool:
     is_image = len(item) > 2 or (len(item) == 2 and min(item) >= _IMAGE_SIDE)
     is_mask = any("mask" in str(key).lower() for key in path)
     return leaf.dtype.kind == "f" and not (is_image or is_mask)
+
+
+def is_numeric(leaf: object) -> bool:
+    return arrays.is_tensor(leaf) or arrays.as_numpy(leaf).dtype.kind in "fiub"
 
 
 def as_floats(leaf: Any) -> Any:
