@@ -13,7 +13,8 @@ from stable_baselines3.common import buffers as sb3
 
 from envtools import ReplayBuffer
 from envtools.testing import check_replay
-from tests.testing.wrong import Clears, Deque, NeverClears, discounted
+from tests.testing.wrong import discounted
+from tests.testing.wrong_buffers import Clears, Deque, NeverClears
 
 Row = namedtuple("Row", "state action next_state reward done")
 

@@ -22,7 +22,7 @@ from envtools.testing import (
     check_returns,
     reference,
 )
-from tests.testing import right, wrong
+from tests.testing import right, wrong, wrong_buffers, wrong_gae, wrong_returns
 
 ROOT = Path(__file__).parents[2]
 NAMES = {
@@ -103,7 +103,7 @@ def name(value):
         ("buffer", right.WaitsForTheEnd),
         ("buffer", right.OneAtATime),
         ("buffer", right.generator_of_tensors),
-        ("buffer", wrong.Deque),
+        ("buffer", wrong_buffers.Deque),
         ("buffer", NStepBuffer),
     ],
     ids=name,
@@ -133,12 +133,12 @@ def test_the_imitation_without_slips_is_the_reference(estimator):
 @pytest.mark.parametrize(
     ("check", "fn", "rows", "flags", "n"),
     [
-        ("nstep", wrong.nstep_done, 1, 1, 1),
-        ("nstep", wrong.nstep_ignores_truncated, 2, 1, 2),
-        ("nstep", wrong.nstep_inclusive_range, 2, 0, 1),
-        ("nstep", wrong.nstep_truncated_wins, 1, 2, 1),
-        ("nstep", wrong.nstep_masks_only_the_next_reward, 3, 1, 3),
-        ("gae", wrong.gae_one_mask, 2, 1, None),
+        ("nstep", wrong_returns.nstep_done, 1, 1, 1),
+        ("nstep", wrong_returns.nstep_ignores_truncated, 2, 1, 2),
+        ("nstep", wrong_returns.nstep_inclusive_range, 2, 0, 1),
+        ("nstep", wrong_returns.nstep_truncated_wins, 1, 2, 1),
+        ("nstep", wrong_returns.nstep_masks_only_the_next_reward, 3, 1, 3),
+        ("gae", wrong_gae.gae_one_mask, 2, 1, None),
     ],
     ids=name,
 )
@@ -159,7 +159,7 @@ def test_the_input_shown_fails_as_shown_and_is_smallest(check, fn, rows, flags, 
 
 
 def test_each_fault_has_an_example_that_shows_it():
-    parts = failure("nstep", wrong.nstep_to_the_next_termination).split("\n\n")[1:-1]
+    parts = failure("nstep", wrong_returns.nstep_to_the_next_termination).split("\n\n")[1:-1]
     tables = {
         lead.split('"')[1]: table for lead, table in zip(parts[::2], parts[1::2], strict=True)
     }
@@ -169,12 +169,14 @@ def test_each_fault_has_an_example_that_shows_it():
 
 
 def test_normalising_is_shown_on_more_than_one_row():
-    table = failure("gae", wrong.gae_normalises).split("\n\n")[2]
+    table = failure("gae", wrong_gae.gae_normalises).split("\n\n")[2]
     assert len(table.splitlines()) == 1 + 2
 
 
 def test_a_fault_without_a_name_is_shown_beside_a_named_one():
-    assert "also fails in a way that has no name" in failure("buffer", wrong.ClearsAndAverages)
+    assert "also fails in a way that has no name" in failure(
+        "buffer", wrong_buffers.ClearsAndAverages
+    )
 
 
 def test_a_fault_that_only_long_data_shows_is_shrunk():
@@ -191,7 +193,7 @@ def test_a_fault_that_only_long_data_shows_is_shrunk():
     [
         (lambda: check_nstep(3), TypeError, "fn must be a function .* got 3"),
         (lambda: check_gae(right.nstep_list), TypeError, "keywords reward, value, next_value"),
-        (lambda: check_nstep_buffer(wrong.Deque(3, 0.9)), TypeError, "make_buffer must be"),
+        (lambda: check_nstep_buffer(wrong_buffers.Deque(3, 0.9)), TypeError, "make_buffer must be"),
         (lambda: check_nstep(right.nstep_list, seed=-1), ValueError, "seed"),
     ],
 )
