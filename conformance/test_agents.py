@@ -1,8 +1,10 @@
 """`check_agent` passes the examples, each SB3 class of envtools, stock SB3, and 20 seeds."""
 
 import copy
+import tempfile
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import stable_baselines3
 import torch
@@ -11,7 +13,7 @@ from sb3_contrib.common.wrappers import ActionMasker
 
 from envtools import Chunk, sb3
 from envtools.testing import check_agent
-from examples import a2c, a3c, dqn, impala, ppo
+from examples import a2c, a3c, dqn, impala, offline, ppo, recurrent_a2c
 from tests.testing.agents import FAULTS, Network, Table, agent
 
 SMALL = {"policy_kwargs": {"net_arch": [32, 32]}, "batch_size": 64, "learning_rate": 2e-3}
@@ -116,3 +118,47 @@ def test_examples(example, monkeypatch):
 
     # A3C's workers import its settings afresh, so it keeps its own discount.
     check_agent(train, gamma=a3c.VECTORS.gamma if example is train_a3c else 0.5)
+
+
+def test_recurrent_example(monkeypatch):
+    class Agent(recurrent_a2c.Agent):
+        """The example's policy, beside a critic without memory."""
+
+        def __init__(self, recurrent):
+            super().__init__(recurrent)
+            self.encoder = torch.nn.Linear(8, recurrent_a2c.UNITS)
+            self.critic = torch.nn.Linear(8, 1, bias=False)
+            torch.nn.init.zeros_(self.critic.weight)
+
+        def forward(self, obs, reset, state):
+            logits, _, state = super().forward(obs, reset, state)
+            return logits, self.value(obs), state
+
+        def value(self, obs):
+            return 10 * self.critic(torch.as_tensor(obs))[..., 0]
+
+    def train(make_env, gamma):
+        monkeypatch.setattr(recurrent_a2c, "make_env", make_env)
+        monkeypatch.setattr(recurrent_a2c, "GAMMA", gamma)
+        learned, _ = recurrent_a2c.train(50_000, 0, progress=False)
+        return learned.value
+
+    monkeypatch.setattr(recurrent_a2c, "Agent", Agent)
+    check_agent(train)
+
+
+def test_offline_example(monkeypatch, tmp_path):
+    codes = np.float32([*np.eye(4), *-np.eye(4)])  # its network takes four numbers
+    space = gym.spaces.Box(-1, 1, (4,))
+
+    def train(make_env, gamma):
+        def make_narrow_env():
+            return gym.wrappers.TransformObservation(make_env(), lambda obs: obs @ codes, space)
+
+        monkeypatch.setattr(offline, "ENV_ID", make_narrow_env)
+        path = tempfile.mkdtemp(dir=tmp_path)
+        offline.record(path, 4096, 0)
+        q = offline.train(path, 600, 0)
+        return lambda obs: q(torch.as_tensor(obs @ codes))
+
+    check_agent(train, gamma=0.98)  # which the example has built in
