@@ -12,7 +12,7 @@ import numpy as np
 
 from envtools._data import checks
 from envtools.testing._agent_faults import Evidence, Finding, Values, diagnose
-from envtools.testing._probes import SCRIPTS, ProbeEnv, states_of
+from envtools.testing._probes import ALL_SCRIPTS, SCRIPTS, ProbeEnv, states_of
 
 __tracebackhide__ = __unittest = True  # a failure points at the user's test, not at this file
 
@@ -34,7 +34,7 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
     """Test a whole agent. If its values are wrong, raise an `AssertionError` that says why.
 
     Args:
-        train: Called as `train(make_env, gamma)` for each of eight probe envs, and once more to
+        train: Called as `train(make_env, gamma)` for each of nine probe envs, and once more to
             confirm each fault. It trains a new agent on one or more envs from `make_env()`, for a
             few thousand steps. It returns a function from `[B, 8]` float32 observations to `[B]`
             values, or `[B, actions]` Q-values.
@@ -63,6 +63,7 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
     errors = {name: _largest_error(name, learned[name], gamma) for name in _PROBES}
     failed = [name for name in _PROBES if errors[name] > tolerance]
     if not failed:
+        _check_trace(_learn(train, "Trace", gamma, continuous), gamma, tolerance)
         return
     evidence = Evidence(learned, failed, gamma, tolerance)
 
@@ -79,8 +80,26 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
     raise AssertionError(_unnamed(max(failed, key=errors.__getitem__), evidence))
 
 
+def _check_trace(learned: Values, gamma: float, tolerance: float) -> None:
+    """Raise if a trace decays too slowly, which leaves the values of every other probe right."""
+    decay = learned["a"] - learned["b"]
+    if decay > gamma + 2.5 * tolerance:
+        lines = [
+            f"The agent is wrong: the trace decays by about {decay:.2f} a step, and gamma is "
+            f"{gamma:g}.",
+            "",
+            "Decay a trace by gamma * lam, and not by lam alone.",
+            *_episodes("Trace"),
+            f"  The learned values are {learned['a']:.2f} for a, and {learned['b']:.2f} for b. "
+            "They should differ by gamma at most.",
+        ]
+        raise AssertionError("\n".join(lines))
+
+
 class _Lane(ProbeEnv):
     """A probe that plays its whole script, even for a loop that seeds every reset."""
+
+    _scripts = ALL_SCRIPTS
 
     def __init__(self, name: str, continuous: bool, pays: bool, number: int | None) -> None:
         super().__init__(name, continuous=continuous)
@@ -115,14 +134,15 @@ class _MakeEnv:
 
 
 def _learn(train: Train, name: str, gamma: float, continuous: bool, pays: bool = True) -> Values:
-    value_fn = train(_MakeEnv(name, continuous, pays), gamma)
+    make_env = _MakeEnv(name, continuous, pays)
+    value_fn = train(make_env, gamma)
     if not callable(value_fn):
         raise TypeError(
             "train must return a function from a batch of observations to their values, got "
             f"{checks.brief(value_fn)}. For an SB3 model, return envtools.sb3.value_function(model)"
         )
     states = states_of(name)
-    values = checks.numeric("the values", value_fn(ProbeEnv(name).observations))
+    values = checks.numeric("the values", value_fn(make_env().observations))
     if values.ndim not in (1, 2) or len(values) != len(states) or not values.size:
         raise ValueError(
             f"the function that train returns must give [{len(states)}] values, or "
@@ -160,14 +180,18 @@ def _unnamed(worst: str, evidence: Evidence) -> str:
     return "\n".join([headline, "", _NOT_CONVERGED, *_table(worst, evidence), "", count])
 
 
-def _table(name: str, evidence: Evidence) -> list[str]:
-    """Show a probe's episodes, and the right and the learned value of each state."""
+def _episodes(name: str) -> list[str]:
     lines = ["", f"  The probe {name} repeats these episodes, with the rewards in the arrows:"]
-    for episode in dict.fromkeys(SCRIPTS[name].episodes):
+    for episode in dict.fromkeys(ALL_SCRIPTS[name].episodes):
         steps = zip(episode.states, episode.rewards, strict=False)
         path = "".join(f"{state} -{reward}-> " for state, reward in steps) + episode.states[-1]
         lines.append(f"    {path}, {'truncated' if episode.truncated else 'terminated'}")
-    lines.append("  state  expected  learned")
+    return lines
+
+
+def _table(name: str, evidence: Evidence) -> list[str]:
+    """Show a probe's episodes, and the right and the learned value of each state."""
+    lines = [*_episodes(name), "  state  expected  learned"]
     for state, expected in _true_values(name, evidence.gamma).items():
         value = evidence.values[name][state]
         mark = "" if evidence.near(value, expected) else "  <- wrong"

@@ -174,7 +174,8 @@ def _lanes(evidence: Evidence) -> Finding | None:
     gamma = evidence.gamma
     beside_rewards = v["e"] - v["f"] > 2.5 * evidence.tolerance
     beside_values = v["d"] - gamma * max(v["z"], 0) > 2.5 * evidence.tolerance
-    unearned = beside_rewards or beside_values
+    # `d` is at a time limit, so its value is only a guess if those steps are not learned from.
+    unearned = beside_rewards or (beside_values and "TimeLimit" not in evidence.failed)
     last_step_right = evidence.near(v["c"], 1)
     # In the other probes, all lanes play the same step at once, so mixing them changes nothing.
     cut_short = evidence.failed == ["Lanes"] and v["b"] < 0.55 * gamma
@@ -251,6 +252,14 @@ def _time_limit(evidence: Evidence, discount: Finding | None) -> Finding | None:
             "give these values too, so train for several rollouts or target updates.)",
         )
     controls_right = evidence.near(v["b"], 1) and evidence.near(within, gamma)
+    if controls_right and v["a"] < 0.25:  # it lacks even its own reward, and `c` is as rare
+        return Finding(
+            "TimeLimit",
+            "the step at a time limit is never learned from",
+            "Some code leaves it out on purpose, and so loses its reward. Keep the step, and add "
+            "gamma * V(final observation).",
+            keeps_starting_values=True,
+        )
     if not discount and controls_right and at_limit > gamma + 1.5 * evidence.tolerance:
         return Finding(
             "TimeLimit",

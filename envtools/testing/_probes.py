@@ -109,6 +109,10 @@ SCRIPTS = {
     "Endless": Script((Episode("aaa", (1, 1), truncated=True),)),
 }
 
+# `m` pays after `a` and not after `b`, so the gap between their values is the decay of the agent's
+# trace. As that differs among right agents, only `check_agent` plays this script.
+ALL_SCRIPTS = SCRIPTS | {"Trace": Script((_REST, Episode("amz", (0, 1)), Episode("bmz", (0, 0))))}
+
 
 class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
     """A tiny env whose true values are known, whatever the policy does.
@@ -127,14 +131,16 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
         ((4, 8), array([1.5, 1. , 1.5, 0. ]))
     """
 
+    _scripts = SCRIPTS
+
     def __init__(self, name: str, *, continuous: bool = False) -> None:
-        checks.choice("name", name, tuple(SCRIPTS))
+        checks.choice("name", name, tuple(self._scripts))
         self.metadata = {"render_modes": []}
         self.observation_space = spaces.Box(0, 1, (OBS_SIZE,), np.float32)
         self.action_space = spaces.Discrete(2)
         if checks.flag("continuous", continuous):
             self.action_space = spaces.Box(-1, 1, (1,), np.float32)
-        self._script = SCRIPTS[name]
+        self._script = self._scripts[name]
         self._states = states_of(name)
         self._episode: int | None = None  # the first reset decides where the script begins
         self._step: int | None = None  # None between episodes
@@ -222,7 +228,7 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
 def states_of(name: str) -> str:
     """Return a probe's states, in the order of their observations."""
     return "".join(
-        sorted({state for episode in SCRIPTS[name].episodes for state in episode.states})
+        sorted({state for episode in ALL_SCRIPTS[name].episodes for state in episode.states})
     )
 
 

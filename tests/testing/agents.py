@@ -24,6 +24,7 @@ FAULTS = {
     "flat lanes": "lanes leak",
     "rolled values": "lanes leak",
     "shared flags": "lanes leak",
+    "lam alone": "the trace decays by about 0.9",
 }
 
 
@@ -142,6 +143,8 @@ def agent(model=Table, *faults, lam=0.95, n=None, updates=40, seed=0):
             discount = gamma * (~stops | ("terminal bootstrap" in faults and terminated))
             cuts = terminated if "no cut at time limits" in faults else done
             goes_on = gamma * (~cuts | ("no cut" in faults))
+            if "lam alone" in faults:
+                goes_on = goes_on / gamma
             value, next_value = critic(obs), critic(final)
             if "rolled values" in faults:
                 next_value = np.roll(next_value, 1, axis=1)
@@ -152,7 +155,8 @@ def agent(model=Table, *faults, lam=0.95, n=None, updates=40, seed=0):
                 targets = nstep_returns(arrays[0], *arrays[2:], n)
             else:
                 targets = lambda_returns(*arrays, lam)
-            critic.fit(obs.reshape(-1, 8), targets.reshape(-1))
+            kept = ~(truncated.reshape(-1) & ("no truncated step" in faults))
+            critic.fit(obs.reshape(-1, 8)[kept], targets.reshape(-1)[kept])
         return critic
 
     return train
@@ -172,7 +176,7 @@ def queue_agent(fault="", *, n=1, steps=1000, start=0.0):
             done = terminated or truncated
             queue.append((next_obs if fault == "overwritten obs" else obs, reward))
             final = terminated_before if fault == "late flags" else terminated
-            if done and fault == "no last step":
+            if (done and fault == "no last step") or (truncated and fault == "no truncated step"):
                 queue.clear()
             while len(queue) == n or (queue and done and fault != "no flush"):
                 target = sum(gamma**k * paid for k, (_, paid) in enumerate(queue))

@@ -64,6 +64,7 @@ def test_too_little_training_is_not_taken_for_a_fault(model, targets, updates):
     ("fault", "n", "words"),
     [
         ("no last step", 1, "dropped tail"),
+        ("no truncated step", 1, "the step at a time limit is never learned from"),
         ("no flush", 2, "dropped tail"),
         ("no flush", 5, "dropped tail"),
         ("gamma**n", 2, "gamma**n where"),
@@ -83,6 +84,11 @@ def test_faults_of_a_loop_over_single_steps(fault, n, words):
 @pytest.mark.parametrize("steps", [10, 50, 100, 150])
 def test_starting_values_are_not_taken_for_a_fault(start, steps):
     assert failure(queue_agent(start=start, steps=steps)).startswith("The agent has not converged")
+
+
+def test_a_networks_guess_at_a_skipped_step_is_not_taken_for_a_leak():
+    (name,) = named(agent(Network, "no truncated step", seed=10))
+    assert "the step at a time limit is never learned from" in name
 
 
 def test_q_learning_on_gymnasiums_vector_envs():
