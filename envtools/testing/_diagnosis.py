@@ -36,6 +36,8 @@ def diagnose(subject: Subject, trials: list[Trial]) -> list[Finding]:
     by_fault: dict[Fault | None, Finding] = {}
     for finding in findings:
         by_fault.setdefault(finding.fault, finding)
+    if not any(trial.case.ended[:-1].any() for trial in trials):
+        by_fault.pop(_faults.CROSSES, None)  # with one episode, a loop is right to ignore the flags
     return sorted(by_fault.values(), key=lambda finding: finding.fault is None)
 
 
@@ -113,7 +115,8 @@ def _imitated(search: _Search, trials: list[Trial]) -> list[Finding]:
     known = _imitation.SLIPS[trials[0].case.estimator]
     trials = sorted(trials, key=lambda trial: not trial.case.name)  # these rule out the most
     for count, everywhere in ((1, True), (1, False), (2, True), (2, False), (3, True)):
-        for slips in itertools.combinations(known, count):
+        tried = [slip for slip in known if everywhere or slip not in _imitation.EVERYWHERE_ONLY]
+        for slips in itertools.combinations(tried, count):
             against = next((t for t in trials if not _explains(slips, everywhere, t)), None)
             if against is None:
                 return _examples(search, {slip: known[slip] for slip in slips}, everywhere)

@@ -88,11 +88,11 @@ def _takes_a_later_value(subject: Subject, trial: Trial) -> bool:
 
 
 def _ignores(setting: str, subject: Subject, trial: Trial) -> bool:
-    """Say whether no row reacts to another gamma or lam, here or on a long episode."""
+    """Say whether no row reacts to another gamma or lam, here or on longer episodes."""
     if setting not in trial.case.settings or trial.actual is None or not trial.wrong.any():
         return False
     estimator = trial.case.estimator
-    for case in (trial.case, _cases.spelled(["......"], _cases.USUAL[estimator], estimator)):
+    for case in (trial.case, _cases.spelled(["......x..c.."], _cases.USUAL[estimator], estimator)):
         low, high = (subject(case.but(**{setting: x})) for x in (0.25, 0.75))
         if low.actual is None or high.actual is None or case.differs(low.actual, high.actual).any():
             return False

@@ -34,6 +34,11 @@ SHIFTED = Fault(
     "A flag in row t says that step t was its episode's last. With convention='starts', it says "
     "that step t - 1 was.",
 )
+INVERTED = Fault(
+    "the flags are inverted", "A done is 1 where an episode ends, and a mask is 0 there."
+)
+SHIFTED_REWARDS = Fault("the rewards are shifted by a step", "Row t begins with reward[t].")
+FIRST_ROW = Fault("the first row is skipped", "Run a backward loop down to row 0, not to row 1.")
 LAST_ROW = Fault(
     "the end of the data is treated as an ending",
     "The episode goes on after the last row, so bootstrap from next_value there.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,12 @@ import numpy as np
 from envtools.testing import _faults
 from envtools.testing._cases import Case
 
+_MOVED_REWARDS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "next reward": lambda reward: np.concatenate([reward[1:], 0 * reward[:1]]),
+    "previous reward": lambda reward: np.concatenate([0 * reward[:1], reward[:-1]]),
+    "next reward, wrapped": lambda reward: np.roll(reward, -1),
+    "previous reward, wrapped": lambda reward: np.roll(reward, 1),
+}
 # Where two slips explain the same numbers, the earlier is named, so the narrower comes first.
 _SHARED = {
     "cut wins": _faults.BOTH,
@@ -20,18 +26,24 @@ _SHARED = {
     "past ends": _faults.CROSSES,
     "own value at cuts": _faults.OWN_VALUE,
     "zero at cuts": _faults.ZEROED,
+    "zero where truncated, afterwards": _faults.ZEROED,
     "backwards": _faults.REVERSE,
     "open end is final": _faults.LAST_ROW,
     "last is final": _faults.LAST_ROW,
     "next episode's value": _faults.WRONG_VALUE,
     "own value": _faults.WRONG_VALUE,
     "blank tail": _faults.TAIL,
+    "blank first row": _faults.FIRST_ROW,
+    "power less": _faults.GAMMA_OFF,
     **{
         f"{way} {edge}": _faults.SHIFTED
         for way in ("late", "early")
         for edge in ("clear", "wrap", "edge")
     },
     "late set": _faults.SHIFTED,
+    "inverted": _faults.INVERTED,
+    "inverted done": _faults.INVERTED,
+    **dict.fromkeys(_MOVED_REWARDS, _faults.SHIFTED_REWARDS),
     "last row first": _faults.LAST_FIRST,
     "standardised": _faults.NORMALISED,
     "standardised as a sample": _faults.NORMALISED,
@@ -49,7 +61,6 @@ SLIPS = {
         "one step": _faults.IGNORES_N,
         "power 1": _faults.GAMMA_ONCE,
         "power n": _faults.GAMMA_N,
-        "power less": _faults.GAMMA_OFF,
         "power more": _faults.GAMMA_OFF,
         "first row's value": _faults.WRONG_VALUE,
         "no discount": _faults.UNDISCOUNTED,
@@ -68,9 +79,10 @@ SLIPS = {
         "blank last row": _faults.TAIL,
         "no discount": _faults.UNDISCOUNTED,
         "discount from the start": _faults.FROM_START,
-        "power less": _faults.GAMMA_OFF,
     },
 }
+# A few rows can match these by chance, so they are named only if every row does.
+EVERYWHERE_ONLY = {"plus value", "inverted", "inverted done"}
 
 
 class _Rows(NamedTuple):
@@ -87,6 +99,9 @@ def imitate(case: Case, slips: Collection[str], later: np.ndarray | None = None)
 
     With `later`, a recursion takes the next row's result from there, in place of its own.
     """
+    for slip, move in _MOVED_REWARDS.items():
+        if slip in slips:
+            case = case.but(reward=move(case.reward))
     rows = _rows(case, slips)
     if case.n is None:
         result = np.array(_recursion(case, slips, rows, later))
@@ -94,6 +109,8 @@ def imitate(case: Case, slips: Collection[str], later: np.ndarray | None = None)
         result = np.array(_windows(case, slips, rows))
     if "zero at cuts, afterwards" in slips:
         result[(case.truncated & ~case.terminated)[:, 0]] = 0
+    if "zero where truncated, afterwards" in slips:
+        result[case.truncated[:, 0]] = 0
     if "discount from the start" in slips:
         result *= case.gamma ** np.arange(len(result))
     if "last row first" in slips:
@@ -110,6 +127,11 @@ def _rows(case: Case, slips: Collection[str]) -> _Rows:
     rows = _Rows(after, [], [], [])
     past_ends = "past ends" in slips or "past ends, but no value" in slips
     for t, (terminated, truncated) in enumerate(zip(*flags, strict=True)):
+        if "inverted" in slips:
+            terminated = not terminated
+        elif "inverted done" in slips:
+            terminated = not (terminated or truncated)
+            truncated = False
         if terminated and truncated and "both is neither" in slips:
             terminated = truncated = False
         final = terminated and "end is not final" not in slips
@@ -127,6 +149,7 @@ def _rows(case: Case, slips: Collection[str]) -> _Rows:
         rows.blank.append(blank)
     if "last is final" in slips or ("open end is final" in slips and not rows.stops[-1]):
         rows.final[-1] = True
+    rows.blank[0] |= "blank first row" in slips
     rows.blank[-1] |= "blank last row" in slips
     return rows
 

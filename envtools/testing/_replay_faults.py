@@ -182,9 +182,9 @@ def _wrong_bootstrap(stream: Stream, first: int, last: int, row: Sampled) -> Ite
 
 
 def _false_ending(stream: Stream, last: int) -> Suspects:
-    if stream.steps[last].truncated:
-        return (TIME_LIMIT,)
     found: list[Fault | None] = []
+    if stream.steps[last].truncated:
+        found.append(TIME_LIMIT)
     if last + 1 == len(stream.steps):
         found.append(HEAD_ENDS)
     if _stale(stream, last):

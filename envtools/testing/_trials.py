@@ -86,6 +86,9 @@ def _advantage_of_pair(case: Case, pair: np.ndarray) -> np.ndarray:
     for advantage, target in ((first, second), (second, first)):
         if not case.differs(target, advantage + case.value).any():
             return advantage
+    for advantage in (first, second):
+        if not abs(advantage.mean()) > case.tolerance:  # it is normalised, which for one row is NaN
+            return advantage
     raise _Complaint(
         "It returned two arrays, but neither is the other plus value. Return the advantage alone.",
         None,

@@ -260,6 +260,14 @@ def next_slot_unless_cut(self, i):
     return self.next_obs[i] if self.truncated[i] else self.obs[(i + 1) % self.size]
 
 
+class StoresTheFlagLate(Rows):
+    before = False
+
+    def push(self, obs, action, reward, next_obs, terminated, truncated):
+        super().push(obs, action, reward, next_obs, self.before)
+        self.before = terminated
+
+
 class StoresDone(Rows):
     def push(self, obs, action, reward, next_obs, terminated, truncated):
         super().push(obs, action, reward, next_obs, terminated or truncated)
@@ -291,6 +299,7 @@ class StopsWhenFull(Rows):
         (ring(after=lambda self, i: self.obs[i]), ["wrong step's"]),
         (ring(row=lambda self, i: (self.obs[i], 0, *Ring.row(self, i)[2:])), ["different steps"]),
         (ring(add=keeps_old_flags), ["keeps the flag"]),
+        (StoresTheFlagLate, ["shifted"]),
         (lambda capacity, n, gamma: Ring(2, capacity, n + 1, gamma), ["too long"]),
         (type("Wrong", (Streamed,), {"window": Clears}), ["dropped tail"]),
         (type("Wrong", (Streamed,), {"window": NeverClears}), ["crosses"]),

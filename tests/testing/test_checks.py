@@ -55,6 +55,9 @@ NAMES = {
     "last first": "the rows are in reverse order",
     "undiscounted": "the rewards are not discounted",
     "from the start": "the discount counts from row 0, not from each row",
+    "first row": "the first row is skipped",
+    "rewards": "the rewards are shifted by a step",
+    "inverted": "the flags are inverted",
 }
 
 

@@ -184,6 +184,14 @@ def ignores_termination(reward, next_value, terminated, truncated, gamma):
     return rewards_to_go([*reward, next_value[-1]], gamma)[:-1]
 
 
+def takes_done_for_a_mask(rewards, dones, gamma):
+    return scan(rewards, gamma * dones)
+
+
+def sums_forwards(rewards, gamma):
+    return rewards_to_go(rewards[::-1], gamma)[::-1]
+
+
 @pytest.mark.parametrize(
     ("check", "fn", "convention", "options", "fault"),
     [
@@ -194,6 +202,8 @@ def ignores_termination(reward, next_value, terminated, truncated, gamma):
         (check_gae, one_mask, "done", {}, "time limit"),
         (check_gae, runs_past_time_limits, "T+1", {}, "crosses"),
         (check_returns, never_resets, "done", {}, "crosses"),
+        (check_returns, takes_done_for_a_mask, "done", {}, "inverted"),
+        (check_returns, sums_forwards, None, ONE, "reverse"),
         (check_returns, ignores_termination, None, ONE, "terminal"),
         (check_nstep_buffer, lambda n, gamma: done_buffer(n, gamma, False), "done", {}, "tail"),
     ],
@@ -202,6 +212,15 @@ def test_wrong_code_is_named(check, fn, convention, options, fault):
     with pytest.raises(AssertionError) as caught:
         check(fn, convention=convention, **options)
     assert str(caught.value).splitlines()[0].partition(" is wrong: ")[2] == NAMES[fault] + "."
+
+
+def test_gamma_is_not_called_ignored_if_it_acts_at_endings():
+    def inverted_and_scaled(rewards, dones, gamma):
+        return takes_done_for_a_mask(0.1 * rewards, dones, gamma)
+
+    with pytest.raises(AssertionError) as caught:
+        check_returns(inverted_and_scaled, convention="done")
+    assert NAMES["ignores gamma"] not in str(caught.value)
 
 
 def test_a_pair_with_wrong_targets_fails():

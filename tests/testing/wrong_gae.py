@@ -221,3 +221,37 @@ def gae_forgets_next_done_and_gamma(terminated, **rest):
 @wrong("gae", "time limit")
 def gae_of_done_with_scaled_rewards(reward, **rest):
     return gae_as_in_cleanrl(reward=0.1 * reward, **rest)
+
+
+@wrong("batched gae", "zeroed")
+def gae_masked_by_truncated(truncated, **rest):
+    return right.gae_float32(truncated=truncated, **rest) * ~truncated
+
+
+@wrong("gae", "first row")
+def gae_stops_before_row_zero(**inputs):
+    return np.append(0, right.gae_float32(**inputs)[1:])
+
+
+@wrong("gae", "rewards")
+def gae_reads_the_next_reward(reward, **rest):
+    return right.gae_float32(reward=np.append(reward[1:], 0), **rest)
+
+
+@wrong("gae", "power")
+def gae_adds_the_final_value_undiscounted(reward, next_value, terminated, truncated, gamma, **rest):
+    reward = reward + next_value * (truncated & ~terminated)
+    ended = terminated | truncated
+    flags = {"terminated": ended, "truncated": truncated}
+    return right.gae_float32(reward=reward, next_value=next_value, gamma=gamma, **flags, **rest)
+
+
+@wrong("gae")
+def gae_masks_both_values(reward, value, next_value, terminated, truncated, gamma, lam):
+    delta = reward + (gamma * next_value - value) * ~terminated
+    return scan(delta, gamma * lam * ~(terminated | truncated))
+
+
+@wrong("batched gae", "normalised")
+def gae_normalises_beside_its_targets(**inputs):
+    return right.gae_float32(**inputs) + inputs["value"], gae_normalises(**inputs)

@@ -339,3 +339,13 @@ def returns_weighted_by_the_row(reward, gamma, **rest):
 def returns_as_in_reinforce(**inputs):
     out = right.returns_backwards(**inputs)
     return (out - out.mean()) / (out.std() + 1e-8)
+
+
+@wrong("returns", "rewards")
+def returns_of_the_reward_before(reward, **rest):
+    return right.returns_backwards(reward=np.roll(reward, 1), **rest)
+
+
+@wrong("returns", "inverted")
+def returns_take_terminated_for_a_mask(terminated, **rest):
+    return right.returns_backwards(terminated=~terminated, **rest)
