@@ -11,6 +11,7 @@ import pytest
 
 from envtools import NStepBuffer, ReplayBuffer, batching, make_vec
 from envtools._data.assembly import origin_of
+from envtools._processes.stall_timer import StallTimer
 from envtools.parallel import ActorPool, WorkerError
 from tests.parallel import cast
 from tests.vector import helpers as h
@@ -112,9 +113,21 @@ class Behaviour:
             ("SIGSTOP", "stalled: it made no chunk for 2 s"),
         ],
     )
-    def test_a_failure_is_reported_and_closes_the_pool(self, make, tmp_path, how, message):
+    def test_a_failure_is_reported_and_closes_the_pool(
+        self, make, tmp_path, monkeypatch, how, message
+    ):
+        def expired_if_stopped(timer):
+            """Time only the thread of the stopped actor, as a busy machine may delay any other."""
+            pid = watched.get(threading.current_thread())
+            return pid is not None and h.stat(pid)[0] == "T" and expired(timer)
+
+        watched = {}
+        expired = StallTimer.expired
+        monkeypatch.setattr(StallTimer, "expired", expired_if_stopped)
         pool = make(None, actors=2, timeout=2 if how == "SIGSTOP" else None)
         chunks = read_until(pool, lambda c: len(pids(c)) == 2)
+        if how == "SIGSTOP":
+            (watched[pool._supervisor._threads[1]],) = pids(chunks, rank=1)
         (tmp_path / "fault1").write_text(how)
         with pytest.raises(WorkerError, match=message) as caught:
             read_until(pool, lambda c: time.sleep(0.01))

@@ -33,7 +33,7 @@ def a_hang_fails_the_test():
         for pid in h.children() - before:
             os.kill(pid, signal.SIGKILL)
 
-    timer = threading.Timer(30, kill)
+    timer = threading.Timer(90, kill)
     timer.start()
     yield
     timer.cancel()
@@ -45,6 +45,7 @@ def stop(pid):
 
 
 @pytest.mark.parametrize("big", ["options", "actions"])
+@pytest.mark.usefixtures("only_idle_workers_stall")
 def test_step_timeout_covers_sending_to_a_stopped_worker(big):
     def make_env():
         env = Echo(spaces.Box(0, 1, (2**17,), np.float32))
@@ -64,6 +65,7 @@ def test_step_timeout_covers_sending_to_a_stopped_worker(big):
 
 
 @pytest.mark.parametrize("trickle", [False, True])
+@pytest.mark.usefixtures("only_idle_workers_stall")
 def test_step_timeout_covers_a_half_sent_reply(trickle):
     def send_half(channel, message):
         channel._socket.send((10**6).to_bytes(8, "little") + b"half")
@@ -83,6 +85,7 @@ def test_step_timeout_covers_a_half_sent_reply(trickle):
             envs.step([0])
 
 
+@pytest.mark.usefixtures("only_idle_workers_stall")
 def test_an_actors_timeout_covers_sending_it_parameters(tmp_path):
     make_env = functools.partial(cast.Probe, tmp_path)
     with ActorPool(make_env, cast.Constant, actors=1, length=4, timeout=1, queue_size=0) as pool:

@@ -59,6 +59,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("how", FAULTS)
+@pytest.mark.usefixtures("only_idle_workers_stall")
 def test_a_failure_is_reported_with_its_rank_and_cause(how, tmp_path):
     what, where, cause = FAULTS[how]
     options = {"args": (how, tmp_path), "timeout": 1.5 if "stalled" in what else None}
@@ -71,6 +72,7 @@ def test_a_failure_is_reported_with_its_rank_and_cause(how, tmp_path):
     assert h.children() <= before[0] and len(h.holdings()[1]) <= len(before[1])
 
 
+@pytest.mark.usefixtures("only_idle_workers_stall")
 def test_continue_gives_the_rest_of_the_budget_to_the_others(tmp_path):
     def work(ctx):
         if ctx.rank == 0:
@@ -98,6 +100,7 @@ def test_continue_raises_once_no_worker_is_left():
         run_workers(lambda ctx: ctx.claim(0), workers=2, total_steps=9, on_failure="continue")
 
 
+@pytest.mark.usefixtures("only_idle_workers_stall")
 def test_a_stall_in_the_middle_of_a_message_is_found():
     def work(ctx):
         ctx._channel._socket.send((1000).to_bytes(8, "little") + b"half")

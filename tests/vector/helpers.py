@@ -43,6 +43,14 @@ def running(pid):
     return (stat(pid) or "Z")[0] != "Z"
 
 
+def runnable(pid):
+    """Tell whether any thread of a process has work to do, with a core or waiting for one."""
+    with contextlib.suppress(OSError):
+        threads = os.listdir(PROC / str(pid) / "task")
+        return any((stat(f"{pid}/task/{thread}") or "Z")[0] in "RD" for thread in threads)
+    return False
+
+
 def children(parent=None):
     """Find a process's children, zombies too."""
     parent = str(parent or os.getpid())

@@ -72,6 +72,7 @@ def test_a_worker_killed_while_idle_blames_no_single_env():
             envs.step([0, 0])
 
 
+@pytest.mark.usefixtures("only_idle_workers_stall")
 def test_step_timeout_names_the_stuck_env(before):
     with make_vec(third_is("sleep"), 3, workers=2, step_timeout=1.5) as envs:
         envs.reset()
@@ -103,7 +104,7 @@ def test_nothing_outlives_the_env(before, closed):
     else:
         del envs
     assert h.holdings() == before
-    h.wait_until(lambda: not any(map(h.running, simulators)), 10)
+    h.wait_until(lambda: not any(map(h.running, simulators)))
     assert kept[1].tolist() == [1, 1]
 
 
@@ -123,4 +124,4 @@ def test_idle_workers_never_wake(before):
         envs.step([0, 0])
         pids = h.children() - before[0]
         assert pids
-        h.wait_until(quiet, 10)
+        h.wait_until(quiet)
