@@ -406,7 +406,16 @@ class Collector:
             next_state = self._state.checked(returned_state)
         elif returned_state is not None:
             raise ValueError("the policy returned a state; pass initial_state to the Collector")
-        action = recorder.action_spec.copy(output)
+        try:
+            action = recorder.action_spec.copy(output)
+        except (ValueError, RuntimeError) as error:  # the latter for a tensor with a gradient
+            if not isinstance(output, tuple):
+                raise
+            raise ValueError(
+                f"the policy returned a tuple of {len(output)} that is not a batch of actions "
+                f"({error}); return the actions alone, or to record more than those, "
+                "PolicyOutput(action, extras={'log_prob': log_prob})"
+            ) from None
         if extras is not None or state is not None:
             recorder.annotate(extras, state, next_state)
         return action, next_state

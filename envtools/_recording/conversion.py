@@ -22,6 +22,7 @@ from envtools._data.spec import ArraySpec, DictSpec, ObjectSpec, Shape, Spec, Tu
 from envtools._recording.spaces import ARRAY_SPACES
 
 PLAIN_REWARDS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
+_BOOLS = (bool, np.bool_)
 
 
 class ConversionError(ValueError, TypeError):
@@ -159,6 +160,35 @@ class _DictObservation(DictSpec):
             f"{self.name} must have the keys {list(self.items)} of its Dict space on every step, "
             f"got {got}; return them all, or take those that are missing out of the space"
         )
+
+
+class Flags(ArraySpec):
+    """The `terminated` or `truncated` of all lanes, which may come with further axes of 1."""
+
+    def __init__(self, name: str, num_lanes: int) -> None:
+        super().__init__(f"the env's {name}", (num_lanes,), (), bool)
+
+    def convert(self, value: object) -> np.ndarray:
+        if type(value) is np.ndarray and value.shape == self.shape and value.dtype is self.dtype:
+            return value
+        array = checks.numeric(self.name, value)
+        if _same_but_for_ones(array.shape, self.shape):
+            array = array.reshape(self.shape)
+        return super().convert(array)
+
+
+def check_ending(terminated: Any, truncated: Any, lane: int) -> None:
+    """Raise if a flag is true only as any container with items is, such as `[False]`."""
+    if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
+        return
+    for name, flag in (("terminated", terminated), ("truncated", truncated)):
+        items = flag.values() if isinstance(flag, dict) else flag
+        if isinstance(flag, (list, tuple, dict)) and not all(items):
+            raise ConversionError(
+                f"the env's {name} must be one bool, got {checks.brief(flag)}, which counts as "
+                "True; return True or False, as from any(...) or all(...)",
+                lane,
+            )
 
 
 def reward(value: object, lane: int) -> float:

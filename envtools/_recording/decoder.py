@@ -21,7 +21,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._data.spec import ArraySpec
 from envtools._recording import ale, conversion, modes, resets
 from envtools._recording.dialect import Dialect, GymnasiumDialect, StepResult, reports_final_obs
 from envtools._recording.info import Info, InfoSource, marks_final_obs, only, split_infos
@@ -96,8 +95,8 @@ class Decoder:
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._doubts_mode = not self._same_step and not dialect.is_sure_of(mode)
         self._shape = (self.num_lanes,)
-        self._terminated = ArraySpec("the env's terminated", self._shape, (), bool)
-        self._truncated = ArraySpec("the env's truncated", self._shape, (), bool)
+        self._terminated = conversion.Flags("terminated", self.num_lanes)
+        self._truncated = conversion.Flags("truncated", self.num_lanes)
         self._no_flags = bytes(self.num_lanes)
         self.converter = conversion.Converter(observation_space)
         self._one_final = self.converter.spec(())

@@ -46,7 +46,8 @@ def split_infos(info: Info, num_lanes: int, without: Collection[str] = ()) -> li
         elif not (isinstance(values, (list, tuple)) or np.ndim(values)) or len(values) != num_lanes:
             values = [values] * num_lanes  # one value for the whole batch
         mask = info.get(f"_{key}")
-        for lane in range(num_lanes) if mask is None else np.flatnonzero(mask).tolist():
+        lanes = range(num_lanes) if mask is None else np.flatnonzero(as_numpy(mask)).tolist()
+        for lane in lanes:
             result[lane][key] = values[lane]
     return result
 

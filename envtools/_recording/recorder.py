@@ -239,8 +239,9 @@ class SingleRecorder(Recorder):
             reward = conversion.reward(reward, 0)
         chunk.reward[row] = reward
         if self.info_keys:
-            chunk.info.write(row, chunk.valid[row], [InfoSource([info], _ONLY_LANE)])
+            chunk.info.write(row, chunk.valid[row], [InfoSource([info or {}], _ONLY_LANE)])
         if terminated or truncated:
+            conversion.check_ending(terminated, truncated, 0)
             if obs is None:
                 obs = self.converter.stand_in(terminated, 0)
             chunk.terminated[row] = bool(terminated)

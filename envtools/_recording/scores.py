@@ -48,6 +48,9 @@ class ScoreBoard:
 
             self._bar = tqdm(total=total_steps, unit=unit, unit_scale=unit == "step")
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_bar": None}  # it holds a stream, and belongs to the original
+
     def make_room(self, episodes: int) -> None:
         """Keep at least so many, so that whoever pops after each chunk loses none."""
         if episodes > (self._finished.maxlen or 0):

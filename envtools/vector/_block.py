@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
 from functools import partial
@@ -14,6 +15,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from envtools._data import checks
+from envtools._data.arrays import is_tensor
 from envtools._data.spec import ArraySpec
 from envtools._recording import conversion
 from envtools._recording.conversion import PLAIN_REWARDS, Converter
@@ -164,9 +167,10 @@ class Block:
             lane = self._first_lane + i
             if lane in seeds:
                 self._running_lane[0] = lane
-                keywords = {"options": options}
                 if isinstance(options, LaneOptions):
                     keywords = {"options": options[lane]} if options[lane] else {}
+                else:
+                    keywords = {"options": copy(options)}  # an env may pop what it reads
                 result = env.reset(seed=seeds[lane], **keywords)
                 self._obs[i], info = conversion.reset_result(result, lane)
                 self._needs_reset[i] = False
@@ -203,6 +207,7 @@ class Block:
                     reward = conversion.reward(reward, lane)
                 rewards[i] = reward
                 if terminated or truncated:
+                    conversion.check_ending(terminated, truncated, lane)
                     terminations[i] = bool(terminated)
                     truncations[i] = bool(truncated)
                     if obs is None:
@@ -252,7 +257,22 @@ class Block:
 def _final(lane: int, obs: object, info: dict[str, Any]) -> Final:
     """Copy the end of an episode, since the env's reset may write into the very same arrays."""
     obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
-    return lane, obs, _snapshot(info) if info else {}
+    if not info:
+        return lane, obs, {}
+    info = _snapshot(info)
+    _copy_other_buffers(info)
+    return lane, obs, info
+
+
+def _copy_other_buffers(snapshot: dict[str, Any]) -> None:
+    """Copy the rarer things that an env may reuse. Looking for them would slow every step."""
+    for key, value in snapshot.items():
+        if isinstance(value, dict):
+            _copy_other_buffers(value)
+        elif isinstance(value, (deque, bytearray)):
+            snapshot[key] = copy(value)
+        elif is_tensor(value):
+            snapshot[key] = value.detach().clone()
 
 
 def _snapshot(info: dict[str, Any], outer_ids: tuple[int, ...] = ()) -> dict[str, Any]:
@@ -260,8 +280,13 @@ def _snapshot(info: dict[str, Any], outer_ids: tuple[int, ...] = ()) -> dict[str
 
     `outer_ids` are those of the containers around it. One that is inside itself becomes `...`.
     """
+    try:
+        items = info.items()
+    except AttributeError:
+        problem = f"the env's info must be a dict, got {checks.brief(info)}; return {{}} for none"
+        raise conversion.ConversionError(problem, None) from None
     result = dict(info)
-    for key, value in info.items():
+    for key, value in items:
         if isinstance(value, _CONTAINERS):
             result[key] = _copied(value, (*outer_ids, id(info)))
     return result

@@ -8,7 +8,7 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -84,6 +84,12 @@ class WorkerGroup:
             raise
         finally:
             os.close(memory.descriptor)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an env with workers cannot be pickled or copied; for a checkpoint, use the "
+            "Collector's state_dict(), and for another process, make the env there"
+        )
 
     def describe(self) -> list[Description]:
         return self._descriptions

@@ -3,9 +3,10 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
-from envtools import Collector
+from envtools import Collector, make_vec
 from envtools.testing import ScriptedEnv
 from tests.recording import helpers as h
 
@@ -176,3 +177,20 @@ def test_bad_arguments(kwargs, error, message):
 def test_bad_rows(rows):
     with pytest.raises(ValueError, match="rows must be an integer from 1 to 4"):
         Collector(ScriptedEnv(2), length=4).collect(rows)
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda actions: (actions, np.zeros(len(actions))),
+        lambda actions: (actions, None),
+        lambda actions: (torch.tensor(actions), torch.zeros(len(actions), requires_grad=True)),
+    ],
+    ids=["log_prob", "as predict", "with a gradient"],
+)
+def test_a_policy_that_returns_a_pair_is_told_of_policy_output(lanes, output):
+    envs = make_vec("CartPole-v1", lanes)
+    collector = Collector(envs, lambda obs: output(np.zeros(lanes, int)), length=2)
+    with pytest.raises(ValueError, match=r"a tuple of 2.*PolicyOutput\(action, extras="):
+        collector.collect()

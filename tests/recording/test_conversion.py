@@ -102,6 +102,7 @@ ACCEPTED = {
     "reward tensor": {"edit": replacing(1, torch.ones(1, 1))},
     "reward Decimal": {"edit": replacing(1, Decimal(1))},
     "flag array": {"edit": replacing(2, np.ones(1, bool), at=[3])},
+    "flag list": {"edit": replacing(2, [True], at=[3])},
 }
 REFUSED = {
     r"reward must be a real number, got None; return 0\.0": replacing(1, None),
@@ -135,6 +136,28 @@ def test_none_may_end_a_terminated_episode(entrance):
 def test_the_rest_is_refused_by_name(entrance, message):
     with pytest.raises(ValueError, match=f"in lane 0, .*{message}"):
         entrance(lambda: Three(edit=REFUSED[message]))
+
+
+@pytest.mark.parametrize("entrance", [record_chunks, collector, vector, next_step, bridge])
+@pytest.mark.parametrize("flag", [[False], (np.False_,), {"red": False, "blue": True}])
+@pytest.mark.parametrize(("index", "name"), [(2, "terminated"), (3, "truncated")])
+def test_a_container_of_false_flags_ends_no_episode(entrance, flag, index, name):
+    with pytest.raises(ValueError, match=f"in lane 0, the env's {name} must be one bool, got"):
+        entrance(lambda: Three(edit=replacing(index, flag)))
+
+
+@pytest.mark.parametrize("entrance", [collector, vector, next_step])
+@pytest.mark.parametrize(("info", "at"), [("won", 1), ([{"score": 1}], 3), (7, 3)])
+def test_an_info_that_is_no_dict_is_refused_by_name(entrance, info, at):
+    with pytest.raises(ValueError, match="the env's info must be a dict, got"):
+        entrance(lambda: Three(edit=replacing(4, info, at=[at])))
+
+
+def test_an_info_of_none_leaves_the_defaults():
+    env = RecordChunks(Three(edit=replacing(4, None)), 1, info_keys={"cost": 0.5})
+    env.reset()
+    env.step(0)
+    assert env.pop_chunks()[0].extras["cost"] == 0.5
 
 
 @pytest.mark.parametrize("entrance", RECORDERS)

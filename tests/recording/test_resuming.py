@@ -462,3 +462,18 @@ def test_a_copied_collector_notices_that_its_env_was_evaluated():
     twin = copy.deepcopy(collector)
     evaluate(twin.env, None, episodes=1)
     assert_true_steps([twin.collect()], 2)
+
+
+@each_copy
+def test_a_collector_with_a_progress_bar_can_be_copied(copied):
+    with Collector(Counter(), length=3, seed=0, progress=True) as collector:
+        collector.collect()
+        assert h.rows([copied(collector).collect()]) == h.rows([collector.collect()])
+
+
+def test_a_collector_with_workers_cannot_be_copied_and_says_what_works():
+    with Collector(make_vec("CartPole-v1", 1, workers=1), length=3) as collector:
+        for copied in (pickled, copy.deepcopy):
+            with pytest.raises(TypeError, match=r"workers.*state_dict"):
+                copied(collector)
+        assert collector.collect().valid.all()

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 from gymnasium.wrappers import vector as stock
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 
-from envtools import Collector, VectorRecordChunks, as_vector_env, make_vec
+from envtools import Collector, VectorRecordChunks, as_vector_env, evaluate, make_vec
 from envtools.sb3 import DQN, PPO, to_vec_env
 from envtools.testing import ScriptedEnv, check_vector_env
 from tests.vector.foreign import EnvPool, SameStep, SuperSuit
@@ -159,6 +159,39 @@ def test_a_simulator_gets_tensors(monkeypatch):
         gym.Env.metadata, "autoreset_mode", "NextStep"
     )  # as Gymnasium 1.1 leaves it
     assert_three_episodes_of_five(Collector(gym.Wrapper(Simulator()), length=15))
+
+
+class Columns(SameStep):
+    def step(self, actions):
+        obs, *rows, info = super().step(actions)
+        return obs, *(row[:, None] for row in rows), info
+
+
+def test_rewards_and_flags_may_be_columns():
+    assert_three_episodes_of_five(Collector(Columns("final_observation"), length=15))
+
+
+class OnDevice(torch.Tensor):
+    """As a tensor on a GPU, it does not let NumPy convert it."""
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("can't convert this device's tensor to numpy")
+
+
+class Reporting(SameStep):
+    """It declares its mode, and so is read with no adapter."""
+
+    autoreset_mode = SAME
+
+    def step(self, actions):
+        *arrays, info = super().step(actions)
+        report = {"r": torch.full((2,), 0.5), "l": torch.tensor(info["count"])}
+        ended = torch.tensor(arrays[-1] > 0).as_subclass(OnDevice)
+        return *arrays, {**info, "episode": report, "_episode": ended}
+
+
+def test_the_masks_of_an_info_may_be_on_a_device():
+    assert evaluate(Reporting("final_obs"), None, episodes=2) == [(0, 0.5, 5), (1, 0.5, 5)]
 
 
 class NumpyToTorch(VectorWrapper):

@@ -1,15 +1,18 @@
 """Where `make_vec` does better than `SyncVectorEnv`, and what it refuses."""
 
+import collections
 import functools
 import threading
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 
 from envtools import Collector, make_vec
 from envtools.testing import ScriptedEnv
+from tests.recording.conversion_envs import Three
 from tests.recording.helpers import DISABLED, each_mode
 from tests.vector.envs import Echo, Faulty, Noisy, Thrifty
 from tests.vector.helpers import assert_same, each_place
@@ -28,6 +31,33 @@ def test_an_env_may_reuse_its_observation_and_info(workers, nested):
     for info, step in ((first[4], 1), (last[4]["final_info"], 2), (last[4], 0)):
         found = info["step"][1], info["deep"]["array"][1], info["items"][1], info["pair"][1][0]
         assert [np.ravel(item).tolist() for item in found] == [[step]] * 4
+
+
+def test_a_final_info_keeps_a_tensor_or_deque_that_the_reset_rewrites():
+    tensor = torch.zeros(())
+    recent = collections.deque(maxlen=1)
+
+    def with_info(t, result):
+        tensor.fill_(t)
+        recent.append(t)
+        return *result[:-1], {"deep": {"tensor": tensor}, "recent": recent}
+
+    envs = make_vec(lambda: Three(edit=with_info), 1)
+    extras = Collector(envs, length=3, info_keys=["deep", "recent"]).collect().extras
+    assert [int(item) for item in extras["deep"]["tensor"][:, 0]] == [1, 2, 3]
+    assert [item[0] for item in extras["recent"][:, 0]] == [1, 2, 3]
+
+
+@each_mode
+def test_an_env_that_pops_its_options_takes_them_from_no_other(mode):
+    class Popping(Three):
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return np.float32([(options or {}).pop("start", 0)]), {}
+
+    envs = make_vec(Popping, 2, autoreset_mode=mode)
+    chunk = Collector(envs, length=4, reset_options={"start": 7}).collect()
+    assert chunk.obs[chunk.reset].ravel().tolist() == [7] * 4
 
 
 @each_mode
