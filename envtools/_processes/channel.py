@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
 import struct
+import threading
 
 from envtools._processes.doorbell import Doorbell
 
@@ -40,6 +42,7 @@ class Channel:
         self.unsent: list[bytes | memoryview] = []
         self.doorbell: Doorbell | None = None
         self._socket = end
+        self._wait_seconds = wait_seconds
         self._received: list[bytes] = []
         self._missing = _HEADER_BYTES
         self._in_header = True
@@ -71,6 +74,8 @@ class Channel:
     def resume_send(self, flags: int = 0) -> None:
         """Send more of `unsent`."""
         while self.unsent:
+            if flags != socket.MSG_DONTWAIT and not self._wait_for(select.POLLOUT):
+                return
             part = self.unsent[0]
             try:
                 sent = self._socket.send(part, flags)
@@ -88,6 +93,8 @@ class Channel:
     def try_receive(self) -> bytes | None:
         """Return the next message, or None if some of it is still to come."""
         while self._missing:
+            if not self._wait_for(select.POLLIN):
+                return None
             try:
                 part = self._socket.recv(self._missing, socket.MSG_WAITALL)
             except BlockingIOError:
@@ -107,6 +114,19 @@ class Channel:
         self._missing = _HEADER_BYTES
         self._in_header = True
         return message
+
+    def _wait_for(self, event: int) -> bool:
+        """Tell whether a `send` or `recv` can be tried now, without overrunning `wait_seconds`.
+
+        After a signal, Python repeats a call that has moved no byte, and the socket's limit starts
+        afresh. So a profiler's frequent signals would keep it waiting for good, whereas `poll`
+        keeps to its deadline. Such signals go to the main thread, so others are spared the call.
+        """
+        if not self._wait_seconds or threading.current_thread() is not threading.main_thread():
+            return True
+        poller = select.poll()
+        poller.register(self.descriptor, event)
+        return bool(poller.poll(1000 * self._wait_seconds))
 
     def hang_up(self) -> None:
         """End the conversation. Unlike `close`, this reaches the other end despite any fork."""

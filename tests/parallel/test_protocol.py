@@ -108,6 +108,32 @@ def test_a_workers_timeout_covers_sending_it_arguments(tmp_path, monkeypatch):
         run_workers(cast.spend, workers=1, total_steps=1, args=(MEGABYTE,), timeout=0.3)
 
 
+@pytest.mark.parametrize("size", [0, 2**20], ids=["receiving", "sending"])
+def test_frequent_signals_as_from_a_profiler_do_not_put_a_timeout_off(tmp_path, size):
+    source = f"""
+        import os, signal
+        from envtools import make_vec
+        from envtools.parallel import WorkerError
+        from envtools.testing import ScriptedEnv
+
+        def make_env():
+            env = ScriptedEnv(3)
+            env.pid = os.getpid()
+            return env
+
+        envs = make_vec(make_env, 1, workers=1, step_timeout=0.3)
+        os.kill(envs.get_attr("pid")[0], signal.SIGSTOP)
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        try:
+            envs.reset(options=dict(map=bytes({size})))
+        except WorkerError as error:
+            print(error)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert "did not answer within 0.3 s" in h.run_script(tmp_path, source)[0][0]
+
+
 def test_a_parent_that_was_suspended_blames_no_worker(monkeypatch):
     clock = iter([0, 0.05, 3600, 3600.4, 3600.5])
     monkeypatch.setattr(stall_timer, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
