@@ -218,8 +218,10 @@ def chunk(
                 obs = at(steps, row).next_obs if pad_with_next_obs else at(steps, row).obs
             plan.obs_rows[t * lanes + j] = obs_row(steps, row, obs)
             plan.slot[t, j] = -1
-            if t and plan.valid[t - 1, j] and at(steps, plan.row[t - 1, j]).next_obs != obs:
-                apart = keep_apart(steps, plan, t - 1, j, apart)
+            if t and plan.valid[t - 1, j]:
+                above = plan.row[t - 1, j]  # it may lie in another part, with numbers of its own
+                if obs_row(steps, above, at(steps, above).next_obs) != obs_row(steps, row, obs):
+                    apart = keep_apart(steps, plan, t - 1, j, apart)
     for j in range(lanes):
         apart = keep_apart(steps, plan, length - 1, j, apart)
     return length * lanes + apart

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
-from envtools import Collector, ReplayBuffer, batching, make_atari
+from envtools import Chunk, Collector, ReplayBuffer, batching, make_atari
 from envtools.datasets import ChunkWriter, Dataset, _part_writer
 from tests.buffers.replay_helpers import STACKINGS, filled, stack_chunks
 from tests.buffers.test_cuts import assert_windows, expected_windows, streams
@@ -147,6 +147,20 @@ def test_the_batching_functions_take_its_episodes(tmp_path):
     ):
         found, expected = (tuple(b.as_dict() for b in batches(x)) for x in (data.episodes(), read))
         assert_same(found, expected)
+
+
+@pytest.mark.parametrize("strategy", [batching.pack, batching.chunk_and_shuffle])
+def test_an_episode_keeps_its_final_observation_beside_one_of_another_part(tmp_path, strategy):
+    def episode(obs):
+        return Chunk.from_episode(obs, [0] * (len(obs) - 1), [0] * (len(obs) - 1), terminated=True)
+
+    # 12 and 30 are both row 2 of their part's observations.
+    with ChunkWriter(tmp_path) as writer:
+        writer.add(episode([10, 11, 12]))
+        written(tmp_path, [episode([20, 21]), episode([30, 31])])
+    first, _, last = Dataset(tmp_path).episodes()
+    batch = next(strategy([first, last], length=3, batch_size=1))
+    assert batch.next_obs[:, 0].tolist() == [11, 12, 31]
 
 
 def test_a_full_part_cuts_the_running_episodes_and_loses_no_step(tmp_path, monkeypatch):
