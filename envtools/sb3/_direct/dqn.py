@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +64,7 @@ class DirectQLearning:
 
     @np.errstate(all="ignore")
     def update(
-        self, batch: Transitions, weights: np.ndarray | float, max_grad_norm: float | None
+        self, batch: Transitions, weights: np.ndarray | float, max_grad_norm: float
     ) -> Errors:
         """Take one step down the weighted mean of the Huber loss of the TD errors."""
         best_next = self._target(features_of(batch.next_obs, self._space)).max(axis=1)
@@ -82,5 +81,5 @@ class DirectQLearning:
         gradient = np.zeros(values.shape, np.float32)
         gradient.put(taken, slope * weights / count)
         self._online.backward(gradient)
-        self._stepper.step(math.inf if max_grad_norm is None else max_grad_norm)
+        self._stepper.step(max_grad_norm)
         return Errors(mean_loss, error)

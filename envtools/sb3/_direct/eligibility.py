@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import distributions
@@ -144,6 +145,7 @@ def _check(model: Any) -> None:
     if model.device.type != "cpu":
         raise _Ordinary(f"the device is {model.device}")
     _check_torch_modes()
+    _check_settings(model)
     policy = getattr(model, "policy", None)
     if isinstance(model, StockDQN):
         parts = _q_learning_parts(model, policy)
@@ -162,7 +164,15 @@ def _check(model: Any) -> None:
     _check_size(parts.trained, rows)
 
 
+def _check_settings(model: Any) -> None:
+    for name in ("max_grad_norm", "ent_coef", "vf_coef"):  # DQN has only the first
+        if not isinstance(getattr(model, name, 0), (float, int, np.number)):
+            raise _Ordinary(f"{name} is not a number")
+
+
 def _check_torch_modes() -> None:
+    if not torch.is_grad_enabled():
+        raise _Ordinary("torch's gradients are off")
     if torch._C._is_any_autocast_enabled():  # the public test takes no device before torch 2.4
         raise _Ordinary("torch's autocast is on")
     if torch.is_anomaly_enabled():

@@ -18,6 +18,7 @@ from torch.nn.modules import module as torch_modules
 from torch.nn.utils import parametrizations
 from torch.optim import optimizer as torch_optimizer
 
+import envtools.sb3
 from envtools.sb3 import A2C, DQN, PPO
 from envtools.sb3._direct import methods
 from tests.sb3.off_helpers import scripted
@@ -75,6 +76,7 @@ def wrap(owner, name):
 CHANGES = [
     ("direct is False", lambda m: setattr(m, "direct", False)),
     ("device is meta", lambda m: setattr(m, "device", torch.device("meta"))),
+    ("max_grad_norm is not a number", lambda m: setattr(m, "max_grad_norm", None)),
     ("train is replaced", lambda m: wrap(m, "train")),
     ("Policy.forward is replaced", lambda m: wrap(m.policy, "forward")),
     ("Linear.forward is replaced", lambda m: wrap(layer(m), "forward")),
@@ -121,6 +123,8 @@ def patched(owner, name):
 
 
 SURROUNDINGS = [
+    ("gradients are off", torch.no_grad),
+    ("gradients are off", torch.inference_mode),
     ("autocast", lambda: torch.autocast("cpu")),
     ("anomaly", lambda: torch.autograd.set_detect_anomaly(True)),
     ("global hook", lambda: torch_modules.register_module_forward_hook(nothing)),
@@ -199,6 +203,30 @@ def test_reasons_of_the_actor_critics():
         assert_ordinary(model, "Categorical.sample is patched")
     wrap(model.policy.action_dist, "log_prob")
     assert_ordinary(model, "log_prob is replaced")
+
+
+@pytest.mark.parametrize("name", ["ent_coef", "vf_coef"])
+def test_a_coefficient_that_is_learned_gets_its_gradient(name):
+    coefficient = torch.tensor(0.1, requires_grad=True)
+    make(A2C, **{name: coefficient}).learn(4)
+    assert coefficient.grad is not None
+
+
+@each_algorithm
+def test_what_stock_cannot_train_raises(algorithm):
+    with pytest.raises(TypeError, match="NoneType"):
+        make(algorithm, max_grad_norm=None).learn(4)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="does not require grad"):
+        make(algorithm).learn(4)
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C", "DQN"])
+def test_compiling_something_else_changes_nothing(name):
+    torch.compile(nn.Linear(1, 1), backend="eager")(torch.ones(1))
+    torch.distributions.Distribution.set_default_validate_args(False)  # as a first compile does
+    ours, stock = (make(getattr(x, name), seed=0).learn(8) for x in (envtools.sb3, sb3))
+    assert ours.update_path().direct
+    torch.testing.assert_close(ours.policy.state_dict(), stock.policy.state_dict())
 
 
 def test_reasons_of_dqn():
