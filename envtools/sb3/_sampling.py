@@ -23,7 +23,9 @@ class _QuickCategorical(CategoricalDistribution):
     def proba_distribution(self, action_logits: torch.Tensor) -> _QuickCategorical:
         log_probs = action_logits.log_softmax(-1)
         if math.isnan(log_probs.sum().item()):
-            super().proba_distribution(action_logits)  # raises, unless the user turned checks off
+            # SB3's class raises here, or in `sample` if torch's checks are off.
+            self.__class__ = CategoricalDistribution  # type: ignore[assignment]
+            return self.proba_distribution(action_logits)
         self.distribution = Categorical(probs=log_probs.exp(), validate_args=False)
         self.distribution.logits = log_probs  # torch would derive them from clamped probabilities
         return self
@@ -63,7 +65,7 @@ def act(model: OnPolicyAlgorithm, obs: object, **options: object) -> tuple[torch
     distribution = getattr(policy, "action_dist", None)
     stock = type(distribution)
     is_known = stock in _STAND_INS and model.device.type == "cpu"
-    if not is_known or policy._forward_hooks or changed_method([policy, distribution]):
+    if not is_known or policy._forward_hooks or changed_method([policy, distribution], Categorical):
         return policy(obs, **options)
     distribution.__class__ = _STAND_INS[stock]
     try:
@@ -81,7 +83,8 @@ def quick_log_probs(model: OnPolicyAlgorithm) -> Iterator[None]:
     policy = model.policy
     distribution = getattr(policy, "action_dist", None)
     is_known = type(distribution) is CategoricalDistribution and model.device.type == "cpu"
-    if not is_known or changed_method([model, policy, distribution, model.rollout_buffer]):
+    involved = [model, policy, distribution, model.rollout_buffer]
+    if not is_known or changed_method(involved, Categorical):
         yield
         return
     distribution.__class__ = _QuickCategorical

@@ -11,7 +11,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
 
 import envtools.sb3
@@ -136,6 +136,25 @@ def test_a_broken_distribution_raises_before_the_env_steps(kind, env, name, valu
         model.learn(1)
     assert model.num_timesteps == 0
     assert type(model.policy.action_dist).__module__.startswith("stable_baselines3")
+
+
+@pytest.mark.parametrize("kind", [envtools.sb3.PPO, sb3.PPO])
+@pytest.mark.parametrize("extractor", [Extractor, FlattenExtractor])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_broken_logits_raise_even_with_torchs_checks_off(kind, extractor, value):
+    torch.distributions.Distribution.set_default_validate_args(False)
+    model = build(kind, "CartPole-v1", policy_kwargs={"features_extractor_class": extractor})
+    model.policy.action_net.bias.data[0] = value
+    with pytest.raises(RuntimeError, match="probability tensor contains"):
+        model.learn(1)
+    assert model.num_timesteps == 0
+
+
+@pytest.mark.parametrize("name", ["sample", "log_prob"])
+def test_a_patch_of_torchs_categorical_counts(name, monkeypatch):
+    method = getattr(torch.distributions.Categorical, name)
+    monkeypatch.setattr(torch.distributions.Categorical, name, lambda *args: 1 - method(*args))
+    assert_trains_as_stock("PPO", "CartPole-v1")
 
 
 @pytest.mark.parametrize("shared", [False, True])
