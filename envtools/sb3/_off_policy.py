@@ -237,6 +237,7 @@ class ReplayMixin(OffPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         self._sync_buffer(cut=reset_num_timesteps or self._last_obs is None)  # SB3 will reset
         if buffer := self._our_buffer():
+            _warn_of_patched_buffers()
             buffer._updated = True  # whoever samples before the first rollout is not `train`
         # SB3 would mark the newest steps as done, to protect a `next_obs` that we keep anyway.
         saving = self.optimize_memory_usage and not self._our_buffer()
@@ -347,6 +348,20 @@ class ReplayMixin(OffPolicyAlgorithm):
         self.replay_buffer = buffer
         buffer.device = self.device
         self._sync_buffer()
+
+
+def _warn_of_patched_buffers() -> None:
+    """Point out a patch of SB3's buffer classes, whose methods ours never calls."""
+    for kind in _STOCK:
+        for name in ("add", "sample", "_get_samples"):
+            # `functools.wraps` copies a function's names, but not its globals.
+            if getattr(getattr(kind, name), "__globals__", None) is not vars(buffers):
+                warnings.warn(
+                    f"SB3's {kind.__name__}.{name} is patched, which has no effect on the envtools "
+                    "buffer; put the change in a subclass, and pass that as replay_buffer_class",
+                    stacklevel=2,
+                )
+                return
 
 
 def _channels_first(space: spaces.Space[Any], obs: Nest) -> Nest:

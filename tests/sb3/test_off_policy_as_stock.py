@@ -1,6 +1,7 @@
 """A script gets from the off-policy models what it gets from stock SB3's."""
 
 import copy
+import functools
 import pickle
 import warnings
 from pathlib import Path
@@ -265,3 +266,20 @@ def test_what_is_computed_from_dones_is_plain():
     dones = build(scripted(2), optimize_memory_usage=True).learn(4).replay_buffer.dones
     assert type(dones.sum()) is type(dones.mean()) is np.float32
     assert type(1 - dones) is np.ndarray
+
+
+@pytest.mark.parametrize("name", ["add", "sample", "_get_samples"])
+def test_a_patch_of_sb3s_buffer_class_is_not_passed_over_in_silence(name, monkeypatch):
+    model = build(scripted())
+    method = getattr(buffers.ReplayBuffer, name)
+    patch = functools.wraps(method)(lambda *args, **kwargs: method(*args, **kwargs))
+    monkeypatch.setattr(buffers.ReplayBuffer, name, patch)
+    with pytest.warns(UserWarning, match=f"ReplayBuffer.{name} is patched"):
+        model.learn(1)
+
+    class Mine(buffers.ReplayBuffer):
+        pass
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        build(scripted(), replay_buffer_class=Mine).learn(1)
