@@ -19,6 +19,7 @@ from envtools._data.arrays import as_numpy
 from envtools._recording.vector_recorder import VectorRecorder
 from envtools.sb3._constructors import StockRecurrentPPO
 from envtools.sb3._dialect import keeps_filler
+from envtools.sb3._direct.methods import NAMES
 from envtools.sb3._on_policy import ChunkMixin, Locals
 from envtools.sb3._recurrent_buffers import (
     DictSequenceBuffer,
@@ -27,6 +28,7 @@ from envtools.sb3._recurrent_buffers import (
     Unpadded,
 )
 
+_LIBRARIES = ("envtools", "sb3_contrib", "stable_baselines3", "torch")
 _stock_process_sequence = RecurrentActorCriticPolicy._process_sequence
 
 
@@ -34,8 +36,10 @@ def _process_sequence(features: torch.Tensor, states: Any, starts: torch.Tensor,
     """Stand in for the policy's method of this name, which loops over time at any reset."""
     if isinstance(states, PieceStates):
         return states.pieces.run(lstm, features, states), None  # training has no use for the state
-    if len(features) != states[0].shape[1] or lstm.proj_size or (lstm.dropout and lstm.training):
+    if not _is_plain_lstm(lstm):
         return _stock_process_sequence(features, states, starts, lstm)
+    if len(features) != states[0].shape[1]:
+        return _process_padded(features, states, starts, lstm)
     # One step of each env. The cell function spares the fused kernel's set-up.
     keep = (1.0 - starts).reshape(-1, 1)  # `predict` may be given a single flag
     hidden = []
@@ -48,11 +52,37 @@ def _process_sequence(features: torch.Tensor, states: Any, starts: torch.Tensor,
     return features, (torch.stack(hidden), torch.stack(cell))
 
 
+def _process_padded(features: torch.Tensor, states: Any, starts: torch.Tensor, lstm: Any) -> Any:
+    """Run equal sequences. If episodes start only where they do, one call of the LSTM is enough."""
+    flags = starts.reshape(states[0].shape[1], -1)
+    if not flags[:, 1:].any():
+        states = tuple(part * (1.0 - flags[:, :1]) for part in states)
+        starts = torch.zeros_like(starts)
+    return _stock_process_sequence(features, states, starts, lstm)
+
+
+def _is_plain_lstm(lstm: torch.nn.Module) -> bool:
+    """Tell whether a module does just what torch's LSTM cells do."""
+    if type(lstm) is not torch.nn.LSTM or _runs_own_code(lstm):
+        return False
+    return not lstm.proj_size and not (lstm.dropout and lstm.training)
+
+
+def _runs_own_code(module: torch.nn.Module) -> bool:
+    """Tell whether a module has a class, a method or a hook of the user's."""
+    if type(module).__module__.partition(".")[0] not in _LIBRARIES:
+        return True
+    has_hooks = bool(module._forward_pre_hooks or module._forward_hooks)
+    return has_hooks or not NAMES.isdisjoint(vars(module))
+
+
 def _depends_on_padding(module: torch.nn.Module) -> bool:
-    """Tell whether a layer's statistics or random draws change with the rows that it is given."""
+    """Tell whether a layer's statistics or random draws may change with the rows that it gets."""
+    if _runs_own_code(module):
+        return True
     if isinstance(module, torch.nn.LSTM):
         return module.dropout > 0
-    return isinstance(module, (_BatchNorm, _DropoutNd))
+    return isinstance(module, (_BatchNorm, _DropoutNd, torch.nn.RReLU))
 
 
 class RecurrentPPO(ChunkMixin, StockRecurrentPPO):
@@ -77,6 +107,8 @@ class RecurrentPPO(ChunkMixin, StockRecurrentPPO):
 
     def _is_fused(self) -> bool:
         """Tell whether the policy leaves it to us how the LSTM is run."""
+        if vars(self.policy).get("_process_sequence") not in (None, _process_sequence):
+            return False
         return all(
             getattr(type(self.policy), name) is getattr(self._plain_policy, name)
             for name in ("_process_sequence", "evaluate_actions")

@@ -9,7 +9,9 @@ import sb3_contrib
 import torch
 from gymnasium import spaces
 from sb3_contrib.ppo_recurrent import MlpLstmPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv
+from torch import nn
 
 from envtools import make_vec
 from envtools.sb3 import RecurrentPPO
@@ -130,3 +132,74 @@ def test_a_policy_of_your_own_keeps_padded_batches():
     assert_same_weights(ours, stock)
     with pytest.raises(ValueError, match=r"OwnPolicy.*filler"):
         build(RecurrentPPO, gym.make_vec("CartPole-v1", 2), OwnPolicy).learn(1)
+
+
+class Centring(FlattenExtractor):
+    """Keeps a running mean of the rows that it is trained on."""
+
+    mean = 0.0
+
+    def forward(self, obs):
+        if self.training:
+            self.mean = 0.5 * (self.mean + obs.mean(0))
+        return obs - self.mean
+
+
+class Gru(nn.Module):
+    """A GRU in the LSTM's place."""
+
+    input_size = 3
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(3, 5)
+
+    def forward(self, x, state):
+        output, hidden = self.gru(x, state[0])
+        return output, (hidden, hidden)
+
+
+def tripled(lstm, inputs, outputs):
+    return 3 * outputs[0], outputs[1]
+
+
+class LoudLstm(nn.LSTM):
+    def forward(self, *inputs):
+        return tripled(self, inputs, super().forward(*inputs))
+
+
+def jitter(module, inputs, output):
+    return output + torch.randn_like(output)
+
+
+CHANGES = {
+    "extractor": lambda policy: setattr(policy.features_extractor, "__class__", Centring),
+    "gru": lambda policy: setattr(policy, "lstm_actor", Gru()),
+    "lstm-subclass": lambda policy: setattr(policy.lstm_critic, "__class__", LoudLstm),
+    "lstm-hook": lambda policy: policy.lstm_critic.register_forward_hook(tripled),
+    "hook": lambda policy: policy.value_net.register_forward_hook(jitter),
+    "method": lambda policy: setattr(policy, "extract_features", lambda obs: obs - obs.mean(0)),
+    "loop": lambda policy: setattr(policy, "_process_sequence", MlpLstmPolicy._process_sequence),
+    "random-layer": lambda policy: policy.mlp_extractor.value_net.append(nn.RReLU()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_code_of_your_own_in_the_policy_runs_as_on_stock(change):
+    def run(kind):
+        model = build(kind, DummyVecEnv([Noise] * 2))
+        CHANGES[change](model.policy)
+        return model.learn(32)
+
+    assert_same_weights(*map(run, KINDS))
+
+
+def test_padded_sequences_take_one_call_of_each_lstm(monkeypatch):
+    options = {"features_extractor_class": Centring}
+    model = frozen(RecurrentPPO, make_vec(scripts(3), 1), 8, lstm=options)
+    calls = []
+    forward = nn.LSTM.forward
+    monkeypatch.setattr(nn.LSTM, "forward", lambda *args: calls.append(1) or forward(*args))
+    model.train()
+    assert model.rollout_buffer.padded
+    assert len(calls) == 2
