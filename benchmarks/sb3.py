@@ -27,6 +27,7 @@ from benchmarks.harness import named, take_turns, timed_row
 gym.register_envs(ale_py)
 
 ROLLOUT = 2048  # PPO's default `n_steps`
+ROUNDS = 9  # a single round can be off by half
 
 
 class Extractor(BaseFeaturesExtractor):
@@ -73,7 +74,6 @@ class Work:
     make_env: Callable = make_vec_env
     callback: BaseCallback | None = None
     threads: int = 1
-    rounds: int = 3
     sbx_net: list | None = None  # SB3's default layers, to race SBX too: its own defaults differ
 
 
@@ -84,16 +84,16 @@ def small_networks():
     cheetah = "PPO", "HalfCheetah-v5", 8, 8 * ROLLOUT
     yield Work(*cheetah, 3, "`VecNormalize`", make_env=normalized, sbx_net=[64, 64])
     yield Work("PPO", cartpole, 1, ROLLOUT, 3, "a callback on every step", callback=RewardSum())
-    yield Work("A2C", cartpole, 8, 4000, 2.5, rounds=5)
+    yield Work("A2C", cartpole, 8, 4000, 2.5)
     for lanes, steps in ((1, 1000), (8, 4800)):
-        yield Work("DQN", cartpole, lanes, steps, 2.5, rounds=5, sbx_net=[64, 64])
+        yield Work("DQN", cartpole, lanes, steps, 2.5, sbx_net=[64, 64])
 
 
 def other_networks():
     settings = {"policy_kwargs": {"features_extractor_class": Extractor}}
     yield Work("PPO", "CartPole-v1", 1, ROLLOUT, 1.3, "a custom extractor", settings=settings)
     for name, net in (("SAC", [256, 256]), ("TD3", [400, 300])):
-        yield Work(name, "Pendulum-v1", 1, 50, 1.3, rounds=5, sbx_net=net)
+        yield Work(name, "Pendulum-v1", 1, 50, 1.3, sbx_net=net)
     for size, target in ((64, 3.5), (256, 2.5)):
         settings = {"n_steps": 128, "batch_size": 256, "policy_kwargs": {"lstm_hidden_size": size}}
         note = f"LSTM {size}"
@@ -102,12 +102,11 @@ def other_networks():
 
 def large_networks():
     """These are too slow for PPO's whole rollout, and Atari is too big for DQN's whole buffer."""
-    common = {"threads": 2, "rounds": 5}
     for name, settings in (("PPO", {"n_steps": 64}), ("DQN", {"buffer_size": 2000})):
         pong = name, "PongNoFrameskip-v4", 1, 64
-        yield Work(*pong, 1, "CNN, 2 threads", "CnnPolicy", settings, atari, **common)
+        yield Work(*pong, 1, "CNN, 2 threads", "CnnPolicy", settings, atari, threads=2)
         wide = {**settings, "policy_kwargs": {"net_arch": [1024, 1024]}}
-        yield Work(name, "CartPole-v1", 1, 64, 1, "1024 units, 2 threads", settings=wide, **common)
+        yield Work(name, "CartPole-v1", 1, 64, 1, "1024 units, 2 threads", settings=wide, threads=2)
 
 
 def learning(library, work, **more):
@@ -128,7 +127,7 @@ def rows(work):
         peers = {"stable-baselines3": learning(stable_baselines3, work)}
     if work.sbx_net:
         peers["sbx-rl"] = learning(sbx, work, policy_kwargs={"net_arch": work.sbx_net})
-    ours, *theirs = take_turns([learning(envtools.sb3, work), *peers.values()], work.rounds).T
+    ours, *theirs = take_turns([learning(envtools.sb3, work), *peers.values()], ROUNDS).T
     parts = f"`{work.name}`", f"{work.env_id} x{work.lanes}", work.note, "a step"
     title = ", ".join(filter(None, parts))
     for package, times in zip(peers, theirs, strict=True):
