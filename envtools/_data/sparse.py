@@ -36,12 +36,13 @@ class SparseBuilder:
     def keep(self, row: int, lanes: np.ndarray, values: Nest) -> None:
         """Give `values`, which the builder now owns, to the cells `[row, lanes]`."""
         start = self._count
+        end = start + len(lanes)
         self._parts[start] = values
-        self._count = start + len(lanes)
+        self._count = end
         if len(lanes) == 1:
             self.slot[row, lanes[0]] = start
         else:
-            self.slot[row, lanes] = np.arange(start, self._count)
+            self.slot[row, lanes] = np.arange(start, end)
 
     def keep_missing(self, row: int, batch: Nest) -> None:
         """Copy from `batch` for the lanes that have no value in `row` yet."""

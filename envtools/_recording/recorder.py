@@ -203,6 +203,12 @@ class Recorder:
     def _commit(self, next_obs: object, any_ended: bool) -> None:
         """Complete the open row, whose reward and flags have been written."""
         chunk = self._open
+        if chunk.touched != chunk.rows:  # the action was written to a chunk that has left since
+            chunk.touched = chunk.rows  # so that the next reset clears this row
+            raise RuntimeError(
+                "flush() was called in the middle of a step, which could not be recorded. Flush "
+                "between steps: in a signal handler, set a flag, and act on it in the loop"
+            )
         rows = chunk.rows + 1
         if self._annotation is not None:
             chunk.annotate(self._annotation, any_ended=any_ended)

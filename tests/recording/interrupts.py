@@ -18,11 +18,15 @@ SCRIPTS = ([2, 9], [1, 3])
 
 
 class Interrupter:
-    """A context in which the `at`-th line that envtools runs raises instead. It swallows that."""
+    """A context in which the `at`-th line that envtools runs raises instead. It swallows that.
+
+    If it is given a `handler`, it calls that before the line, and the program goes on.
+    """
 
     def __init__(self, at=None):
         self.at = at
         self.lines = []
+        self.handler = None
 
     def __enter__(self):
         self._tracer = sys.gettrace()
@@ -40,7 +44,9 @@ class Interrupter:
         if event == "line":
             self.lines.append((frame.f_code.co_filename, frame.f_lineno))
             if len(self.lines) - 1 == self.at:
-                raise KeyboardInterrupt
+                if self.handler is None:
+                    raise KeyboardInterrupt
+                self.handler()
         return self._line
 
 
@@ -60,7 +66,8 @@ def at_every_line(trial):
             trial(interrupter)
         except Exception as error:
             raise AssertionError(f"after Ctrl-C at {line}") from error
-        assert len(interrupter.lines) == at + 1
+        assert len(interrupter.lines) > at
+        assert interrupter.handler or len(interrupter.lines) == at + 1
 
 
 def drive_wrapper(wrapper, interrupter, reset, step, recovery):

@@ -239,3 +239,53 @@ def test_a_count_of_steps_can_be_resumed():
 def test_an_episode_score_from_the_first_release_loads():
     saved = b"\x80\x02cenvtools\nEpisodeScore\nK\x01G@\x04\x00\x00\x00\x00\x00\x00K\x03\x87\x81."
     assert pickle.loads(saved) == EpisodeScore(lane=1, score=2.5, length=3)
+
+
+@pytest.mark.parametrize("mode", [None, h.SAME, h.NEXT])
+def test_a_flush_during_a_step_gives_no_wrong_row(mode):
+    inner = h.logged([2, 9])
+    calls = []
+
+    def pay(reward):  # it runs in the middle of a step, as a signal handler may
+        calls.append(reward)
+        if len(calls) == 2:
+            env.flush()
+        return reward
+
+    paying = gymnasium.wrappers.TransformReward(inner, pay)
+    if mode is None:
+        env = RecordChunks(paying, 4, info_keys=["step"])
+        action = 1
+    else:
+        env = VectorRecordChunks(h.sync(mode, paying), 4, info_keys=["step"])
+        action = [1]
+    env.reset()
+    env.step(action)
+    with pytest.raises(RuntimeError, match="in the middle of a step"):
+        env.step(action)
+    env.reset()
+    env.step(action)
+    env.step(action)
+    env.flush()
+    chunks = env.pop_chunks()
+    assert_right(chunks, [inner.log])
+    assert h.column(chunks, "reset") == [True, True, False]
+
+
+def test_a_handler_may_take_a_collectors_state_at_each_line():
+    def trial(interrupter):
+        collector, logs = counting_collector(h.SAME, 3)
+        states = []
+        interrupter.handler = lambda: states.append(collector.state_dict())
+        with interrupter:
+            chunks = [collector.collect()]
+        chunks.append(collector.collect())
+        assert_right(chunks, logs, may_miss=0)
+        assert_bootstraps(chunks)
+        for state in states:
+            resumed, _ = counting_collector(h.SAME, 3)
+            resumed.load_state_dict(state)
+            if (held := resumed.flush()) is not None:
+                assert_right([held], logs, may_miss=5)
+
+    at_every_line(trial)
