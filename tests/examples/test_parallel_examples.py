@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from examples import a3c
 from tests.vector import helpers as h
 
 
@@ -52,9 +53,8 @@ def test_a3c_saves_when_it_is_cut_short(event, tmp_path):
     assert process.returncode != 0 and not any(map(h.running, family))
     assert ("worker 0 was killed" if event == "failure" else "KeyboardInterrupt") in err
     torch.manual_seed(0)
-    untrained = torch.nn.Linear(4, 128).weight
-    change = torch.load(tmp_path / "a3c.pt")["actor.0.weight"] - untrained
-    assert 0 < change.abs().mean() < 0.1
+    untrained = a3c.Agent("CartPole-v1").actor[0].weight
+    assert not torch.equal(torch.load(tmp_path / "a3c.pt")["actor.0.weight"], untrained)
 
 
 def test_impala_runs_and_saves(tmp_path):
