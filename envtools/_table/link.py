@@ -22,8 +22,10 @@ else:
 _RUN_FIELDS = [("first", np.int64), ("last", np.int64), ("length", np.int64)]
 RUN = np.dtype((np.record, _RUN_FIELDS))
 # Where a lane stands: its latest run, whose length is 0 once it has ended, and its position.
-TAIL = np.dtype((np.record, [*_RUN_FIELDS, ("position", np.int64)]))
-_NO_TAIL = np.array((-1, -1, 0, -1), TAIL)
+# If steps came again, `repeated_to` is the position that the lane had reached before. They may be
+# an edited copy, and a chunk that begins there does not say which version it carries on.
+TAIL = np.dtype((np.record, [*_RUN_FIELDS, ("position", np.int64), ("repeated_to", np.int64)]))
+_NO_TAIL = np.array((-1, -1, 0, -1, -1), TAIL)
 
 
 class Cells(NamedTuple):
@@ -147,7 +149,7 @@ class Linker:
     def resume_lane(self, stream: int, lane: int, position: int, last: int) -> None:
         """Let the step at `position` of a lane carry on the run that ends in stored step `last`."""
         tails = _widened(self.streams.get(stream, new_tails(0)), lane + 1)
-        tails[lane] = (last, last, 1, position)
+        tails[lane] = (last, last, 1, position, -1)
         self.streams[stream] = tails
 
     def truncate(self, runs: np.ndarray) -> None:

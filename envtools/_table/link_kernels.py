@@ -161,6 +161,10 @@ def link_chunk(
 
             tail = tails[np.uintp(lanes.number[j])]
             follows = tail.position == position
+            if position < tail.position:
+                tail.repeated_to = tail.position
+            elif position == tail.repeated_to and tail.last < bounds[1]:  # in an earlier chunk
+                follows = False
             adjacent = follows and not after_hole
             first = tail.first
             last = tail.last

@@ -145,7 +145,9 @@ def _saved_tails(table: StepTable, tails: np.ndarray) -> list[list[int]]:
     """Each lane's last step, its episode's first step or -1 if that was missed, and position."""
     first = tails["first"]
     began = (first >= table.oldest) & table.field("reset", first)
-    return np.stack([tails["last"], np.where(began, first, -1), tails["position"]], 1).tolist()
+    # No chunk begins at -1, so none is joined to steps that came twice.
+    position = np.where(tails["position"] == tails["repeated_to"], -1, tails["position"])
+    return np.stack([tails["last"], np.where(began, first, -1), position], 1).tolist()
 
 
 def _loaded_tails(table: StepTable, saved: list[list[int]]) -> np.ndarray:

@@ -41,7 +41,7 @@ class Linked(NamedTuple):
 class Lanes(NamedTuple):
     """Where each of a stream's `W` lanes stands. It is never changed."""
 
-    tails: np.ndarray  # [W], of which `length` and `position` count
+    tails: np.ndarray  # [W], of which all but `first` and `last` count
     steps: np.ndarray  # [2, W]: the first step of the latest episode, and the latest step
     where: np.ndarray  # [2, W]: their indices in the part, or -1
 
