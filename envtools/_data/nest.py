@@ -26,6 +26,13 @@ def apply(fn: Callable[..., object], nest: object, *others: Any) -> Any:
     return fn(nest, *others)
 
 
+def plain_key(key: Any) -> Any:
+    """Turn a dict key that is NumPy's integer or text into Python's, as saved data needs."""
+    if isinstance(key, (int, np.integer)) and not isinstance(key, bool):
+        return int(key)
+    return str(key) if isinstance(key, np.str_) else key
+
+
 def retuple(kind: type, items: Sequence[SomeNest]) -> tuple[SomeNest, ...]:
     """Build a tuple that keeps the field names of `kind`, if that is a named tuple."""
     if hasattr(kind, "_fields"):

@@ -39,13 +39,7 @@ def _is_key(key: object) -> bool:
 
 def plain_path(path: Iterable[Key | np.integer]) -> Path:
     """Convert NumPy's text and integers, which a state must not hold."""
-    return tuple(map(_plain_key, path))
-
-
-def _plain_key(key: Key | np.integer) -> Key:
-    if isinstance(key, (int, np.integer)):
-        return int(key)
-    return str(key) if isinstance(key, np.str_) else key
+    return tuple(map(nest.plain_key, path))
 
 
 def map_parts(fn: Callable[[Path, Any], object], obs: object, path: Path = ()) -> Any:

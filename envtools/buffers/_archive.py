@@ -215,17 +215,13 @@ def _is_text(item: object) -> bool:
 def encode(empty: Nest) -> Header:
     """Describe a nest's structure, dtypes and item shapes in JSON's terms."""
     if isinstance(empty, Mapping):
-        return {"dict": [[_plain(key), encode(item)] for key, item in empty.items()]}
+        return {"dict": [[nest.plain_key(key), encode(item)] for key, item in empty.items()]}
     if isinstance(empty, tuple):
         description: Header = {"tuple": [encode(item) for item in empty]}
         if fields := getattr(empty, "_fields", None):
             description.update(name=type(empty).__name__, fields=fields)
         return description
     return {"dtype": empty.dtype.str, "shape": empty.shape[1:]}
-
-
-def _plain(key: object) -> object:
-    return key.item() if isinstance(key, (np.integer, np.str_)) else key
 
 
 def decode(description: Header) -> Nest:
