@@ -34,6 +34,7 @@ from envtools.sb3._constructors import (
 )
 from envtools.sb3._critic import lean_actor_loss
 from envtools.sb3._dialect import require_vec_env
+from envtools.sb3._direct.methods import is_original
 from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._saved_settings import read_settings, write_settings
 from envtools.sb3._shortcuts import batched_optimizers, temporarily
@@ -354,8 +355,7 @@ def _warn_of_patched_buffers() -> None:
     """Point out a patch of SB3's buffer classes, whose methods ours never calls."""
     for kind in _STOCK:
         for name in ("add", "sample", "_get_samples"):
-            # `functools.wraps` copies a function's names, but not its globals.
-            if getattr(getattr(kind, name), "__globals__", None) is not vars(buffers):
+            if not is_original(getattr(kind, name), name):
                 warnings.warn(
                     f"SB3's {kind.__name__}.{name} is patched, which has no effect on the envtools "
                     "buffer; put the change in a subclass, and pass that as replay_buffer_class",

@@ -96,7 +96,7 @@ def _judge(classes: Iterable[type]) -> str | None:
     functions = {}
     for module, name in _FUNCTIONS:
         functions[name] = getattr(module, name)
-        if not _is_original(functions[name], name):
+        if not is_original(functions[name], name):
             return f"{module.__name__}.{name} is patched"
     for kind in classes:
         for name in sorted(NAMES.intersection(vars(kind))):
@@ -108,7 +108,7 @@ def _judge(classes: Iterable[type]) -> str | None:
             is_base = kind is torch.nn.Module
             if is_base and method is None:
                 del functions[label]
-            elif not _is_original(method, "" if is_base else label):
+            elif not is_original(method, "" if is_base else label):
                 return f"{label} is patched"
     for label, function in functions.items():
         is_sb3 = function.__module__.startswith("stable_baselines3")
@@ -117,7 +117,7 @@ def _judge(classes: Iterable[type]) -> str | None:
     return None
 
 
-def _is_original(function: object, name: str) -> bool:
+def is_original(function: object, name: str) -> bool:
     """Tell whether a function, and all that it wraps, is a library's own of that name."""
     if not isinstance(function, FunctionType) or not function.__qualname__.endswith(name):
         return False
@@ -125,7 +125,7 @@ def _is_original(function: object, name: str) -> bool:
     if function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
         return False
     wrapped = getattr(function, "__wrapped__", None)
-    return wrapped is None or _is_original(wrapped, name)
+    return wrapped is None or is_original(wrapped, name)
 
 
 @functools.cache
