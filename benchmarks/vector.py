@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from benchmarks.harness import named, speed_row
 from envtools import Collector, make_atari, make_vec
-from envtools._processes.cores import usable_cores
+from envtools._processes.child import usable_cores
 
 ROWS, SAME_STEP = 128, {"autoreset_mode": "SameStep"}
 

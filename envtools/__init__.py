@@ -1,18 +1,18 @@
 """The data path between any Gymnasium environment and any learner."""
 
 from envtools import batching, returns
-from envtools._collector import Collector
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
-from envtools._evaluate import evaluate
-from envtools._normalize.normalizer import Normalizer
-from envtools._observe import ObserveInfo, VectorObserveInfo
+from envtools._normalize import Normalizer
+from envtools._recording.collector import Collector
+from envtools._recording.evaluate import evaluate
+from envtools._recording.observe import ObserveInfo, VectorObserveInfo
 from envtools._recording.policy import PolicyOutput
 from envtools._recording.scores import EpisodeScore
 from envtools.buffers import NStepBuffer, ReplayBuffer
 from envtools.returns._steps import Steps
 from envtools.vector import make_atari, make_vec
-from envtools.vector._as_vector_env import as_vector_env
+from envtools.vector._adapters import as_vector_env
 from envtools.wrappers import RecordChunks, VectorRecordChunks
 
 __version__ = "0.2.0"

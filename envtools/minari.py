@@ -11,7 +11,7 @@ import numpy as np
 from envtools._data import checks, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools._recording.info import parse_info_keys
+from envtools._envs.info import parse_info_keys
 from envtools.batching import episodes as _cut_into_episodes
 
 __all__ = ["from_dataset", "to_dataset"]

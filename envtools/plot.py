@@ -9,7 +9,7 @@ import numpy as np
 from envtools._data import boundary, checks
 from envtools._data.assembly import numpy_chunk
 from envtools._data.chunk import Chunk
-from envtools.batching._compare import Comparison
+from envtools.batching._grouping import Comparison
 
 checks.require("matplotlib", "plot")
 

@@ -12,17 +12,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from envtools._data import checks
 from envtools._data.chunk import Chunk
-from envtools._observe import ObserveInfo, VectorObserveInfo
-from envtools._recording.annotation import with_lane_axis
+from envtools._envs.conversion import Converter, reset_result
+from envtools._envs.decoder import Decoder
+from envtools._envs.info import InfoKeys
+from envtools._envs.spaces import as_gymnasium
 from envtools._recording.chunk_queue import OnChunk
-from envtools._recording.conversion import Converter, reset_result
-from envtools._recording.decoder import Decoder
-from envtools._recording.info import InfoKeys
-from envtools._recording.legacy import as_gymnasium
 from envtools._recording.methods import RecordingMethods
+from envtools._recording.observe import ObserveInfo, VectorObserveInfo
+from envtools._recording.open_chunk import with_lane_axis
 from envtools._recording.policy import Arrays
-from envtools._recording.recorder import SingleRecorder
-from envtools._recording.vector_recorder import VectorRecorder
+from envtools._recording.recorder import SingleRecorder, VectorRecorder
 
 __all__ = ["ObserveInfo", "RecordChunks", "VectorObserveInfo", "VectorRecordChunks"]
 

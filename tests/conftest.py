@@ -6,8 +6,9 @@ import pytest
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
-from envtools._processes import child, stall_timer
-from envtools._processes.worker import Worker
+from envtools._processes import child
+from envtools._processes import child as stall_timer
+from envtools._processes.protocol import Worker
 from envtools.testing import ScriptedEnv
 from tests.vector.helpers import runnable, wait_until
 

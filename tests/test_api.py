@@ -27,7 +27,7 @@ LAYERS = [
     (["_data"], ["numpy"]),
     (["_lazy", "_jit_cache", "_jit", "returns"], ["numba", "llvmlite"]),
     (
-        ["_processes", "_recording", "vector", "_observe", "wrappers", "_collector", "_evaluate"],
+        ["_envs", "_processes", "vector", "_recording", "wrappers"],
         ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
     ),
     (["_table", "buffers", "batching", "_normalize", "datasets"], ["lz4"]),

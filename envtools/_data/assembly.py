@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from envtools._data import arguments, arrays, checks, nest
-from envtools._data.boundary import Origin
+from envtools._data import arrays, checks, nest
+from envtools._data import spec as arguments
+from envtools._data.boundary import Origin, Sparse
 from envtools._data.chunk import MASKS, Chunk
 from envtools._data.nest import Nest
-from envtools._data.sparse import Sparse
 
 _BOOL = np.dtype(bool)
 _KERNEL_DTYPES = {"reward": np.dtype(np.float32), **dict.fromkeys(MASKS, _BOOL)}

@@ -1,32 +1,27 @@
 """`Chunk`: steps laid out as time x lanes."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from envtools._data import (
-    arguments,
-    arrays,
-    boundary,
-    checks,
-    chunk_pickle,
-    nest,
-    slicing,
-    trailing,
-)
+from envtools._data import arrays, boundary, checks, nest
+from envtools._data import arrays as trailing
+from envtools._data import spec as arguments
 from envtools._data.arrays import Array, as_numpy
-from envtools._data.boundary import Origin
+from envtools._data.boundary import Origin, Sparse
 from envtools._data.nest import Nest
-from envtools._data.pickling import StablePickle
-from envtools._data.sparse import Sparse
+from envtools._data.saving import StablePickle, check_version
 from envtools._data.spec import owned_nest
 
 if TYPE_CHECKING:
     import torch
+
 
 MASKS = ("terminated", "truncated", "reset", "valid")
 ROW_FIELDS = ("obs", "action", "reward", *MASKS, "extras")
@@ -97,7 +92,7 @@ class Chunk(StablePickle, Generic[Array]):
         reset: ArrayLike | None = None,
         valid: ArrayLike | None = None,
         extras: Mapping[str, object] | None = None,
-    ) -> "Chunk[np.ndarray]":
+    ) -> Chunk[np.ndarray]:
         """Copy arrays into a chunk. If `reward` is `[T]`, they all lack the lane axis.
 
         Args:
@@ -165,7 +160,7 @@ class Chunk(StablePickle, Generic[Array]):
         *,
         terminated: bool | np.bool_,
         extras: Mapping[str, object] | None = None,
-    ) -> "Chunk[np.ndarray]":
+    ) -> Chunk[np.ndarray]:
         """Copy one episode into a chunk.
 
         Args:
@@ -309,12 +304,12 @@ class Chunk(StablePickle, Generic[Array]):
     @overload
     def next_value(
         self,
-        value: "torch.Tensor",
+        value: torch.Tensor,
         value_fn: Callable[..., object],
         *,
         next_state: object = None,
         pad_to: int | None = None,
-    ) -> "torch.Tensor": ...
+    ) -> torch.Tensor: ...
 
     @overload
     def next_value(
@@ -387,7 +382,7 @@ class Chunk(StablePickle, Generic[Array]):
         Returns:
             A chunk, in which both axes stay. One that starts after row 0 has no `state`.
         """
-        return self._with(**slicing.fields_at(self, key))
+        return self._with(**fields_at(self, key))
 
     __iter__ = None  # otherwise `for chunk in chunks` would accept a lone chunk, row by row
 
@@ -403,10 +398,10 @@ class Chunk(StablePickle, Generic[Array]):
         return text + ")"
 
     def __getstate__(self) -> dict[str, Any]:
-        return chunk_pickle.write(self)
+        return write(self)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        Chunk.__init__(self, **chunk_pickle.read(saved))
+        Chunk.__init__(self, **read(saved))
 
     def _with(self: SomeChunk, **changes: Any) -> SomeChunk:
         """Change fields that the caller knows to fit together."""
@@ -458,7 +453,7 @@ class _ReadOnFirstUse:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, chunk: "Chunk[Any] | None", owner: type) -> object:
+    def __get__(self, chunk: Chunk[Any] | None, owner: type) -> object:
         if chunk is None:
             raise AttributeError(self._name)  # as for any field with no default
         unread = chunk._unread
@@ -471,3 +466,142 @@ class _ReadOnFirstUse:
 
 for _field in (*ROW_FIELDS, "state", "_successors", "_next_states", "_origin", "_paired_obs"):
     setattr(Chunk, _field, _ReadOnFirstUse(_field))
+
+
+# `chunk[rows, lanes]`: a part of a chunk that keeps its successors and its place in the stream.
+
+
+def fields_at(chunk: Chunk[Any], key: object) -> dict[str, Any]:
+    """Return the fields of `chunk[key]`."""
+    start, stop, lanes = _selection(key, *chunk.shape)
+    rows = nest.view(chunk._rows(), slice(start, stop))
+    state = chunk.state if start == 0 else None
+    if lanes is None:
+        lanes = np.arange(chunk.shape[1])
+    else:
+        rows = nest.take(rows, lanes, axis=1)
+        if state is not None:
+            state = nest.take(state, lanes)
+
+    cells = np.arange(start, stop)[:, None] * chunk.shape[1] + lanes
+    apart = chunk._successors.slot.take(cells) >= 0
+    apart[-1] = True
+    next_states = None
+    if chunk._next_states is not None:
+        kept = chunk._next_states.slot.take(cells) >= 0
+        next_states = Sparse.at(kept, chunk._next_states_at(cells[kept]))
+    elif chunk._recurrent:  # no state is known, but `next_value` must not go on without one
+        next_states = Sparse.at(np.zeros(cells.shape, bool), ())
+    return dict(
+        **rows,
+        **nest.take(chunk._sampled(), lanes),
+        state=state,
+        _successors=Sparse.at(apart, chunk._next_obs_at(cells[apart])),
+        _next_states=next_states,
+        _origin=_origin_of_slice(chunk, start, stop, lanes),
+    )
+
+
+def _origin_of_slice(chunk: Chunk[Any], start: int, stop: int, lanes: np.ndarray) -> Origin:
+    origin = chunk._origin
+    if len(set(lanes.tolist())) < len(lanes):  # a lane that comes twice follows nothing
+        return Origin.alone(len(lanes))._replace(overlapping=origin.overlapping)
+    position = origin.position[lanes]
+    after_hole = None
+    if start > 0:
+        position += chunk._valid_so_far[start - 1, lanes]
+        after_hole = ~as_numpy(chunk.valid[start - 1])[lanes]
+    elif origin.after_hole is not None:
+        after_hole = origin.after_hole[lanes]
+    last = origin.last and stop == chunk.shape[0]
+    return Origin(
+        origin.stream, origin.lanes[lanes], position, last, after_hole, origin.overlapping
+    )
+
+
+class _Selection(NamedTuple):
+    """Rows `start` to `stop`, of some lanes or, with None, of all."""
+
+    start: int
+    stop: int
+    lanes: np.ndarray | None
+
+
+def _selection(key: object, rows: int, num_lanes: int) -> _Selection:
+    """Read the index in `chunk[key]`."""
+    if not isinstance(key, tuple):
+        key = (key, slice(None))
+    if len(key) != 2:
+        raise IndexError(f"a chunk has two axes, rows and lanes, got the index {key!r}")
+    time, lane = key
+    if isinstance(time, (int, np.integer)):
+        time = slice(time, time + 1 or None)  # row -1 ends at None, and not at 0
+    if not isinstance(time, slice) or time.step not in (None, 1):
+        raise IndexError(
+            f"rows must be consecutive, as in chunk[2:6], got {checks.brief(time)}; "
+            "for scattered rows, index the arrays of chunk.flatten()"
+        )
+    start, stop, _ = time.indices(rows)
+    if arrays.is_tensor(lane):
+        lane = arrays.as_numpy(lane)
+    lanes = None
+    if not (isinstance(lane, slice) and lane == slice(None)):
+        lanes = np.atleast_1d(np.arange(num_lanes)[lane])
+    if stop <= start or (lanes is not None and (lanes.size == 0 or lanes.ndim != 1)):
+        raise IndexError(
+            f"an index must select at least one row and one lane of {(rows, num_lanes)}, "
+            f"got {checks.brief(key)}"
+        )
+    return _Selection(start, stop, lanes)
+
+
+# The pickle of a `Chunk`: a dict of arrays, tuples and numbers, which names no private class.
+#
+# Version 1 has the public fields under their names, and:
+#
+#     _successors    (slot [T, N] int32, values [K, ...]): `next_obs`, where its slot is not -1
+#     _next_states   the same for the states that followed, or None
+#     _origin        (stream, lanes [N], position [N], last)
+#     after_hole     [N] bool. It is optional, like `index` and `weight`
+#     overlapping    True on overlapping windows, and otherwise left out
+
+
+_VERSION = 1
+_AS_THEY_ARE = (
+    "obs", "action", "reward", "terminated", "truncated", "reset", "valid", "extras", "state"
+)  # fmt: skip
+
+
+def write(chunk: Chunk[Any]) -> dict[str, Any]:
+    """Return what is pickled for a chunk."""
+    saved: dict[str, Any] = {"version": _VERSION}
+    for name in (*_AS_THEY_ARE, "index", "weight"):
+        saved[name] = getattr(chunk, name)
+    saved["_successors"] = (chunk._successors.slot, chunk._successors.values)
+    saved["_next_states"] = None
+    if chunk._next_states is not None:
+        saved["_next_states"] = (chunk._next_states.slot, chunk._next_states.values)
+    origin = chunk._origin
+    saved["_origin"] = (origin.stream, origin.lanes, origin.position, origin.last)
+    if origin.after_hole is not None:
+        saved["after_hole"] = origin.after_hole
+    if origin.overlapping:
+        saved["overlapping"] = True
+    return saved
+
+
+def read(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return a chunk's fields, from the result of `write` in this release or an earlier one."""
+    check_version("this pickle of a Chunk", saved["version"], _VERSION)
+    fields = {name: saved[name] for name in _AS_THEY_ARE}
+    fields["index"] = saved.get("index")
+    fields["weight"] = saved.get("weight")
+    fields["_successors"] = Sparse(*saved["_successors"])
+    fields["_next_states"] = None
+    if saved["_next_states"] is not None:
+        fields["_next_states"] = Sparse(*saved["_next_states"])
+    stream, lanes, position, last = saved["_origin"]
+    fields["_origin"] = Origin(
+        stream, lanes, position, last, saved.get("after_hole"), saved.get("overlapping", False)
+    )
+    return fields

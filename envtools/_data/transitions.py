@@ -5,7 +5,7 @@ from typing import Any, Generic
 
 from envtools._data import nest
 from envtools._data.arrays import Array
-from envtools._data.pickling import StablePickle, check_version
+from envtools._data.saving import StablePickle, check_version
 
 _PICKLE_VERSION = 1
 _PICKLED = ("obs", "action", "reward", "discount", "next_obs", "num_steps", "extras")

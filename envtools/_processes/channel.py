@@ -3,12 +3,119 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
 import select
 import socket
 import struct
+import sys
 import threading
+import time
 
-from envtools._processes.doorbell import Doorbell
+# Empty messages through shared memory, for a process that is awake to see them.
+#
+# Waking a process can take longer than a step of light envs does. So after it has sent a message, a
+# process watches for the next one for a moment, yielding its core, and only then sleeps on its
+# socket. Each process has two POSIX semaphores, `awake` and `rung`:
+#
+#     the receiver                                  the sender of an empty message
+#     posts `awake`, before it sends anything       posts `rung`
+#     watches `rung`, for a moment                  tries to take `awake`
+#     tries to take `awake` back, and sleeps        if that fails, sends on the socket too
+#
+# No wake-up is lost, since only one of the two can take `awake`. If the receiver does, the sender
+# uses the socket. If the sender does, it has posted `rung` already, and the receiver does not
+# sleep. All sleep is on the socket, so it also ends when the other process does.
+#
+# Memory is ordered on any processor, ARM included. POSIX makes a post, and the wait that takes it,
+# synchronize memory, and a socket does so through the kernel's lock on its queue. Every message
+# passes through one or the other, so the arrays written before it are seen by whoever receives it.
+
+
+HAS_DOORBELLS = sys.platform == "linux"  # macOS cannot put a semaphore into shared memory
+WATCH_SECONDS = 500e-6  # the longest that one wait stays awake
+
+_SEMAPHORE_BYTES = 64  # a cache line, and twice a `sem_t`
+DOORBELL_BYTES = 4 * _SEMAPHORE_BYTES
+
+# Watching does not pay when messages are far apart, as while the parent trains, nor on a busy
+# machine, where a yield gives the core away for milliseconds. So each watch that runs over is paid
+# for with a rest, in which waits go straight to sleep.
+_REST_PER_SECOND = 10.0
+_LONGEST_REST_SECONDS = 0.05
+_FORGIVEN_REST_SECONDS = 0.1  # so that a few hiccups cost nothing
+
+
+class Doorbell:
+    """One end of a channel's shortcut. Call `announce` for every message, and then `wait`.
+
+    Args:
+        memory: `DOORBELL_BYTES` that both ends share. The parent must make its end first.
+        descriptor: That of the channel's socket, which carries all that the doorbell does not.
+        is_parent: Which end this is.
+        watches: Stay awake for a moment in `wait`.
+    """
+
+    def __init__(
+        self, memory: memoryview, descriptor: int, *, is_parent: bool, watches: bool = True
+    ) -> None:
+        libc = ctypes.PyDLL(None, use_errno=True)  # no call blocks, so the GIL can stay held
+        self._post = libc.sem_post
+        self._wait = libc.sem_wait
+        self._try_wait = libc.sem_trywait  # returns 0 if it took the semaphore
+        semaphores = [
+            ctypes.byref(ctypes.c_char.from_buffer(memory, start))
+            for start in range(0, DOORBELL_BYTES, _SEMAPHORE_BYTES)
+        ]
+        if is_parent:
+            for semaphore in semaphores:
+                if libc.sem_init(semaphore, 1, 0) != 0:
+                    raise OSError(ctypes.get_errno(), "could not make a semaphore for a worker")
+            self._awake, self._rung, self._other_awake, self._other_rung = semaphores
+        else:
+            self._other_awake, self._other_rung, self._awake, self._rung = semaphores
+        self._socket = select.poll()
+        self._socket.register(descriptor, select.POLLIN)
+        self._watches = watches
+        self._rest_until = 0.0
+        self._used_socket = False
+
+    def announce(self, message: bytes) -> bool:
+        """Tell whether `message` has been delivered. If not, send it on the channel."""
+        if self._used_socket:  # an empty message that came that way has rung as well
+            self._try_wait(self._rung)
+            self._used_socket = False
+        self._post(self._awake)
+        if message:
+            return False
+        self._post(self._other_rung)
+        return self._try_wait(self._other_awake) == 0
+
+    def wait(self) -> bool:
+        """Tell whether an empty message has come. If not, receive the next one on the channel."""
+        if self._watch():
+            return True
+        if self._try_wait(self._awake) == 0:
+            self._used_socket = True
+            return False
+        while self._wait(self._rung) != 0:  # it has been posted, so only a signal can make it fail
+            pass
+        return True
+
+    def _watch(self) -> bool:
+        """Tell whether the bell rings before the socket has news, or it is time to sleep."""
+        start = time.monotonic()
+        while self._try_wait(self._rung) != 0:
+            if not self._watches or start < self._rest_until or self._socket.poll(0):
+                return False
+            os.sched_yield()
+            now = time.monotonic()
+            if now - start > WATCH_SECONDS:
+                rest = min((now - start) * _REST_PER_SECOND, _LONGEST_REST_SECONDS)
+                self._rest_until = max(self._rest_until, now - _FORGIVEN_REST_SECONDS) + rest
+                return False
+        return True
+
 
 _HEADER_BYTES = 8  # the length of the message that follows
 _SMALL_BYTES = 2**16  # a longer message is not copied just to join it to its header

@@ -18,12 +18,99 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from envtools._processes import serialization
 from envtools._processes.channel import Channel
 from envtools._processes.failure import Failure
-from envtools._processes.stall_timer import CHECK_SECONDS
+
+# How many processes can run at once.
+
+
+def usable_cores() -> int:
+    """Count the cores that this process may use, given its affinity and any container's quota."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return max(1, int(min([cores, *quotas])))
+
+
+def cpu_quotas(memberships: Path, mount: Path) -> list[float]:
+    """Return the quota, in cores, of each control group that limits this process.
+
+    Args:
+        memberships: The file that names the process's groups, in lines of `id:controllers:path`.
+        mount: The folder that holds the groups.
+    """
+    quotas = []
+    for line in _read(memberships).splitlines():
+        _, controllers, path = line.split(":", 2)
+        # The groups above count too, and a container may see its own as the topmost.
+        group = PurePosixPath(path.lstrip("/"))
+        for name in (group, *group.parents):
+            if not controllers:  # version 2
+                words = _read(mount / name / "cpu.max").split()
+            elif "cpu" in controllers.split(","):
+                folder = mount / "cpu" / name
+                words = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+            else:
+                break
+            if len(words) == 2 and all(map(str.isdigit, words)):  # no limit is "max" or -1
+                quotas.append(int(words[0]) / int(words[1]))
+    return quotas
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace").strip()
+    except OSError:  # most of these files exist only on some systems
+        return ""
+
+
+# Deciding that a child has stalled.
+
+
+CHECK_SECONDS = 0.05  # how often a parent that waits looks for dead and stalled children
+_START_SECONDS = 60.0  # added to a timeout while a new interpreter imports its modules
+_LONGEST_GAP_SECONDS = 0.5
+
+
+class StallTimer:
+    """Times one request, sending included. Ask `expired` about every `CHECK_SECONDS`.
+
+    A long gap between two questions hardly counts: this process was suspended, as by Ctrl-Z, and
+    could not have heard from the child.
+
+    Args:
+        timeout: The seconds allowed, or None for no limit.
+        wording: What to say of a child that is late, with `{:g}` in place of the seconds.
+    """
+
+    def __init__(self, timeout: float | None, wording: str) -> None:
+        self._timeout = timeout
+        self._wording = wording
+        self._waited = 0.0
+        self._last_asked = time.monotonic()
+
+    @classmethod
+    def for_start(cls, timeout: float | None) -> StallTimer:
+        """Time the first request to a child, which also waits for its imports."""
+        if timeout is not None:
+            timeout += _START_SECONDS
+        return cls(timeout, "stalled: it took over {:g} s to start")
+
+    def expired(self) -> bool:
+        now = time.monotonic()
+        self._waited += min(now - self._last_asked, _LONGEST_GAP_SECONDS)
+        self._last_asked = now
+        return self._timeout is not None and self._waited >= self._timeout
+
+    def message(self) -> str:
+        return self._wording.format(self._timeout)
+
 
 MAX_CHILDREN = 4096  # for one call; so many bare interpreters already need over 100 GB
 CLOSE_SECONDS = 10.0  # for a child to tidy up, which may mean writing a video

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
 from envtools._data.spec import owned_nest, spec_of
-from envtools._recording.masks import MASK_KEY, MASKABLE_SPACES, MaskLayout
+from envtools._envs.spaces import MASK_KEY, MASKABLE_SPACES, MaskLayout
 
 # Arrays or tensors, alone or in dicts and tuples, as a user may hand them in.
 Arrays: TypeAlias = ArrayLike | Mapping[str, Any] | Sequence[Any]

@@ -6,10 +6,9 @@ import numpy as np
 
 from envtools._data import nest
 from envtools._data.assembly import assemble
-from envtools._data.boundary import Origin
+from envtools._data.boundary import Origin, Sparse
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools._data.sparse import Sparse
 from envtools._data.transitions import Transitions
 from envtools._table.plans import ChunkPlan, WindowPlan
 from envtools._table.table import Table

@@ -19,7 +19,7 @@ import numpy as np
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._data.pickling import NewerFormatError
+from envtools._data.saving import NewerFormatError
 
 _HEADER = "envtools-replay.json"
 _BLOCK = 2**20

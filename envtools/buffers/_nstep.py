@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Mapping
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from envtools._data import checks
+from envtools._data import checks, nest
 from envtools._data.assembly import countable_chunk, origin_of
 from envtools._data.chunk import Chunk
-from envtools._data.state import StateDict
+from envtools._data.saving import StateDict, new_state, reading
+from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
 from envtools._table.backlog import ONE_STEP, Backlog, Size
 from envtools._table.schema import Flag, Schema
-from envtools.buffers import _nstep_state
+from envtools._table.table import StepTable
+from envtools.buffers import _archive
 from envtools.buffers._threads import Locked
 
 
@@ -153,8 +156,8 @@ class NStepBuffer(Locked):
         """
         with self._lock:
             if self._waiting is None:
-                return _nstep_state.write(None)
-            return _nstep_state.write(_copied(self._waiting, ONE_STEP).backlog.table)
+                return write(None)
+            return write(_copied(self._waiting, ONE_STEP).backlog.table)
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Hold a checkpoint's steps, in place of any that are held now.
@@ -165,7 +168,7 @@ class NStepBuffer(Locked):
         Args:
             state: The result of `state_dict`, in this release or an earlier one.
         """
-        schema, chunk = _nstep_state.read(state)
+        schema, chunk = read(state)
         waiting = None
         if schema is not None:
             waiting = _Waiting(Backlog(schema), np.zeros(0, np.int64), 0)
@@ -215,3 +218,72 @@ class NStepBuffer(Locked):
 def _copied(waiting: _Waiting, room: Size) -> _Waiting:
     steps = waiting.steps()
     return _Waiting(waiting.backlog.keeping(steps, room), np.arange(len(steps)), len(steps))
+
+
+# The writer and the reader of `NStepBuffer.state_dict`.
+#
+# Version 1 has the held steps, one run after another, each run ending in a flag:
+#
+#     structure   that of `Chunk.from_arrays`' arguments, as in a replay file; None before any data
+#     rows        how many steps there are
+#     leaves      each array, as base64 of its bytes, or as a list if it holds objects
+
+
+_KIND = "NStepBuffer"
+_VERSION = 1
+
+
+def write(table: StepTable | None) -> StateDict:
+    """Describe all the steps of a table that begins at row 0."""
+    if table is None:
+        return new_state(_KIND, _VERSION, structure=None)
+    rows = _run_by_run(table)
+    steps = table.steps[rows]
+    arrays = {
+        "obs": table.obs.take(steps["obs"]),
+        "action": nest.take(table.action, rows),
+        "reward": steps["reward"],
+        "next_obs": table.obs.take(steps["next_obs"]),
+        "terminated": steps["terminated"],
+        "truncated": steps["truncated"] | ((steps["next"] == 0) & ~steps["terminated"]),
+        "extras": nest.take(table.extras, rows),
+    }
+    leaves = [_encode(leaf) for leaf in nest.leaves(arrays)]
+    return new_state(
+        _KIND, _VERSION, structure=_archive.encode(arrays), rows=len(rows), leaves=leaves
+    )
+
+
+def read(state: object) -> tuple[Schema | None, Chunk | None]:
+    """Return what the buffer's data looked like, if it had any, and its steps, if it held any."""
+    with reading(state, _KIND, _VERSION) as saved:
+        if saved["structure"] is None:
+            return None, None
+        empty: Any = _archive.decode(saved["structure"])
+        schema = Schema(empty["obs"], empty["action"], empty["extras"])
+        if not saved["rows"]:
+            return schema, None
+        leaves = list(saved["leaves"])
+        arrays = nest.apply(lambda model: _decode(leaves.pop(0), saved["rows"], model), empty)
+        return schema, Chunk.from_arrays(**arrays)
+
+
+def _run_by_run(table: StepTable) -> np.ndarray:
+    rows = np.arange(table.end)
+    links = table.field("next", rows)
+    first = np.setdiff1d(rows, (rows + links)[links > 0])
+    return plans.end_to_end(table, first, plans.reach(table, first, len(rows), one_episode=False))
+
+
+def _encode(leaf: np.ndarray) -> str | list[object]:
+    if leaf.dtype.hasobject:
+        return owned(leaf).ravel().tolist()
+    return base64.b64encode(leaf.tobytes()).decode()
+
+
+def _decode(saved: Any, rows: int, model: np.ndarray) -> np.ndarray:
+    if model.dtype.hasobject:
+        flat = np.fromiter(saved, object)
+    else:
+        flat = np.frombuffer(base64.b64decode(saved, validate=True), model.dtype)
+    return flat.reshape(rows, *model.shape[1:])

@@ -14,18 +14,16 @@ from numpy.typing import ArrayLike
 from envtools._data import checks, nest
 from envtools._data.assembly import countable_chunk, map_arrays
 from envtools._data.chunk import Chunk
-from envtools._data.pickling import StablePickle, check_version
+from envtools._data.saving import StablePickle, check_version
 from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
 from envtools._table.schema import Flag, Schema, Steps
 from envtools._table.table import STEP, StepTable
 from envtools.buffers import _archive, _replay_format
-from envtools.buffers._memory import check_capacity, check_sample
 from envtools.buffers._replay_format import Storage
-from envtools.buffers._ring import Ring, Settings
-from envtools.buffers._samplers import Uniform, WeightScale
-from envtools.buffers._sequences import Sequences
+from envtools.buffers._ring import Ring, Settings, check_capacity, check_sample
+from envtools.buffers._samplers import Sequences, Uniform, WeightScale
 from envtools.buffers._threads import Locked
 
 SomeBuffer = TypeVar("SomeBuffer", bound="ReplayBuffer")

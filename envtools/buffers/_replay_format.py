@@ -17,9 +17,8 @@ from envtools._table.schema import Schema
 from envtools._table.table import StepTable
 from envtools.buffers import _archive
 from envtools.buffers._archive import Contents, Header, Source
-from envtools.buffers._frames import CompressedFrames
+from envtools.buffers._observations import CompressedFrames, RowStore
 from envtools.buffers._ring import Ring, Settings
-from envtools.buffers._row_store import RowStore
 from envtools.buffers._samplers import Priorities
 
 VERSION = 2  # the newest. Only a file that holds text needs it, and all else is written as 1

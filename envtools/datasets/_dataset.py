@@ -2,26 +2,200 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import mmap
 import os
+import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from envtools._data import checks
+from envtools._data import checks, nest
 from envtools._data.assembly import unread_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
-from envtools._table.mapped import DAMAGED, MappedTable
-from envtools.batching._join import Range
-from envtools.buffers._memory import check_sample
-from envtools.buffers._samplers import Uniform
-from envtools.buffers._sequences import Sequences
+from envtools._table.mapped import DAMAGED, PART_BITS, Columns, MappedTable, Parts
+from envtools._table.table import Rows
+from envtools.batching._episodes import Range
+from envtools.buffers._ring import check_sample
+from envtools.buffers._samplers import Sequences, Uniform
 from envtools.buffers._threads import Locked
-from envtools.datasets import _folder
-from envtools.datasets._snapshot import Snapshot
+from envtools.datasets import _folder, _lanes
+from envtools.datasets._folder import Extent, Record, column_path
+from envtools.datasets._layout import EPISODE, EPISODES, STEPS, Layout
+
+# Mapping a file without keeping it open.
+#
+# Python's `mmap` holds a descriptor for each mapping, and a process often gets only 1,024. A
+# dataset of 64 parts with 16 arrays in a step has more files than that, so this calls the C
+# library.
+
+
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def map_file(path: Path, size: int, *, private: bool, scattered: bool) -> np.ndarray:
+    """View a file's first `size` bytes, which it must have, until the last view is dropped.
+
+    Args:
+        private: The view can be written to, which leaves the file as it is.
+        scattered: It will be read at random places.
+    """
+    with open(path, "rb") as file:
+        if sys.platform == "win32":  # which has no such limit, and no such library
+            access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
+            return np.frombuffer(mmap.mmap(file.fileno(), size, access=access), np.uint8)
+        protection = mmap.PROT_READ
+        sharing = mmap.MAP_SHARED
+        if private:
+            protection |= mmap.PROT_WRITE
+            sharing = mmap.MAP_PRIVATE
+        address = _libc().mmap(None, size, protection, sharing, file.fileno(), 0)
+        if address == _MAP_FAILED:
+            number = ctypes.get_errno()
+            raise OSError(number, f"cannot map the file: {os.strerror(number)}", str(path))
+    if scattered:  # reading ahead would fetch 128 kB for each row
+        _libc().madvise(address, size, mmap.MADV_RANDOM)
+    return np.asarray(_Mapping(address, size, writeable=private))
+
+
+class _Mapping:
+    """The owner of mapped memory. Every array that views the memory refers to it."""
+
+    def __init__(self, address: int, size: int, *, writeable: bool) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, not writeable),
+        }
+        unmap = weakref.finalize(self, _libc().munmap, address, size)
+        unmap.atexit = False  # a daemon thread may still be reading
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span = (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.mmap.restype = ctypes.c_void_p
+    libc.madvise.argtypes = [*span, ctypes.c_int]
+    libc.munmap.argtypes = span
+    return libc
+
+
+# `Snapshot`: a dataset's files, mapped as they were at one moment.
+
+
+_CHECKED_AT_ONCE = 2**20  # bytes
+
+Mapped = dict[str, np.ndarray]  # a part's columns
+
+
+class Snapshot:
+    """It never changes, whatever writers do later.
+
+    Args:
+        earlier: A snapshot of the same folder. Parts that have not changed keep its mappings.
+    """
+
+    def __init__(
+        self, folder: Path, layout: Layout, records: list[Record], earlier: Snapshot | None
+    ) -> None:
+        self._folder = folder
+        self.layout = layout
+        self.records = records
+        self._mapped: list[Mapped] = []
+        for number, record in enumerate(records):
+            if earlier is not None and earlier.records[number : number + 1] == [record]:
+                self._mapped.append(earlier._mapped[number])
+                continue
+            mapped = {}
+            for column in layout.columns:
+                mapped[column] = self._map(number, column, scattered=column != EPISODES)
+            self._mapped.append(mapped)
+        self.table = self._table()
+
+    @functools.cached_property
+    def episodes(self) -> np.ndarray:
+        """Every episode of every part, with `first` as a row of the table."""
+        found = []
+        for number, record in enumerate(self.records):
+            stored = self._mapped[number][EPISODES]
+            episodes = np.concatenate([stored, _lanes.unfinished(record.running)], dtype=EPISODE)
+            steps = record.extents[STEPS].rows
+            first = episodes["first"]
+            lengths = episodes["length"]
+            fit = (first >= 0) & (first < steps) & (lengths > 0) & (lengths <= steps)
+            if not fit.all() or lengths.sum() != steps:
+                raise ValueError(
+                    f"{self._path(number, EPISODES)} is damaged: a number is out of range"
+                )
+            first += number << PART_BITS
+            found.append(episodes)
+        return np.concatenate(found)
+
+    @functools.cached_property
+    def whole_episodes(self) -> np.ndarray:
+        """The places in `episodes` of those that have their start and their end."""
+        return np.flatnonzero(self.episodes["whole"])
+
+    def verify(self) -> None:
+        """Read every column through, and raise if any does not match its checksum."""
+        _folder.layout_of(self._folder, self.records)  # a file may have been cut since
+        damaged = []
+        for number, record in enumerate(self.records):
+            for column in self.layout.columns:
+                values = self._map(number, column, scattered=False)
+                rows = max(1, _CHECKED_AT_ONCE // max(1, nest.row_bytes(values)))
+                extent = Extent()
+                for start in range(0, len(values), rows):
+                    extent = extent.extended(column, values[start : start + rows])
+                if extent != record.extents[column]:
+                    damaged.append(str(self._path(number, column)))
+        if damaged:
+            raise ValueError(
+                f"these files are damaged, as their checksums show: {', '.join(damaged)}"
+            )
+
+    def _table(self) -> MappedTable:
+        columns = {name: Parts([part[name] for part in self._mapped]) for name in self._mapped[0]}
+
+        def reader(encodings: object) -> Rows:
+            readers = nest.apply(lambda encoding: encoding.reader(columns), encodings)
+            return Columns(readers) if isinstance(readers, (dict, tuple)) else readers
+
+        fields = {field: reader(each) for field, each in self.layout.encodings.items()}
+        return MappedTable(
+            columns[STEPS], fields["obs"], fields["action"], fields["extras"], fields.get("state")
+        )
+
+    def _path(self, number: int, column: str) -> Path:
+        return column_path(_folder.part_folder(self._folder, number), column)
+
+    def _map(self, number: int, column: str, *, scattered: bool) -> np.ndarray:
+        """Map the rows of a column that count, to be read in order or at `scattered` places."""
+        record = self.records[number]
+        empty = self.layout.columns[column]
+        shape = (record.extents[column].rows, *empty.shape[1:])
+        size = shape[0] * nest.row_bytes(empty)
+        if not size:
+            return np.zeros(shape, empty.dtype)
+        has_open_steps = column == STEPS and bool(record.open_steps)
+        path = self._path(number, column)
+        memory = map_file(path, size, private=has_open_steps, scattered=scattered)
+        values = np.ndarray(shape, empty.dtype, memory)
+        if has_open_steps:
+            # Their writer may have edited these since. Writing to a page also makes it our own.
+            values["next"][record.open_steps] = 0
+            values["truncated"][[last for _, last, _ in record.running]] = False
+        return values
+
 
 _EPISODES_AT_ONCE = 256
 

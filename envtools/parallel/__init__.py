@@ -1,8 +1,7 @@
 """Workers that share a step budget, and actors that stream chunks to one learner."""
 
 from envtools._processes.failure import WorkerError
-from envtools.parallel._context import WorkerContext
 from envtools.parallel._pool import ActorPool
-from envtools.parallel._run_workers import run_workers
+from envtools.parallel._run_workers import WorkerContext, run_workers
 
 __all__ = ["ActorPool", "WorkerContext", "WorkerError", "run_workers"]

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envtools._collector import Collector
 from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._processes import protocol
 from envtools._processes.channel import Channel
-from envtools._processes.seeding import seed_everything
-from envtools._processes.serialization import Payload
+from envtools._processes.serialization import Payload, seed_everything
+from envtools._recording.collector import Collector
 from envtools._recording.scores import EpisodeScore
 from envtools.parallel._compression import Compressor, Packed
 

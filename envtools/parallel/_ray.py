@@ -11,9 +11,9 @@ from unittest import mock
 
 from envtools._data import checks
 from envtools._processes import protocol
+from envtools._processes.child import CHECK_SECONDS, StallTimer
 from envtools._processes.failure import Failure
 from envtools._processes.protocol import Reply
-from envtools._processes.stall_timer import CHECK_SECONDS, StallTimer
 from envtools.parallel._actor import Actor
 from envtools.parallel._setup import ONE_THREAD
 

@@ -14,8 +14,7 @@ from envtools._data import checks
 from envtools._data.checks import Numbers, SupportsArray
 from envtools._data.chunk import Chunk
 from envtools._lazy import LazyModule
-from envtools.returns._call import Call
-from envtools.returns._steps import Steps
+from envtools.returns._steps import Call, Steps
 
 if TYPE_CHECKING:
     from envtools.returns import _kernels as _compiled

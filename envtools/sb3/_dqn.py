@@ -15,7 +15,7 @@ from envtools.sb3._constructors import StockDQN, StockQRDQN, constructor
 from envtools.sb3._direct.dqn import DirectQLearning
 from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._off_policy import ReplayMixin
-from envtools.sb3._samples import PrioritizedSamples
+from envtools.sb3._replay_grid import PrioritizedSamples
 from envtools.sb3._shortcuts import batched_optimizers
 from envtools.sb3.buffers import NStepReplayBuffer
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from envtools._recording import modes
+from envtools._envs import modes
 from envtools.sb3._constructors import StockMaskablePPO
 from envtools.sb3._maskable_policies import (
     MaskableCnnLstmPolicy,
@@ -26,7 +26,7 @@ from envtools.sb3._maskable_policies import (
 )
 from envtools.sb3._on_policy import ChunkMixin, Locals
 from envtools.sb3._recurrent import RecurrentPPO
-from envtools.sb3._recurrent_buffers import MaskedDictSequenceBuffer, MaskedSequenceBuffer, Unpadded
+from envtools.sb3._rollout_buffers import MaskedDictSequenceBuffer, MaskedSequenceBuffer, Unpadded
 from envtools.sb3._to_vec_env import GymnasiumVecEnv
 
 Model = TypeVar("Model", bound="MaskableRecurrentPPO")

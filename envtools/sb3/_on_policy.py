@@ -19,17 +19,14 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
-from envtools._recording.vec_env import delivered_space
-from envtools._recording.vector_recorder import VectorRecorder
+from envtools._envs.dialect import delivered_space
+from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._constructors import Env, File, StockA2C, StockPPO, StockTRPO, constructor
-from envtools.sb3._dialect import keeps_filler, vec_env_decoder
 from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._direct.on_policy import DirectOnPolicy
-from envtools.sb3._dummy_vec_env import convert_inside
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware
-from envtools.sb3._sampling import act, quick_log_probs
-from envtools.sb3._shortcuts import batched_optimizers
-from envtools.sb3._spaces import chosen_space
+from envtools.sb3._shortcuts import act, batched_optimizers, quick_log_probs
+from envtools.sb3._steps import chosen_space, convert_inside, keeps_filler, vec_env_decoder
 from envtools.sb3._to_vec_env import needs_bridge, to_vec_env_with_filler
 
 Locals: TypeAlias = dict[str, Any]

@@ -6,16 +6,17 @@ import inspect
 
 import numpy as np
 from gymnasium.error import ResetNeeded
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from envtools._envs.dialect import SB3Dialect
+from envtools._envs.info import InfoKeys
 from envtools._recording.chunk_queue import OnChunk
-from envtools._recording.info import InfoKeys
 from envtools._recording.methods import RecordingMethods
-from envtools._recording.vector_recorder import VectorRecorder
-from envtools.sb3._dialect import require_vec_env, vec_env_decoder
-from envtools.sb3._dummy_vec_env import convert_inside
-from envtools.sb3._spaces import chosen_space
+from envtools._recording.recorder import VectorRecorder
+from envtools.sb3._steps import chosen_space, convert_inside, require_vec_env, vec_env_decoder
+from envtools.vector._adapters import VecEnvAdapter
 
 
 class VecRecordChunks(RecordingMethods, VecEnvWrapper):
@@ -120,3 +121,22 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
             self.flush()
         finally:
             self.venv.close()
+
+
+# An SB3 `VecEnv` as a Gymnasium vector env.
+
+
+def from_vec_env(venv: VecEnv) -> VectorEnv:
+    """Present an SB3 `VecEnv` as a same-step `gymnasium.vector.VectorEnv`.
+
+    This is `envtools.as_vector_env`, except that an ending with no `terminal_observation` is not
+    refused. It is taken as a termination, as SB3 takes it, with a warning.
+
+    Args:
+        venv: The `VecEnv`, with any wrappers.
+
+    Returns:
+        The vector env. It cannot reset only some of its envs, and closing it closes `venv`.
+    """
+    require_vec_env(venv)
+    return VecEnvAdapter(venv, SB3Dialect(venv), stand_in=False)

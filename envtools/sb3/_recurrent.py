@@ -16,17 +16,12 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from envtools._data import nest
 from envtools._data.arrays import as_numpy
-from envtools._recording.vector_recorder import VectorRecorder
+from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._constructors import StockRecurrentPPO
-from envtools.sb3._dialect import keeps_filler
 from envtools.sb3._direct.methods import NAMES
 from envtools.sb3._on_policy import ChunkMixin, Locals
-from envtools.sb3._recurrent_buffers import (
-    DictSequenceBuffer,
-    PieceStates,
-    SequenceBuffer,
-    Unpadded,
-)
+from envtools.sb3._rollout_buffers import DictSequenceBuffer, PieceStates, SequenceBuffer, Unpadded
+from envtools.sb3._steps import keeps_filler
 
 _LIBRARIES = ("envtools", "sb3_contrib", "stable_baselines3", "torch")
 _stock_process_sequence = RecurrentActorCriticPolicy._process_sequence

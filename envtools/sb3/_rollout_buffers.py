@@ -6,10 +6,15 @@ from collections.abc import Generator
 from typing import Any
 
 import numpy as np
+import torch
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
+from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
+from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples, RNNStates
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from envtools._data import nest
+from envtools.sb3._maskable_policies import MaskedStates, mask_width
+from envtools.torch._fused import Pieces
 
 _TRAINED_ON = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 
@@ -86,3 +91,115 @@ FILLER_AWARE: dict[type[RolloutBuffer], type[FillerAware]] = {
     MaskableRolloutBuffer: _MaskableBuffer,
     MaskableDictRolloutBuffer: _MaskableDictBuffer,
 }
+
+
+# sb3-contrib's recurrent rollout buffers, with unpadded minibatches, and with action masks.
+#
+# The minibatches hold the same rows as sb3-contrib's, and start from the same stored states.
+
+
+class PieceStates(tuple[torch.Tensor, ...]):
+    """The hidden and cell states at the start of each piece, with the pieces themselves.
+
+    A policy hands its states on untouched, so the layout can travel with them.
+    """
+
+    pieces: Pieces
+
+
+class Unpadded(FillerAware):
+    """Gives each minibatch as its real rows alone, cut into pieces at episode starts.
+
+    Attributes:
+        padded: Give sb3-contrib's own minibatches instead.
+    """
+
+    padded = True
+
+    def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
+        return (batch for batch in super().get(batch_size) if batch is not None)
+
+    def _get_samples(self, rows: np.ndarray, new_env: Any = None, env: Any = None) -> Any:  # type: ignore[override]
+        if self.padded:
+            return self._completed(super()._get_samples(rows, new_env), rows)
+        rows = rows[self.real_rows()[rows]]
+        if not len(rows):
+            return None
+        if len(rows) == 1:
+            rows = rows.repeat(2)  # the deviation of one advantage is NaN, and that of twins is 0
+        return self._completed(self._in_pieces(rows, new_env), rows)
+
+    def _completed(self, batch: Any, rows: np.ndarray) -> RecurrentRolloutBufferSamples:
+        """Add to a minibatch whatever else a subclass holds for its rows."""
+        return batch
+
+    def _in_pieces(self, rows: np.ndarray, new_env: np.ndarray) -> RecurrentRolloutBufferSamples:
+        resets = self.episode_starts[rows, 0]
+        starts = (resets > 0) | (new_env[rows, 0] > 0) | (np.diff(rows, prepend=-2) != 1)
+        pieces = Pieces(starts, self.device)
+        # The buffer holds states as they were before an episode's start cleared them.
+        keep = 1 - resets[pieces.first, None, None]
+
+        def tensor(array: np.ndarray) -> torch.Tensor:
+            return torch.as_tensor(array, device=self.device)
+
+        def first_states(*names: str) -> PieceStates:
+            stored = (getattr(self, name)[rows[pieces.first]] for name in names)
+            states = PieceStates(tensor(state * keep).transpose(0, 1) for state in stored)
+            states.pieces = pieces
+            return states
+
+        return RecurrentRolloutBufferSamples(
+            observations=nest.apply(tensor, nest.take(self.observations, rows)),
+            actions=tensor(self.actions[rows].astype(np.float32)),
+            old_values=tensor(self.values[rows, 0]),
+            old_log_prob=tensor(self.log_probs[rows, 0]),
+            advantages=tensor(self.advantages[rows, 0]),
+            returns=tensor(self.returns[rows, 0]),
+            lstm_states=RNNStates(
+                first_states("hidden_states_pi", "cell_states_pi"),
+                first_states("hidden_states_vf", "cell_states_vf"),
+            ),
+            episode_starts=tensor(resets),
+            mask=torch.ones(len(rows), device=self.device),
+        )
+
+
+class _Masked(Unpadded):
+    """Also holds `action_masks`, `[T, N, width]`, as `MaskablePPO`'s buffer does."""
+
+    def reset(self) -> None:
+        super().reset()
+        shape = (self.buffer_size, self.n_envs, mask_width(self.action_space))
+        self.action_masks = np.ones(shape, np.float32)
+
+    def add(self, *args: Any, action_masks: np.ndarray | None = None, **kwargs: Any) -> None:
+        if action_masks is not None:
+            self.action_masks[self.pos] = action_masks.reshape(self.n_envs, -1)
+        super().add(*args, **kwargs)
+
+    def _completed(self, batch: Any, rows: np.ndarray) -> RecurrentRolloutBufferSamples:
+        lanes, steps = np.divmod(rows, self.buffer_size)
+        masks = self.action_masks[steps, lanes]
+        states = MaskedStates(*batch.lstm_states)
+        if self.padded:
+            states.action_masks = self.pad(masks).flatten(0, 1)  # type: ignore[attr-defined]
+        else:
+            states.action_masks = self.to_torch(masks)
+        return batch._replace(lstm_states=states)
+
+
+class SequenceBuffer(Unpadded, RecurrentRolloutBuffer):
+    """The buffer of `RecurrentPPO`."""
+
+
+class DictSequenceBuffer(Unpadded, RecurrentDictRolloutBuffer):  # type: ignore[misc]
+    """The same for Dict observations."""
+
+
+class MaskedSequenceBuffer(_Masked, RecurrentRolloutBuffer):
+    """The buffer of `MaskableRecurrentPPO`."""
+
+
+class MaskedDictSequenceBuffer(_Masked, RecurrentDictRolloutBuffer):  # type: ignore[misc]
+    """The same for Dict observations."""

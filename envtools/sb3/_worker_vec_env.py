@@ -11,10 +11,10 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from envtools._data import checks
-from envtools._processes.cores import usable_cores
-from envtools._recording.decoder import Decoder, VectorStep
-from envtools._recording.dialect import TrustedDialect
-from envtools.sb3 import _lanes
+from envtools._envs.decoder import Decoder, VectorStep
+from envtools._envs.dialect import TrustedDialect
+from envtools._processes.child import usable_cores
+from envtools.sb3 import _to_vec_env as _lanes
 from envtools.sb3._to_vec_env import GymnasiumVecEnv
 from envtools.vector._base import Final
 from envtools.vector._block import Actions, Infos, LaneOptions

@@ -20,13 +20,12 @@ from envtools._data import checks, nest
 from envtools._data.boundary import new_stream
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools._data.pickling import check_version
+from envtools._data.saving import check_version
 from envtools._data.transitions import Transitions
-from envtools._recording.vec_env import Infos, flags, for_each_lane
+from envtools._envs.dialect import Infos, flags, for_each_lane
 from envtools._table.schema import Steps
 from envtools.buffers import ReplayBuffer
-from envtools.sb3._replay_grid import GridBuffer
-from envtools.sb3._samples import Samples, as_samples
+from envtools.sb3._replay_grid import GridBuffer, Samples, as_samples
 
 __all__ = ["NStepReplayBuffer"]
 

@@ -7,10 +7,10 @@ import dataclasses
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks
-from envtools._recording import modes
-from envtools._recording.decoder import dialect_of
+from envtools._envs import modes
+from envtools._envs.decoder import dialect_of
 from envtools.testing._vector_probes import Probe
-from envtools.vector._as_vector_env import as_vector_env, is_foreign
+from envtools.vector._adapters import as_vector_env, is_foreign
 
 __tracebackhide__ = __unittest = True
 

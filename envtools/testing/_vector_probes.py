@@ -12,11 +12,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._recording.decoder import Decoder, dialect_of
-from envtools._recording.dialect import GymnasiumDialect, reports_final_obs
-from envtools._recording.info import Info
-from envtools._recording.spaces import space_spec
-from envtools._recording.tensors import EnvInputs, without_tensors
+from envtools._envs.decoder import Decoder, dialect_of
+from envtools._envs.dialect import EnvInputs, GymnasiumDialect, reports_final_obs, without_tensors
+from envtools._envs.info import Info
+from envtools._envs.spaces import space_spec
 
 _ENDINGS = 30  # a final observation can look wrong by chance, but hardly so often
 

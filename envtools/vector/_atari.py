@@ -12,9 +12,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import ArrayLike
 
 from envtools._data import checks
-from envtools._recording import ale
-from envtools._recording.modes import parse_mode
-from envtools._recording.spaces import space_spec
+from envtools._envs import ale
+from envtools._envs.modes import parse_mode
+from envtools._envs.spaces import space_spec
 from envtools.vector._base import BaseVectorEnv, Final
 
 _MAX_GAMES = 4096  # an emulator takes over 1 MB, and about 0.2 s to start

@@ -18,10 +18,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.spec import ArraySpec
-from envtools._recording import conversion
-from envtools._recording.conversion import PLAIN_REWARDS, Converter
-from envtools._recording.legacy import as_gymnasium
-from envtools._recording.spaces import ARRAY_SPACES, leaf_spaces
+from envtools._envs import conversion
+from envtools._envs.conversion import PLAIN_REWARDS, Converter
+from envtools._envs.spaces import ARRAY_SPACES, as_gymnasium, leaf_spaces
 from envtools.vector._base import Final
 
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info

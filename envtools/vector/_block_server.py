@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import mmap
 import os
-from collections.abc import Sequence
-from typing import Any
+import pickle
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -12,16 +19,184 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from envtools._data import nest
+from envtools._data.nest import Nest
+from envtools._envs.spaces import ARRAY_SPACES, space_spec
 from envtools._processes import protocol
-from envtools._processes.channel import Channel
-from envtools._processes.doorbell import Doorbell
-from envtools._processes.seeding import seed_everything, seed_for
-from envtools._processes.serialization import Payload
+from envtools._processes.channel import DOORBELL_BYTES, Channel, Doorbell
+from envtools._processes.serialization import Payload, seed_everything, seed_for
 from envtools.vector._base import Final
-from envtools.vector._block import Actions, Block, Description, Infos, Method
-from envtools.vector._home_core import HomeCore
-from envtools.vector._info_transport import pickled_apart
-from envtools.vector._step_memory import StepMemory
+from envtools.vector._block import Actions, Block, Description, Infos, Method, is_numeric
+
+# The memory that a vector env shares with its workers.
+#
+# It is a file with no name, passed by descriptor, so nothing is left behind however a process ends.
+# It begins with each worker's running lane and doorbell, and grows by the arrays once the spaces
+# are known.
+
+
+_LINE = 64  # each running lane and each array starts on a cache line of its own
+_WORKER_BYTES = _LINE + DOORBELL_BYTES
+
+
+class StepArrays(NamedTuple):
+    """One step, as `[num_envs, ...]` arrays. Those that are None are pickled instead."""
+
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    has_final: np.ndarray  # the rows of `final_obs` that the parent has yet to take
+    obs: Nest | None = None
+    final_obs: np.ndarray | None = None
+    action: np.ndarray | None = None
+
+
+class StepMemory(NamedTuple):
+    """The file, as a worker is told of it."""
+
+    descriptor: int
+    workers: int
+    num_envs: int
+
+    @classmethod
+    def create(cls, workers: int, num_envs: int) -> StepMemory:
+        """Open a new file. The caller must close its descriptor; what is mapped outlives that."""
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("envtools")
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        return cls(descriptor, workers, num_envs)
+
+    def map_running_lanes(self) -> list[memoryview]:
+        """Map the `running_lane` of each worker's `Block`."""
+        return [part[:8].cast("q") for part in self._map_workers()]
+
+    def map_doorbells(self) -> list[memoryview]:
+        """Map the memory of each worker's `Doorbell`."""
+        return [part[_LINE:] for part in self._map_workers()]
+
+    def map_arrays(
+        self,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        lanes: slice = slice(None),
+    ) -> StepArrays:
+        """Map the arrays, or their rows for some `lanes`."""
+        templates: dict[str, Any] = {
+            "reward": np.zeros(0),
+            "terminated": np.zeros(0, bool),
+            "truncated": np.zeros(0, bool),
+            "has_final": np.zeros(0, bool),
+        }
+        if is_numeric(observation_space):
+            templates["obs"] = space_spec("obs", observation_space, ()).zeros(0)
+        if isinstance(observation_space, ARRAY_SPACES) and observation_space.shape:
+            templates["final_obs"] = templates["obs"]
+        if isinstance(action_space, ARRAY_SPACES):
+            templates["action"] = space_spec("action", action_space, ()).zeros(0)
+
+        offsets = [self.workers * _WORKER_BYTES]
+        for leaf in nest.leaves(templates):
+            size = self.num_envs * leaf.itemsize * math.prod(leaf.shape[1:])
+            offsets.append(offsets[-1] + math.ceil(size / _LINE) * _LINE)
+        memory = self._map(offsets[-1])
+        starts = iter(offsets)
+
+        def place(leaf: np.ndarray) -> np.ndarray:
+            shape = (self.num_envs, *leaf.shape[1:])
+            return np.ndarray(shape, leaf.dtype, memory, next(starts))[lanes]
+
+        return StepArrays(**{name: nest.apply(place, item) for name, item in templates.items()})
+
+    def _map_workers(self) -> list[memoryview]:
+        memory = memoryview(self._map(self.workers * _WORKER_BYTES))
+        starts = range(0, len(memory), _WORKER_BYTES)
+        return [memory[start : start + _WORKER_BYTES] for start in starts]
+
+    def _map(self, size: int) -> mmap.mmap:
+        if os.fstat(self.descriptor).st_size < size:
+            os.ftruncate(self.descriptor, size)
+        return mmap.mmap(self.descriptor, size)
+
+
+# Getting infos out of a worker when some of their values do not survive pickling.
+
+
+def pickled_apart(info: dict[Any, Any]) -> dict[Any, Any]:
+    """Return a dict that unpickles as `info`, with a note in place of each value that cannot."""
+    result: dict[Any, Any] = {}
+    for key, value in info.items():
+        if isinstance(value, dict):
+            result[key] = pickled_apart(value)
+        else:
+            result[key] = _Parcel(key, value)
+    return result
+
+
+class _Parcel:
+    """One value of an info, whose failure to travel stops no other."""
+
+    def __init__(self, key: object, value: object) -> None:
+        self._key = key
+        self._value = value
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        kind = type(self._value).__name__
+        try:
+            return _open, (cloudpickle.dumps(self._value), self._key, kind)
+        except Exception:
+            return _note, (self._key, kind)
+
+
+def _open(pickled: bytes, key: object, kind: str) -> object:
+    try:
+        return pickle.loads(pickled)
+    except Exception:
+        return _note(key, kind)
+
+
+def _note(key: object, kind: str) -> str:
+    note = f"<{kind} left in its worker>"
+    warnings.warn(
+        f"the info key {key!r} holds a value that does not survive pickling, so {note!r} takes "
+        "its place; to read it, make it picklable or pass workers=0",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return note
+
+
+# Spreading workers over the cores, when there is exactly one core for each.
+#
+# The parent and its workers all stay awake between quick steps. To Linux, two workers on one core
+# and the waiting parent on another look as well balanced as anything else, so it leaves them there,
+# and every step takes twice as long. Each worker therefore goes to a core of its own now and then.
+# It is not pinned: the system may move it again, and whatever an env starts may use every core.
+
+
+_RETURN_SECONDS = 0.01
+
+
+class HomeCore:
+    """The core of worker `rank`, out of so many `workers`."""
+
+    def __init__(self, rank: int, workers: int) -> None:
+        self._rank = rank
+        self._workers = workers
+        self._due = 0.0
+
+    def return_if_due(self) -> None:
+        """Move the calling thread to the core, unless that was done a moment ago."""
+        now = time.monotonic()
+        if now < self._due:
+            return
+        self._due = now + _RETURN_SECONDS
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            cores = sorted(os.sched_getaffinity(0))
+            if len(cores) == self._workers:
+                os.sched_setaffinity(0, [cores[self._rank]])
+                os.sched_setaffinity(0, cores)
+
 
 # The observations, infos and finals that do not go through shared memory. A named tuple would have
 # its class pickled on every step.

@@ -15,17 +15,14 @@ from gymnasium.vector import AutoresetMode
 
 from envtools._data import nest
 from envtools._processes import child
-from envtools._processes.cores import usable_cores
-from envtools._processes.doorbell import HAS_DOORBELLS, Doorbell
+from envtools._processes.channel import HAS_DOORBELLS, Doorbell
+from envtools._processes.child import StallTimer, usable_cores
 from envtools._processes.failure import Failure, WorkerError
-from envtools._processes.protocol import encode_request
+from envtools._processes.protocol import Worker, encode_request, replies
 from envtools._processes.serialization import serialize
-from envtools._processes.stall_timer import StallTimer
-from envtools._processes.worker import Worker, replies
 from envtools.vector import _block_server
 from envtools.vector._block import NO_LANE, Actions, BlockStep, Description, Infos, Method, Stacker
-from envtools.vector._block_server import Unshared
-from envtools.vector._step_memory import StepArrays, StepMemory
+from envtools.vector._block_server import StepArrays, StepMemory, Unshared
 
 _STEP_WITH_SHARED_ACTIONS = encode_request("step")
 

@@ -95,14 +95,14 @@ def test_a_capacity_that_cannot_fit_in_memory():
 
 
 def test_the_largest_capacity(monkeypatch):
-    monkeypatch.setattr("envtools.buffers._memory.memory_limit", lambda: None)
+    monkeypatch.setattr("envtools.buffers._ring.memory_limit", lambda: None)
     assert ReplayBuffer(2**30 - 1, gamma=0.5).capacity == 2**30 - 1
     with pytest.raises(ValueError, match="capacity must"):
         ReplayBuffer(2**30, gamma=0.5)
 
 
 def test_a_step_counts_as_one_frame_of_memory_unless_it_is_compressed(monkeypatch):
-    monkeypatch.setattr("envtools.buffers._memory.memory_limit", lambda: 10**6)
+    monkeypatch.setattr("envtools.buffers._ring.memory_limit", lambda: 10**6)
     chunk = episode(obs=np.zeros((2, 4, 1000), np.uint8))
     with pytest.raises(MemoryError, match="capacity=1,000 needs"):
         filled(1000, chunk, frame_stack=4)

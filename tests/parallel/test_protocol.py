@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 from envtools import make_vec
-from envtools._processes import stall_timer
+from envtools._processes import child as stall_timer
 from envtools._processes.channel import Channel
 from envtools.parallel import ActorPool, WorkerError, run_workers
 from tests.parallel import cast

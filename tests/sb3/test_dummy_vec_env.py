@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from envtools.sb3._dummy_vec_env import convert_inside
+from envtools.sb3._steps import convert_inside
 
 
 class ReusedInfo(gym.Wrapper):

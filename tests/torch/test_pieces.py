@@ -5,7 +5,7 @@ import torch
 from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
-from envtools.torch._pieces import Pieces
+from envtools.torch._fused import Pieces
 
 
 def cut(lengths):

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 from envtools import make_vec
-from envtools._processes import cores, doorbell
-from envtools._processes.doorbell import Doorbell
-from envtools.vector import _home_core, _worker_group
+from envtools._processes import channel as doorbell
+from envtools._processes import child as cores
+from envtools._processes.channel import Doorbell
+from envtools.vector import _block_server as _home_core
+from envtools.vector import _worker_group
 from tests.vector import helpers as h
 
 pytestmark = h.needs_proc

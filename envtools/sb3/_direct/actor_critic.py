@@ -14,10 +14,9 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from envtools._data.nest import Nest
 from envtools.sb3._direct.distributions import Categorical, Gaussian
-from envtools.sb3._direct.features import features_of
-from envtools.sb3._direct.mlp import Mlp
+from envtools.sb3._direct.eligibility import Snapshot
+from envtools.sb3._direct.mlp import Mlp, features_of
 from envtools.sb3._direct.optimizer import Stepper
-from envtools.sb3._direct.snapshot import Snapshot
 
 
 class Judgement(NamedTuple):

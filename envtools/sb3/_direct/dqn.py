@@ -10,11 +10,10 @@ from stable_baselines3 import DQN
 
 from envtools._data.nest import Nest
 from envtools._data.transitions import Transitions
-from envtools.sb3._direct.features import features_of
+from envtools.sb3._direct.eligibility import Snapshot
 from envtools.sb3._direct.methods import NAMES
-from envtools.sb3._direct.mlp import Mlp
+from envtools.sb3._direct.mlp import Mlp, features_of
 from envtools.sb3._direct.optimizer import Stepper
-from envtools.sb3._direct.snapshot import Snapshot
 
 
 class Errors(NamedTuple):

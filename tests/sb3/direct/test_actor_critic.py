@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 import envtools.sb3
-from envtools.sb3._direct.rollout_rows import has_known_add
+from envtools.sb3._direct.on_policy import has_known_add
 from tests.sb3.on_helpers import (
     MIXED,
     NEXT,

@@ -1,0 +1,328 @@
+"""The one rule by which what an env returns is brought to its space.
+
+Whatever fits without loss is accepted: axes of 1 come and go, lists and tensors become arrays,
+whole floats become integers, and keys outside a Dict space are left out. The rest is refused.
+A value that is already right is recognised first, and costs nothing more.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, SupportsFloat
+
+import numpy as np
+from gymnasium import spaces
+
+from envtools._data import checks, nest
+from envtools._data.arrays import as_numpy
+from envtools._data.spec import ArraySpec, DictSpec, ObjectSpec, Shape, Spec, TupleSpec
+from envtools._envs.spaces import ARRAY_SPACES
+
+PLAIN_REWARDS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
+_BOOLS = (bool, np.bool_)
+
+
+class ConversionError(ValueError, TypeError):
+    """An env returned something that does not fit. The arguments are the problem and its lane."""
+
+    def __str__(self) -> str:
+        problem, lane = self.args
+        return problem if lane is None else f"in lane {lane}, {problem}"
+
+
+class Converter:
+    """Brings the observations of an env, or of many alike, to their space.
+
+    Attributes:
+        allows_loss: A number that does not fit the dtype is cast all the same, with one warning.
+    """
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self.space = space
+        self.allows_loss = False
+        self._warned = False
+        self._one = self.spec(())
+
+    def spec(self, lead: Shape) -> Spec:
+        """Return the spec of observations that arrive in batches of shape `lead`."""
+        return self._spec("the env's observation", self.space, lead)
+
+    def write(self, out: object, row: int, obs: object, lane: int) -> None:
+        """Copy the observation of `lane` to `out[row]`."""
+        try:
+            self._one.write(out, row, obs)
+        except ValueError as error:
+            raise ConversionError(error.args[0], lane) from None
+
+    def convert(self, obs: object, lane: int) -> Any:
+        """Return the observation of `lane` as a right env would. What was right stays as it is."""
+        try:
+            arrays = self._one.convert(obs)
+        except ValueError as error:
+            raise ConversionError(error.args[0], lane) from None
+        if arrays is obs or _was_right(obs, arrays):
+            return obs
+        return nest.apply(_unboxed, arrays)
+
+    def stand_in(self, terminated: object, lane: int | None) -> Any:
+        """Return what takes the place of None as the last observation of an episode."""
+        if not terminated:
+            raise ConversionError(
+                "the env's observation is None on a step that is truncated, and a learner "
+                f"bootstraps from it; return the last observation, from {self.space}",
+                lane,
+            )
+        return _blank(self.space)
+
+    def report_loss(self, error: ConversionError) -> None:
+        """Raise the error about a number that does not fit, unless loss is allowed."""
+        if not self.allows_loss:
+            raise error
+        if not self._warned:
+            self._warned = True
+            message = f"{error.args[0]}. Until then it is cast, as in Stable-Baselines3"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _spec(self, name: str, space: spaces.Space[Any], lead: Shape) -> Spec:
+        if isinstance(space, spaces.Dict):
+            items = {key: self._spec(f"{name}[{key!r}]", s, lead) for key, s in space.items()}
+            return _DictObservation(name, items)
+        if isinstance(space, spaces.Tuple):
+            parts = [self._spec(f"{name}[{i}]", s, lead) for i, s in enumerate(space)]
+            return TupleSpec(name, parts)
+        if isinstance(space, ARRAY_SPACES):
+            return _ArrayObservation(name, lead, space, self)
+        return ObjectSpec(name, lead)
+
+
+class _ArrayObservation(ArraySpec):
+    def __init__(
+        self, name: str, lead: Shape, space: spaces.Space[Any], converter: Converter
+    ) -> None:
+        super().__init__(name, lead, tuple(space.shape or ()), np.dtype(space.dtype))
+        self._lead = lead
+        self._space = space
+        self._converter = converter
+
+    def convert(self, value: object) -> np.ndarray:
+        if type(value) is np.ndarray and value.shape == self.shape:
+            if value.dtype is self.dtype:
+                return value
+            if value.dtype.kind == "f" == self.dtype.kind:
+                return value.astype(self.dtype)
+        array = _numbers(value)
+        if array is None:
+            raise self._error("must hold real numbers", checks.brief(value))
+        if array.shape != self.shape:
+            if not _same_but_for_ones(array.shape, self.shape):
+                raise self._error(
+                    f"must have shape {self.shape}", f"{array.shape}: {checks.brief(value)}"
+                )
+            array = array.reshape(self.shape)
+        if self.dtype.kind == "f" or np.can_cast(array.dtype, self.dtype):
+            return array.astype(self.dtype, copy=False)
+        return self._whole_numbers(array)
+
+    def _whole_numbers(self, array: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            result = array.astype(self.dtype)
+        changed = result != array
+        if changed.any():
+            problem = (
+                f"{self.name} must hold whole numbers that fit {self.dtype}, got "
+                f"{array[changed].flat[0]} ({array.dtype}) for the space {self._space}; declare a "
+                "space whose dtype holds it, such as a Box of float32, or round it in the env"
+            )
+            lane = int(changed.nonzero()[0][0]) if self._lead else 0
+            self._converter.report_loss(ConversionError(problem, lane))
+        return result
+
+    def _error(self, rule: str, got: str) -> ConversionError:
+        problem = (
+            f"{self.name} {rule}, got {got} for the space {self._space}; return a value from that "
+            "space, or declare the space that the env really has"
+        )
+        return ConversionError(problem, None if self._lead else 0)
+
+
+class _DictObservation(DictSpec):
+    def _checked(self, value: object) -> Mapping[Any, object]:
+        if not isinstance(value, (dict, Mapping)):
+            got = checks.brief(value)
+        elif value.keys() >= self.items.keys():
+            return value
+        else:
+            got = f"keys {list(value)}"
+        raise ValueError(
+            f"{self.name} must have the keys {list(self.items)} of its Dict space on every step, "
+            f"got {got}; return them all, or take those that are missing out of the space"
+        )
+
+
+class Flags(ArraySpec):
+    """The `terminated` or `truncated` of all lanes, which may come with further axes of 1."""
+
+    def __init__(self, name: str, num_lanes: int) -> None:
+        super().__init__(f"the env's {name}", (num_lanes,), (), bool)
+
+    def convert(self, value: object) -> np.ndarray:
+        if type(value) is np.ndarray and value.shape == self.shape and value.dtype is self.dtype:
+            return value
+        array = checks.numeric(self.name, value)
+        if _same_but_for_ones(array.shape, self.shape):
+            array = array.reshape(self.shape)
+        return super().convert(array)
+
+
+def check_ending(terminated: Any, truncated: Any, lane: int) -> None:
+    """Raise if a flag is true only as any container with items is, such as `[False]`."""
+    if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
+        return
+    for name, flag in (("terminated", terminated), ("truncated", truncated)):
+        items = flag.values() if isinstance(flag, dict) else flag
+        if isinstance(flag, (list, tuple, dict)) and not all(items):
+            raise ConversionError(
+                f"the env's {name} must be one bool, got {checks.brief(flag)}, which counts as "
+                "True; return True or False, as from any(...) or all(...)",
+                lane,
+            )
+
+
+def reward(value: object, lane: int) -> float:
+    """Return the reward of one lane as a number."""
+    array = _numbers(value)
+    if array is not None and array.size == 1:
+        return float(array.item())
+    if array is not None and array.size > 1:
+        raise _vector_reward((), array, lane)
+    if isinstance(value, SupportsFloat) and not hasattr(value, "dtype"):  # such as a Decimal
+        return float(value)
+    raise ConversionError(
+        f"the env's reward must be a real number, got {checks.brief(value)}; return 0.0 from a "
+        "step that earns nothing",
+        lane,
+    )
+
+
+def rewards(value: Any, shape: Shape) -> np.ndarray:
+    """Return the rewards of all lanes as an array of `shape`, which is `(N,)`."""
+    if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "fiub":
+        return value
+    array = _numbers(value)
+    if array is None:
+        if isinstance(value, (list, tuple, np.ndarray)) and len(value) == shape[0]:
+            return np.array([reward(item, lane) for lane, item in enumerate(value)])
+    elif _same_but_for_ones(array.shape, shape):
+        return array.reshape(shape)
+    elif array.shape[:1] == shape:
+        raise _vector_reward(shape, array, None)
+    raise ConversionError(
+        f"the env's reward must have shape {shape}, one number for each lane, "
+        f"got {checks.brief(value)}",
+        None,
+    )
+
+
+def refuse_nan_rewards(values: np.ndarray, filler: np.ndarray | None) -> None:
+    """Raise for NaN among the `[N]` rewards of real steps, as it may have been None."""
+    if not math.isnan(sum(values.tolist())):  # quicker than any NumPy call, for few lanes
+        return
+    for lane, value in enumerate(values.tolist()):
+        if math.isnan(value) and (filler is None or not filler[lane]):
+            raise ConversionError(
+                "the env's reward must be a real number, got NaN, which is also what a vector env "
+                "makes of None; return 0.0 from a step that earns nothing",
+                lane,
+            )
+
+
+def step_error(result: object, lane: int | None) -> ConversionError:
+    """Return the error for a result of `step` that is not five values."""
+    got = checks.brief(result)
+    if isinstance(result, (tuple, list)):
+        got = f"{len(result)} values"
+    return ConversionError(
+        "the env's step() must return five values, (obs, reward, terminated, truncated, info), "
+        f"got {got}; in place of the old `done`, return `terminated` for an ending of the task "
+        "and `truncated` for a time limit",
+        lane,
+    )
+
+
+def reset_result(result: Any, lane: int | None) -> Any:
+    """Return what `reset` returned, if that is an observation and an info."""
+    if isinstance(result, (tuple, list)) and len(result) == 2:
+        info = result[1]
+        if info is None or isinstance(info, (dict, Mapping)):
+            return result
+        if lane is None and isinstance(info, (list, tuple)):  # a vector env's, one for each lane
+            return result
+    raise ConversionError(
+        f"the env's reset() must return two values, (obs, info), got {checks.brief(result)}; "
+        "end it with `return obs, {}`",
+        lane,
+    )
+
+
+def _vector_reward(shape: Shape, array: np.ndarray, lane: int | None) -> ConversionError:
+    return ConversionError(
+        f"the env's reward must have shape {shape}, got {array.shape}: {checks.brief(array)}. For "
+        "a vector reward, scalarise it in a wrapper that also puts the vector in the info, record "
+        "the vector with info_keys, and pass it to the functions of envtools.returns as reward=",
+        lane,
+    )
+
+
+def _numbers(value: object) -> np.ndarray | None:
+    """Return `value` as an array of real numbers, or None if it is no such thing."""
+    try:
+        array = as_numpy(value)
+        if array.dtype.hasobject:  # the objects may all be numbers
+            array = np.array(array.tolist())
+    except ValueError:  # it is ragged
+        return None
+    return array if array.dtype.kind in "fiub" else None
+
+
+def _same_but_for_ones(a: Shape, b: Shape) -> bool:
+    return [size for size in a if size != 1] == [size for size in b if size != 1]
+
+
+def _was_right(obs: Any, arrays: Any) -> bool:
+    """Tell whether `obs` differs from its converted `arrays` by no more than a number's width."""
+    if isinstance(arrays, dict):
+        return len(obs) == len(arrays) and all(_was_right(obs[k], arrays[k]) for k in arrays)
+    if isinstance(arrays, tuple):
+        return isinstance(obs, tuple) and all(map(_was_right, obs, arrays))
+    if arrays.dtype.hasobject:
+        return True
+    if not isinstance(obs, (np.ndarray, np.generic, int, float)):
+        return False
+    given = np.asarray(obs)
+    return bool(given.shape == arrays.shape and given.dtype.kind == arrays.dtype.kind)
+
+
+def _unboxed(array: np.ndarray) -> object:
+    return array if array.ndim else array[()]
+
+
+def _blank(space: spaces.Space[Any]) -> Any:
+    """Return a fixed member of `space`: for numbers, the one nearest to zero."""
+    if isinstance(space, spaces.Dict):
+        return {key: _blank(inner) for key, inner in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_blank, space.spaces))
+    if isinstance(space, spaces.Box):
+        return np.zeros(space.shape, space.dtype).clip(space.low, space.high)
+    if isinstance(space, spaces.Discrete):
+        return np.clip(0, space.start, space.start + space.n - 1)
+    if isinstance(space, spaces.MultiDiscrete):
+        return np.zeros_like(space.start).clip(space.start, space.start + space.nvec - 1)
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, space.dtype)
+    space = deepcopy(space)  # the env may draw from its own
+    space.seed(0)
+    return space.sample()

@@ -1,0 +1,344 @@
+"""The one decoder of vector steps, for every autoreset mode and dialect.
+
+Where a lane's episode ends on step `t`:
+
+    mode        obs returned by t    step t + 1
+    same-step   the next episode's   a real step; the final observation was in t's info
+    next-step   the final one        filler: its action is ignored, and it returns a first obs
+    disabled    the final one        allowed only after a reset of that lane
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envtools._data import arrays, nest
+from envtools._data.nest import Nest
+from envtools._envs import ale, conversion, modes
+from envtools._envs import modes as resets
+from envtools._envs.dialect import Dialect, GymnasiumDialect, StepResult, reports_final_obs
+from envtools._envs.info import Info, InfoSource, marks_final_obs, only, split_infos
+
+_NO_LANES = np.arange(0)
+
+
+def dialect_of(env: VectorEnv) -> GymnasiumDialect:
+    """Return the dialect that a Gymnasium vector env speaks. Its class may name one."""
+    base = modes.layers(env)[-1]
+    if ale.is_ale(base):
+        return ale.AleDialect(env)
+    return getattr(type(base), "_step_dialect", GymnasiumDialect)(env)
+
+
+@dataclasses.dataclass(slots=True)
+class VectorStep:
+    """One step of all lanes. A mask is `[N]` bool, or None where it would have no lane in it.
+
+    Attributes:
+        obs: The observations as the env returned them, not yet checked.
+        reward: `[N]`. On filler it means nothing.
+        terminated: `[N]` bool, False on filler.
+        truncated: `[N]` bool, False on filler.
+        info: As the env returned it; see `Decoder.lane_infos`.
+        filler: A mask of the lanes that spent this step on their reset.
+        restarted: A mask of the lanes whose `obs` is the first of an episode.
+        ended: A mask of the lanes whose episode ended.
+        ended_lanes: `[K]`, the same lanes as an index.
+        final_obs: `[K, ...]`, a copy of their final observations, or None if `obs` holds those.
+        waiting: A mask of the lanes that ended, and have not been reset.
+    """
+
+    obs: object
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: Info
+    filler: np.ndarray | None
+    restarted: np.ndarray | None
+    ended: np.ndarray | None
+    ended_lanes: np.ndarray
+    final_obs: Nest | None = None
+    waiting: np.ndarray | None = None
+
+
+class Decoder:
+    """Follows an env through its resets and steps, and says what each step means.
+
+    It never calls the env. Tell it of every reset and every step, in order.
+
+    Attributes:
+        waiting: A mask of the lanes that have ended and not yet been reset, or None.
+        mid_step: A step was announced, and its result has not been decoded.
+        stand_in: `[N, ...]` observations to take for final ones that the env omits, or None.
+    """
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        mode: AutoresetMode,
+        observation_space: spaces.Space[Any],
+        num_lanes: int,
+    ) -> None:
+        self.dialect = dialect
+        self.mode = mode
+        self.observation_space = observation_space
+        self.num_lanes = int(num_lanes)
+        self.waiting: np.ndarray | None = None
+        self.mid_step = False
+        self.stand_in: Nest | None = None
+        self._same_step = mode is AutoresetMode.SAME_STEP
+        self._doubts_mode = not self._same_step and not dialect.is_sure_of(mode)
+        self._shape = (self.num_lanes,)
+        self._terminated = conversion.Flags("terminated", self.num_lanes)
+        self._truncated = conversion.Flags("truncated", self.num_lanes)
+        self._no_flags = bytes(self.num_lanes)
+        self.converter = conversion.Converter(observation_space)
+        self._one_final = self.converter.spec(())
+        self._all_finals = self.converter.spec(self._shape)
+
+    @classmethod
+    def for_env(cls, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None) -> Decoder:
+        """Return the decoder of a Gymnasium vector env."""
+        if not hasattr(env, "single_observation_space"):
+            raise TypeError(
+                f"{type(env).__name__} has no single_observation_space, so it does not keep "
+                "Gymnasium's conventions; wrap it in envtools.as_vector_env"
+            )
+        dialect = dialect_of(env)
+        return cls(
+            dialect, dialect.mode(autoreset_mode), env.single_observation_space, env.num_envs
+        )
+
+    def after_reset(self, info: Info, mask: np.ndarray | None = None) -> None:
+        """Take note that the lanes of `mask`, or all lanes, have been reset."""
+        self.dialect.after_reset(info)
+        if self.waiting is None or self.waits_despite_reset():
+            return
+        if mask is None or mask[self.waiting].all():
+            self.waiting = None
+        else:
+            self.waiting = self.waiting & ~mask
+
+    def waits_despite_reset(self) -> bool:
+        """Tell whether a lane that has ended takes a step of filler even after a reset."""
+        return self.mode is AutoresetMode.NEXT_STEP and self.dialect.keeps_pending_autoreset()
+
+    def before_step(self, actions: object) -> None:
+        """Raise if the env must not be stepped now, or not with these actions."""
+        if self.waiting is not None and self.mode is AutoresetMode.DISABLED:
+            raise resets.reset_needed(self.waiting)
+        self.dialect.check_actions(actions)
+        self.mid_step = True
+
+    def decode(self, result: StepResult) -> VectorStep:
+        """Say what the result of a step means."""
+        obs, reward, terminated, truncated, info = self.dialect.unpack(result)
+        reward = conversion.rewards(reward, self._shape)
+        if self.dialect.turns_none_into_nan:
+            conversion.refuse_nan_rewards(reward, self.waiting)
+        terminated = self._terminated.convert(terminated)
+        truncated = self._truncated.convert(truncated)
+        filler = self.waiting
+        step = VectorStep(obs, reward, terminated, truncated, info, filler, filler, None, _NO_LANES)
+        self._find_endings(step)
+        self.dialect.after_step(step)
+        if self._doubts_mode:
+            self._check_mode(step)
+        self.waiting = step.waiting
+        self.mid_step = False
+        return step
+
+    def _find_endings(self, step: VectorStep) -> None:
+        # Comparing bytes costs a fraction of any NumPy call, and most steps set few flags or none.
+        any_truncated = step.truncated.tobytes() != self._no_flags
+        if not any_truncated and step.terminated.tobytes() == self._no_flags:
+            return
+        if step.filler is not None:  # its flags mean nothing, and `a > b` is `a & ~b` in one call
+            step.terminated = step.terminated > step.filler
+            if any_truncated:
+                step.truncated = step.truncated > step.filler
+        ended = step.terminated.copy()
+        if any_truncated:
+            ended |= step.truncated
+        lanes = ended.nonzero()[0]
+        if len(lanes) == 0:
+            return
+        step.ended = ended
+        step.ended_lanes = lanes
+        if self._same_step:
+            step.restarted = ended
+            step.final_obs = self.read_final_obs(step.obs, step.info, lanes, step.terminated)
+        else:
+            step.waiting = ended
+
+    def _check_mode(self, step: VectorStep) -> None:
+        """Warn, once, if an env that should not reset on an episode's last step seems to."""
+        if step.waiting is not None and self._reports_other_final_obs(step):
+            evidence = "its info has a final observation that is not the one that it returned"
+        elif step.filler is not None and self._pays_on_filler(step):
+            evidence = "it gave a reward on the step after an ending, which should be its reset"
+        else:
+            return
+        self._doubts_mode = False
+        warnings.warn(
+            f"the env is taken to run in {self.mode}, but {evidence}. If it is same-step, the "
+            "data is wrong; envtools.testing.check_vector_env shows its autoreset mode",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+    def _pays_on_filler(self, step: VectorStep) -> bool:
+        return self.dialect.rewards_show_mode and bool(np.count_nonzero(step.reward[step.filler]))
+
+    def _reports_other_final_obs(self, step: VectorStep) -> bool:
+        lanes = step.ended_lanes
+        if not reports_final_obs(step.info, lanes[0]):
+            return False
+        try:
+            final_obs = self.read_final_obs(step.obs, step.info, lanes, step.terminated)
+        except (TypeError, ValueError):  # the key means something else
+            return False
+        returned = nest.take(self._all_finals.convert(step.obs), lanes)
+        return bool(nest.differs(final_obs, returned).any())
+
+    def read_final_obs(
+        self, obs: object, info: Info, lanes: np.ndarray, terminated: np.ndarray
+    ) -> Nest:
+        """Copy the final observations of the `lanes` that a same-step env has just reset."""
+        finals = self.dialect.final_obs(obs, info, lanes)
+        if finals is None:
+            finals = [None] * self.num_lanes
+        if isinstance(finals, list) or (isinstance(finals, np.ndarray) and finals.dtype.hasobject):
+            result = self._one_final.zeros(len(lanes))
+            for i, lane in enumerate(lanes.tolist()):
+                final = finals[lane]
+                if final is None and marks_final_obs(info, lane):  # the env itself returned None
+                    final = self.converter.stand_in(terminated[lane], lane)
+                    self.dialect.may_overwrite_final_obs = False  # or it would look overwritten
+                elif final is None:
+                    final = self._stand_in_for(lane)
+                self.converter.write(result, i, final, lane)
+            return result
+        return nest.take(self._all_finals.convert(finals), lanes)
+
+    def _stand_in_for(self, lane: int) -> object:
+        if self.stand_in is None:
+            raise ValueError(
+                f"an episode ended in lane {lane} of an env that is taken to be same-step, but its "
+                "info has no final observation for it, as 'final_obs', 'final_observation' or "
+                f"'terminal_observation'. {self.dialect.no_final_obs_advice}"
+            )
+        return nest.apply(operator.itemgetter(lane), self.stand_in)
+
+    def info_sources(self, step: VectorStep, keys: list[str]) -> list[InfoSource]:
+        """Say where `keys` describe each real lane's step. Of two sources, the later one wins."""
+        lanes = np.arange(self.num_lanes)
+        if step.filler is not None:
+            lanes = lanes[~step.filler]
+        final_info = None if step.final_obs is None else self.dialect.final_info(step.info)
+        if final_info is None:
+            return [InfoSource(step.info, lanes)]
+        added = only(step.info, self.dialect.keys_from_wrappers(keys))
+        return [
+            InfoSource(step.info, np.setdiff1d(lanes, step.ended_lanes)),
+            InfoSource(added, step.ended_lanes),
+            InfoSource(final_info, step.ended_lanes),
+        ]
+
+    def lane_infos(self, step: VectorStep) -> list[dict[str, Any]]:
+        """Return a new dict for each lane that describes its step, and not a reset after it."""
+        infos = self.split(step.info)
+        final_info = None if step.final_obs is None else self.dialect.final_info(step.info)
+        if final_info is not None:
+            finals = self.split(final_info)
+            miscounted = self.dialect.miscounted_keys()
+            for lane in step.ended_lanes.tolist():
+                added = self.dialect.keys_from_wrappers(list(infos[lane]))
+                kept = {key: infos[lane][key] for key in added if key not in miscounted}
+                infos[lane] = kept | finals[lane]
+        return infos
+
+    def split(self, info: Info) -> list[dict[str, Any]]:
+        """Return an info as a new dict for each lane, without the dialect's own keys."""
+        return split_infos(info, self.num_lanes, self.dialect.boundary_keys)
+
+
+# Noticing an env that is taken to be same-step, but shows next-step filler.
+
+
+_ENOUGH = 3  # episodes
+
+
+class ZeroRewardWatch:
+    """Warns if the step after an ending never pays, though every other step does.
+
+    A final observation proves that an env is same-step. Without one, only the rewards can tell.
+    """
+
+    def __init__(self, env: object) -> None:
+        self._name = type(env).__name__
+        self._ended: np.ndarray | None = None
+        self._unpaid = 0
+        self._watching = True
+
+    def step(self, step: VectorStep) -> None:
+        """Take note of a step."""
+        if not self._watching:
+            return
+        after_ending = np.zeros(len(step.reward), bool) if self._ended is None else self._ended
+        self._ended = step.ended if step.final_obs is not None else None
+        if ((step.reward == 0) != after_ending).any():
+            self._watching = False
+            return
+        self._unpaid += int(after_ending.sum())
+        if self._unpaid >= _ENOUGH:
+            self._watching = False
+            warnings.warn(
+                f"{self._name} is taken to be same-step, but its reward is 0 on just the steps "
+                "that follow an ending, as if it spent them on its reset; "
+                "envtools.testing.check_vector_env shows its autoreset mode",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+
+# Noticing final observations that a same-step reset has overwritten.
+
+
+class OverwriteWatch:
+    """Warns if the final observations seem to have been overwritten by the reset.
+
+    That happens when an env reuses its array, and the true value is gone by then. A leaf is
+    cleared for good by one final observation that differs from the reset one.
+
+    Attributes:
+        suspects: The leaves that are still watched. A scalar cannot be overwritten.
+    """
+
+    def __init__(self, batch: Nest) -> None:
+        self.suspects = {i for i, leaf in enumerate(nest.leaves(batch)) if leaf.ndim > 1}
+
+    def check(self, before: Nest, final: Nest, after: Nest) -> None:
+        """Compare final observations with the ones before them, and the first ones after."""
+        triples = zip(nest.leaves(before), nest.leaves(final), nest.leaves(after), strict=True)
+        for i, (old, last, new) in enumerate(triples):
+            if i not in self.suspects:
+                continue
+            if arrays.differs(last, new, 1).any():
+                self.suspects.discard(i)
+            elif arrays.differs(last, old, 1).any():
+                self.suspects.clear()
+                warnings.warn(
+                    "a final observation equals the first one of the next episode. If the env "
+                    "reuses its observation array, Gymnasium's same-step mode has overwritten the "
+                    "true one: use envtools.make_vec, or return a copy from the env",
+                    RuntimeWarning,
+                    stacklevel=5,
+                )

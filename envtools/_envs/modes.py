@@ -1,0 +1,213 @@
+"""Finding out how a vector env really resets, and refusing those that cannot be recorded."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    VectorEnv,
+    VectorObservationWrapper,
+    VectorWrapper,
+)
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
+
+from envtools._envs.spaces import leaf_spaces
+
+
+def layers(env: VectorEnv) -> list[Any]:
+    """List the wrappers from the outside in, and then the env that they wrap."""
+    return [env, *layers(env.env)] if isinstance(env, VectorWrapper) else [env]
+
+
+def parse_mode(value: object) -> AutoresetMode:
+    """Return an `AutoresetMode`, given one or its string value."""
+    try:
+        return AutoresetMode(value)
+    except ValueError:
+        raise ValueError(
+            "autoreset_mode must be a gymnasium.vector.AutoresetMode, or one of "
+            f"{[mode.value for mode in AutoresetMode]}, got {value!r}"
+        ) from None
+
+
+def attribute(env: object, name: str) -> Any:
+    """Read an attribute of an env, through any `gymnasium.Wrapper`. None if there is none."""
+    while isinstance(env, gymnasium.Wrapper) and not hasattr(env, name):
+        env = env.env
+    return getattr(env, name, None)
+
+
+def find_mode(env: VectorEnv) -> AutoresetMode | None:
+    """Return the outermost trustworthy declaration of the autoreset mode, if there is one."""
+    for layer in layers(env):
+        if getattr(layer, "autoreset_mode", None) is not None:
+            return parse_mode(layer.autoreset_mode)
+        # All envs without a dict of their own share VectorEnv's, and ale-py writes into that one.
+        inherited = layer.env.metadata if isinstance(layer, VectorWrapper) else VectorEnv.metadata
+        metadata = getattr(layer, "metadata", None) or {}
+        # Gymnasium 1.1's own vector envs write into the dict that all single envs share.
+        shared = metadata is inherited or metadata is gymnasium.Env.metadata
+        if not shared and "autoreset_mode" in metadata:
+            return parse_mode(metadata["autoreset_mode"])
+    return None
+
+
+def declared_mode(env: VectorEnv) -> AutoresetMode:
+    """Return the mode that the env declares, or raise."""
+    mode = find_mode(env)
+    if mode is None:
+        raise ValueError(
+            f"cannot tell the autoreset mode of {env}: it has no autoreset_mode attribute, and no "
+            "metadata dict of its own that names one. Wrap it in envtools.as_vector_env, or pass "
+            "the autoreset_mode that envtools.testing.check_vector_env observes. Do not guess: a "
+            "wrong mode gives wrong data"
+        )
+    return mode
+
+
+def converts_arrays(wrapper: object) -> bool:
+    """Tell whether this is one of Gymnasium's wrappers between array libraries."""
+    # By name, as importing them needs torch or JAX.
+    names = {kind.__name__ for kind in type(wrapper).__mro__}
+    return not names.isdisjoint({"ArrayConversion", "NumpyToTorch", "JaxToTorch", "JaxToNumpy"})
+
+
+def miscounted_keys(env: VectorEnv) -> list[str]:
+    """Return the info keys whose episode statistics are wrong if the env is same-step.
+
+    Before Gymnasium 1.4, the vector `RecordEpisodeStatistics` takes the first step of each later
+    episode for filler.
+    """
+    if tuple(map(int, gymnasium.__version__.split(".")[:2])) >= (1, 4):
+        return []
+    return [layer._stats_key for layer in layers(env) if isinstance(layer, RecordEpisodeStatistics)]
+
+
+def has_only_stock_wrappers(env: VectorEnv) -> bool:
+    """Tell whether every vector wrapper is one of Gymnasium's own, or says that it is as safe."""
+    return all(
+        type(layer).__module__.startswith("gymnasium.wrappers.")
+        or vars(type(layer)).get("_keeps_conventions", False)
+        for layer in layers(env)[:-1]
+    )
+
+
+def keys_from_wrappers(env: VectorEnv, keys: list[str]) -> list[str]:
+    """Return those of `keys` that a vector wrapper may put at the top level of the info."""
+    if not keys or not has_only_stock_wrappers(env):
+        return keys
+    # Of Gymnasium's own wrappers, only RecordEpisodeStatistics adds one.
+    added = {getattr(wrapper, "_stats_key", None) for wrapper in layers(env)[:-1]}
+    return [key for key in keys if key in added]
+
+
+def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:
+    """Raise for the set-ups in which Gymnasium returns wrong observations without a word."""
+    *wrappers, base = layers(env)
+    if isinstance(base, AsyncVectorEnv) and base.shared_memory:
+        for space in leaf_spaces(base.single_observation_space):
+            if isinstance(space, (spaces.Text, spaces.OneOf)):
+                raise ValueError(
+                    f"AsyncVectorEnv returns stale {type(space).__name__} observations from "
+                    "shared memory; build it with shared_memory=False"
+                )
+    if mode is AutoresetMode.SAME_STEP:
+        for wrapper in wrappers:
+            if type(wrapper).step is VectorObservationWrapper.step:
+                raise ValueError(
+                    f"{type(wrapper).__name__} does not transform the final observations of a "
+                    "same-step env; wrap each single env instead, or build the vector env itself "
+                    "anew with autoreset_mode=AutoresetMode.NEXT_STEP"
+                )
+
+
+# Resetting single lanes of a vector env, and the faults of Gymnasium's that this meets.
+
+
+def reset_needed(ended: np.ndarray) -> ResetNeeded:
+    """The error for a step while autoreset is disabled and the lanes of `ended` wait."""
+    return ResetNeeded(
+        f"lanes {ended.nonzero()[0].tolist()} have ended and autoreset is disabled; "
+        "call reset(options={'reset_mask': terminated | truncated}) before step()"
+    )
+
+
+def keeps_pending_autoreset(base: Any) -> bool:
+    """Tell whether a next-step env still resets a finished lane after `reset()` has done so."""
+    return (
+        isinstance(base, AsyncVectorEnv)
+        and not base.shared_memory
+        and _pipes_keep_pending_autoreset(base.context)
+    )
+
+
+def probe_pending_autoreset(env: VectorEnv) -> np.ndarray | None:
+    """Find the lanes that such an env will reset again, when its last step's result was lost.
+
+    The env cannot be asked. But a step uses up every pending reset, and its flags show the new
+    ones. Reset the env afterwards.
+    """
+    base = env.unwrapped
+    base.reset()
+    _, _, terminated, truncated, _ = base.step(copy.deepcopy(base.action_space).sample())
+    ended = terminated | truncated
+    return ended if ended.any() else None
+
+
+class _OneStepEnv(gymnasium.Env[Any, Any]):
+    observation_space = action_space = spaces.Discrete(1)
+
+    def reset(self, **_: Any) -> tuple[int, dict[str, Any]]:
+        return 0, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        return 0, 0.0, True, False, {}
+
+
+@functools.cache
+def _pipes_keep_pending_autoreset(context: str | None) -> bool:
+    # Gymnasium 1.4 does. Trying it, once, stays right when a later version stops doing so.
+    probe = AsyncVectorEnv([_OneStepEnv], shared_memory=False, context=context)
+    try:
+        for _ in range(2):
+            probe.reset()
+            terminated = probe.step(np.zeros(1, np.int64))[2]
+        return not terminated[0]
+    finally:
+        probe.close()
+
+
+class MaskOptions(dict[str, Any]):
+    """`reset` options whose `reset_mask` can be popped again and again.
+
+    Gymnasium's vector envs pop the mask, and its `RecordEpisodeStatistics` looks for it only
+    afterwards. Given a plain dict, that wrapper clears the statistics of every lane.
+
+    It takes keywords as a dict does, since Gymnasium's array conversions rebuild it that way.
+    """
+
+    def __init__(self, reset_mask: np.ndarray, **options: object) -> None:
+        super().__init__(options, reset_mask=reset_mask)
+        self._mask = reset_mask
+
+    def __contains__(self, key: object) -> bool:
+        return key == "reset_mask" or super().__contains__(key)
+
+    def __missing__(self, key: str) -> np.ndarray:
+        if key != "reset_mask":
+            raise KeyError(key)
+        return self._mask
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return super().pop(key, *((self._mask,) if key == "reset_mask" else default))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # sub-environments in other processes get a plain dict

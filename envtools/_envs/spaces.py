@@ -1,0 +1,157 @@
+"""What the recorder needs to know about Gymnasium spaces."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from envtools._data import arrays, checks, nest
+from envtools._data.spec import ArraySpec, DictSpec, ObjectSpec, Shape, Spec, TupleSpec
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def space_spec(name: str, space: spaces.Space[Any], lead: Shape) -> Spec:
+    """Return the spec of values from `space` that arrive in batches of shape `lead`."""
+    if isinstance(space, spaces.Dict):
+        return DictSpec(name, {k: space_spec(f"{name}[{k!r}]", s, lead) for k, s in space.items()})
+    if isinstance(space, spaces.Tuple):
+        return TupleSpec(name, [space_spec(f"{name}[{i}]", s, lead) for i, s in enumerate(space)])
+    if isinstance(space, ARRAY_SPACES):
+        return ArraySpec(name, lead, tuple(space.shape or ()), space.dtype)
+    return ObjectSpec(name, lead)
+
+
+def leaf_spaces(space: spaces.Space[Any]) -> Iterator[spaces.Space[Any]]:
+    """Yield the spaces inside any nesting of Dict and Tuple."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for inner in space.values() if isinstance(space, spaces.Dict) else space:
+            yield from leaf_spaces(inner)
+    else:
+        yield space
+
+
+def action_for_env(space: spaces.Space[Any], action: Any) -> Any:
+    """Turn a checked batch of actions into what a vector env takes, with each Box clipped."""
+    if type(action) is np.ndarray:
+        if isinstance(space, spaces.Box):
+            return np.minimum(np.maximum(action, space.low), space.high)
+        return tuple(action) if action.dtype.hasobject else action
+    if isinstance(space, spaces.Dict):
+        return {key: action_for_env(inner, action[key]) for key, inner in space.items()}
+    assert isinstance(space, spaces.Tuple)
+    return tuple(map(action_for_env, space.spaces, action))
+
+
+# Action masks: one flat array of flags, with a run of them for each choice in an action.
+#
+#     Discrete(n)            n flags; flag i allows the action `start + i`
+#     MultiDiscrete(nvec)    sum(nvec) flags, one component after another
+#     MultiBinary(n)         2 * n flags: for each bit, "may be 0" and then "may be 1"
+#
+# This is the layout of sb3-contrib's `action_masks()`.
+
+
+MASK_KEY = "action_mask"
+MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class MaskLayout:
+    """Where the flags of each choice lie in the masks of one of `MASKABLE_SPACES`.
+
+    Attributes:
+        size: The number of flags in a mask.
+    """
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self._space = space
+        if isinstance(space, spaces.Discrete):
+            counts = np.array([space.n])
+        elif isinstance(space, spaces.MultiDiscrete):
+            counts = space.nvec
+        else:
+            counts = np.full(space.shape or (), 2)
+        self._edges = np.cumsum(counts)
+        self._first_actions = np.ravel(getattr(space, "start", 0))
+        self.size = int(self._edges[-1])
+
+    def flags(self, name: str, mask: object) -> np.ndarray:
+        """Return one env's mask as `[size]` int8. It may also be what `Space.sample` takes."""
+        flat = _flattened(mask)
+        is_ternary = isinstance(self._space, spaces.MultiBinary) and 2 * len(flat) == self.size
+        if is_ternary and np.isin(flat, (0, 1, 2)).all():  # 0 and 1 fix a bit, and 2 leaves it free
+            flat = np.stack([flat != 1, flat != 0], axis=1).ravel()
+        if len(flat) != self.size or not ((flat == 0) | (flat == 1)).all():
+            raise ValueError(
+                f"{name} must be {self.size} flags for {self._space}, with 1 for what is allowed "
+                f"and 0 for what is not, got {checks.brief(mask)}"
+            )
+        return flat.astype(np.int8)
+
+    def sample(self, masks: object, rng: np.random.Generator) -> np.ndarray | None:
+        """Draw `[N, ...]` actions evenly from those allowed, or return None for another layout.
+
+        A choice with nothing allowed, as in a final state, takes its first action.
+        """
+        parts = [np.reshape(leaf, (len(leaf), -1)) for leaf in nest.leaves(masks)]
+        allowed = np.concatenate(parts, axis=1) > 0
+        if allowed.shape[1] != self.size:
+            return None
+        draws = np.where(allowed, rng.random(allowed.shape), -1.0)
+        choices = [run.argmax(axis=1) for run in np.split(draws, self._edges[:-1], axis=1)]
+        actions = np.stack(choices, axis=1) + self._first_actions
+        return actions.reshape(-1, *self._space.shape or ()).astype(self._space.dtype)
+
+
+def _flattened(mask: object) -> np.ndarray:
+    """Join a mask's parts, which may differ in length."""
+    if isinstance(mask, (list, tuple)) and mask and not np.isscalar(mask[0]):
+        return np.concatenate([_flattened(part) for part in mask])
+    return arrays.as_numpy(mask).ravel()
+
+
+# Environments written for other packages: old `gym` ones are accepted, PettingZoo's sent on.
+
+
+def comes_from(env: object, package: str) -> bool:
+    """Tell whether the class of `env`, or an ancestor, is from `package`, without importing it."""
+    return any(kind.__module__.partition(".")[0] == package for kind in type(env).__mro__)
+
+
+def refuse_pettingzoo(env: object) -> None:
+    """Raise for a PettingZoo game, and name the route for it."""
+    if comes_from(env, "pettingzoo") or hasattr(env, "possible_agents"):
+        raise TypeError(
+            f"{type(env).__name__} is a PettingZoo game. Make each agent a lane with SuperSuit: "
+            "envtools.as_vector_env(supersuit.pettingzoo_env_to_vec_env_v1(parallel_env))"
+        )
+
+
+def as_gymnasium(env: Any, accepted: str) -> gymnasium.Env[Any, Any]:
+    """Return a Gymnasium env as it is, and convert a `gym.Env` through Shimmy."""
+    if isinstance(env, gymnasium.Env):
+        return env
+    refuse_pettingzoo(env)
+    ancestors = {f"{kind.__module__}.{kind.__name__}" for kind in type(env).__mro__}
+    if "gym.core.Env" not in ancestors or getattr(env, "is_vector_env", False):
+        raise TypeError(f"env must be {accepted}, got {checks.brief(env)}")
+    shimmy = checks.require("shimmy.openai_gym_compatibility", "gym")
+    version = tuple(int(part) for part in checks.require("gym", "gym").__version__.split(".")[:2])
+    # An env class written for the four-value step() may well run under a newer gym.
+    if version >= (0, 26) and inspect.signature(env.unwrapped.reset).parameters:
+        converted = shimmy.GymV26CompatibilityV0(env=env)
+    else:
+        if not hasattr(env, "seed"):  # Shimmy calls it, and gym 0.26 dropped the inherited one
+            env.unwrapped.seed = _ignore_seed
+        converted = shimmy.GymV21CompatibilityV0(env=env)
+    converted.spec = None  # gym's spec is not one that Gymnasium can copy or build from
+    return converted
+
+
+def _ignore_seed(seed: int | None = None) -> None:
+    """Do what the `seed` of an old `gym.Env` did unless it was overridden."""

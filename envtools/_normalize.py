@@ -1,0 +1,517 @@
+"""`Normalizer`: running statistics of observations and rewards, kept beside the raw data."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from envtools._data import arrays, checks, nest
+from envtools._data.assembly import countable_chunk, origin_of
+from envtools._data.chunk import Chunk
+from envtools._data.saving import StablePickle, StateDict, new_state, reading
+from envtools._data.transitions import Transitions
+from envtools._table import plans
+from envtools._table.link import Linker
+from envtools._table.table import STEP, Column, StepTable
+
+# A mean and a variance that do not depend on how the data was cut into batches.
+
+
+_EPSILON = 1e-8  # added to the variance, as Gymnasium and SB3 do
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Moments:
+    """The statistics of `count` items, in float64 arrays of one item's shape."""
+
+    count: int
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, name: str, batch: np.ndarray) -> Moments:
+        """Measure `[B, ...]` numbers. One NaN would spoil the statistics for good, so it raises."""
+        values = batch.astype(np.float64, copy=False)
+        with np.errstate(all="ignore"):
+            mean = values.mean(axis=0)
+            variance = values.var(axis=0)
+        if not np.isfinite(variance).all():
+            worst = values.flat[np.abs(values).argmax()]
+            raise ValueError(f"{name} must hold finite numbers to be normalised, got {worst}")
+        return cls(len(values), np.asarray(mean), np.asarray(variance))
+
+    def merged(self, earlier: Moments | None) -> Moments:
+        """Return the statistics of both sets of items."""
+        if earlier is None:
+            return self
+        count = self.count + earlier.count
+        share = self.count / count
+        shift = self.mean - earlier.mean
+        within = share * self.variance + (1 - share) * earlier.variance
+        between = share * (1 - share) * shift**2
+        return Moments(
+            count, np.asarray(earlier.mean + share * shift), np.asarray(within + between)
+        )
+
+    @functools.cached_property
+    def std(self) -> np.ndarray:
+        return np.asarray(np.sqrt(self.variance + _EPSILON))
+
+    def to_plain(self) -> StateDict:
+        return {"count": self.count, "mean": self.mean.tolist(), "variance": self.variance.tolist()}
+
+    @classmethod
+    def from_plain(cls, saved: dict[str, Any]) -> Moments:
+        mean = np.array(saved["mean"], np.float64)
+        variance = np.array(saved["variance"], np.float64).reshape(mean.shape)
+        if not (
+            saved["count"] > 0 and np.isfinite(mean + variance).all() and (variance >= 0).all()
+        ):
+            raise ValueError("a mean, variance or count is out of range")
+        return cls(int(saved["count"]), mean, variance)
+
+
+# Which parts of an observation are normalised, and the arithmetic on one of them.
+
+
+Key: TypeAlias = str | int
+Path: TypeAlias = tuple[Key, ...]  # the keys and indices that lead to a part
+Choice: TypeAlias = bool | str | list[Path]  # a switch, "all", or the parts that were asked for
+
+_IMAGE_SIDE = 32  # a smaller matrix is more likely a stack of vectors than a grey picture
+
+
+def checked_choice(obs: object) -> Choice:
+    """Read the `obs` argument of `Normalizer`."""
+    if isinstance(obs, str):
+        return "all" if obs == "all" else [(obs,)]
+    if not isinstance(obs, Iterable) or getattr(obs, "ndim", None) == 0:
+        return checks.flag("obs", obs)
+    paths = [tuple(key) if isinstance(key, (tuple, list)) else (key,) for key in obs]
+    # A dict or a list of switches would be read as keys, and so pick the parts that are off too.
+    if isinstance(obs, Mapping) or not all(_is_key(key) for path in paths for key in path):
+        raise TypeError(
+            f"obs must be True, False, 'all' or a list of keys, got {checks.brief(obs)}"
+        )
+    return sorted(set(map(plain_path, paths)), key=repr)
+
+
+def _is_key(key: object) -> bool:
+    return isinstance(key, (str, int, np.integer)) and not isinstance(key, bool)
+
+
+def plain_path(path: Iterable[Key | np.integer]) -> Path:
+    """Convert NumPy's text and integers, which a state must not hold."""
+    return tuple(map(nest.plain_key, path))
+
+
+def map_parts(fn: Callable[[Path, Any], object], obs: object, path: Path = ()) -> Any:
+    """Do `nest.apply`, and tell `fn` the path to each leaf."""
+    if isinstance(obs, dict):
+        return {key: map_parts(fn, item, (*path, key)) for key, item in obs.items()}
+    if isinstance(obs, tuple):
+        items = [map_parts(fn, item, (*path, i)) for i, item in enumerate(obs)]
+        return nest.retuple(type(obs), items)
+    return fn(path, obs)
+
+
+def by_path(obs: object) -> dict[Path, Any]:
+    """Return the leaves of an observation."""
+    found: dict[Path, Any] = {}
+    map_parts(found.__setitem__, obs)
+    return found
+
+
+def name_of(path: Path) -> str:
+    return "obs" + "".join(f"[{key!r}]" for key in path)
+
+
+def is_asked_for(path: Path, choice: Choice) -> bool:
+    if isinstance(choice, list):
+        return any(path[: len(asked)] == asked for asked in choice)
+    return choice == "all"
+
+
+def chosen(leaves: dict[Path, np.ndarray], choice: Choice) -> list[Path]:
+    """Pick from the `[T, N, ...]` leaves of a chunk's observations."""
+    if choice is True:
+        return [path for path, leaf in leaves.items() if _is_measurement(path, leaf)]
+    numeric = [path for path, leaf in leaves.items() if is_numeric(leaf)]
+    if isinstance(choice, list):
+        for asked in choice:
+            if not any(is_asked_for(path, [asked]) for path in numeric):
+                raise ValueError(
+                    f"obs names {name_of(asked)}, but the parts that hold numbers are "
+                    f"{', '.join(map(name_of, numeric)) or 'none'}"
+                )
+    return [path for path in numeric if is_asked_for(path, choice)]
+
+
+def _is_measurement(path: Path, leaf: np.ndarray) -> bool:
+    item = [size for size in leaf.shape[2:] if size > 1]
+    is_image = len(item) > 2 or (len(item) == 2 and min(item) >= _IMAGE_SIDE)
+    is_mask = any("mask" in str(key).lower() for key in path)
+    return leaf.dtype.kind == "f" and not (is_image or is_mask)
+
+
+def is_numeric(leaf: object) -> bool:
+    return arrays.is_tensor(leaf) or arrays.as_numpy(leaf).dtype.kind in "fiub"
+
+
+def as_floats(leaf: Any) -> Any:
+    """Return floats as they are, and other numbers as float32."""
+    if arrays.is_tensor(leaf):
+        return leaf if leaf.is_floating_point() else leaf.float()
+    leaf = arrays.as_numpy(leaf)
+    return leaf.astype(np.float32) if leaf.dtype.kind in "iub" else leaf
+
+
+def standardized(leaf: Any, moments: Moments, clip: float) -> Any:
+    """Return `(leaf - mean) / std` within `clip`, in the dtype of `leaf`, which holds floats."""
+    if arrays.is_tensor(leaf):
+        torch = sys.modules["torch"]
+        dtype = torch.promote_types(leaf.dtype, torch.float32)  # not every device has float64
+        mean = torch.as_tensor(moments.mean, dtype=dtype, device=leaf.device)
+        std = torch.as_tensor(moments.std, dtype=dtype, device=leaf.device)
+        return ((leaf - mean) / std).clamp(-clip, clip).to(leaf.dtype)
+    scaled = (leaf - moments.mean) / moments.std
+    clipped = np.minimum(np.maximum(scaled, -clip), clip)  # np.clip takes twice as long
+    return clipped.astype(leaf.dtype, copy=False)
+
+
+# Each lane's discounted sum of its episode's rewards so far, whose spread scales the rewards.
+
+
+# A loaded state cannot tell a stream that ended with its run from one that will carry on, as after
+# a pickle. So a stream is forgotten once it has sent nothing through this many resumptions.
+_MAX_SILENCE = 10
+
+
+class RunningReturns(NamedTuple):
+    """The return at each step of a table that holds only flags and links. It is never changed.
+
+    Attributes:
+        silence: For a stream, how often the run has been resumed since its latest chunk.
+        just_loaded: The next chunk is the first of a resumed run.
+    """
+
+    linker: Linker
+    returns: np.ndarray
+    silence: dict[int, int]
+    just_loaded: bool = False
+
+    @classmethod
+    def empty(cls) -> RunningReturns:
+        return cls(Linker(_table(0, 0)), np.zeros(0), {})
+
+    def after(self, chunk: Chunk, gamma: float) -> tuple[RunningReturns, np.ndarray]:
+        """Take in a checked chunk. Return the new state, and the returns at the valid rows."""
+        latest = np.sort(self.linker.open_runs()["last"])
+        rewards = chunk.reward[chunk.valid]
+        linker = self.linker.moved(_table(len(latest), len(rewards)), latest)
+        silence = self._silence_after(origin_of(chunk).stream)
+        for stream, resumptions in silence.items():
+            if resumptions > _MAX_SILENCE:
+                linker.streams.pop(stream, None)
+        no_obs = np.zeros(chunk.valid.size, np.int32)
+        linker.link_chunk(chunk, no_obs, no_obs)
+        if origin_of(chunk).last:
+            linker.end_lanes(origin_of(chunk))
+        returns = np.concatenate([self.returns[latest], rewards], dtype=np.float64)
+        plans.add_earlier_returns(linker.table, gamma, returns)
+        return RunningReturns(linker, returns, silence), returns[len(latest) :]
+
+    def _silence_after(self, heard: int) -> dict[int, int]:
+        return {
+            stream: self.silence.get(stream, 0) + self.just_loaded
+            for stream in self.linker.streams
+            if stream != heard
+        }
+
+    def to_plain(self) -> list[dict[str, object]]:
+        """List the lanes that are in mid-episode."""
+        return [
+            {
+                "stream": hex(stream),
+                "lane": lane,
+                "position": int(tail.position),
+                "return": float(self.returns[tail.last]),
+                "silence": self.silence.get(stream, 0),
+            }
+            for stream, tails in self.linker.streams.items()
+            for lane, tail in enumerate(tails)
+            if tail.length
+        ]
+
+    @classmethod
+    def from_plain(cls, saved: list[dict[str, Any]]) -> RunningReturns:
+        linker = Linker(_table(len(saved), 0))
+        silence = {}
+        for row, entry in enumerate(saved):
+            stream = int(entry["stream"], 16)
+            linker.resume_lane(stream, entry["lane"], entry["position"], row)
+            silence[stream] = int(entry.get("silence", 0))
+        returns = np.array([float(entry["return"]) for entry in saved])
+        return cls(linker, returns, silence, just_loaded=True)
+
+
+def _table(open_steps: int, room: int) -> StepTable:
+    """Make a table that begins with steps which have no flag, and so can be carried on."""
+    table = StepTable(np.zeros(open_steps + room + 1, STEP), Column(()), (), {})
+    table.bounds[1] = open_steps
+    return table
+
+
+Data = TypeVar("Data", bound=Chunk[Any] | Transitions[Any])
+
+_KIND = "Normalizer"
+_VERSION = 1
+
+
+class _Statistics(NamedTuple):
+    """All that `update` learns. It is replaced whole, so an error or Ctrl-C changes nothing."""
+
+    steps: int
+    obs: dict[Path, Moments]
+    returns: Moments | None
+    running: RunningReturns
+
+
+class Normalizer(StablePickle):
+    """Standardises observations and scales rewards, by the statistics of the steps seen so far.
+
+    Record and store raw data, and normalise a copy where a network needs one. Until the first
+    `update`, values stay as they are.
+
+    Args:
+        obs: True takes the floats that are neither an image nor under a key with "mask" in it.
+            "all" takes every number, and False none. A list picks keys of a Dict or indices of a
+            Tuple; a tuple in that list is a path to a deeper part.
+        gamma: Turns reward scaling on. Rewards are divided by the standard deviation of the
+            discounted sum of an episode's rewards so far.
+        clip: The largest magnitude of a result, or None for no limit.
+
+    Examples:
+        >>> chunk = Chunk.from_episode([10.0, 30.0, 50.0], [0, 0], [1, 1], terminated=True)
+        >>> normalizer = Normalizer()
+        >>> normalizer.update(chunk)
+        >>> normalizer(chunk).next_obs[:, 0]
+        array([1., 3.])
+        >>> normalizer.obs(np.array([20.0]))
+        array([0.])
+    """
+
+    def __init__(
+        self,
+        *,
+        obs: bool | str | Iterable[Key | Path] = True,
+        gamma: float | None = None,
+        clip: float | None = 10.0,
+    ) -> None:
+        self._choice = checked_choice(obs)
+        self._gamma = None if gamma is None else checks.real("gamma", gamma)
+        self._clip = math.inf if clip is None else checks.real("clip", clip, high=math.inf)
+        if self._clip == 0:
+            raise ValueError("clip must be above 0, or None for no limit, got 0")
+        self._seen = _Statistics(0, {}, None, RunningReturns.empty())
+        self._copies: weakref.WeakSet[Chunk[Any]] = weakref.WeakSet()  # that it has given out
+
+    @property
+    def steps(self) -> int:
+        """The valid steps that the statistics rest on."""
+        return self._seen.steps
+
+    def __repr__(self) -> str:
+        names = [name_of(path) for path in self._seen.obs]
+        if self._seen.returns is not None:
+            names.append("reward")
+        return f"Normalizer(steps={self.steps}, normalises {', '.join(names) or 'nothing'})"
+
+    def update(self, chunk: Chunk[Any]) -> None:
+        """Add a chunk's valid rows to the statistics. Chunks of several streams may be mixed.
+
+        Args:
+            chunk: `[T, N]`, as it was recorded, and not a normalised copy.
+        """
+        if isinstance(chunk, Chunk) and chunk in self._copies:
+            raise ValueError(
+                "chunk is a normalised copy, which would spoil the statistics; "
+                "pass update the raw chunk that it was made from"
+            )
+        chunk = countable_chunk("chunk", chunk)
+        if self._gamma is not None and chunk.index is not None:
+            raise ValueError(
+                "chunk holds sampled sequences, which lack the earlier rewards of their episodes, "
+                "and so would give a wrong reward scale; pass update each chunk as it is recorded"
+            )
+        steps = int(np.count_nonzero(chunk.valid))
+        if not steps:
+            return
+        seen = self._seen
+        obs = self._measured(chunk)
+        returns = None
+        running = seen.running
+        if self._gamma is not None:
+            running, sums = running.after(chunk, self._gamma)
+            returns = Moments.of("reward", sums).merged(seen.returns)
+        self._seen = _Statistics(seen.steps + steps, obs, returns, running)
+
+    def obs(self, obs: object) -> Any:
+        """Normalise observations, as for acting. The statistics stay as they are.
+
+        Args:
+            obs: One observation or a batch with any leading axes, as arrays or as tensors.
+
+        Returns:
+            The same structure and shapes. Floats keep their dtype, and other numbers that were
+            asked for become float32. Parts that are left alone are not copied.
+        """
+        known = self._seen.obs
+        found = []
+
+        def normalized(path: Path, leaf: object) -> object:
+            moments = known.get(path)
+            if moments is None:
+                return self._before_any_data(path, leaf)
+            found.append(path)
+            values = as_floats(leaf)
+            _check_shape(path, values.shape[max(values.ndim - moments.mean.ndim, 0) :], moments)
+            return standardized(values, moments, self._clip)
+
+        result = map_parts(normalized, obs)
+        if len(found) < len(known):
+            raise _other_parts(known, by_path(obs))
+        return result
+
+    def __call__(self, data: Data) -> Data:
+        """Normalise `obs`, `next_obs` and `reward`. The statistics stay as they are.
+
+        Args:
+            data: A `Chunk` or `Transitions`, of arrays or of tensors. The reward of a window of
+                `k` steps is a sum, and is clipped at `k * clip`.
+
+        Returns:
+            A copy, which shares the fields that are unchanged. A chunk keeps its episodes, and
+            its place in its stream.
+        """
+        if isinstance(data, Chunk):
+            chunk: Any = data.map_obs(self.obs)
+            chunk = chunk.replace(reward=self._scaled(data.reward, 1))
+            self._copies.add(chunk)
+            return chunk
+        if isinstance(data, Transitions):
+            reward = self._scaled(data.reward, arrays.as_numpy(data.num_steps))
+            batch: Any = dataclasses.replace(
+                data,
+                obs=self.obs(data.obs),
+                next_obs=self.obs(data.next_obs),
+                reward=arrays.like(reward, data.reward),
+            )
+            return batch
+        raise TypeError(
+            f"data must be a Chunk or Transitions, got {checks.brief(data)}; "
+            "for bare observations, use normalizer.obs(obs)"
+        )
+
+    def state_dict(self) -> StateDict:
+        """Describe the settings and the statistics, for a checkpoint.
+
+        Returns:
+            Plain data, which `torch.save`, `pickle` and `json` take.
+        """
+        seen = self._seen
+        clip = None if self._clip == math.inf else self._clip
+        choice = self._choice
+        return new_state(
+            _KIND,
+            _VERSION,
+            settings={
+                "obs": list(map(list, choice)) if isinstance(choice, list) else choice,
+                "gamma": self._gamma,
+                "clip": clip,
+            },
+            steps=seen.steps,
+            obs=[{"path": list(path), **part.to_plain()} for path, part in seen.obs.items()],
+            returns=seen.returns and seen.returns.to_plain(),
+            running=seen.running.to_plain(),
+        )
+
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Take a checkpoint's statistics, in place of the present ones.
+
+        Args:
+            state: The result of `state_dict`, from a normalizer with the same `obs` and `gamma`.
+        """
+        with reading(state, _KIND, _VERSION) as saved:
+            other = Normalizer(**saved["settings"])
+            seen = _Statistics(
+                steps=checks.integer("steps", saved["steps"], low=0),
+                obs={tuple(part["path"]): Moments.from_plain(part) for part in saved["obs"]},
+                returns=saved["returns"] and Moments.from_plain(saved["returns"]),
+                running=RunningReturns.from_plain(saved["running"]),
+            )
+        if (other._choice, other._gamma) != (self._choice, self._gamma):
+            raise ValueError(
+                f"state is of a Normalizer(obs={other._choice!r}, gamma={other._gamma}), and this "
+                f"one has obs={self._choice!r} and gamma={self._gamma}; make it as that one was"
+            )
+        self._seen = seen
+
+    def __getstate__(self) -> StateDict:
+        return self.state_dict()
+
+    def __setstate__(self, saved: StateDict) -> None:
+        with reading(saved, _KIND, _VERSION):
+            Normalizer.__init__(self, **saved["settings"])
+        self.load_state_dict(saved)
+
+    def _measured(self, chunk: Chunk) -> dict[Path, Moments]:
+        """Return the statistics of the observations, with a chunk's merged in."""
+        known = self._seen.obs
+        leaves = by_path(chunk.obs)
+        paths = chosen(leaves, self._choice)
+        if self._seen.steps and set(paths) != set(known):
+            raise _other_parts(known, paths)
+        result = {}
+        for path in paths:
+            if path in known:
+                _check_shape(path, leaves[path].shape[2:], known[path])
+            moments = Moments.of(name_of(path), leaves[path][chunk.valid])
+            result[plain_path(path)] = moments.merged(known.get(path))
+        return result
+
+    def _before_any_data(self, path: Path, leaf: object) -> object:
+        """Leave a part's values alone, but give it the dtype that it will have later."""
+        if is_asked_for(path, self._choice) and is_numeric(leaf):
+            return as_floats(leaf)
+        return leaf
+
+    def _scaled(self, reward: object, num_steps: np.ndarray | int) -> np.ndarray:
+        values = arrays.as_numpy(reward)
+        returns = self._seen.returns
+        if returns is None:
+            return values.copy()
+        limit = self._clip * num_steps
+        return np.clip(values / returns.std, -limit, limit).astype(np.float32)
+
+
+def _check_shape(path: Path, item: tuple[int, ...], moments: Moments) -> None:
+    if item != moments.mean.shape:
+        raise ValueError(
+            f"{name_of(path)} must have items of shape {moments.mean.shape}, as in the "
+            f"earlier data, got {tuple(item)}"
+        )
+
+
+def _other_parts(known: Iterable[Path], found: Iterable[Path]) -> ValueError:
+    expected, got = (", ".join(map(name_of, paths)) or "none" for paths in (known, found))
+    return ValueError(
+        f"the parts to normalise must be those of the earlier data, {expected}, got {got}"
+    )

@@ -1,1 +1,0 @@
-"""`Normalizer`, and its parts."""

@@ -1,0 +1,578 @@
+"""`Collector`: runs a policy in an environment and yields chunks."""
+
+from __future__ import annotations
+
+import base64
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, overload
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envtools._data import checks
+from envtools._data import chunk as chunk_pickle
+from envtools._data.assembly import checked_chunk
+from envtools._data.chunk import Chunk
+from envtools._data.nest import Nest
+from envtools._data.saving import StateDict, new_state, reading
+from envtools._envs import modes
+from envtools._envs.decoder import Decoder, VectorStep, dialect_of
+from envtools._envs.dialect import EnvInputs, GymnasiumDialect, TrustedDialect
+from envtools._envs.info import InfoKeys
+from envtools._envs.spaces import action_for_env, as_gymnasium
+from envtools._recording import copies
+from envtools._recording.chunk_queue import hands_over_chunks
+from envtools._recording.policy import (
+    Arrays,
+    Policy,
+    PolicyOutput,
+    RandomPolicy,
+    RecurrentPolicy,
+    RecurrentState,
+)
+from envtools._recording.recorder import VectorRecorder
+from envtools._recording.scores import EpisodeScore, ReportedScores, SavedScores, Scores
+from envtools.vector._adapters import as_vector_env, needs_adapter
+from envtools.vector._env import make_vec
+
+# The writer and the reader of `Collector.state_dict`.
+#
+# Version 1 has:
+#
+#     steps      the valid steps taken, those of `held` among them
+#     seed       the collector's seed, or None
+#     finished   [lane, score, length] of each episode that has not been popped
+#     unread     how many such episodes there were, those that were dropped included
+#     recent     the scores that the progress bar averages
+#     held       the chunks that were recorded and not given out, each as the fields of its pickle
+#     retake     the valid steps of such chunks as cannot be written as plain data
+#
+# Within `held`, a container is `[kind, contents]`, and an array `["array", dtype, shape, items]`,
+# whose items are base64 of its bytes, or a list if they are text.
+
+
+_KIND = "Collector"
+_VERSION = 1
+
+
+class CollectorState(NamedTuple):
+    """What a resumed collector takes over."""
+
+    steps: int
+    seed: int | None
+    scores: SavedScores
+    held: list[Chunk]
+
+
+class _NotPlainError(Exception):
+    """A value is of a class that `torch.load` would refuse."""
+
+
+def write(state: CollectorState) -> StateDict:
+    """Return a state as plain data."""
+    held = []
+    retake = 0
+    for chunk in state.held:
+        try:
+            held.append(_encode(chunk_pickle.write(chunk)))
+        except _NotPlainError:
+            retake += int(chunk.valid.sum())
+    return new_state(
+        _KIND,
+        _VERSION,
+        steps=int(state.steps),
+        seed=state.seed,
+        finished=[list(episode) for episode in state.scores.finished],
+        unread=state.scores.unread,
+        recent=state.scores.recent,
+        held=held,
+        retake=retake,
+    )
+
+
+def read(state: object, shape: tuple[int, int]) -> CollectorState:
+    """Read a state for a collector whose chunks are `[length, N]`.
+
+    Held steps that it cannot give out are taken off the count, so that it takes as many again.
+    """
+    with reading(state, _KIND, _VERSION) as saved:
+        steps = checks.integer("steps", saved["steps"], 0) - saved["retake"]
+        held = []
+        for fields in saved["held"]:
+            chunk = checked_chunk("held", Chunk(**chunk_pickle.read(_decode(fields))))
+            if chunk.shape == shape:
+                held.append(chunk)
+            else:
+                steps -= int(chunk.valid.sum())
+        scores = SavedScores(
+            finished=[EpisodeScore(int(i), float(r), int(n)) for i, r, n in saved["finished"]],
+            unread=checks.integer("unread", saved["unread"], 0),
+            recent=[float(score) for score in saved["recent"]],
+        )
+        return CollectorState(max(int(steps), 0), checks.seed(saved["seed"]), scores, held)
+
+
+def _encode(value: Any) -> object:
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is dict:
+        return ["dict", [[_encode(key), _encode(item)] for key, item in value.items()]]
+    if type(value) is tuple:
+        return ["tuple", [_encode(item) for item in value]]
+    if type(value) is not np.ndarray:
+        raise _NotPlainError
+    if value.dtype.hasobject:
+        items: object = [_encode(item) for item in value.flat]
+    else:
+        items = base64.b64encode(value.tobytes()).decode()
+    return ["array", value.dtype.str, list(value.shape), items]
+
+
+def _decode(saved: Any) -> Any:
+    if not isinstance(saved, list):
+        return saved
+    if saved[0] == "dict":
+        return {_decode(key): _decode(item) for key, item in saved[1]}
+    if saved[0] == "tuple":
+        return tuple(map(_decode, saved[1]))
+    _, dtype, shape, items = saved
+    if np.dtype(dtype).hasobject:
+        return np.fromiter(map(_decode, items), object).reshape(shape)
+    return np.frombuffer(base64.b64decode(items, validate=True), dtype).reshape(shape).copy()
+
+
+class Batched(Protocol):
+    """A vector env of any library that `as_vector_env` knows."""
+
+    @property
+    def num_envs(self) -> int: ...
+
+
+EnvLike: TypeAlias = str | gymnasium.Env[Any, Any] | VectorEnv | Batched
+_Self = TypeVar("_Self", bound="Collector")
+
+# By an env's id, the collector that last reset it. That keeps the env alive, and so its id unique.
+_RUNNING: weakref.WeakValueDictionary[int, Collector] = weakref.WeakValueDictionary()
+# The envs that a collector has run, of the kind whose pending autoresets outlast a reset.
+_MAY_BE_WAITING: weakref.WeakSet[VectorEnv] = weakref.WeakSet()
+
+
+class Collector:
+    """An iterator of `[length, N]` chunks, and a context manager that closes the env.
+
+    It steps only while you wait for a chunk, so each chunk comes from the policy as it is now.
+    After an error or Ctrl-C, the rows so far stay for the next `collect` or `flush`.
+
+    Args:
+        env: An env id, a `gymnasium.Env` or a `VectorEnv` in any autoreset mode, or anything
+            that `as_vector_env` takes. An env that gives tensors gets its actions as tensors.
+        policy: Called as `policy(obs)` on a batch, or as `policy(obs, state)` if `initial_state`
+            is given. It returns the actions or a `PolicyOutput`. None means random actions.
+            Actions are recorded as given; the env's copy is clipped to a Box's bounds.
+        length: The rows in each chunk.
+        seed: Seeds the first reset, and the random actions.
+        initial_state: One lane's recurrent state. Lanes go back to it when an episode begins.
+        info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
+            have, pass a dict of keys and their defaults. They describe `next_obs`: for what a
+            policy must see, such as an action mask, use `ObserveInfo`.
+        total_steps: Stop with the row that brings the valid steps, over all lanes, to this many.
+        progress: Show a progress bar with the mean score of the last 100 episodes.
+        autoreset_mode: How a vector env resets, if it does not declare that itself.
+        reset_options: The `options` of the reset that begins each episode. A vector env's own
+            autoreset takes none, so a finished lane is reset with them through `reset_mask`.
+            Where that is not known to work, only the first episodes get them, with a warning.
+        scores: Where episodes' scores come from. `"reward"` sums the rewards. `"info"` reads
+            `info["episode"]`, for an env whose wrappers scale its rewards or end an episode at
+            each lost life. An ending with no such report has no score.
+
+    Attributes:
+        env: The vector env that is being run.
+        steps: The valid steps taken so far, over all lanes.
+
+    Examples:
+        >>> def policy(obs):
+        ...     return (obs[:, 2] > 0).astype(int)  # push the way that the pole leans
+        >>> with Collector("CartPole-v1", policy, length=64, seed=0, total_steps=128) as collector:
+        ...     [chunk.obs.shape for chunk in collector]
+        [(64, 1, 4), (64, 1, 4)]
+        >>> collector.pop_episodes()[0]
+        EpisodeScore(lane=0, score=41.0, length=41)
+    """
+
+    @overload
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: Policy | None = None,
+        *,
+        length: int,
+        seed: int | None = None,
+        initial_state: None = None,
+        info_keys: InfoKeys = (),
+        total_steps: int | None = None,
+        progress: bool = False,
+        autoreset_mode: AutoresetMode | str | None = None,
+        reset_options: Mapping[str, object] | None = None,
+        scores: Literal["reward", "info"] = "reward",
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: RecurrentPolicy,
+        *,
+        length: int,
+        seed: int | None = None,
+        initial_state: Arrays,
+        info_keys: InfoKeys = (),
+        total_steps: int | None = None,
+        progress: bool = False,
+        autoreset_mode: AutoresetMode | str | None = None,
+        reset_options: Mapping[str, object] | None = None,
+        scores: Literal["reward", "info"] = "reward",
+    ) -> None: ...
+
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: Callable[..., Arrays | PolicyOutput] | None = None,
+        *,
+        length: int,
+        seed: int | None = None,
+        initial_state: Arrays | None = None,
+        info_keys: InfoKeys = (),
+        total_steps: int | None = None,
+        progress: bool = False,
+        autoreset_mode: AutoresetMode | str | None = None,
+        reset_options: Mapping[str, object] | None = None,
+        scores: Literal["reward", "info"] = "reward",
+    ) -> None:
+        checks.callable_or_none("policy", policy)
+        length = checks.integer("length", length)
+        seed = checks.seed(seed)
+        progress = checks.flag("progress", progress)
+        checks.choice("scores", scores, ("reward", "info"))
+        self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
+        if policy is None and initial_state is not None:
+            raise ValueError("initial_state was given without a policy to use it")
+        self._reset_options = _checked_options(reset_options)
+
+        given = env
+        if needs_adapter(env, autoreset_mode):
+            env = as_vector_env(env, autoreset_mode=autoreset_mode)
+            autoreset_mode = None
+        self.env = _vectorized(env)
+        self._unwrapped: list[object] = [self.env.unwrapped]
+        if not isinstance(given, str):
+            self._unwrapped.append(getattr(given, "unwrapped", given))
+        decoder = Decoder.for_env(self.env, autoreset_mode)
+        self._inputs = EnvInputs(dialect_of(self.env))
+        self._resets_lanes = decoder.mode is AutoresetMode.DISABLED
+        if self._reset_options and not self._resets_lanes:
+            self._resets_lanes = _can_replace_autoreset(self.env, decoder)
+        self._ended: np.ndarray | None = None  # the lanes whose episode the last step ended
+        lanes = decoder.num_lanes
+        self._action_space = self.env.single_action_space
+        self._recorder = VectorRecorder(decoder, self._action_space, length, info_keys)
+        self._info_keys: InfoKeys = self._recorder.info_keys
+        if isinstance(info_keys, Mapping):
+            self._info_keys = dict(info_keys)
+        if policy is None:
+            policy = RandomPolicy(self.env.action_space, self._action_space, seed)
+        self._policy: Callable[..., Arrays | PolicyOutput] = policy
+        self._state = None if initial_state is None else RecurrentState(initial_state, lanes)
+        self._given_seed = seed
+        self._run_seed = seed  # or that of a loaded state, if none was given
+        self._reset_seed = None if seed is None else decoder.dialect.seed(seed)
+        self._earlier_steps = 0
+        self._caught_up = False  # the scores and the state have seen all that the recorder has
+        self._closed = False
+        self._scores: Scores
+        if scores == "info":
+            self._scores = ReportedScores(self.env, decoder, self._total, progress)
+        else:
+            self._scores = Scores(lanes, self._total, progress)
+        self._scores.make_room(length * lanes)
+
+    @property
+    def steps(self) -> int:
+        """The valid steps taken so far, over all lanes. Set it to resume an earlier run's count."""
+        return self._earlier_steps + self._recorder.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._earlier_steps = steps - self._recorder.steps
+
+    @hands_over_chunks
+    def collect(self, rows: int | None = None) -> Chunk:
+        """Run the policy for one chunk.
+
+        Args:
+            rows: Stop after so many rows, and pad the rest.
+
+        Returns:
+            A `[length, N]` chunk.
+        """
+        recorder = self._recorder
+        rows = recorder.length if rows is None else checks.integer("rows", rows, 1, recorder.length)
+        if self._closed:
+            raise RuntimeError("this Collector is closed")
+        if self._exhausted():
+            raise RuntimeError(f"this Collector has taken its total_steps of {self._total}")
+        recorder.finish_if_full()
+        while not recorder.chunks:  # rows that are all filler make no chunk
+            count = rows - recorder.row
+            if self._total is not None:  # without filler, so many rows would reach the total
+                count = min(count, math.ceil((self._total - self.steps) / recorder.num_lanes))
+            if count <= 0:
+                recorder.flush()
+            for _ in range(count):
+                self._step()
+        self._scores.show(self.steps)
+        return recorder.chunks.pop_oldest()
+
+    @hands_over_chunks
+    def flush(self) -> Chunk | None:
+        """Take the rows that an error or Ctrl-C left behind.
+
+        Returns:
+            A `[length, N]` chunk, padded if need be, or None if there are no such rows.
+        """
+        self._recorder.flush()
+        return self._recorder.chunks.pop_oldest() if self._recorder.chunks else None
+
+    def pop_episodes(self) -> list[EpisodeScore]:
+        """Take the episodes that have finished since the last call.
+
+        Returns:
+            `(lane, score, length)` for each, oldest first. On `make_atari`, these are whole games
+            with their unclipped scores.
+        """
+        return self._scores.pop()
+
+    def state_dict(self) -> StateDict:
+        """Describe the run so far, for a checkpoint. The collector stays as it is.
+
+        The state has the count of steps, the seed, the scores that have not been popped, and any
+        rows that an error or Ctrl-C left behind. It has nothing of the env or the policy.
+
+        Returns:
+            Plain data, which `torch.save`, `pickle` and `json` take.
+        """
+        held = self._recorder.held_chunks()
+        state = CollectorState(self.steps, self._run_seed, self._scores.saved(), held)
+        return write(state)
+
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Carry on from a checkpoint, with new episodes in a new stream.
+
+        The checkpoint's counts, scores and rows replace this collector's own, and its steps count
+        towards this collector's `total_steps`. A seeded run goes on with a seed made from its seed
+        and its steps, so it does not replay its start, and resuming twice gives the same data.
+
+        Args:
+            state: The result of `state_dict`, in this release or an earlier one. Its rows come
+                out first. If they are not `[length, N]`, as many steps are taken again instead.
+
+        Examples:
+            >>> with Collector("CartPole-v1", length=8, seed=0, total_steps=24) as collector:
+            ...     chunk = collector.collect()
+            ...     state = collector.state_dict()
+            >>> with Collector("CartPole-v1", length=8, seed=0, total_steps=24) as collector:
+            ...     collector.load_state_dict(state)
+            ...     [collector.steps for chunk in collector]
+            [16, 24]
+        """
+        if self._closed:
+            raise RuntimeError("this Collector is closed")
+        old = self._recorder
+        saved = read(state, (old.length, old.num_lanes))
+        recorder = VectorRecorder(old.decoder, self._action_space, old.length, self._info_keys)
+        for number, chunk in enumerate(saved.held, -len(saved.held)):  # before its own first, 0
+            recorder.chunks.put(number, chunk)
+        self._recorder = recorder
+        self.steps = saved.steps
+        self._scores.restore(saved.scores, saved.steps)
+        self._run_seed = saved.seed if self._given_seed is None else self._given_seed
+        self._reseed()
+
+    def close(self) -> None:
+        """Close the env and the progress bar."""
+        if not self._closed:
+            self._closed = True
+            self._scores.close()
+            self.env.close()
+
+    def __iter__(self) -> Collector:
+        return self
+
+    @hands_over_chunks
+    def __next__(self) -> Chunk:
+        if self._exhausted():
+            raise StopIteration
+        try:
+            return self.collect()
+        except StopIteration as error:  # it would end the user's loop as if all were well
+            raise RuntimeError("the policy or the env raised StopIteration") from error
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __copy__(self: _Self) -> _Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fingerprint": copies.fingerprint(self.env)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        original = vars(self).pop("_fingerprint", {})
+        for env in self._unwrapped:
+            _RUNNING.setdefault(id(env), self)
+        if not copies.kept_its_state(self.env, original):
+            self._caught_up = False
+            if self._reset_seed is None:  # the env has lost its random numbers too
+                self._reseed()
+
+    def _reseed(self) -> None:
+        """Give a seeded run random numbers that it has not used, from the coming reset on."""
+        if self._run_seed is None:
+            return
+        seeds = np.random.SeedSequence(self._run_seed, spawn_key=(2, max(self.steps, 0)))
+        seed = int(seeds.generate_state(1)[0]) % 2**30  # lanes add to it, and some take 31 bits
+        self._reset_seed = self._recorder.decoder.dialect.seed(seed)
+        if isinstance(self._policy, RandomPolicy):
+            self._policy = RandomPolicy(self.env.action_space, self._action_space, seed)
+
+    def _take_over_env(self) -> None:
+        """Make any other collector of this env reset it before going on, as after `evaluate`."""
+        was_ours = _RUNNING.get(id(self.env.unwrapped)) is self
+        for env in self._unwrapped:
+            other = _RUNNING.get(id(env))
+            if other is not None and other._recorder is not self._recorder:
+                other._recorder.in_sync = False
+            _RUNNING[id(env)] = self
+        decoder = self._recorder.decoder
+        if decoder.waits_despite_reset():
+            if self.env.unwrapped in _MAY_BE_WAITING and not was_ours:
+                decoder.mid_step = True  # so the reset finds out which lanes are
+            _MAY_BE_WAITING.add(self.env.unwrapped)
+
+    def _exhausted(self) -> bool:
+        if self._total is None or self.steps < self._total:
+            return False
+        return self._recorder.row == 0 and not self._recorder.chunks
+
+    def _step(self) -> VectorStep:
+        recorder = self._recorder
+        decoder = recorder.decoder
+        if not (recorder.in_sync and self._caught_up):
+            self._reset(None)
+        elif self._resets_lanes and self._ended is not None:
+            self._reset(self._ended)
+
+        action, next_state = self._ask_policy()
+        env_action = action_for_env(self._action_space, action)
+        recorder.act(action, env_action)
+        self._caught_up = False
+        step = recorder.record(self.env.step(self._inputs.actions(env_action)))
+        self._ended = step.ended
+        if self._state is not None and next_state is not None:
+            self._state.advance(next_state)
+        self._scores.step(step, decoder.dialect)
+        self._caught_up = True
+        return step
+
+    def _ask_policy(self) -> tuple[Nest, Nest | None]:
+        """Annotate the coming step, and return its action and the state that follows it."""
+        recorder = self._recorder
+        obs = recorder.copy_obs()  # the policy may change it in place
+        state = extras = returned_state = next_state = None
+        if self._state is None:
+            output = self._policy(obs)
+        else:
+            state = self._state.entering(recorder.episode_starts)
+            output = self._policy(obs, self._state.for_policy())
+        if isinstance(output, PolicyOutput):
+            extras = output.extras
+            returned_state = output.state
+            output = output.action
+        if self._state is not None:
+            next_state = self._state.checked(returned_state)
+        elif returned_state is not None:
+            raise ValueError("the policy returned a state; pass initial_state to the Collector")
+        try:
+            action = recorder.action_spec.copy(output)
+        except (ValueError, RuntimeError) as error:  # the latter for a tensor with a gradient
+            if not isinstance(output, tuple):
+                raise
+            raise ValueError(
+                f"the policy returned a tuple of {len(output)} that is not a batch of actions "
+                f"({error}); return the actions alone, or to record more than those, "
+                "PolicyOutput(action, extras={'log_prob': log_prob})"
+            ) from None
+        if extras is not None or state is not None:
+            recorder.annotate(extras, state, next_state)
+        return action, next_state
+
+    def _reset(self, mask: np.ndarray | None) -> None:
+        # The options reach the sub-envs, and many take any dict to mean more than None does.
+        options = None if self._reset_options is None else dict(self._reset_options)
+        if mask is not None and not mask.all():
+            options = self._inputs.masked(mask, options)
+        self._caught_up = False
+        if mask is None:
+            self._take_over_env()
+        obs, _ = self._recorder.reset(self.env, self._reset_seed, options)
+        self._inputs.follow(obs)
+        self._ended = None
+        self._reset_seed = None
+        self._scores.restart(self._recorder.episode_starts)
+        self._caught_up = True
+
+
+def _checked_options(options: object) -> dict[str, Any] | None:
+    if options is None:
+        return None
+    if not isinstance(options, Mapping):
+        raise TypeError(f"reset_options must be a dict or None, got {checks.brief(options)}")
+    if "reset_mask" in options:
+        raise ValueError("reset_options must not hold 'reset_mask': the Collector picks the lanes")
+    return dict(options)
+
+
+def _can_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
+    """Tell whether a masked reset is known to do what the env's autoreset does. Warn if not."""
+    dialect = decoder.dialect
+    is_plain = type(dialect) in (GymnasiumDialect, TrustedDialect) and len(modes.layers(env)) == 1
+    if is_plain and dialect.is_trusted and not decoder.waits_despite_reset():
+        return True
+    warnings.warn(
+        f"only the first episodes get reset_options, since {env} begins later ones by itself; "
+        "build it with autoreset disabled, or set the options in a wrapper of each single env",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return False
+
+
+def _vectorized(env: object) -> VectorEnv:
+    if isinstance(env, VectorEnv):
+        return env
+    if isinstance(env, str):
+        return make_vec(env, 1, autoreset_mode=AutoresetMode.DISABLED)
+    kinds = "an env id, a gymnasium.Env or a gymnasium.vector.VectorEnv"
+    if callable(env):
+        kinds += " (for a class or a function, use make_vec(fn, n))"
+    single = as_gymnasium(env, kinds)
+    return make_vec(lambda: single, 1, autoreset_mode=AutoresetMode.DISABLED)
