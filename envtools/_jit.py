@@ -1,110 +1,200 @@
-"""How kernels are compiled. Importing this module loads Numba, so callers do it on first use."""
+"""Kernels: functions that Numba compiles on their first call, and that are then cached on disk.
+
+Numba is imported on that first call too, so `import envtools` does not pay for it.
+
+Kernels check nothing and never allocate: a caller checks the shapes, and passes in all outputs and
+scratch space. A kernel may call helpers, but no other kernel.
+
+The cache is keyed on the source of the files that define a kernel or a helper. So keep a constant
+or a named tuple that a kernel uses in such a file, or a change to it will go unseen.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import gc
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_COMPILING = not numba.config.DISABLE_JIT
-_OPTIONS: dict[str, object] = {"error_model": "numpy"}
+_LAST_TRIED = (0, 68)  # the newest Numba on which the tests have loaded kernels without a refresh
 
-# Kernels never allocate: their callers pass in all outputs and scratch space. So Numba's runtime
-# can be left out, and with it an atomic reference count on every array view. The option is private.
-with contextlib.suppress(ImportError):
-    from numba.core.cpu import CPUTargetOptions
-
-    if hasattr(CPUTargetOptions, "_nrt"):
-        _OPTIONS["_nrt"] = False
+_helpers: list[Callable[..., object]] = []
+_source_so_far = hashlib.sha256()
 
 
 def kernel(fn: Function) -> Function:
-    """Compile `fn` on first call, and cache it on disk where that is possible."""
-    if not _COMPILING:
-        return np.errstate(all="ignore")(fn)  # compiled code does not warn of a NaN either
-    compiled = numba.njit(**_OPTIONS)(fn)
-    with contextlib.suppress(Exception):  # no folder can be written, or Numba's internals changed
-        from envtools._jit_cache import KernelCache
+    """Compile `fn` on its first call. It takes its arguments by position."""
+    _hash_source(fn.__globals__["__file__"])
+    source_hash = _source_so_far.hexdigest()  # all that `fn` can use has been imported by now
+    compiled: Callable[..., object] | None = None
 
-        compiled._cache = KernelCache(fn, _OPTIONS)
-    return cast(Function, compiled)
+    @functools.wraps(fn)
+    def call(*args: object) -> object:
+        nonlocal compiled
+        if compiled is None:
+            compiled = _compile(fn, source_hash)
+        return compiled(*args)
+
+    return cast(Function, call)
 
 
 def helper(fn: Function) -> Function:
     """Let kernels call `fn`, which is compiled into each of them. To Python it stays as it is."""
-    register_jitable(forceinline=True, **_OPTIONS)(fn)  # a call would copy each array's header
+    _hash_source(fn.__globals__["__file__"])
+    _helpers.append(fn)
     return fn
 
 
-@intrinsic
-def _prefetch(typing_context: object, address: object) -> tuple[object, Callable[..., None]]:
-    """In a kernel, start loading the memory at an integer address. Any address is harmless."""
+@functools.cache
+def _hash_source(file: str) -> None:
+    """Add a file to the hash as its module loads, since an upgrade may replace it later."""
+    _source_so_far.update(Path(file).read_bytes())
 
-    def generate(context: object, builder: ir.IRBuilder, signature: object, args: Any) -> None:
-        pointer = ir.IntType(8).as_pointer()
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        call = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        # The constants mean: for reading, into every level of cache, as data.
-        builder.call(call, [builder.inttoptr(args[0], pointer), word(0), word(3), word(1)])
 
-    return numba.void(numba.intp), generate
+# Access to memory by address. These bodies run under NUMBA_DISABLE_JIT=1, and kernels get the
+# instructions in `_load_numba` in their place.
+
+
+def prefetch(address: int | np.integer) -> None:
+    """Start loading the memory at an address. Any address is harmless."""
+
+
+def record_at(address: int, dtype: np.dtype) -> np.record:
+    """Return the record that lies at an address, for reading."""
+    return np.frombuffer(ctypes.string_at(int(address), dtype.itemsize), dtype)[0]
+
+
+def copy_bytes(target: int | np.integer, source: int | np.integer, size: int | np.integer) -> None:
+    """Copy from one address to another."""
+    ctypes.memmove(int(target), int(source), int(size))
 
 
 @helper
 def prefetch_row(address: int | np.integer, size: int | np.integer, row: int | np.integer) -> None:
     """Start loading both ends of a row, as even a small one may lie across two cache lines."""
-    if _COMPILING:
-        _prefetch(address + row * size)
-        _prefetch(address + row * size + size - 1)
+    prefetch(address + row * size)
+    prefetch(address + row * size + size - 1)
 
 
-@intrinsic
-def _record(
-    typing_context: object, address: object, dtype: Any
-) -> tuple[object, Callable[..., object]]:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> object:
+def _compile(fn: Callable[..., object], source_hash: str) -> Callable[..., object]:
+    collecting = gc.isenabled()
+    gc.disable()  # importing Numba makes many objects and no garbage, so collecting only costs time
+    try:
+        options = _load_numba()
+    finally:
+        if collecting:
+            gc.enable()
+    import numba
+
+    if numba.config.DISABLE_JIT:
+        return np.errstate(all="ignore")(fn)  # compiled code does not warn of a NaN either
+    for function in _helpers:
+        _register(function)
+    compiled = numba.njit(**options)(fn)
+    with contextlib.suppress(Exception):  # no folder can be written, or Numba's internals changed
+        compiled._cache = _DiskCache(fn, source_hash)
+    return compiled
+
+
+@functools.cache
+def _register(fn: Callable[..., object]) -> None:
+    from numba.extending import register_jitable
+
+    register_jitable(forceinline=True, **_load_numba())(fn)  # a call would copy array headers
+
+
+@functools.cache
+def _load_numba() -> dict[str, object]:
+    """Import Numba, teach it the functions on addresses, and return the compiler's options."""
+    from llvmlite import ir
+    from numba import intp, void
+    from numba.core import cgutils, cpu
+    from numba.extending import lower_builtin, type_callable, types
+
+    type_callable(prefetch)(lambda context: lambda address: void(intp))
+    type_callable(record_at)(lambda context: lambda address, dtype: dtype.dtype(intp, dtype))
+    type_callable(copy_bytes)(lambda context: lambda target, source, size: void(intp, intp, intp))
+
+    @lower_builtin(prefetch, intp)
+    def emit_prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = cgutils.voidptr_t
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        # The constants mean: for reading, into every level of cache, as data.
+        builder.call(function, [builder.inttoptr(args[0], pointer), word(0), word(3), word(1)])
+
+    @lower_builtin(record_at, intp, types.DType)
+    def emit_record_at(context: Any, builder: Any, signature: Any, args: Any) -> object:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-    return dtype.dtype(numba.intp, dtype), generate
+    @lower_builtin(copy_bytes, intp, intp, intp)
+    def emit_copy_bytes(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+
+    options: dict[str, object] = {"error_model": "numpy"}
+    # As kernels never allocate, Numba's runtime can be left out, and with it an atomic reference
+    # count on every array view. The option is private.
+    if hasattr(cpu.CPUTargetOptions, "_nrt"):
+        options["_nrt"] = False
+    return options
 
 
-@intrinsic
-def _memcpy(
-    typing_context: object, target: object, source: object, size: object
-) -> tuple[object, Callable[..., None]]:
-    def generate(context: object, builder: ir.IRBuilder, signature: object, args: Any) -> None:
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2]]
-        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+class _DiskCache:
+    """Keeps each compiled version of a kernel in files named after all that went into it.
 
-    return numba.void(numba.intp, numba.intp, numba.intp), generate
+    It stands in for Numba's own cache, which falls short in three ways:
 
+    - It misses a change to a helper or a constant in another file, and goes on running old code.
+    - It numbers a function's files in turn, so two processes that compile for different dtypes at
+      once can leave one dtype's entry pointing at the other's code.
+    - It imports all that Numba can compile before it loads anything: over half of a first call.
 
-if _COMPILING:
+    Numba has no public way to change its cache, so this class uses private names. Whatever goes
+    wrong here, a renamed one included, counts as a miss, and the kernel is compiled afresh.
+    """
 
-    @helper
-    def record_at(address: int, dtype: np.dtype) -> np.record:
-        """Return the record that lies at an address, for reading."""
-        return _record(address, dtype)
+    def __init__(self, fn: Callable[..., object], source_hash: str) -> None:
+        from numba.core.caching import CompileResultCacheImpl
 
-    @helper
-    def copy_bytes(target: int | np.integer, source: int, size: int) -> None:
-        """Copy from one address to another."""
-        _memcpy(target, source, size)
+        self._storage = CompileResultCacheImpl(fn)
+        self._source_hash = source_hash
+        self.cache_path = self._storage.locator.get_cache_path()
 
-else:
+    def load_overload(self, signature: object, context: Any) -> object:
+        with contextlib.suppress(Exception):
+            import numba
+            from numba.core.runtime import rtsys
 
-    def record_at(address: int, dtype: np.dtype) -> np.record:
-        return np.frombuffer(ctypes.string_at(int(address), dtype.itemsize), dtype)[0]
+            saved = self._files(signature, context).load(signature)
+            if saved is not None:
+                if numba.version_info.short > _LAST_TRIED:
+                    context.refresh()
+                rtsys.initialize(context)  # the one part of a refresh that loaded code may link to
+                return self._storage.rebuild(context, saved)
+        return None
 
-    def copy_bytes(target: int | np.integer, source: int, size: int) -> None:
-        ctypes.memmove(int(target), int(source), size)
+    def save_overload(self, signature: object, compiled: Any) -> None:
+        with contextlib.suppress(Exception):
+            if self._storage.check_cachable(compiled):
+                files = self._files(signature, compiled.target_context)
+                files.save(signature, self._storage.reduce(compiled))
+
+    def _files(self, signature: object, context: Any) -> Any:
+        import numba
+        from numba.core.caching import IndexDataCacheFile
+
+        processor = context.codegen().magic_tuple()
+        inputs = (self._source_hash, signature, processor, numba.__version__, np.__version__)
+        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+        name = f"{self._storage.filename_base}.{digest[:20]}"
+        return IndexDataCacheFile(self.cache_path, name, digest)

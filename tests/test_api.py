@@ -25,7 +25,7 @@ PROTOCOLS = {"__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 # Each row, with its parts in order and the other packages that it and the rows below may import.
 LAYERS = [
     (["_data"], ["numpy"]),
-    (["_lazy", "_jit_cache", "_jit", "returns"], ["numba", "llvmlite"]),
+    (["_jit", "returns"], ["numba", "llvmlite"]),
     (
         ["_envs", "_processes", "vector", "_recording", "wrappers"],
         ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
@@ -137,9 +137,7 @@ def imports(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and re.search(
-            "(require|LazyModule)$", ast.unparse(node.func)
-        ):
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("require"):
             yield node.args[0].value
 
 

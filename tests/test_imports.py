@@ -91,9 +91,9 @@ print(returns.td_lambda(steps, next_value=np.zeros(2, "{}"), gamma=0.5, lam=1).t
     shutil.copytree(
         tmp_path / "float64", shared, ignore=shutil.ignore_patterns("*.nbi"), dirs_exist_ok=True
     )
-    hits = "print(returns._kernels.td_lambda.stats.cache_hits.total())"
-    warm = python(code.format("float32") + hits, NUMBA_CACHE_DIR=str(shared))
-    assert warm.splitlines() == ["[3.0, 4.0]", "1"]
+    warm = python(code.format("float32"), NUMBA_CACHE_DIR=str(shared), NUMBA_DEBUG_CACHE="1")
+    assert "data loaded" in warm
+    assert warm.endswith("[3.0, 4.0]")
 
 
 def test_kernels_work_when_the_cache_cannot_take_them(tmp_path):
@@ -127,10 +127,9 @@ print(run_workers(lambda ctx: ctx.claim(9), workers=1, total_steps=5))
 def test_loading_kernels_leaves_the_garbage_collector_as_it_was():
     code = """
 import gc
-from envtools._lazy import LazyModule
-for switch in (gc.enable, gc.disable):
-    switch()
-    LazyModule("json").loads
-    print(gc.isenabled())
+from envtools import Steps, returns
+gc.{}()
+returns.td_lambda(Steps([1], terminated=[1], truncated=[0]), next_value=[0], gamma=1, lam=1)
+print(gc.isenabled())
 """
-    assert python(code).split() == ["True", "False"]
+    assert [python(code.format(switch)) for switch in ("enable", "disable")] == ["True", "False"]

@@ -1,20 +1,15 @@
 """The kernel cache never serves stale code, and kernels need none of Numba's private names."""
 
-import importlib
 import os
 import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
-from numba.core import caching, cpu, runtime
 
 import envtools
-from envtools import _jit
 
 PACKAGE = Path(envtools.__file__).parent
 
@@ -41,109 +36,68 @@ print(returns.td_lambda(steps, next_value=[0, 0], gamma=0.5, lam=1).tolist())
 
 
 HELPERS = """
-from typing import NamedTuple
-import numpy as np
 from envtools._jit import helper
 
 SCALE = 2
-OFFSET = 100
-TABLE = np.zeros(5000, np.int64)
-TABLE[2500] = 1000
-
-class Pair(NamedTuple):
-    first: int
-    second: int
 
 @helper
-def inner(x, shift=10):
-    return x * SCALE + shift
-
-@helper
-def outer(x):
-    return inner(x) + TABLE[2500]
+def scaled(x):
+    return x * SCALE
 """
 KERNEL = """
 from envtools._jit import kernel
+from helpers import scaled
 
 @kernel
-def total(pair):
-    return outer(pair.first) + helpers.OFFSET
+def total(x):
+    return scaled(x) + 100
+"""
+WITHOUT_PRIVATE_NAMES = """
+from numba.core import caching, cpu
+del caching.CompileResultCacheImpl.rebuild, caching.IndexDataCacheFile.save, cpu._options_mixin._nrt
 """
 
 
 @pytest.fixture
-def run_kernel(tmp_path, monkeypatch):
-    """Load a kernel anew, as a new process does. Give its result, and whether it was cached."""
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    path = tmp_path / "kernels.py"
-    path.write_text(KERNEL)
+def run_kernel(tmp_path):
+    """Call a kernel in a new process. Give its result, and whether it came from the cache."""
 
-    def run(source=HELPERS):
-        helpers = types.ModuleType("envtools._helpers")
-        kernels = types.ModuleType("envtools._kernels")
-        for module in (helpers, kernels):
-            monkeypatch.setitem(sys.modules, module.__name__, module)
-        exec(source, vars(helpers))
-        vars(kernels).update(helpers=helpers, outer=helpers.outer)
-        exec(compile(KERNEL, path, "exec"), vars(kernels))
-        result = kernels.total(helpers.Pair(first=1, second=3))
-        return result, bool(kernels.total.stats.cache_hits)
+    def run(helpers=HELPERS, kernels=KERNEL, before=""):
+        (tmp_path / "helpers.py").write_text(helpers)
+        (tmp_path / "kernels.py").write_text(kernels)
+        output = python(
+            f"{before}\nimport kernels\nprint(kernels.total(1))",
+            PYTHONPATH=str(tmp_path),
+            PYTHONDONTWRITEBYTECODE="1",
+            NUMBA_CACHE_DIR=str(tmp_path),
+            NUMBA_DEBUG_CACHE="1",
+        )
+        return int(output.split()[-1]), "data loaded" in output
 
     return run
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "expected"),
-    [
-        ("x * SCALE", "x - SCALE", 1109),
-        ("SCALE = 2", "SCALE = 3", 1113),
-        ("shift=10", "shift=20", 1122),
-        ("OFFSET = 100", "OFFSET = 200", 1212),
-        ("= 1000", "= 2000", 2112),
-        ("first: int\n    second: int", "second: int\n    first: int", 1112),
-    ],
-)
-def test_the_cache_is_keyed_on_all_that_a_kernel_holds(run_kernel, old, new, expected):
-    assert run_kernel() == (1112, False)
-    assert run_kernel(HELPERS.replace(old, new)) == (expected, False)
+def test_the_cache_is_keyed_on_the_source_of_a_kernel_and_its_helpers(run_kernel):
+    assert run_kernel() == (102, False)
+    assert run_kernel(helpers=HELPERS.replace("2", "3")) == (103, False)
+    assert run_kernel(kernels=KERNEL.replace("100", "200")) == (202, False)
+    assert run_kernel() == (102, True)
 
 
-def test_a_cached_kernel_is_reused_unless_its_file_is_damaged(run_kernel, tmp_path):
-    assert [run_kernel(), run_kernel()] == [(1112, False), (1112, True)]
+def test_a_cached_kernel_is_compiled_again_if_its_file_is_damaged(run_kernel, tmp_path):
+    run_kernel()
     (path,) = tmp_path.rglob("*.nbc")
     path.write_bytes(path.read_bytes()[:100])
-    assert [run_kernel(), run_kernel()] == [(1112, False), (1112, True)]
+    assert [run_kernel(), run_kernel()] == [(102, False), (102, True)]
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (caching, "CompileResultCacheImpl"),
-        (caching, "IndexDataCacheFile"),
-        (caching, "NullCache"),
-        (runtime, "rtsys"),
-        (caching.CacheImpl, "locator"),
-        (caching.CacheImpl, "filename_base"),
-        (caching.CompileResultCacheImpl, "rebuild"),
-        (caching.CompileResultCacheImpl, "reduce"),
-        (caching.IndexDataCacheFile, "load"),
-        (caching.IndexDataCacheFile, "save"),
-    ],
+    "removal",
+    [WITHOUT_PRIVATE_NAMES, "import numba; del numba.core.caching.CompileResultCacheImpl"],
 )
-def test_kernels_are_right_without_a_private_name_of_numba(run_kernel, monkeypatch, owner, name):
+def test_kernels_work_without_the_private_names_of_numba(run_kernel, removal):
     run_kernel()
-    monkeypatch.delattr(owner, name)
-    monkeypatch.delitem(sys.modules, "envtools._jit_cache")
-    assert run_kernel(HELPERS.replace("SCALE = 2", "SCALE = 3")) == (1113, False)
-
-
-def test_kernels_compile_without_the_private_option(run_kernel, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.delattr(cpu._options_mixin, "_nrt")
-        importlib.reload(_jit)
-        result = run_kernel()
-    importlib.reload(_jit)
-    assert result == (1112, False)
+    assert run_kernel(before=removal) == (102, False)
 
 
 EVERY_KERNEL = """

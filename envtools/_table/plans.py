@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from envtools._lazy import LazyModule
+from envtools._jit import helper, kernel, prefetch_row
+from envtools._table.link import goes_on
+from envtools._table.mapped import CAPACITY, IN_PART, mapped_step, prefetch_mapped_step
 from envtools._table.table import StepTable, Table
-
-if TYPE_CHECKING:
-    from envtools._table import plan_kernels
-else:
-    plan_kernels = LazyModule("envtools._table.plan_kernels")
+from envtools.returns._estimators import scaled
 
 
 class WindowPlan(NamedTuple):
@@ -54,7 +52,7 @@ def windows(table: Table, first: np.ndarray, n: int, gamma: float) -> WindowPlan
         np.empty(count, np.float32),
     )
     fields = tuple(plan)  # Numba is slow to recognise named tuples
-    plan_kernels.windows(table.steps, table.obs.location, table.location, first, n, gamma, fields)
+    windows_kernel(table.steps, table.obs.location, table.location, first, n, gamma, fields)
     return plan
 
 
@@ -82,7 +80,7 @@ def split_windows(
     rows = np.empty(len(held) + end - unseen, np.int64)
     waiting = np.empty_like(rows)
     scratch = np.empty(table.capacity, np.int64)
-    first_row, first_waiting = plan_kernels.split_windows(
+    first_row, first_waiting = split_windows_kernel(
         table.steps, held, unseen, end, n, scratch, rows, waiting
     )
     return rows[first_row:], waiting[first_waiting:]
@@ -91,7 +89,7 @@ def split_windows(
 def reach(table: Table, first: np.ndarray, limit: int, *, one_episode: bool) -> np.ndarray:
     """Count the steps that are linked from each of `first` on, up to `limit`."""
     lengths = np.empty(len(first), np.int64)
-    plan_kernels.reach(table.steps, first, limit, one_episode, lengths)
+    reach_kernel(table.steps, first, limit, one_episode, lengths)
     return lengths
 
 
@@ -100,13 +98,13 @@ def add_earlier_returns(table: StepTable, gamma: float, returns: np.ndarray) -> 
 
     The table must begin at row 0, and not have wrapped.
     """
-    plan_kernels.add_earlier_returns(table.steps, gamma, returns)
+    add_earlier_returns_kernel(table.steps, gamma, returns)
 
 
 def end_to_end(table: Table, first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """List the rows of the `lengths[i]` steps from each `first[i]` on, one run after another."""
     rows = np.empty(lengths.sum(), np.int64)
-    plan_kernels.end_to_end(table.steps, first.astype(np.int64), lengths.astype(np.int64), rows)
+    end_to_end_kernel(table.steps, first.astype(np.int64), lengths.astype(np.int64), rows)
     return rows
 
 
@@ -150,7 +148,236 @@ def _chunk(
         reset=masks[2],
         valid=masks[3],
     )
-    used = plan_kernels.chunk(
+    used = chunk_kernel(
         table.steps, table.obs.location, table.location, lengths, pad_with_next_obs, plan
     )
     return ChunkPlan(rows, plan.obs_rows[:used], *plan[2:])
+
+
+# The compiled half of the plans. `table.STEP` has a step's fields.
+#
+# Sampling from a large table mostly waits for memory. So a kernel prefetches the steps that it will
+# visit, and the rows that the gather will copy, which doubles the speed.
+#
+# `steps` is an array of steps, or a `MappedTable`'s directory, which has two axes. A kernel is
+# compiled for each, and only the first few helpers here tell them apart.
+
+
+_PREFETCHED_STEPS = 8  # of each window
+
+
+@helper
+def at(steps: np.ndarray, row: int) -> np.record:
+    if steps.ndim == 2:
+        return mapped_step(steps, row)
+    return steps[np.uintp(row)]  # an unsigned index needs no test for a negative one
+
+
+@helper
+def capacity(steps: np.ndarray) -> int:
+    if steps.ndim == 2:
+        return CAPACITY
+    return len(steps)
+
+
+@helper
+def prefetch_step(steps: np.ndarray, row: int) -> None:
+    if steps.ndim == 2:
+        prefetch_mapped_step(steps, row)
+    else:
+        prefetch_row(np.intp(steps.ctypes.data), steps.itemsize, row)
+
+
+@helper
+def obs_row(steps: np.ndarray, row: int, number: int) -> int:
+    """Return the row of the observation that the step in `row` knows by `number`."""
+    if steps.ndim == 2:
+        return (row & ~IN_PART) + number
+    return number
+
+
+@helper
+def ahead(steps: np.ndarray, row: int, distance: int) -> int:
+    """Return the row of the step that is `distance` indices after the one in `row`."""
+    row += distance
+    if row >= capacity(steps):
+        row -= capacity(steps)
+    return row
+
+
+@helper
+def has_next_in_episode(step: np.record) -> bool:
+    # The linker has put a flag on every step that a reset follows.
+    return goes_on(step, step.next > 0, False)
+
+
+@helper
+def prefetch_leaves(location: np.ndarray, row: int) -> None:
+    for leaf in range(len(location)):
+        prefetch_row(location[leaf, 0], location[leaf, 1], row)
+
+
+@kernel
+def windows_kernel(
+    steps: np.ndarray, obs_location: np.ndarray, location: np.ndarray, first: np.ndarray,
+    n: int, gamma: float, fields: tuple[np.ndarray, ...],
+) -> None:  # fmt: skip
+    plan = WindowPlan(*fields)
+    for i in range(len(first)):
+        plan.row[i] = first[i] if first[i] < capacity(steps) else first[i] % capacity(steps)
+    large = len(obs_location) > 0 or steps.ndim == 2
+    if large:
+        for row in plan.row:
+            prefetch_step(steps, row)
+        for row in plan.row:
+            step = at(steps, row)
+            prefetch_leaves(obs_location, step.obs)
+            prefetch_leaves(location, row)
+            for k in range(1, min(n, _PREFETCHED_STEPS)):  # a lane's steps tend to be evenly spaced
+                prefetch_step(steps, row + k * np.int64(step.next))
+
+    next_obs_rows = plan.obs_rows[len(first) :]
+    for i in range(len(first)):
+        row = plan.row[i]
+        step = at(steps, row)
+        plan.obs_rows[i] = obs_row(steps, row, step.obs)
+        total = np.float64(step.reward)
+        weight = gamma
+        size = 1
+        while size < n and has_next_in_episode(step):
+            row = ahead(steps, row, step.next)
+            step = at(steps, row)
+            total += scaled(weight, np.float64(step.reward))
+            weight *= gamma
+            size += 1
+        next_obs_rows[i] = obs_row(steps, row, step.next_obs)
+        plan.num_steps[i] = size
+        plan.reward[i] = total
+        plan.discount[i] = 0.0 if step.terminated else weight
+    if large:
+        for row in next_obs_rows:
+            prefetch_leaves(obs_location, row)
+
+
+@kernel
+def split_windows_kernel(
+    steps: np.ndarray, held: np.ndarray, unseen: int, end: int, n: int, missing: np.ndarray,
+    rows: np.ndarray, waiting: np.ndarray,
+) -> tuple[int, int]:  # fmt: skip
+    """Fill `rows` and `waiting` from the back, newest step first. Return where each then begins.
+
+    `missing` is scratch space: how many steps the window at each row still waits for.
+    """
+    first_row = len(rows)
+    first_waiting = len(waiting)
+    index = end
+    row = end % len(steps)
+    for i in range(len(rows) - 1, -1, -1):
+        later = index
+        index = held[i] if i < len(held) else unseen + i - len(held)
+        row -= later - index
+        if row < 0:
+            row += len(steps)
+        step = at(steps, row)
+        lacks = 0
+        if has_next_in_episode(step):
+            lacks = missing[ahead(steps, row, step.next)] - 1
+        elif goes_on(step, True, False):
+            lacks = n - 1
+        missing[row] = lacks
+        if lacks > 0:
+            first_waiting -= 1
+            waiting[first_waiting] = index
+        else:
+            first_row -= 1
+            rows[first_row] = row
+    return first_row, first_waiting
+
+
+@kernel
+def reach_kernel(
+    steps: np.ndarray, first: np.ndarray, limit: int, one_episode: bool, lengths: np.ndarray
+) -> None:
+    for i in range(len(first)):
+        row = first[i] % capacity(steps)
+        length = 1
+        while length < limit and at(steps, row).next > 0:
+            if one_episode and not has_next_in_episode(at(steps, row)):
+                break
+            row = ahead(steps, row, at(steps, row).next)
+            length += 1
+        lengths[i] = length
+
+
+@kernel
+def add_earlier_returns_kernel(steps: np.ndarray, gamma: float, returns: np.ndarray) -> None:
+    for row in range(len(returns)):
+        if has_next_in_episode(steps[row]):
+            returns[row + steps[row].next] += gamma * returns[row]
+
+
+@kernel
+def end_to_end_kernel(
+    steps: np.ndarray, first: np.ndarray, lengths: np.ndarray, rows: np.ndarray
+) -> None:
+    cell = 0
+    for i in range(len(first)):
+        row = first[i] % capacity(steps)
+        for k in range(1, lengths[i]):  # a lane's steps tend to be evenly spaced
+            prefetch_step(steps, row + k * np.int64(at(steps, row).next))
+        for _ in range(lengths[i]):
+            rows[cell] = row
+            row = ahead(steps, row, at(steps, row).next)
+            cell += 1
+
+
+@kernel
+def chunk_kernel(
+    steps: np.ndarray, obs_location: np.ndarray, location: np.ndarray, lengths: np.ndarray,
+    pad_with_next_obs: bool, plan: ChunkPlan,
+) -> int:  # fmt: skip
+    """Fill in a plan from its rows. Return how many of `obs_rows` are in use.
+
+    Lane `j` follows the links until it has `lengths[j]` rows. All lanes advance together, so that
+    their waits for memory overlap.
+    """
+    length, lanes = plan.row.shape
+    apart = 0
+    for t in range(length):
+        for j in range(lanes):
+            row = plan.row[t, j]
+            if row >= 0 and t + 1 < min(lengths[j], length) and at(steps, row).next > 0:
+                plan.row[t + 1, j] = ahead(steps, row, at(steps, row).next)
+                prefetch_step(steps, plan.row[t + 1, j])
+            if row >= 0 and not at(steps, row).blank:
+                step = at(steps, row)
+                obs = step.obs
+                plan.reward[t, j] = step.reward
+                plan.terminated[t, j] = step.terminated
+                plan.truncated[t, j] = step.truncated
+                plan.reset[t, j] = step.reset
+                plan.valid[t, j] = True
+                prefetch_leaves(obs_location, obs)
+                prefetch_leaves(location, row)
+            else:
+                row = plan.row[t - 1, j] if t else max(plan.row[0, 0], 0)
+                plan.row[t, j] = row
+                obs = at(steps, row).next_obs if pad_with_next_obs else at(steps, row).obs
+            plan.obs_rows[t * lanes + j] = obs_row(steps, row, obs)
+            plan.slot[t, j] = -1
+            if t and plan.valid[t - 1, j]:
+                above = plan.row[t - 1, j]  # it may lie in another part, with numbers of its own
+                if obs_row(steps, above, at(steps, above).next_obs) != obs_row(steps, row, obs):
+                    apart = keep_apart(steps, plan, t - 1, j, apart)
+    for j in range(lanes):
+        apart = keep_apart(steps, plan, length - 1, j, apart)
+    return length * lanes + apart
+
+
+@helper
+def keep_apart(steps: np.ndarray, plan: ChunkPlan, t: int, j: int, slot: int) -> int:
+    """Give a cell's `next_obs` a slot of its own, and return the next slot."""
+    plan.slot[t, j] = slot
+    row = plan.row[t, j]
+    plan.obs_rows[plan.row.size + slot] = obs_row(steps, row, at(steps, row).next_obs)
+    return slot + 1

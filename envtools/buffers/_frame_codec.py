@@ -8,21 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._lazy import LazyModule
-
-if TYPE_CHECKING:
-    from lz4 import block as _lz4
-
-    from envtools.buffers import _kernels
-else:
-    _lz4 = LazyModule("lz4.block")
-    _kernels = LazyModule("envtools.buffers._kernels")
+from envtools.buffers import _kernels
 
 Handle = TypeVar("Handle")  # whatever a store knows a frame by
 
@@ -89,13 +81,17 @@ def share(
 
 def compress(data: bytes | np.ndarray) -> bytes:
     """Make a key frame's block."""
-    block = _lz4.compress(data, mode="high_compression", compression=2, store_size=False)
+    import lz4.block
+
+    block = lz4.block.compress(data, mode="high_compression", compression=2, store_size=False)
     return bytes(memoryview(block))  # lz4 shrank a larger block in place; copying packs tighter
 
 
 def decompress(block: bytes, size: int) -> bytes:
     """Undo `compress`, for data of `size` bytes."""
-    return _lz4.decompress(block, size)
+    import lz4.block
+
+    return lz4.block.decompress(block, size)
 
 
 def difference(frame: bytes, key_block: bytes, mean: float, count: int) -> bytes | None:
@@ -119,9 +115,11 @@ def expand(
 ) -> np.ndarray:
     """Decode frames into `[len(numbers), frame_bytes]`. A key frame is its own key."""
     needed, where = np.unique(np.append(numbers, keys), return_inverse=True)
+    import lz4.block
+
     try:
-        joined = b"".join([_lz4.decompress(block, frame_bytes) for block in blocks_of(needed)])
-    except _lz4.LZ4BlockError:
+        joined = b"".join([lz4.block.decompress(block, frame_bytes) for block in blocks_of(needed)])
+    except lz4.block.LZ4BlockError:
         joined = b""
     if len(joined) != len(needed) * frame_bytes:
         raise ValueError("a compressed frame is damaged")

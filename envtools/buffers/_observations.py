@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from envtools._data import nest
 from envtools._data.assembly import NumberedObservations
 from envtools._data.nest import Nest
-from envtools._lazy import LazyModule
 from envtools._table.table import Column, locate
-from envtools.buffers import _frame_codec
+from envtools.buffers import _frame_codec, _kernels
 
 # Storage for things that the ring's steps refer to, and of which there is no fixed number.
 
@@ -178,11 +177,6 @@ class CompressedFrames(Frames):
         if key != handle:
             self.release([key])
 
-
-if TYPE_CHECKING:
-    from envtools.buffers import _kernels
-else:
-    _kernels = LazyModule("envtools.buffers._kernels")
 
 _FRAME_OVERHEAD = 64  # bytes that Python and the bookkeeping add to each frame
 

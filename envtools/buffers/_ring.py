@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from envtools._data import assembly, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import owned
-from envtools._lazy import LazyModule
 from envtools._table.link import Linker
 from envtools._table.schema import Schema, Step, Steps, check_state
 from envtools._table.table import STEP, StepTable, locate
+from envtools.buffers import _kernels
 from envtools.buffers._observations import Earlier, Observations, RowStore
 
 # Refusing a capacity now, instead of being killed when the buffer fills hours later.
@@ -61,11 +61,6 @@ def check_sample(name: str, steps: int, schema_bytes: int) -> None:
             "draw several smaller samples"
         )
 
-
-if TYPE_CHECKING:
-    from envtools.buffers import _kernels
-else:
-    _kernels = LazyModule("envtools.buffers._kernels")
 
 _FEWEST_TOGETHER = 3  # fewer envs' steps are quicker to add one by one
 _LONG_CHUNK = 64  # with so many rows, sharing the first `obs` too saves under 2% of the memory

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, SupportsIndex, cast
+from typing import NamedTuple, SupportsIndex, cast
 
 import numpy as np
 import torch
 from stable_baselines3.common.distributions import MultiCategoricalDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from envtools._lazy import LazyModule
+from envtools.sb3._direct import on_policy_kernels as kernels
 from envtools.sb3._direct.mlp import gradient_of, values_of
-
-if TYPE_CHECKING:
-    from envtools.sb3._direct import on_policy_kernels as kernels
-else:
-    kernels = LazyModule("envtools.sb3._direct.on_policy_kernels")
 
 
 class Sample(NamedTuple):

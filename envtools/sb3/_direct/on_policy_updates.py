@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3 import A2C, PPO
@@ -12,14 +12,9 @@ from stable_baselines3.common.buffers import RolloutBuffer
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._lazy import LazyModule
+from envtools.sb3._direct import on_policy_kernels as kernels
 from envtools.sb3._direct.actor_critic import ActorCritic
 from envtools.sb3._shortcuts import temporarily
-
-if TYPE_CHECKING:
-    from envtools.sb3._direct import on_policy_kernels as kernels
-else:
-    kernels = LazyModule("envtools.sb3._direct.on_policy_kernels")
 
 _KL_MARGIN = 1.5  # SB3 stops at this many times `target_kl`
 

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from envtools._lazy import LazyModule
+from envtools._jit import kernel
 from envtools.sb3._direct.mlp import gradient_of, values_of
-
-if TYPE_CHECKING:
-    from envtools.sb3._direct import kernels
-else:
-    kernels = LazyModule("envtools.sb3._direct.kernels")
 
 _MOMENTS: dict[type, tuple[str, ...]] = {
     torch.optim.Adam: ("exp_avg", "exp_avg_sq"),
@@ -85,11 +80,11 @@ class Stepper:
         if type(self._optimizer) is torch.optim.Adam:
             beta1, beta2 = map(float, self._settings["betas"])
             for gradient, (values, steps, (mean, square)) in pairs:
-                kernels.adam(values, gradient, steps, mean, square, scale, lr, eps, beta1, beta2)
+                adam(values, gradient, steps, mean, square, scale, lr, eps, beta1, beta2)
         else:
             alpha = float(self._settings["alpha"])
             for gradient, (values, steps, (square,)) in pairs:
-                kernels.rmsprop(values, gradient, steps, square, scale, lr, eps, alpha)
+                rmsprop(values, gradient, steps, square, scale, lr, eps, alpha)
 
     def _find_addresses(self) -> list[int]:
         states = self._optimizer.state.values()
@@ -114,3 +109,38 @@ def _flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if array.shape != shape or not array.flags.c_contiguous:
         raise ValueError(f"the optimizer's state must be contiguous {shape}, got {array.shape}")
     return array.reshape(-1)
+
+
+# The optimizers' arithmetic on flat float32 arrays, compiled.
+#
+# Each update first scales the gradient in place, which is the clipping.
+
+
+@kernel
+def adam(
+    values: np.ndarray, gradient: np.ndarray, steps: np.ndarray, mean: np.ndarray,
+    square: np.ndarray, scale: float, lr: float, eps: float, beta1: float, beta2: float,
+) -> None:  # fmt: skip
+    """Kingma and Ba (2015), algorithm 1."""
+    real = np.float32
+    steps[0] += 1
+    step_size = real(lr / (1 - beta1 ** np.float64(steps[0])))
+    root_of_correction = real(math.sqrt(1 - beta2 ** np.float64(steps[0])))
+    for i in range(len(values)):
+        gradient[i] *= real(scale)
+        mean[i] += real(1 - beta1) * (gradient[i] - mean[i])
+        square[i] = real(beta2) * square[i] + real(1 - beta2) * gradient[i] * gradient[i]
+        values[i] -= step_size * mean[i] / (np.sqrt(square[i]) / root_of_correction + real(eps))
+
+
+@kernel
+def rmsprop(
+    values: np.ndarray, gradient: np.ndarray, steps: np.ndarray, square: np.ndarray,
+    scale: float, lr: float, eps: float, alpha: float,
+) -> None:  # fmt: skip
+    real = np.float32
+    steps[0] += 1
+    for i in range(len(values)):
+        gradient[i] *= real(scale)
+        square[i] = real(alpha) * square[i] + real(1 - alpha) * gradient[i] * gradient[i]
+        values[i] -= real(lr) * gradient[i] / (np.sqrt(square[i]) + real(eps))
