@@ -97,7 +97,8 @@ def test_a_cached_kernel_is_compiled_again_if_its_file_is_damaged(run_kernel, tm
 )
 def test_kernels_work_without_the_private_names_of_numba(run_kernel, removal):
     run_kernel()
-    assert run_kernel(before=removal) == (102, False)
+    assert run_kernel(before=removal)[0] == 102
+    assert run_kernel(helpers=HELPERS.replace("2", "3"), before=removal) == (103, False)
 
 
 EVERY_KERNEL = """
