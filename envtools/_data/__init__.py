@@ -1,1 +1,1 @@
-"""The two data types and their helpers. This layer needs NumPy alone."""
+"""The two data types, and what every other layer needs to check, make and read them."""

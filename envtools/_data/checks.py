@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import numbers
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol, SupportsFloat, TypeAlias
 
@@ -77,16 +77,33 @@ def seconds(name: str, value: object) -> float | None:
     return float(number)
 
 
-def choice(name: str, value: object, options: tuple[str, ...]) -> None:
+def instance(name: str, value: object, kind: Any, wanted: str) -> None:
+    """Raise "`name` must be `wanted`, got `value`" as a TypeError, unless `value` is a `kind`."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}, got {brief(value)}")
+
+
+def function(name: str, value: object, wanted: str = "a function") -> None:
+    """Raise the same unless `value` can be called."""
+    instance(name, value, Callable, wanted)
+
+
+def holds(name: str, value: object, condition: object, wanted: str) -> None:
+    """Raise the same as a ValueError, unless `condition` is true."""
+    if not condition:
+        raise ValueError(f"{name} must be {wanted}, got {brief(value)}")
+
+
+def choice(name: str, value: object, options: tuple[str | None, ...]) -> None:
     """Refuse anything but one of the `options`."""
-    if not isinstance(value, str) or value not in options:
+    if not isinstance(value, str | None) or value not in options:
         raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, got {value!r}")
 
 
 def callable_or_none(name: str, value: object) -> None:
     """Refuse anything but a function or None."""
-    if value is not None and not callable(value):
-        raise TypeError(f"{name} must be a function or None, got {value!r}")
+    if value is not None:
+        function(name, value, "a function or None")
 
 
 def numeric(name: str, value: object, shape: tuple[int, ...] | None = None) -> np.ndarray:

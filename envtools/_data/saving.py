@@ -1,4 +1,4 @@
-"""What the classes whose pickles must open in every later release have in common."""
+"""What lets pickles and state dicts open in every later release: public names, and versions."""
 
 from __future__ import annotations
 
@@ -12,38 +12,53 @@ from envtools._data import checks
 Self = TypeVar("Self", bound="StablePickle")
 
 
-class StablePickle:
-    """Pickles under the public name `envtools.<class>`, so that private modules are free to move.
+class PublicName:
+    """Stands in a pickle for what lies at a public path, such as `"envtools:EpisodeScore"`.
 
-    A subclass writes its format in `__getstate__`, and reads every version in `__setstate__`.
+    Pickle would name the private module that defines a class, which could then never move. Most
+    classes inherit `StablePickle`. A named tuple or an exception uses this one itself:
+
+        def __reduce__(self):
+            return PublicName("envtools:EpisodeScore"), tuple(self)
     """
-
-    def __getstate__(self) -> object:
-        raise NotImplementedError
-
-    def __setstate__(self, saved: Any) -> None:
-        raise NotImplementedError
-
-    def __reduce__(self) -> tuple[object, ...]:
-        kind = type(self)
-        if not kind.__module__.startswith("envtools."):  # a user's subclass keeps its own name
-            return object.__new__, (kind,), self.__getstate__()
-        return object.__new__, (_ByName(f"envtools:{kind.__name__}"),), self.__getstate__()
-
-    def __copy__(self: Self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__setstate__(self.__getstate__())
-        return twin
-
-
-class _ByName:
-    """Unpickles as whatever is found at an import path."""
 
     def __init__(self, path: str) -> None:
         self._path = path
 
     def __reduce__(self) -> tuple[object, ...]:
         return pkgutil.resolve_name, (self._path,)
+
+    def __call__(self, *args: object) -> object:
+        return pkgutil.resolve_name(self._path)(*args)
+
+
+class StablePickle:
+    """Pickles under its class's name in `_public_module`, so that private modules are free to move.
+
+    The state is the object's attributes. A class whose files must outlive a release writes a
+    format with a version in `__getstate__`, and reads every version in `__setstate__`.
+    """
+
+    _public_module = "envtools"
+
+    def __getstate__(self) -> object:
+        return vars(self)
+
+    def __setstate__(self, saved: Any) -> None:
+        vars(self).update(saved)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        kind = type(self)
+        if not kind.__module__.startswith("envtools."):  # a user's subclass keeps its own name
+            return object.__new__, (kind,), self.__getstate__()
+        name = PublicName(f"{self._public_module}:{kind.__name__}")
+        return object.__new__, (name,), self.__getstate__()
+
+    def __copy__(self: Self) -> Self:
+        # `copy.copy` would pass the `PublicName` to `object.__new__` as it is.
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        return twin
 
 
 class NewerFormatError(ValueError):

@@ -7,11 +7,12 @@ into storage. `lead` is the batch shape in which values arrive: `(N,)`, or `()` 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import DTypeLike
 
 from envtools._data import arrays, checks, nest
@@ -19,6 +20,8 @@ from envtools._data.arrays import as_numpy
 from envtools._data.nest import Nest
 
 Shape = tuple[int, ...]
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class Spec(ABC):
@@ -179,17 +182,41 @@ class TupleSpec(Spec):
         )
 
 
-def spec_of(name: str, value: object, lead: Shape) -> Spec:
-    """Take a field's spec from its first value."""
-    if isinstance(value, Mapping):
-        return DictSpec(name, {k: spec_of(f"{name}[{k!r}]", v, lead) for k, v in value.items()})
-    if isinstance(value, tuple):
-        items = [spec_of(f"{name}[{i}]", item, lead) for i, item in enumerate(value)]
-        return TupleSpec(name, items, type(value))
-    array = as_leaf(name, value, lead)
+def leaf_spec(name: str, model: object, lead: Shape) -> Spec:
+    """Return the spec of a space that has no parts, or of a `[*lead, ...]` array."""
+    if isinstance(model, ARRAY_SPACES):
+        return ArraySpec(name, lead, tuple(model.shape or ()), np.dtype(model.dtype))
+    if isinstance(model, spaces.Space):
+        return ObjectSpec(name, lead)
+    array = as_leaf(name, model, lead)
     if array.dtype == object:
         return ObjectSpec(name, lead)
     return ArraySpec(name, lead, array.shape[len(lead) :], array.dtype)
+
+
+def spec_of(
+    name: str,
+    model: object,
+    lead: Shape,
+    leaf: Callable[[str, Any, Shape], Spec] = leaf_spec,
+    mapping: type[DictSpec] = DictSpec,
+) -> Spec:
+    """Build the spec of a field.
+
+    Args:
+        name: What errors call the field. Its parts become `name['key']` and `name[0]`.
+        model: The field's Gymnasium space, or its first value, which is `[*lead, ...]`.
+        lead: The batch shape in which values arrive.
+        leaf: Makes the spec of each part that is neither a dict nor a tuple.
+        mapping: The class of the spec of each dict.
+    """
+    if isinstance(model, Mapping):  # as a Dict space is
+        items = {k: spec_of(f"{name}[{k!r}]", v, lead, leaf, mapping) for k, v in model.items()}
+        return mapping(name, items)
+    if isinstance(model, (tuple, spaces.Tuple)):
+        parts = [spec_of(f"{name}[{i}]", v, lead, leaf, mapping) for i, v in enumerate(model)]
+        return TupleSpec(name, parts, type(model))
+    return leaf(name, model, lead)
 
 
 def as_leaf(name: str, value: object, lead: Shape) -> np.ndarray:
@@ -238,8 +265,7 @@ def owned_nest(name: str, value: object, lead: Shape) -> Nest:
 
 def owned_extras(extras: object, lead: tuple[int, ...]) -> Nest:
     """Copy a dict of `[*lead, ...]` arrays. None is an empty one."""
-    if extras is not None and not isinstance(extras, Mapping):
-        raise TypeError(f"extras must be a dict of arrays, got {checks.brief(extras)}")
+    checks.instance("extras", extras, Mapping | None, "a dict of arrays")
     return owned_nest("extras", extras or {}, lead)
 
 
