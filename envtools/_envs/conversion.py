@@ -38,17 +38,47 @@ class Converter:
 
     Attributes:
         allows_loss: A number that does not fit the dtype is cast all the same, with one warning.
+        has_stand_ins: An env has ended on None, and a blank observation has taken its place.
     """
 
     def __init__(self, space: spaces.Space[Any]) -> None:
         self.space = space
         self.allows_loss = False
+        self.has_stand_ins = False
         self._warned = False
         self._one = self.spec(())
 
     def spec(self, lead: Shape) -> Spec:
         """Return the spec of observations that arrive in batches of shape `lead`."""
         return self._spec("the env's observation", self.space, lead)
+
+    def step(
+        self, result: Any, lane: int | None, *, any_reward: bool = False
+    ) -> tuple[Any, Any, bool, bool, Any]:
+        """Check what one env's `step` returned. Every reader of a single env comes through here.
+
+        Args:
+            result: What the env returned.
+            lane: The env's lane, for errors.
+            any_reward: Leave the reward alone, as an outer wrapper may yet scalarise it.
+
+        Returns:
+            `obs, reward, terminated, truncated, info`, with a number for the reward and two bools.
+            A terminal `obs` of None has become a blank one. Any other is not yet checked, since
+            `write` does that as it copies.
+        """
+        try:
+            obs, value, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise step_error(result, lane) from None
+        if type(value) not in PLAIN_REWARDS and not any_reward:
+            value = reward(value, lane)
+        if not (terminated or truncated):
+            return obs, value, False, False, info
+        check_ending(terminated, truncated, lane)
+        if obs is None:
+            obs = self.stand_in(terminated, lane)
+        return obs, value, bool(terminated), bool(truncated), info
 
     def write(self, out: object, row: int, obs: object, lane: int) -> None:
         """Copy the observation of `lane` to `out[row]`."""
@@ -75,6 +105,7 @@ class Converter:
                 f"bootstraps from it; return the last observation, from {self.space}",
                 lane,
             )
+        self.has_stand_ins = True
         return _blank(self.space)
 
     def report_loss(self, error: ConversionError) -> None:
@@ -177,7 +208,7 @@ class Flags(ArraySpec):
         return super().convert(array)
 
 
-def check_ending(terminated: Any, truncated: Any, lane: int) -> None:
+def check_ending(terminated: Any, truncated: Any, lane: int | None) -> None:
     """Raise if a flag is true only as any container with items is, such as `[False]`."""
     if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
         return
@@ -191,7 +222,7 @@ def check_ending(terminated: Any, truncated: Any, lane: int) -> None:
             )
 
 
-def reward(value: object, lane: int) -> float:
+def reward(value: object, lane: int | None) -> float:
     """Return the reward of one lane as a number."""
     array = _numbers(value)
     if array is not None and array.size == 1:

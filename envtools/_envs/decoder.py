@@ -22,7 +22,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envtools._data import arrays, nest
 from envtools._data.nest import Nest
 from envtools._envs import ale, conversion, modes
-from envtools._envs import modes as resets
 from envtools._envs.dialect import Dialect, GymnasiumDialect, StepResult, reports_final_obs
 from envtools._envs.info import Info, InfoSource, marks_final_obs, only, split_infos
 
@@ -95,6 +94,7 @@ class Decoder:
         self.stand_in: Nest | None = None
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._doubts_mode = not self._same_step and not dialect.is_sure_of(mode)
+        self._keeps_pending = mode is AutoresetMode.NEXT_STEP and dialect.keeps_pending_autoreset()
         self._shape = (self.num_lanes,)
         self._terminated = conversion.Flags("terminated", self.num_lanes)
         self._truncated = conversion.Flags("truncated", self.num_lanes)
@@ -119,23 +119,24 @@ class Decoder:
     def after_reset(self, info: Info, mask: np.ndarray | None = None) -> None:
         """Take note that the lanes of `mask`, or all lanes, have been reset."""
         self.dialect.after_reset(info)
-        if self.waiting is None or self.waits_despite_reset():
-            return
-        if mask is None or mask[self.waiting].all():
+        if self._keeps_pending:
+            self.waiting = modes.pending_autoresets(self.dialect.base)
+        elif self.waiting is None or mask is None or mask[self.waiting].all():
             self.waiting = None
         else:
             self.waiting = self.waiting & ~mask
 
     def waits_despite_reset(self) -> bool:
         """Tell whether a lane that has ended takes a step of filler even after a reset."""
-        return self.mode is AutoresetMode.NEXT_STEP and self.dialect.keeps_pending_autoreset()
+        return self._keeps_pending
 
     def before_step(self, actions: object) -> None:
         """Raise if the env must not be stepped now, or not with these actions."""
         if self.waiting is not None and self.mode is AutoresetMode.DISABLED:
-            raise resets.reset_needed(self.waiting)
+            raise modes.reset_needed(self.waiting)
         self.dialect.check_actions(actions)
-        self.mid_step = True
+        if self._keeps_pending:
+            self.dialect.base.envtools_pending = modes.UNKNOWN
 
     def decode(self, result: StepResult) -> VectorStep:
         """Say what the result of a step means."""
@@ -152,7 +153,8 @@ class Decoder:
         if self._doubts_mode:
             self._check_mode(step)
         self.waiting = step.waiting
-        self.mid_step = False
+        if self._keeps_pending:
+            self.dialect.base.envtools_pending = step.waiting
         return step
 
     def _find_endings(self, step: VectorStep) -> None:

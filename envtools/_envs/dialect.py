@@ -10,7 +10,7 @@ import operator
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -26,8 +26,8 @@ from gymnasium.vector import (
 from numpy.typing import ArrayLike
 
 from envtools._data import arrays, nest
+from envtools._data.spec import Spec
 from envtools._envs import conversion, modes
-from envtools._envs import modes as resets
 from envtools._envs.info import Info
 from envtools._envs.modes import MaskOptions
 
@@ -61,6 +61,7 @@ class Dialect(ABC):
         no_final_obs_advice: What to tell the user when a final observation is missing.
     """
 
+    base: Any
     boundary_keys: tuple[str, ...] = ()
     may_overwrite_final_obs = False
     turns_none_into_nan = False
@@ -192,7 +193,7 @@ class GymnasiumDialect(Dialect):
         return self.is_trusted
 
     def keeps_pending_autoreset(self) -> bool:
-        return resets.keeps_pending_autoreset(self.base)
+        return modes.keeps_pending_autoreset(self.base)
 
     def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
         modes.refuse_wrong_data(self.env, mode)
@@ -380,6 +381,43 @@ class EnvInputs:
 
     def _tensor(self, value: object) -> Any:
         return arrays.like(arrays.as_numpy(value).copy(), self._model)
+
+
+def probe_reset_mask(
+    dialect: GymnasiumDialect, obs_spec: Spec, actions: Iterable[Any], seed: int | None = None
+) -> str:
+    """Ask an env to reset one lane, and see what it does. The env must be reset afterwards.
+
+    Args:
+        dialect: The env's.
+        obs_spec: The spec of a batch of its observations.
+        actions: Batches of actions to play first, so that a reset has something to undo.
+        seed: For the reset before them.
+
+    Returns:
+        `"honoured"`, `"refused"` if it raised, `"resets every lane"`, `"resets nothing"`, or
+        `"unknown"` if it has one lane or nothing moved.
+    """
+    env = dialect.env
+    if env.num_envs == 1:
+        return "unknown"
+    inputs = EnvInputs(dialect)
+    obs, _ = env.reset(seed=seed)
+    inputs.follow(obs)
+    first = before = obs_spec.copy(obs)
+    for action in actions:
+        before = obs_spec.copy(env.step(inputs.actions(action))[0])
+    moved = nest.differs(first, before)
+    mask = np.arange(env.num_envs) == moved.argmax()
+    try:
+        for _ in range(3):  # a reset may land, by chance, where the lane already was
+            obs, _ = env.reset(options=dict(inputs.masked(mask)))
+            changed = nest.differs(before, obs_spec.convert(obs))
+            if changed.any():
+                return "resets every lane" if changed[~mask].any() else "honoured"
+    except Exception:
+        return "refused"
+    return "resets nothing" if moved.any() else "unknown"
 
 
 def without_tensors(value: Any) -> Any:

@@ -149,6 +149,25 @@ def keeps_pending_autoreset(base: Any) -> bool:
     )
 
 
+UNKNOWN = "unknown"
+
+
+def pending_autoresets(base: Any) -> np.ndarray | None:
+    """Return the mask of the lanes that such an env is about to reset again, if there are any.
+
+    The env cannot be asked, so each decoder notes this on the env, for whichever comes next. The
+    note is `UNKNOWN` from before a step until its result has been read.
+    """
+    pending: Any = getattr(base, "envtools_pending", None)
+    if pending is UNKNOWN:
+        raise RuntimeError(
+            "an error or Ctrl-C hid the result of a step, and a next-step AsyncVectorEnv with "
+            "shared_memory=False would reset the lanes that ended in it once more, unnoticed; make "
+            "the env anew, best with envtools.make_vec"
+        )
+    return pending
+
+
 def probe_pending_autoreset(env: VectorEnv) -> np.ndarray | None:
     """Find the lanes that such an env will reset again, when its last step's result was lost.
 

@@ -74,8 +74,13 @@ class MaskLayout:
             counts = np.array([space.n])
         elif isinstance(space, spaces.MultiDiscrete):
             counts = space.nvec
+        elif isinstance(space, spaces.MultiBinary):
+            counts = np.full(space.shape, 2)
         else:
-            counts = np.full(space.shape or (), 2)
+            raise ValueError(
+                "action masks need a Discrete, MultiDiscrete or MultiBinary action space, "
+                f"got {space}"
+            )
         self._edges = np.cumsum(counts)
         self._first_actions = np.ravel(getattr(space, "start", 0))
         self.size = int(self._edges[-1])

@@ -54,6 +54,7 @@ class ObserveInfo(gymnasium.Wrapper[Observation, Action, Any, Action], RecordCon
         RecordConstructorArgs.__init__(self, keys=self._keys.as_argument)
         gymnasium.Wrapper.__init__(self, env)
         self.observation_space = self._keys.observation_space
+        self._converter = conversion.Converter(env.observation_space)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -80,12 +81,9 @@ class ObserveInfo(gymnasium.Wrapper[Observation, Action, Any, Action], RecordCon
             What the env returned, with the keys in the observation.
         """
         result = self.env.step(action)
-        try:
-            obs, reward, terminated, truncated, info = result
-        except (TypeError, ValueError):
-            raise conversion.step_error(result, None) from None
-        if obs is None and (terminated or truncated):
-            obs = conversion.Converter(self.env.observation_space).stand_in(terminated, None)
+        obs, reward, terminated, truncated, info = self._converter.step(
+            result, None, any_reward=True
+        )
         return self._observe(obs, info, "the info of step()"), reward, terminated, truncated, info
 
     def _observe(self, obs: object, info: Mapping[str, object], where: str) -> Observation:

@@ -171,18 +171,9 @@ def _step(env: Any, action: np.ndarray, lane: int, venv: ConvertingVecEnv) -> tu
             return env.step(action)
         finally:
             env.env = inner
-    result = env.step(action)
-    try:
-        obs, reward, terminated, truncated, info = result
-    except (TypeError, ValueError):
-        raise conversion.step_error(result, lane) from None
-    if type(reward) not in conversion.PLAIN_REWARDS:
-        reward = conversion.reward(reward, lane)
-    if obs is None and (terminated or truncated):
-        obs = venv.converter.stand_in(terminated, lane)
-        venv.has_stand_ins = True
-    obs = venv.converter.convert(obs, lane)
-    return obs, reward, bool(terminated), bool(truncated), _writable(info)
+    obs, reward, terminated, truncated, info = venv.converter.step(env.step(action), lane)
+    venv.has_stand_ins = venv.converter.has_stand_ins
+    return venv.converter.convert(obs, lane), reward, terminated, truncated, _writable(info)
 
 
 def _independent(info: dict[str, Any]) -> dict[str, Any]:

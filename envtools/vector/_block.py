@@ -19,7 +19,7 @@ from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.spec import ArraySpec
 from envtools._envs import conversion
-from envtools._envs.conversion import PLAIN_REWARDS, Converter
+from envtools._envs.conversion import Converter
 from envtools._envs.spaces import ARRAY_SPACES, as_gymnasium, leaf_spaces
 from envtools.vector._base import Final
 
@@ -190,6 +190,7 @@ class Block:
         first_lane = self._first_lane
         needs_reset = self._needs_reset
         observations = self._obs
+        convert = self._converter.step
         for i, env in enumerate(self._envs):
             lane = first_lane + i
             running_lane[0] = lane
@@ -197,20 +198,10 @@ class Block:
                 needs_reset[i] = False
                 obs, info = conversion.reset_result(env.reset(), lane)
             else:
-                result = env.step(actions[i])
-                try:
-                    obs, reward, terminated, truncated, info = result
-                except (TypeError, ValueError):
-                    raise conversion.step_error(result, lane) from None
-                if type(reward) is not float and type(reward) not in PLAIN_REWARDS:
-                    reward = conversion.reward(reward, lane)
-                rewards[i] = reward
+                obs, rewards[i], terminated, truncated, info = convert(env.step(actions[i]), lane)
                 if terminated or truncated:
-                    conversion.check_ending(terminated, truncated, lane)
-                    terminations[i] = bool(terminated)
-                    truncations[i] = bool(truncated)
-                    if obs is None:
-                        obs = self._converter.stand_in(terminated, lane)
+                    terminations[i] = terminated
+                    truncations[i] = truncated
                     if self._same_step:
                         finals.append(_final(lane, self._converter.convert(obs, lane), info))
                         obs, info = conversion.reset_result(env.reset(), lane)

@@ -311,16 +311,12 @@ class CountsTo(gymnasium.Env):
         return self.count, 1.0, self.count == self.last, False, {}
 
 
-@pytest.mark.parametrize("at", [1, 2, 3])
-def test_async_pipes_after_a_lost_step(at):
-    """The lost step is an ending in one lane, and filler in another."""
+def test_async_pipes_are_refused_after_a_lost_step():
+    """Nobody can tell which lanes the env will reset again."""
     fns = [lambda last=last: CountsTo(last) for last in (1, 2, 3)]
-    envs = LosesAStep(AsyncVectorEnv(fns, shared_memory=False, autoreset_mode=h.NEXT), at)
+    envs = LosesAStep(AsyncVectorEnv(fns, shared_memory=False, autoreset_mode=h.NEXT), 2)
     with Collector(envs, length=8) as collector:
         with pytest.raises(KeyboardInterrupt):
             collector.collect()
-        chunk = collector.collect()
-    assert (chunk.reward[chunk.valid] == 1).all()
-    assert (chunk.next_obs == chunk.obs + 1)[chunk.valid].all()
-    assert (chunk.reset == (chunk.obs == 0))[chunk.valid].all()
-    assert chunk.valid[at:].any(axis=0).all()
+        with pytest.raises(RuntimeError, match="shared_memory=False"):
+            collector.collect()
