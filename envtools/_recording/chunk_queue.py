@@ -68,6 +68,8 @@ class ChunkQueue:
         self._waiting = {number: self._waiting[number] for number in later}
         return chunk
 
+    popleft = pop_oldest
+
     def pop_all(self) -> list[Chunk]:
         """Return the chunks that no callback has taken, oldest first, and forget them."""
         chunks = self.peek()
