@@ -1,15 +1,12 @@
 """Checks that find faults at episode boundaries in your own code, and name them."""
 
-from envtools.testing import _probes, reference
+from envtools.testing import reference
 from envtools.testing._agent import check_agent
 from envtools.testing._checks import check_gae, check_nstep, check_nstep_buffer, check_returns
 from envtools.testing._chunk_rules import assert_chunk
-from envtools.testing._probes import ProbeEnv
 from envtools.testing._replay import check_replay
-from envtools.testing._scripted import ScriptedEnv
+from envtools.testing._scripted import ProbeEnv, ScriptedEnv
 from envtools.testing._vector_env import VectorEnvReport, check_vector_env
-
-_probes.register()
 
 __all__ = [
     "ProbeEnv",

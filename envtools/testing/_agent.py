@@ -1,28 +1,36 @@
-"""`check_agent`: train a user's agent on the probes, and compare its values with the true ones."""
+"""`check_agent`: train a user's agent on the probes, and read its faults off the values it learns.
+
+The letters in this file are the states of `_scripted.PROBES`, which is best read first.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import textwrap
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from envtools._data import checks
-from envtools.testing._agent_faults import Evidence, Finding, Values, diagnose
-from envtools.testing._probes import ALL_SCRIPTS, SCRIPTS, ProbeEnv, states_of
+from envtools.testing._scripted import PROBES, ProbeEnv, episodes_of, states_of
 
 __tracebackhide__ = __unittest = True  # a failure points at the user's test, not at this file
 
 ValueFn = Callable[[np.ndarray], object]
 Train = Callable[[Callable[..., gymnasium.Env[np.ndarray, Any]], float], ValueFn]
+Values = dict[str, float]  # by state
 
-_PROBES = [name for name in SCRIPTS if name != "Endless"]  # which is for logs, and slow to learn
-_NOISY_STATES = "mn"  # their rewards cannot be foreseen, so their learned values keep moving
+# `m` pays after `a` and not after `b`, so the gap between their values is the decay of the agent's
+# trace. As that differs among right agents, "Trace" has no true values, and is no public probe.
+_SCRIPTS = PROBES | {"Trace": "z0z a0m1z b0m0z"}
+_PLAYED = [name for name in PROBES if name != "Endless"]  # which is for logs, and slow to learn
 
 _NOT_CONVERGED = """\
+The agent has not converged: its values are neither right nor those of a known fault.
+
 Train for longer, with a larger learning rate if the values are far off and a smaller one if they
 are close, and update any target network often. Turn off reward scaling, and entropy bonuses that
 enter the values. If the values do not move with more training, the fault is one without a name:
@@ -57,58 +65,30 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
     if not callable(train):
         raise TypeError(f"train must be a function of (make_env, gamma), got {checks.brief(train)}")
     gamma = checks.real("gamma", gamma, low=0.3, high=0.999)
-    continuous = checks.flag("continuous", continuous)
-    tolerance = 0.2 * min(gamma, 0.5)  # a fifth of what one step's discount leaves of a reward
-    learned = {name: _learn(train, name, gamma, continuous) for name in _PROBES}
-    errors = {name: _largest_error(name, learned[name], gamma) for name in _PROBES}
-    failed = [name for name in _PROBES if errors[name] > tolerance]
-    if not failed:
-        _check_trace(_learn(train, "Trace", gamma, continuous), gamma, tolerance)
+    agent = _Agent(train, gamma, checks.flag("continuous", continuous))
+    if not agent.failed:
+        agent.check_trace()
         return
-    evidence = Evidence(learned, failed, gamma, tolerance)
-
-    def confirmed(finding: Finding) -> bool:
-        if finding.keeps_starting_values:
-            return True
-        # Without rewards every value is 0, whatever the fault. So what is left comes from the
-        # agent's starting values, which can pass for value that has leaked in from elsewhere.
-        left = _learn(train, finding.probe, gamma, continuous, pays=False)
-        return all(abs(value) < 1.5 * tolerance for value in left.values())
-
-    if findings := list(filter(confirmed, diagnose(evidence))):
-        raise AssertionError(_named(findings, evidence))
-    raise AssertionError(_unnamed(max(failed, key=errors.__getitem__), evidence))
-
-
-def _check_trace(learned: Values, gamma: float, tolerance: float) -> None:
-    """Raise if a trace decays too slowly, which leaves the values of every other probe right."""
-    decay = learned["a"] - learned["b"]
-    if decay > gamma + 2.5 * tolerance:
-        lines = [
-            f"The agent is wrong: the trace decays by about {decay:.2f} a step, and gamma is "
-            f"{gamma:g}.",
-            "",
-            "Decay a trace by gamma * lam, and not by lam alone.",
-            *_episodes("Trace"),
-            f"  The learned values are {learned['a']:.2f} for a, and {learned['b']:.2f} for b. "
-            "They should differ by gamma at most.",
-        ]
-        raise AssertionError("\n".join(lines))
+    faults = [fault for fault in agent.diagnose() if fault and agent.confirms(fault)]
+    if faults:
+        lines = [f"The agent is wrong: {'; and '.join(fault.name for fault in faults)}."]
+        for fault in faults:
+            lines += ["", textwrap.fill(fault.cure, 100), *agent.table(fault.probe)]
+    else:
+        worst = max(agent.failed, key=agent.largest_error)
+        count = f"{len(agent.failed)} of {len(_PLAYED)} probes: {', '.join(agent.failed)}"
+        lines = [_NOT_CONVERGED, *agent.table(worst)]
+        lines += ["", f"It is off by more than {agent.tolerance:g} on {count}."]
+    raise AssertionError("\n".join(lines))
 
 
 class _Lane(ProbeEnv):
     """A probe that plays its whole script, even for a loop that seeds every reset."""
 
-    _scripts = ALL_SCRIPTS
-
-    def __init__(self, name: str, continuous: bool, pays: bool, number: int | None) -> None:
-        super().__init__(name, continuous=continuous)
-        self._pays = pays
+    def __init__(self, name: str, script: str, continuous: bool, number: int | None) -> None:
+        self._scripts = {name: script}
         self._number = number
-
-    def step(self, action: object) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = super().step(action)
-        return obs, reward * self._pays, terminated, truncated, info
+        super().__init__(name, continuous=continuous)
 
     def _first_episode(self, seed: int | None) -> int:
         if self._episode is not None:
@@ -116,84 +96,314 @@ class _Lane(ProbeEnv):
         return super()._first_episode(seed if self._number is None else self._number)
 
 
+@dataclasses.dataclass(eq=False)
 class _MakeEnv:
     """Makes envs of one probe, numbered so that neighbours differ however they are seeded."""
 
-    def __init__(self, name: str, continuous: bool, pays: bool) -> None:
-        self._name = name
-        self._pays = pays
-        self._continuous = continuous
-        self._process = os.getpid()
-        self._count = 0
+    name: str
+    script: str
+    continuous: bool
+    process: int
+    count: int = 0
 
     def __call__(self) -> ProbeEnv:
-        self._count += 1
+        self.count += 1
         # Each worker has a count of its own, so there the seeds have to tell the lanes apart.
-        number = self._count if os.getpid() == self._process else None
-        return _Lane(self._name, self._continuous, self._pays, number)
+        number = self.count if os.getpid() == self.process else None
+        return _Lane(self.name, self.script, self.continuous, number)
 
 
-def _learn(train: Train, name: str, gamma: float, continuous: bool, pays: bool = True) -> Values:
-    make_env = _MakeEnv(name, continuous, pays)
-    value_fn = train(make_env, gamma)
-    if not callable(value_fn):
-        raise TypeError(
-            "train must return a function from a batch of observations to their values, got "
-            f"{checks.brief(value_fn)}. For an SB3 model, return envtools.sb3.value_function(model)"
-        )
-    states = states_of(name)
-    values = checks.numeric("the values", value_fn(make_env().observations))
-    if values.ndim not in (1, 2) or len(values) != len(states) or not values.size:
-        raise ValueError(
-            f"the function that train returns must give [{len(states)}] values, or "
-            f"[{len(states)}, actions] Q-values, for {len(states)} observations, got {values.shape}"
-        )
-    best = values.reshape(len(states), -1).max(axis=1)
-    return dict(zip(states, best.astype(float).tolist(), strict=True))
+class _Symptom(NamedTuple):
+    """A fault's name and cure, and the probe whose values show it."""
+
+    probe: str
+    name: str
+    cure: str
+    keeps_starting_values: bool = False  # the fault itself leaves some states untrained
 
 
-def _true_values(name: str, gamma: float) -> Mapping[str, float]:
-    values = zip(states_of(name), ProbeEnv(name).values(gamma).tolist(), strict=True)
-    return {state: value for state, value in values if state not in _NOISY_STATES}
+class _Agent:
+    """A user's agent, trained on each probe in turn, and what its values say about it.
+
+    Naming a fault takes two things: values that the fault would give, and a state beside them whose
+    right value shows that the agent has had time to learn. The margins are set so that an agent
+    which is merely slow or noisy gets no name.
+
+    Attributes:
+        tolerance: How far off a right value may be: a fifth of a reward that is one step away.
+        values: What it learned on each probe.
+        failed: The probes on which a value is wrong.
+    """
+
+    def __init__(self, train: Train, gamma: float, continuous: bool) -> None:
+        self._train = train
+        self._continuous = continuous
+        self.gamma = gamma
+        self.tolerance = 0.2 * min(gamma, 0.5)
+        self.values = {name: self.learn(name, _SCRIPTS[name]) for name in _PLAYED}
+        self.failed = [name for name in _PLAYED if self.largest_error(name) > self.tolerance]
+
+    def learn(self, name: str, script: str) -> Values:
+        """Train anew on a script, and return each state's value, or its best Q-value."""
+        make_env = _MakeEnv(name, script, self._continuous, os.getpid())
+        value_fn = self._train(make_env, self.gamma)
+        if not callable(value_fn):
+            raise TypeError(
+                "train must return a function from observations to their values, such as "
+                f"envtools.sb3.value_function(model), got {checks.brief(value_fn)}"
+            )
+        states = states_of(script)
+        values = checks.numeric("the values", value_fn(make_env().observations))
+        if values.ndim not in (1, 2) or len(values) != len(states) or not values.size:
+            raise ValueError(
+                f"the function that train returns must give [{len(states)}] values, one for each "
+                f"observation, or [{len(states)}, actions] Q-values, got {values.shape}"
+            )
+        best = values.reshape(len(states), -1).max(axis=1)
+        return dict(zip(states, best.astype(float).tolist(), strict=True))
+
+    def near(self, value: float, expected: float, tolerances: float = 1.0) -> bool:
+        return abs(value - expected) <= tolerances * self.tolerance
+
+    def expected(self, name: str) -> Values:
+        """Return a probe's true values, but for `m` and `n`, whose learned ones keep moving."""
+        pairs = zip(states_of(PROBES[name]), ProbeEnv(name).values(self.gamma), strict=True)
+        return {state: float(value) for state, value in pairs if state not in "mn"}
+
+    def largest_error(self, name: str) -> float:
+        errors = [abs(self.values[name][state] - x) for state, x in self.expected(name).items()]
+        return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+
+    def table(self, name: str) -> list[str]:
+        """Show a probe's episodes, and the right and the learned value of each state."""
+        lines = [*_shown(name), "  state  expected  learned"]
+        for state, expected in self.expected(name).items():
+            value = self.values[name][state]
+            mark = "" if self.near(value, expected) else "  <- wrong"
+            lines.append(f"  {state:>5}  {expected:8.2f}  {value:7.2f}{mark}")
+        return lines
+
+    def confirms(self, fault: _Symptom) -> bool:
+        """Rule out starting values, which can pass for value that has leaked in from elsewhere.
+
+        Without rewards every value is 0, whatever the fault. So what is left has not worn off yet.
+        """
+        if fault.keeps_starting_values:
+            return True
+        left = self.learn(fault.probe, _SCRIPTS[fault.probe].replace("1", "0"))
+        return all(abs(value) < 1.5 * self.tolerance for value in left.values())
+
+    def check_trace(self) -> None:
+        """Raise if a trace decays too slowly, which leaves every other probe's values right."""
+        v = self.learn("Trace", _SCRIPTS["Trace"])
+        decay = v["a"] - v["b"]
+        if decay > self.gamma + 2.5 * self.tolerance:
+            name = f"the trace decays by about {decay:.2f} a step, and gamma is {self.gamma:g}"
+            cure = "Decay a trace by gamma * lam, and not by lam alone."
+            seen = f"  It learned {v['a']:.2f} for a and {v['b']:.2f} for b: over gamma apart."
+            lines = [f"The agent is wrong: {name}.", "", cure, *_shown("Trace"), seen]
+            raise AssertionError("\n".join(lines))
+
+    def diagnose(self) -> list[_Symptom | None]:
+        """Look for each fault. One that would explain another's values is named in its place."""
+        # These three spoil the steps that all the other probes rest on.
+        if first := self._shifted_rewards() or self._dropped_tail() or self._misplaced_boundary():
+            return [first]
+        v = self.values["Reward"]
+        if not all(self.near(v[one], v[twin], 0.75) for one, twin in ("ad", "be", "cf")):
+            return []  # the values are still mostly noise
+        # Most faults are named only once the agent has learned which step pays.
+        knows_rewards = v["b"] - self.gamma * v["c"] > 0.7 and v["b"] > v["a"] - self.tolerance
+        if not knows_rewards:
+            return [self._lanes() or self._discount()]
+        crossing = self._next_episode()
+        spreading = crossing or self._reset_observation()
+        # Value that comes in from another episode, or another lane, looks like a larger discount.
+        hidden = crossing or (spreading and self.values["ResetObservation"]["b"] > self.tolerance)
+        inside = None if hidden else self._lanes() or self._discount()
+        return [inside, self._time_limit(bool(inside)), self._terminal(), spreading, self._filler()]
+
+    def _shifted_rewards(self) -> _Symptom | None:
+        """The state after the paying one, or the state before it, has all of the reward."""
+        v = self.values["Reward"]
+        before, paid, after = np.array([[v[x] for x in twins] for twins in ("ad", "be", "cf")])
+        only_later = all(abs(after - 1) < 0.25) and all(paid < after + 0.2)
+        # If `obs` is overwritten before it is stored, a state feeds on its own value, and passes 1.
+        overwritten = all(after > 1) and all(paid < after / 4)
+        late = (only_later or overwritten) and v["z"] < after.min() - 0.35
+        early = all((abs(before - 1) < 0.25) & (paid < before - 0.6) & (abs(paid - after) < 0.3))
+        if not (late or early):
+            return None
+        side = "after" if late else "before"
+        name = f"rewards are off by a step: each is credited to the step {side} its own"
+        cure = "A reward belongs to the observation that its action was chosen for."
+        return _Symptom("Reward", name, cure)
+
+    def _dropped_tail(self) -> _Symptom | None:
+        """The reward of an episode's last step is learned first, unless that step is lost."""
+        v = self.values["Discount"]
+        inner_reward = all(self.near(self.values["Reward"][state], 1) for state in "be")
+        untouched = v["f"] == v["z"] == 0  # as in a table
+        shares = [v[state] / self.gamma**distance for distance, state in enumerate("edcba", 1)]
+        further_back = any(abs(share - 1) < 0.1 for share in shares)
+        if not ((inner_reward and v["f"] < 0.5) or (untouched and further_back)):
+            return None
+        name = "a dropped tail: an episode's last steps are never learned from"
+        cure = "Store an episode's last step too, and flush an n-step queue before clearing it."
+        return _Symptom("Discount", name, cure, keeps_starting_values=True)
+
+    def _misplaced_boundary(self) -> _Symptom | None:
+        """Compare two states a step before a reward: one begins its episode, and one does not."""
+        v = self.values["Reward"]
+        w = self.values["Discount"]
+        if not all(self.near(paid, 1, 1.5) for paid in (v["b"], v["e"], w["f"])):
+            return None
+        cure = "The bootstrap of step t is cut by the flags that step t itself returned."
+        if max(v["a"], v["d"]) < 0.25 * self.gamma and self.near(w["e"], self.gamma):
+            # This first step pays, which its state learns however the flags fall.
+            if self.values["TimeLimit"]["c"] > 0.5:
+                return _Symptom("Reward", "the flags are read a step too late", cure)
+            name = "an episode's first step is not learned from its own observation"
+            return _Symptom("Reward", name, "After an ending, go on from what `reset` returns.")
+        if w["e"] < 0.25 * self.gamma and all(self.near(v[x], self.gamma) for x in "ad"):
+            return _Symptom("Discount", "the flags are read a step too early", cure)
+        return None
+
+    def _next_episode(self) -> _Symptom | None:
+        """Of two like states, the one that a paying episode follows is worth more."""
+        v = self.values["NextEpisode"]
+        gaps = {"a termination": v["a"] - v["b"], "a time limit": v["c"] - v["d"]}
+        crossed = [ending for ending, gap in gaps.items() if gap > 2 * self.tolerance]
+        if not crossed:
+            return None
+        where = f" after {crossed[0]}" if len(crossed) == 1 else ""
+        cure = "Stop a return, a window or a GAE trace wherever `terminated | truncated` is set."
+        return _Symptom("NextEpisode", f"returns run into the next episode{where}", cure)
+
+    def _reset_observation(self) -> _Symptom | None:
+        """`a` or `b` is worth gamma * V(c), and not gamma * V(z)."""
+        v = self.values["ResetObservation"]
+        right = self.gamma * max(v["z"], 0)
+        faulty = self.gamma * v["c"]
+        cure = "Bootstrap only where not `terminated`, and from the episode's final observation."
+        for state, name in (
+            ("b", "a bootstrap from the reset observation, so returns run into the next episode"),
+            ("a", "a time limit bootstraps from the reset observation"),
+        ):
+            large = v["c"] > 1 - 2 * self.tolerance and v[state] > faulty - 1.5 * self.tolerance
+            if large and abs(v[state] - faulty) < abs(v[state] - right):
+                return _Symptom("ResetObservation", name, cure)
+        return None
+
+    def _lanes(self) -> _Symptom | None:
+        """The lane that never pays has value, or the other's returns are cut short."""
+        v = self.values["Lanes"]
+        beside_rewards = v["e"] - v["f"] > 2.5 * self.tolerance
+        beside_values = v["d"] - self.gamma * max(v["z"], 0) > 2.5 * self.tolerance
+        # `d` is at a time limit, so its value is only a guess if those steps are not learned from.
+        unearned = beside_rewards or (beside_values and "TimeLimit" not in self.failed)
+        # In the other probes, all lanes play the same step at once, so mixing them changes nothing.
+        cut_short = self.failed == ["Lanes"] and v["b"] < 0.55 * self.gamma
+        last_step_right = self.near(v["c"], 1)
+        trained = last_step_right or "Reward" not in self.failed
+        if (cut_short and last_step_right) or (unearned and trained):
+            name = "lanes leak: one env's rewards, values or flags reach another's returns"
+            cure = "Compute returns for each env apart, along time, and flatten only afterwards."
+            return _Symptom("Lanes", name, cure)
+        return None
+
+    def _discount(self) -> _Symptom | None:
+        """Fit `used ** distance` to the values on the way to a reward."""
+        v = self.values["Discount"]
+        gamma = self.gamma
+        noise = abs(v["f"] - 1)
+        if "Discount" not in self.failed or noise > self.tolerance:
+            return None
+        learned = np.array([v[state] for state in "edcba"])
+        distance = np.arange(1, 6)
+        candidates = np.linspace(0.8 * gamma**2, 1, 1000)
+        misfit = np.abs(candidates[:, None] ** distance - learned).max(axis=1)
+        used = candidates[misfit.argmin()]
+        # Values that are still spreading backwards are too low as well, but fall off ever faster.
+        allowed = self.tolerance if used > gamma else 0.01 + noise
+        shift = np.abs(used**distance - gamma**distance).max()
+        if misfit.min() <= allowed and shift > self.tolerance + 2 * noise:
+            how = f"the values fall by about {used:.2f} a step, and gamma is {gamma:g}"
+        elif (learned - gamma**distance).max() > 2 * (self.tolerance + noise + abs(v["z"])):
+            how = "distant rewards count for too much"
+        else:
+            return None
+        cure = "Use the gamma that `train` is given. Whatever comes k steps later counts gamma**k."
+        return _Symptom("Discount", f"a wrong discount: {how}", cure)
+
+    def _time_limit(self, discount_in_doubt: bool) -> _Symptom | None:
+        """Compare what `b` adds to its two predecessors, which should be gamma in both."""
+        v = self.values["TimeLimit"]
+        gamma = self.gamma
+        if "TimeLimit" not in self.failed or v["b"] < 0.5:
+            return None
+        at_limit = v["a"] - 1
+        within = v["c"] - 1
+        noise = max(abs(within - gamma), abs(v["b"] - 1))
+        cure = "At a time limit, keep the step, and add gamma**k * V(final obs) after k rewards."
+
+        # A high power is close to no bootstrap at all, so only very exact values tell them apart.
+        margin = 0.1 * min(self.tolerance, at_limit)
+        is_power = np.abs(at_limit - gamma ** np.arange(2, 11)).min() < margin
+        if is_power and at_limit < gamma - self.tolerance and noise < margin:
+            name = "a wrong discount at a time limit: gamma**n where gamma**k belongs"
+            return _Symptom("TimeLimit", name, cure)
+
+        no_bootstrap = -0.75 * self.tolerance < at_limit < 1.5 * self.tolerance
+        gap = 2 * self.tolerance if discount_in_doubt else 0.7 * gamma * min(v["b"], 1)
+        # Unlike a stale bootstrap, this fault makes the two endings alike on other probes too.
+        x = self.values["NextEpisode"]
+        y = self.values["ResetObservation"]
+        alike = all(map(self.near, (x["a"], x["b"], y["a"]), (x["c"], x["d"], y["b"])))
+        if no_bootstrap and within - at_limit > gap and alike:
+            return _Symptom(
+                "TimeLimit",
+                "a time limit is treated as an ending",
+                "Keep the two flags apart: only `terminated` removes the bootstrap. At a time "
+                "limit, add gamma * V(final observation). (An agent that computed its targets only "
+                "once can give these values too, so train for several rollouts or target updates.)",
+            )
+
+        if noise <= self.tolerance and v["a"] < 0.25:  # it lacks even its own reward
+            name = "the step at a time limit is never learned from"
+            return _Symptom("TimeLimit", name, cure, keeps_starting_values=True)
+        too_high = at_limit > gamma + 1.5 * self.tolerance
+        if noise <= self.tolerance and too_high and not discount_in_doubt:
+            name = "a time limit bootstraps from the observation before its step, or undiscounted"
+            return _Symptom("TimeLimit", name, cure)
+        return None
+
+    def _terminal(self) -> _Symptom | None:
+        """`a` has value from `b`. Any from the next episode would come through `z`, and be less."""
+        v = self.values["Terminal"]
+        from_final = v["a"] - max(v["z"], 0) > 1.5 * self.tolerance * min(v["b"], 1)
+        if from_final and v["b"] > 0.5 and v["b"] - v["z"] > 0.3:
+            cure = "Multiply the bootstrap by `1 - terminated`: nothing follows a terminal state."
+            return _Symptom("Terminal", "a bootstrap from a terminal state", cure)
+        return None
+
+    def _filler(self) -> _Symptom | None:
+        """`a` is worth less than `b`, as filler that pays nothing starts from it too."""
+        v = self.values["Filler"]
+        if v["b"] > 1 - self.tolerance and min(v["b"], 1) - v["a"] > 2 * self.tolerance:
+            return _Symptom(
+                "Filler",
+                "autoreset filler is learned from",
+                "In Gymnasium's default autoreset mode, the step after an ending only resets the "
+                "env. Leave that row out of the loss and the buffer, or use same-step autoreset.",
+            )
+        return None
 
 
-def _largest_error(name: str, learned: Values, gamma: float) -> float:
-    errors = [abs(learned[state] - value) for state, value in _true_values(name, gamma).items()]
-    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
-
-
-def _named(findings: list[Finding], evidence: Evidence) -> str:
-    lines = [f"The agent is wrong: {'; and '.join(finding.name for finding in findings)}."]
-    for finding in findings:
-        lines += ["", textwrap.fill(finding.cure, 100), *_table(finding.probe, evidence)]
-    return "\n".join(lines)
-
-
-def _unnamed(worst: str, evidence: Evidence) -> str:
-    headline = (
-        "The agent has not converged: its values are neither right nor those of a known fault."
-    )
-    count = (
-        f"It is off by more than {evidence.tolerance:g} on {len(evidence.failed)} of "
-        f"{len(_PROBES)} probes: {', '.join(evidence.failed)}."
-    )
-    return "\n".join([headline, "", _NOT_CONVERGED, *_table(worst, evidence), "", count])
-
-
-def _episodes(name: str) -> list[str]:
+def _shown(name: str) -> list[str]:
+    """Spell out a probe's script for a message."""
     lines = ["", f"  The probe {name} repeats these episodes, with the rewards in the arrows:"]
-    for episode in dict.fromkeys(ALL_SCRIPTS[name].episodes):
-        steps = zip(episode.states, episode.rewards, strict=False)
-        path = "".join(f"{state} -{reward}-> " for state, reward in steps) + episode.states[-1]
-        lines.append(f"    {path}, {'truncated' if episode.truncated else 'terminated'}")
-    return lines
-
-
-def _table(name: str, evidence: Evidence) -> list[str]:
-    """Show a probe's episodes, and the right and the learned value of each state."""
-    lines = [*_episodes(name), "  state  expected  learned"]
-    for state, expected in _true_values(name, evidence.gamma).items():
-        value = evidence.values[name][state]
-        mark = "" if evidence.near(value, expected) else "  <- wrong"
-        lines.append(f"  {state:>5}  {expected:8.2f}  {value:7.2f}{mark}")
+    for states, rewards, truncated in dict.fromkeys(episodes_of(_SCRIPTS[name])):
+        path = "".join(map("{} -{}-> ".format, states, rewards)) + states[-1]
+        lines.append(f"    {path}, {'truncated' if truncated else 'terminated'}")
     return lines

@@ -44,26 +44,21 @@ def assert_chunk(chunk: Chunk[Any]) -> None:
         raise AssertionError("a chunk must have a valid row")
     _nowhere(~valid & (chunk.reward != 0), "an invalid row must have reward 0")
     _nowhere(~valid & (ended | chunk.reset), "an invalid row must have no flags")
+    # A lane owes a reset from an ending up to its next valid row, however much filler lies between.
     owed = np.zeros(chunk.shape, bool)
-    waiting = np.zeros(chunk.shape[1], bool)
-    for t in range(len(valid)):
-        owed[t] = waiting & valid[t]
-        waiting = np.where(valid[t], ended[t], waiting)
-    _nowhere(owed & ~chunk.reset, "the first valid row after an ending must have reset set")
+    for t in range(1, len(valid)):
+        owed[t] = np.where(valid[t - 1], ended[t - 1], owed[t - 1])
+    _nowhere(owed & valid & ~chunk.reset, "the first valid row after an ending must have reset set")
     following = nest.apply(lambda x: np.roll(x, -1, axis=0), chunk.obs)
     linked = boundary.links(valid, chunk.terminated, chunk.truncated, chunk.reset)
-    _nowhere(
-        linked & nest.differs(chunk.next_obs, following, 2),
-        "within an episode, next_obs must be the next row's obs",
-    )
+    jumps = nest.differs(chunk.next_obs, following, 2)
+    _nowhere(linked & jumps, "within an episode, next_obs must be the next row's obs")
 
 
 def _begins_with(name: str, value: object, lead: tuple[int, ...]) -> None:
     for path, leaf in nest.named_leaves(value, name):
         if np.shape(leaf)[: len(lead)] != lead:
-            raise AssertionError(
-                f"the shape of {path} must begin with {lead}, got {np.shape(leaf)}"
-            )
+            raise AssertionError(f"the shape of {path} must begin {lead}, got {np.shape(leaf)}")
 
 
 def _nowhere(broken: np.ndarray, rule: str) -> None:

@@ -1,9 +1,13 @@
-"""An environment whose episodes follow a script."""
+"""Envs whose episodes follow a script, whatever the actions are.
+
+`ScriptedEnv` plays a user's script, to test code that handles data. `ProbeEnv` plays one of ours,
+whose true values are known, to test what an agent learns.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -69,13 +73,14 @@ class ScriptedEnv(gymnasium.Env[np.ndarray, Any]):
         """Play the script's next step."""
         if not self._running:
             raise ResetNeeded("call reset() before the first step, and after an episode's end")
-        episode = self._episode
         line = self._episode % len(self._lengths)
-        rewards = self._rewards
-        reward = rewards(episode, self._step) if callable(rewards) else rewards[line][self._step]
+        if callable(self._rewards):
+            reward = self._rewards(self._episode, self._step)
+        else:
+            reward = self._rewards[line][self._step]
         self._step += 1
         self._running = self._step < self._lengths[line]
-        ending = self._endings[episode % len(self._endings)]
+        ending = self._endings[self._episode % len(self._endings)]
         terminated, truncated = (False, False) if self._running else _ENDINGS[ending]
         return self._observe(), float(reward), terminated, truncated, {"step": self._step}
 
@@ -84,6 +89,7 @@ class ScriptedEnv(gymnasium.Env[np.ndarray, Any]):
 
 
 def _reward_table(rewards: Any, lengths: list[int]) -> list[np.ndarray]:
+    """Return the `[length]` rewards of each episode, from one number or from lists."""
     if not isinstance(rewards, (list, tuple)) and np.ndim(rewards) == 0:
         return [np.broadcast_to(checks.numeric("rewards", rewards), n) for n in lengths]
     table = [checks.numeric("rewards", row).copy() for row in rewards]
@@ -93,3 +99,181 @@ def _reward_table(rewards: Any, lengths: list[int]) -> list[np.ndarray]:
             f"got {checks.brief(rewards)}"
         )
     return table
+
+
+# Each probe's episodes, which repeat in order. A letter is a state, and a digit is the reward for
+# the step between two states. An episode terminates, unless "!" marks a time limit. So in "a1b!",
+# `a` pays 1 and is truncated, with `b` as its final observation.
+#
+# The state `z` pays nothing and leads to itself. It keeps episodes apart, and is the final
+# observation wherever that should not matter, so no value rests on an unseen state.
+#
+# No script's first episode is cut after one step, which Gymnasium's `check_env` refuses, or ends on
+# the observation that the second begins with, which a recorder takes for an overwritten one.
+PROBES = {
+    # Only the middle step pays. The two episodes are twins, whose values any fault changes alike.
+    "Reward": "z0z a0b1c0z z0z d0e1f0z",
+    # Only the last of six steps pays, which is further than most n-step windows reach.
+    "Discount": "z0z a0b0c0d0e0f1z",
+    # `a` and `c` both lead to `b`, but `a` does so at a time limit. The next episode begins in `b`,
+    # so it makes no difference whether the final or the reset observation is used.
+    "TimeLimit": "z0z a1b! b1z c1b1z",
+    # `a` terminates in a state that is worth something elsewhere.
+    "Terminal": "a0b z0z b1z z0z",
+    # `a` and `b` end in a worthless state, and the next episode begins in one that pays.
+    "ResetObservation": "z0z a0z! c1z b0z c1z",
+    # `a` and `b` pay the same, but `a` is also a final observation, from which filler starts.
+    "Filler": "a1z c0a z0z b1z d0a! z0z",
+    # `m` pays after `a` and `c`, but not after `b` and `d`. As no critic can foresee that, it also
+    # shows a trace that carries advantages across an ending, which would otherwise add up to 0.
+    "NextEpisode": "a0z m1z b0z m0z c0z! m1z d0z! m0z z0z",
+    # One lane plays the first half while its neighbour plays the second, in which nothing pays.
+    # The halves have as many steps and episodes, so filler keeps them side by side too.
+    "Lanes": "m1n1z m0n0z b0c1z b0c1z b0c1z c1z  e0z0z f0z0z d0z! z0z0z z0z0z z0z0z",
+    # One state, which only time limits end. Its one value is easy to read off a training log.
+    "Endless": "a1a1a!",
+}
+
+_OBS_SIZE = 8
+
+
+class Episode(NamedTuple):
+    """`states` has one letter more than there are `rewards`: the final observation."""
+
+    states: str
+    rewards: tuple[int, ...]
+    truncated: bool
+
+
+def episodes_of(script: str) -> list[Episode]:
+    """Read a script in the notation of `PROBES`."""
+    return [
+        Episode(word[::2], tuple(map(int, word.rstrip("!")[1::2])), word.endswith("!"))
+        for word in script.split()
+    ]
+
+
+def states_of(script: str) -> list[str]:
+    """Return a script's states, in the order of their observations."""
+    return sorted(set(filter(str.isalpha, script)))
+
+
+class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
+    """A tiny env whose true values are known, whatever the policy does.
+
+    Each of its states is observed as a one-hot float32 vector of size 8. It is registered as
+    `envtools/Probe<name>-v0`, and with continuous actions as `envtools/Probe<name>Continuous-v0`.
+
+    Args:
+        name: The fault to show: `"Reward"`, `"Discount"`, `"TimeLimit"`, `"Terminal"`,
+            `"ResetObservation"`, `"Filler"`, `"NextEpisode"`, `"Lanes"` or `"Endless"`.
+        continuous: Actions are one number from -1 to 1, in place of `Discrete(2)`.
+
+    Examples:
+        >>> env = ProbeEnv("TimeLimit")
+        >>> env.observations.shape, env.values(gamma=0.5)
+        ((4, 8), array([1.5, 1. , 1.5, 0. ]))
+    """
+
+    _scripts = PROBES
+
+    def __init__(self, name: str, *, continuous: bool = False) -> None:
+        checks.choice("name", name, tuple(self._scripts))
+        self.metadata = {"render_modes": []}
+        self.observation_space = spaces.Box(0, 1, (_OBS_SIZE,), np.float32)
+        self.action_space = spaces.Discrete(2)
+        if checks.flag("continuous", continuous):
+            self.action_space = spaces.Box(-1, 1, (1,), np.float32)
+        self._episodes = episodes_of(self._scripts[name])
+        self._states = states_of(self._scripts[name])
+        # The episode with which every second lane begins.
+        self._second_start = len(self._episodes) // 2 if name == "Lanes" else 0
+        self._episode: int | None = None  # the first reset decides where the script begins
+        self._step: int | None = None  # None between episodes
+
+    @property
+    def observations(self) -> np.ndarray:
+        """`[S, 8]`: the observation of each state."""
+        return np.eye(len(self._states), _OBS_SIZE, dtype=np.float32)
+
+    def values(self, gamma: float) -> np.ndarray:
+        """Work out the true values.
+
+        Args:
+            gamma: The discount, below 1.
+
+        Returns:
+            `[S]`: the value of each of `observations`.
+        """
+        gamma = checks.real("gamma", gamma, high=0.9999)
+        visits, rewards, moves = self._counts()
+        # The Bellman equation of each state, summed over its visits.
+        return np.linalg.solve(np.diag(visits) - gamma * moves, rewards) + 0.0  # no -0.0
+
+    def mean_value(self, gamma: float) -> float:
+        """Say what a right agent's logged value, or Q-value, should be.
+
+        Args:
+            gamma: The discount, below 1.
+
+        Returns:
+            The mean of the true values over many steps.
+        """
+        visits, _, _ = self._counts()
+        return float(np.average(self.values(gamma), weights=visits))
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Begin the script's next episode, or its first if a seed is given."""
+        super().reset(seed=seed)
+        if self._episode is None or seed is not None:
+            self._episode = self._first_episode(seed)
+        self._step = 0
+        return self._observe(self._episodes[self._episode].states[0]), {}
+
+    def step(self, action: object) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Play the script's next step."""
+        if self._episode is None or self._step is None:
+            raise ResetNeeded("call reset() before the first step, and after an episode's end")
+        episode = self._episodes[self._episode]
+        reward = float(episode.rewards[self._step])
+        self._step += 1
+        obs = self._observe(episode.states[self._step])
+        ended = self._step == len(episode.rewards)
+        if ended:  # and not in `reset`, so that a second reset skips no episode
+            self._episode = (self._episode + 1) % len(self._episodes)
+            self._step = None
+        return obs, reward, ended and not episode.truncated, ended and episode.truncated, {}
+
+    def _first_episode(self, seed: int | None) -> int:
+        """Choose where the script begins, at the first reset and at each seeded one."""
+        lane = int(self.np_random.integers(2)) if seed is None else seed  # lane i has seed + i
+        return lane % 2 * self._second_start
+
+    def _observe(self, state: str) -> np.ndarray:
+        return np.eye(1, _OBS_SIZE, self._states.index(state), np.float32)[0]
+
+    def _counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Sum each state's visits, rewards, and moves to a state whose value counts."""
+        size = len(self._states)
+        visits = np.zeros(size)
+        rewards = np.zeros(size)
+        moves = np.zeros((size, size))
+        for episode in self._episodes:
+            path = [self._states.index(state) for state in episode.states]
+            for t, reward in enumerate(episode.rewards):
+                visits[path[t]] += 1
+                rewards[path[t]] += reward
+                if episode.truncated or t + 1 < len(episode.rewards):
+                    moves[path[t], path[t + 1]] += 1
+        return visits, rewards, moves
+
+
+for _name in PROBES:
+    for _suffix in ("", "Continuous"):
+        gymnasium.register(
+            f"envtools/Probe{_name}{_suffix}-v0",
+            entry_point="envtools.testing:ProbeEnv",
+            kwargs={"name": _name, "continuous": bool(_suffix)},
+        )
