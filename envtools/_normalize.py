@@ -1,4 +1,9 @@
-"""`Normalizer`: running statistics of observations and rewards, kept beside the raw data."""
+"""`Normalizer`: running statistics of observations and rewards, kept beside the raw data.
+
+It keeps `Moments` for each chosen part of the observation, and for the discounted sum of rewards.
+That sum runs across chunks, so `RunningReturns` asks the linker which step follows which. Both are
+immutable: `update` works out new ones and swaps them in at once, so an error changes nothing.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +26,17 @@ from envtools._table import plans
 from envtools._table.link import Linker
 from envtools._table.table import STEP, Column, StepTable
 
-# A mean and a variance that do not depend on how the data was cut into batches.
+Key: TypeAlias = str | int
+Path: TypeAlias = tuple[Key, ...]  # the keys and indices that lead to a part of an observation
+Choice: TypeAlias = bool | str | list[Path]  # a switch, "all", or the parts that were asked for
+Data = TypeVar("Data", bound=Chunk[Any] | Transitions[Any])
 
-
+_VERSION = 1  # of a state
 _EPSILON = 1e-8  # added to the variance, as Gymnasium and SB3 do
+_IMAGE_SIDE = 32  # a smaller matrix is more likely a stack of vectors than a grey picture
+# A loaded state cannot tell a stream that ended with its run from one that will carry on, as after
+# a pickle. So a stream is forgotten once it has sent nothing through this many resumptions.
+_MAX_SILENCE = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,29 +48,28 @@ class Moments:
     variance: np.ndarray
 
     @classmethod
-    def of(cls, name: str, batch: np.ndarray) -> Moments:
-        """Measure `[B, ...]` numbers. One NaN would spoil the statistics for good, so it raises."""
+    def of(cls, name: str, batch: np.ndarray, earlier: Moments | None) -> Moments:
+        """Measure `[B, ...]` numbers, together with the earlier ones.
+
+        The variance of both is that within each, plus that between their means. So it does not
+        depend on how the data was cut into batches.
+        """
         values = batch.astype(np.float64, copy=False)
         with np.errstate(all="ignore"):
             mean = values.mean(axis=0)
             variance = values.var(axis=0)
-        if not np.isfinite(variance).all():
+        if not np.isfinite(variance).all():  # one NaN would spoil the statistics for good
             worst = values.flat[np.abs(values).argmax()]
             raise ValueError(f"{name} must hold finite numbers to be normalised, got {worst}")
-        return cls(len(values), np.asarray(mean), np.asarray(variance))
-
-    def merged(self, earlier: Moments | None) -> Moments:
-        """Return the statistics of both sets of items."""
-        if earlier is None:
-            return self
-        count = self.count + earlier.count
-        share = self.count / count
-        shift = self.mean - earlier.mean
-        within = share * self.variance + (1 - share) * earlier.variance
-        between = share * (1 - share) * shift**2
-        return Moments(
-            count, np.asarray(earlier.mean + share * shift), np.asarray(within + between)
-        )
+        count = len(values)
+        if earlier is not None:
+            count += earlier.count
+            share = len(values) / count
+            shift = mean - earlier.mean
+            mean = earlier.mean + share * shift
+            within = share * variance + (1 - share) * earlier.variance
+            variance = within + share * (1 - share) * shift**2
+        return cls(count, np.asarray(mean), np.asarray(variance))
 
     @functools.cached_property
     def std(self) -> np.ndarray:
@@ -71,133 +82,32 @@ class Moments:
     def from_plain(cls, saved: dict[str, Any]) -> Moments:
         mean = np.array(saved["mean"], np.float64)
         variance = np.array(saved["variance"], np.float64).reshape(mean.shape)
-        if not (
-            saved["count"] > 0 and np.isfinite(mean + variance).all() and (variance >= 0).all()
-        ):
+        if saved["count"] <= 0 or not np.isfinite(mean + variance).all() or (variance < 0).any():
             raise ValueError("a mean, variance or count is out of range")
         return cls(int(saved["count"]), mean, variance)
 
-
-# Which parts of an observation are normalised, and the arithmetic on one of them.
-
-
-Key: TypeAlias = str | int
-Path: TypeAlias = tuple[Key, ...]  # the keys and indices that lead to a part
-Choice: TypeAlias = bool | str | list[Path]  # a switch, "all", or the parts that were asked for
-
-_IMAGE_SIDE = 32  # a smaller matrix is more likely a stack of vectors than a grey picture
-
-
-def checked_choice(obs: object) -> Choice:
-    """Read the `obs` argument of `Normalizer`."""
-    if isinstance(obs, str):
-        return "all" if obs == "all" else [(obs,)]
-    if not isinstance(obs, Iterable) or getattr(obs, "ndim", None) == 0:
-        return checks.flag("obs", obs)
-    paths = [tuple(key) if isinstance(key, (tuple, list)) else (key,) for key in obs]
-    # A dict or a list of switches would be read as keys, and so pick the parts that are off too.
-    if isinstance(obs, Mapping) or not all(_is_key(key) for path in paths for key in path):
-        raise TypeError(
-            f"obs must be True, False, 'all' or a list of keys, got {checks.brief(obs)}"
-        )
-    return sorted(set(map(plain_path, paths)), key=repr)
-
-
-def _is_key(key: object) -> bool:
-    return isinstance(key, (str, int, np.integer)) and not isinstance(key, bool)
-
-
-def plain_path(path: Iterable[Key | np.integer]) -> Path:
-    """Convert NumPy's text and integers, which a state must not hold."""
-    return tuple(map(nest.plain_key, path))
-
-
-def map_parts(fn: Callable[[Path, Any], object], obs: object, path: Path = ()) -> Any:
-    """Do `nest.apply`, and tell `fn` the path to each leaf."""
-    if isinstance(obs, dict):
-        return {key: map_parts(fn, item, (*path, key)) for key, item in obs.items()}
-    if isinstance(obs, tuple):
-        items = [map_parts(fn, item, (*path, i)) for i, item in enumerate(obs)]
-        return nest.retuple(type(obs), items)
-    return fn(path, obs)
-
-
-def by_path(obs: object) -> dict[Path, Any]:
-    """Return the leaves of an observation."""
-    found: dict[Path, Any] = {}
-    map_parts(found.__setitem__, obs)
-    return found
-
-
-def name_of(path: Path) -> str:
-    return "obs" + "".join(f"[{key!r}]" for key in path)
-
-
-def is_asked_for(path: Path, choice: Choice) -> bool:
-    if isinstance(choice, list):
-        return any(path[: len(asked)] == asked for asked in choice)
-    return choice == "all"
-
-
-def chosen(leaves: dict[Path, np.ndarray], choice: Choice) -> list[Path]:
-    """Pick from the `[T, N, ...]` leaves of a chunk's observations."""
-    if choice is True:
-        return [path for path, leaf in leaves.items() if _is_measurement(path, leaf)]
-    numeric = [path for path, leaf in leaves.items() if is_numeric(leaf)]
-    if isinstance(choice, list):
-        for asked in choice:
-            if not any(is_asked_for(path, [asked]) for path in numeric):
-                raise ValueError(
-                    f"obs names {name_of(asked)}, but the parts that hold numbers are "
-                    f"{', '.join(map(name_of, numeric)) or 'none'}"
-                )
-    return [path for path in numeric if is_asked_for(path, choice)]
-
-
-def _is_measurement(path: Path, leaf: np.ndarray) -> bool:
-    item = [size for size in leaf.shape[2:] if size > 1]
-    is_image = len(item) > 2 or (len(item) == 2 and min(item) >= _IMAGE_SIDE)
-    is_mask = any("mask" in str(key).lower() for key in path)
-    return leaf.dtype.kind == "f" and not (is_image or is_mask)
-
-
-def is_numeric(leaf: object) -> bool:
-    return arrays.is_tensor(leaf) or arrays.as_numpy(leaf).dtype.kind in "fiub"
-
-
-def as_floats(leaf: Any) -> Any:
-    """Return floats as they are, and other numbers as float32."""
-    if arrays.is_tensor(leaf):
-        return leaf if leaf.is_floating_point() else leaf.float()
-    leaf = arrays.as_numpy(leaf)
-    return leaf.astype(np.float32) if leaf.dtype.kind in "iub" else leaf
-
-
-def standardized(leaf: Any, moments: Moments, clip: float) -> Any:
-    """Return `(leaf - mean) / std` within `clip`, in the dtype of `leaf`, which holds floats."""
-    if arrays.is_tensor(leaf):
-        torch = sys.modules["torch"]
-        dtype = torch.promote_types(leaf.dtype, torch.float32)  # not every device has float64
-        mean = torch.as_tensor(moments.mean, dtype=dtype, device=leaf.device)
-        std = torch.as_tensor(moments.std, dtype=dtype, device=leaf.device)
-        return ((leaf - mean) / std).clamp(-clip, clip).to(leaf.dtype)
-    scaled = (leaf - moments.mean) / moments.std
-    clipped = np.minimum(np.maximum(scaled, -clip), clip)  # np.clip takes twice as long
-    return clipped.astype(leaf.dtype, copy=False)
-
-
-# Each lane's discounted sum of its episode's rewards so far, whose spread scales the rewards.
-
-
-# A loaded state cannot tell a stream that ended with its run from one that will carry on, as after
-# a pickle. So a stream is forgotten once it has sent nothing through this many resumptions.
-_MAX_SILENCE = 10
+    def standardized(self, leaf: Any, clip: float) -> Any:
+        """Return `(leaf - mean) / std` within `clip`, in the float dtype of `leaf`."""
+        if arrays.is_tensor(leaf):
+            torch = sys.modules["torch"]
+            dtype = torch.promote_types(leaf.dtype, torch.float32)  # not every device has float64
+            mean = torch.as_tensor(self.mean, dtype=dtype, device=leaf.device)
+            std = torch.as_tensor(self.std, dtype=dtype, device=leaf.device)
+            return ((leaf - mean) / std).clamp(-clip, clip).to(leaf.dtype)
+        scaled = (leaf - self.mean) / self.std
+        clipped = np.minimum(np.maximum(scaled, -clip), clip)  # np.clip takes twice as long
+        return clipped.astype(leaf.dtype, copy=False)
 
 
 class RunningReturns(NamedTuple):
-    """The return at each step of a table that holds only flags and links. It is never changed.
+    """Each lane's discounted sum of its episode's rewards so far, whose spread scales rewards.
+
+        returns[t] = reward[t] + gamma * returns[the step before t in its run]
 
     Attributes:
+        linker: Its table holds only flags and links: the step at which each open run stood before
+            the latest chunk, and then that chunk's steps.
+        returns: The sum at each of those steps.
         silence: For a stream, how often the run has been resumed since its latest chunk.
         just_loaded: The next chunk is the first of a resumed run.
     """
@@ -205,35 +115,26 @@ class RunningReturns(NamedTuple):
     linker: Linker
     returns: np.ndarray
     silence: dict[int, int]
-    just_loaded: bool = False
-
-    @classmethod
-    def empty(cls) -> RunningReturns:
-        return cls(Linker(_table(0, 0)), np.zeros(0), {})
+    just_loaded: bool
 
     def after(self, chunk: Chunk, gamma: float) -> tuple[RunningReturns, np.ndarray]:
         """Take in a checked chunk. Return the new state, and the returns at the valid rows."""
         latest = np.sort(self.linker.open_runs()["last"])
         rewards = chunk.reward[chunk.valid]
         linker = self.linker.moved(_table(len(latest), len(rewards)), latest)
-        silence = self._silence_after(origin_of(chunk).stream)
-        for stream, resumptions in silence.items():
-            if resumptions > _MAX_SILENCE:
+        origin = origin_of(chunk)
+        silent = self.linker.streams.keys() - {origin.stream}
+        silence = {stream: self.silence.get(stream, 0) + self.just_loaded for stream in silent}
+        for stream in silent:
+            if silence[stream] > _MAX_SILENCE:
                 linker.streams.pop(stream, None)
         no_obs = np.zeros(chunk.valid.size, np.int32)
         linker.link_chunk(chunk, no_obs, no_obs)
-        if origin_of(chunk).last:
-            linker.end_lanes(origin_of(chunk))
+        if origin.last:
+            linker.end_lanes(origin)
         returns = np.concatenate([self.returns[latest], rewards], dtype=np.float64)
         plans.add_earlier_returns(linker.table, gamma, returns)
-        return RunningReturns(linker, returns, silence), returns[len(latest) :]
-
-    def _silence_after(self, heard: int) -> dict[int, int]:
-        return {
-            stream: self.silence.get(stream, 0) + self.just_loaded
-            for stream in self.linker.streams
-            if stream != heard
-        }
+        return RunningReturns(linker, returns, silence, just_loaded=False), returns[len(latest) :]
 
     def to_plain(self) -> list[dict[str, object]]:
         """List the lanes that are in mid-episode."""
@@ -267,12 +168,6 @@ def _table(open_steps: int, room: int) -> StepTable:
     table = StepTable(np.zeros(open_steps + room + 1, STEP), Column(()), (), {})
     table.bounds[1] = open_steps
     return table
-
-
-Data = TypeVar("Data", bound=Chunk[Any] | Transitions[Any])
-
-_KIND = "Normalizer"
-_VERSION = 1
 
 
 class _Statistics(NamedTuple):
@@ -315,12 +210,11 @@ class Normalizer(StablePickle):
         gamma: float | None = None,
         clip: float | None = 10.0,
     ) -> None:
-        self._choice = checked_choice(obs)
+        self._choice = _checked_choice(obs)
         self._gamma = None if gamma is None else checks.real("gamma", gamma)
         self._clip = math.inf if clip is None else checks.real("clip", clip, high=math.inf)
-        if self._clip == 0:
-            raise ValueError("clip must be above 0, or None for no limit, got 0")
-        self._seen = _Statistics(0, {}, None, RunningReturns.empty())
+        checks.holds("clip", clip, self._clip > 0, "above 0, or None for no limit")
+        self._seen = _Statistics(0, {}, None, RunningReturns.from_plain([]))
         self._copies: weakref.WeakSet[Chunk[Any]] = weakref.WeakSet()  # that it has given out
 
     @property
@@ -329,7 +223,7 @@ class Normalizer(StablePickle):
         return self._seen.steps
 
     def __repr__(self) -> str:
-        names = [name_of(path) for path in self._seen.obs]
+        names = [_named(path) for path in self._seen.obs]
         if self._seen.returns is not None:
             names.append("reward")
         return f"Normalizer(steps={self.steps}, normalises {', '.join(names) or 'nothing'})"
@@ -355,12 +249,21 @@ class Normalizer(StablePickle):
         if not steps:
             return
         seen = self._seen
-        obs = self._measured(chunk)
-        returns = None
-        running = seen.running
+        leaves = _by_path(chunk.obs)
+        paths = _chosen(leaves, self._choice)
+        if seen.steps:
+            self._check_parts(paths)
+        obs = {}
+        for path in paths:
+            earlier = seen.obs.get(path)
+            if earlier is not None:
+                _check_shape(path, leaves[path].shape[2:], earlier)
+            plain = tuple(map(nest.plain_key, path))  # a state must hold no NumPy text or integer
+            obs[plain] = Moments.of(_named(path), leaves[path][chunk.valid], earlier)
+        returns, running = seen.returns, seen.running
         if self._gamma is not None:
             running, sums = running.after(chunk, self._gamma)
-            returns = Moments.of("reward", sums).merged(seen.returns)
+            returns = Moments.of("reward", sums, returns)
         self._seen = _Statistics(seen.steps + steps, obs, returns, running)
 
     def obs(self, obs: object) -> Any:
@@ -379,15 +282,17 @@ class Normalizer(StablePickle):
         def normalized(path: Path, leaf: object) -> object:
             moments = known.get(path)
             if moments is None:
-                return self._before_any_data(path, leaf)
+                # Before any data, a part keeps its values, but has the dtype that it will have.
+                asked = _is_asked_for(path, self._choice) and _is_numeric(leaf)
+                return _as_floats(leaf) if asked else leaf
             found.append(path)
-            values = as_floats(leaf)
+            values = _as_floats(leaf)
             _check_shape(path, values.shape[max(values.ndim - moments.mean.ndim, 0) :], moments)
-            return standardized(values, moments, self._clip)
+            return moments.standardized(values, self._clip)
 
-        result = map_parts(normalized, obs)
+        result = _map_parts(normalized, obs)
         if len(found) < len(known):
-            raise _other_parts(known, by_path(obs))
+            self._check_parts(_by_path(obs))
         return result
 
     def __call__(self, data: Data) -> Data:
@@ -401,24 +306,17 @@ class Normalizer(StablePickle):
             A copy, which shares the fields that are unchanged. A chunk keeps its episodes, and
             its place in its stream.
         """
+        wanted = "a Chunk or Transitions (for bare observations, use normalizer.obs)"
+        checks.instance("data", data, Chunk | Transitions, wanted)
+        result: Any = data
         if isinstance(data, Chunk):
-            chunk: Any = data.map_obs(self.obs)
-            chunk = chunk.replace(reward=self._scaled(data.reward, 1))
-            self._copies.add(chunk)
-            return chunk
-        if isinstance(data, Transitions):
-            reward = self._scaled(data.reward, arrays.as_numpy(data.num_steps))
-            batch: Any = dataclasses.replace(
-                data,
-                obs=self.obs(data.obs),
-                next_obs=self.obs(data.next_obs),
-                reward=arrays.like(reward, data.reward),
-            )
-            return batch
-        raise TypeError(
-            f"data must be a Chunk or Transitions, got {checks.brief(data)}; "
-            "for bare observations, use normalizer.obs(obs)"
-        )
+            result = data.map_obs(self.obs).replace(reward=self._scaled(data.reward, 1))
+            self._copies.add(result)
+            return result
+        reward = self._scaled(result.reward, arrays.as_numpy(result.num_steps))
+        obs, next_obs = self.obs(result.obs), self.obs(result.next_obs)
+        reward = arrays.like(reward, data.reward)
+        return dataclasses.replace(result, obs=obs, next_obs=next_obs, reward=reward)
 
     def state_dict(self) -> StateDict:
         """Describe the settings and the statistics, for a checkpoint.
@@ -428,15 +326,11 @@ class Normalizer(StablePickle):
         """
         seen = self._seen
         clip = None if self._clip == math.inf else self._clip
-        choice = self._choice
+        choice = list(map(list, self._choice)) if isinstance(self._choice, list) else self._choice
         return new_state(
-            _KIND,
+            "Normalizer",
             _VERSION,
-            settings={
-                "obs": list(map(list, choice)) if isinstance(choice, list) else choice,
-                "gamma": self._gamma,
-                "clip": clip,
-            },
+            settings={"obs": choice, "gamma": self._gamma, "clip": clip},
             steps=seen.steps,
             obs=[{"path": list(path), **part.to_plain()} for path, part in seen.obs.items()],
             returns=seen.returns and seen.returns.to_plain(),
@@ -449,7 +343,7 @@ class Normalizer(StablePickle):
         Args:
             state: The result of `state_dict`, from a normalizer with the same `obs` and `gamma`.
         """
-        with reading(state, _KIND, _VERSION) as saved:
+        with reading(state, "Normalizer", _VERSION) as saved:
             other = Normalizer(**saved["settings"])
             seen = _Statistics(
                 steps=checks.integer("steps", saved["steps"], low=0),
@@ -468,32 +362,18 @@ class Normalizer(StablePickle):
         return self.state_dict()
 
     def __setstate__(self, saved: StateDict) -> None:
-        with reading(saved, _KIND, _VERSION):
+        with reading(saved, "Normalizer", _VERSION):
             Normalizer.__init__(self, **saved["settings"])
         self.load_state_dict(saved)
 
-    def _measured(self, chunk: Chunk) -> dict[Path, Moments]:
-        """Return the statistics of the observations, with a chunk's merged in."""
-        known = self._seen.obs
-        leaves = by_path(chunk.obs)
-        paths = chosen(leaves, self._choice)
-        if self._seen.steps and set(paths) != set(known):
-            raise _other_parts(known, paths)
-        result = {}
-        for path in paths:
-            if path in known:
-                _check_shape(path, leaves[path].shape[2:], known[path])
-            moments = Moments.of(name_of(path), leaves[path][chunk.valid])
-            result[plain_path(path)] = moments.merged(known.get(path))
-        return result
-
-    def _before_any_data(self, path: Path, leaf: object) -> object:
-        """Leave a part's values alone, but give it the dtype that it will have later."""
-        if is_asked_for(path, self._choice) and is_numeric(leaf):
-            return as_floats(leaf)
-        return leaf
+    def _check_parts(self, paths: Iterable[Path]) -> None:
+        """Refuse observations whose parts are not those that have statistics."""
+        if set(paths) != set(self._seen.obs):
+            earlier = f"those of the earlier data, {_named(*self._seen.obs)}"
+            raise ValueError(f"the parts to normalise must be {earlier}, got {_named(*paths)}")
 
     def _scaled(self, reward: object, num_steps: np.ndarray | int) -> np.ndarray:
+        """Scale a copy of rewards that are each the sum of `num_steps` steps."""
         values = arrays.as_numpy(reward)
         returns = self._seen.returns
         if returns is None:
@@ -502,16 +382,84 @@ class Normalizer(StablePickle):
         return np.clip(values / returns.std, -limit, limit).astype(np.float32)
 
 
+def _checked_choice(obs: object) -> Choice:
+    """Read the `obs` argument of `Normalizer`."""
+    if isinstance(obs, str):
+        return "all" if obs == "all" else [(obs,)]
+    if not isinstance(obs, Iterable) or getattr(obs, "ndim", None) == 0:
+        return checks.flag("obs", obs)
+    listed = (key if isinstance(key, (tuple, list)) else [key] for key in obs)
+    paths = [tuple(map(nest.plain_key, path)) for path in listed]
+    # A dict or a list of switches would be read as keys, and so pick the parts that are off too.
+    keys = [key for path in paths for key in path]
+    if isinstance(obs, Mapping) or not all(isinstance(k, str) or type(k) is int for k in keys):
+        wanted = "True, False, 'all' or a list of keys"
+        raise TypeError(f"obs must be {wanted}, got {checks.brief(obs)}")
+    return sorted(set(paths), key=repr)
+
+
+def _chosen(leaves: dict[Path, np.ndarray], choice: Choice) -> list[Path]:
+    """Pick the parts to normalise, from the `[T, N, ...]` leaves of a chunk's observations."""
+    if choice is True:
+        return [path for path, leaf in leaves.items() if _is_measurement(path, leaf)]
+    numeric = [path for path, leaf in leaves.items() if _is_numeric(leaf)]
+    for asked in choice if isinstance(choice, list) else ():
+        if not any(_is_asked_for(path, [asked]) for path in numeric):
+            found = f"the parts that hold numbers are {_named(*numeric)}"
+            raise ValueError(f"obs names {_named(asked)}, but {found}")
+    return [path for path in numeric if _is_asked_for(path, choice)]
+
+
+def _is_measurement(path: Path, leaf: np.ndarray) -> bool:
+    """Tell whether `obs=True` takes a part."""
+    item = [size for size in leaf.shape[2:] if size > 1]
+    is_image = len(item) > 2 or (len(item) == 2 and min(item) >= _IMAGE_SIDE)
+    is_mask = any("mask" in str(key).lower() for key in path)
+    return leaf.dtype.kind == "f" and not (is_image or is_mask)
+
+
+def _is_asked_for(path: Path, choice: Choice) -> bool:
+    """Tell whether the user named this part, or one that holds it."""
+    if isinstance(choice, list):
+        return any(path[: len(asked)] == asked for asked in choice)
+    return choice == "all"
+
+
+def _is_numeric(leaf: object) -> bool:
+    return arrays.is_tensor(leaf) or arrays.as_numpy(leaf).dtype.kind in "fiub"
+
+
+def _as_floats(leaf: Any) -> Any:
+    """Return floats as they are, and other numbers as float32."""
+    if arrays.is_tensor(leaf):
+        return leaf if leaf.is_floating_point() else leaf.float()
+    leaf = arrays.as_numpy(leaf)
+    return leaf.astype(np.float32) if leaf.dtype.kind in "iub" else leaf
+
+
+def _map_parts(fn: Callable[[Path, Any], object], obs: object, path: Path = ()) -> Any:
+    """Do `nest.apply`, and tell `fn` the path to each leaf."""
+    if isinstance(obs, dict):
+        return {key: _map_parts(fn, item, (*path, key)) for key, item in obs.items()}
+    if isinstance(obs, tuple):
+        items = [_map_parts(fn, item, (*path, i)) for i, item in enumerate(obs)]
+        return nest.retuple(type(obs), items)
+    return fn(path, obs)
+
+
+def _by_path(obs: object) -> dict[Path, Any]:
+    """Return the leaves of an observation."""
+    found: dict[Path, Any] = {}
+    _map_parts(found.__setitem__, obs)
+    return found
+
+
+def _named(*paths: Path) -> str:
+    """Spell out paths for a message, as in `obs['arm'][0]`."""
+    return ", ".join("obs" + "".join(f"[{key!r}]" for key in path) for path in paths) or "none"
+
+
 def _check_shape(path: Path, item: tuple[int, ...], moments: Moments) -> None:
     if item != moments.mean.shape:
-        raise ValueError(
-            f"{name_of(path)} must have items of shape {moments.mean.shape}, as in the "
-            f"earlier data, got {tuple(item)}"
-        )
-
-
-def _other_parts(known: Iterable[Path], found: Iterable[Path]) -> ValueError:
-    expected, got = (", ".join(map(name_of, paths)) or "none" for paths in (known, found))
-    return ValueError(
-        f"the parts to normalise must be those of the earlier data, {expected}, got {got}"
-    )
+        wanted = f"items of shape {moments.mean.shape}, as in the earlier data"
+        raise ValueError(f"{_named(path)} must have {wanted}, got {tuple(item)}")

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from envtools import batching
 from envtools._data import checks, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._envs.info import parse_info_keys
-from envtools.batching import episodes as _cut_into_episodes
 
 __all__ = ["from_dataset", "to_dataset"]
 
@@ -37,13 +37,13 @@ def from_dataset(
     """
     if isinstance(dataset, str):
         dataset = minari.load_dataset(dataset)
-    if not isinstance(dataset, minari.MinariDataset):
-        raise TypeError(f"dataset must be a MinariDataset or its id, got {checks.brief(dataset)}")
+    checks.instance("dataset", dataset, minari.MinariDataset, "a MinariDataset or its id")
     keys = None if info_keys is None else parse_info_keys(info_keys)[0]
     return (_as_chunk(data, keys) for data in dataset.iterate_episodes() if len(data))
 
 
 def _as_chunk(data: minari.EpisodeData, keys: list[str] | None) -> Chunk:
+    """Convert an episode. Minari keeps `L + 1` observations, and `L` or `L + 1` of an info."""
     steps = len(data)
     terminated = np.asarray(data.terminations, bool)
     infos = {
@@ -113,15 +113,14 @@ def to_dataset(
     if kwargs.get("env") is None and not {"observation_space", "action_space"} <= kwargs.keys():
         raise TypeError("to_dataset needs env=, or both observation_space= and action_space=")
     is_arrow = kwargs.get("data_format") in ("arrow", "parquet")
-    buffers = [_as_buffer(episode, is_arrow) for episode in _cut_into_episodes(episodes)]
+    buffers = [_as_buffer(episode, is_arrow) for episode in batching.episodes(episodes)]
     if not buffers:
         raise ValueError("episodes is empty; a dataset needs at least one")
+    kwargs.setdefault("jpeg_encoding", False)
     path = minari.storage.get_dataset_path(dataset_id)
     existed = path.exists()
     try:
-        return minari.create_dataset_from_buffers(
-            dataset_id, buffers, **{"jpeg_encoding": False, **kwargs}
-        )
+        return minari.create_dataset_from_buffers(dataset_id, buffers, **kwargs)
     except BaseException:
         if not existed:  # half a dataset would block its id
             shutil.rmtree(path, ignore_errors=True)
@@ -129,23 +128,19 @@ def to_dataset(
 
 
 def _as_buffer(episode: Chunk, is_arrow: bool) -> EpisodeBuffer:
+    """Convert an episode, giving its observations and infos the extra row that Minari wants."""
     rows = episode.flatten()
-    obs = rows["obs"]
-    next_obs = rows["next_obs"]
-    if nest.differs(nest.apply(lambda x: x[1:], obs), nest.apply(lambda x: x[:-1], next_obs)).any():
+    obs = nest.concatenate([rows["obs"], nest.view(rows["next_obs"], slice(-1, None))])
+    if nest.differs(nest.view(obs, slice(1, None)), rows["next_obs"]).any():
         raise ValueError("Minari cannot hold an episode whose next_obs is not the next row's obs")
     infos = _storable("extras", nest.apply(_with_reset_row, rows["extras"]))
-    if is_arrow:
-        infos = dict(_arrow_columns(infos))
     return EpisodeBuffer(
-        observations=_storable(
-            "obs", nest.apply(lambda x, y: np.concatenate([x, y[-1:]]), obs, next_obs)
-        ),
+        observations=_storable("obs", obs),
         actions=_storable("action", rows["action"]),
         rewards=rows["reward"],
         terminations=rows["terminated"],
         truncations=rows["truncated"],
-        infos=infos,
+        infos=dict(_arrow_columns(infos)) if is_arrow else infos,
     )
 
 
@@ -167,6 +162,7 @@ def _with_reset_row(column: np.ndarray) -> np.ndarray:
 
 
 def _storable(name: str, data: Nest) -> Nest:
+    """Turn arrays of text into the lists that Minari takes, and refuse any other objects."""
     for path, leaf in nest.named_leaves(data, name):
         if leaf.dtype.hasobject and not all(isinstance(item, str) for item in leaf.flat):
             raise TypeError(f"Minari holds numbers and text, but {path} has other objects")

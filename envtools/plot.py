@@ -25,6 +25,7 @@ __all__ = ["comparison", "timeline"]
 _PADDING = "#eeeeee"
 _EPISODES = ("#9ecae9", "#c7e9c0")
 _CUT = "#fdd0a2"
+# Each flag's marker, its colour, and how far it is moved from the middle of its cell.
 _MARKS = {
     "reset": (">", "#08306b", -0.2),
     "terminated": ("X", "#b2182b", 0.2),
@@ -61,11 +62,8 @@ def timeline(chunk: Chunk[Any], ax: Axes | None = None) -> Axes:
         edgecolors="white" if max(rows, lanes) <= 100 else "none",
         linewidth=0.5,
     )
-    handles: list[Artist] = [
-        Patch(color=_EPISODES[0], label="episode"),
-        Patch(color=_EPISODES[1], label="next episode"),
-        Patch(color=_PADDING, label="invalid"),
-    ]
+    labels = {_EPISODES[0]: "episode", _EPISODES[1]: "next episode", _PADDING: "invalid"}
+    handles: list[Artist] = [Patch(color=color, label=label) for color, label in labels.items()]
     size = float(np.clip(min(300 / rows, 400 / lanes), 3, 7))
     for name, (marker, color, shift) in _MARKS.items():
         flag = getattr(chunk, name)
@@ -90,24 +88,20 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
     """
-    if not isinstance(table, Comparison):
-        raise TypeError(f"table must come from batching.compare, got {checks.brief(table)}")
+    checks.instance("table", table, Comparison, "the result of batching.compare")
     if ax is None:
         ax = _new_axes(8, 2.8)
     colors = [_EPISODES[0] if row.whole_episodes else _CUT for row in table]
     bars = ax.barh([row.name for row in table], [row.useful for row in table], color=colors)
     notes = [f"{row.useful:.1%}, {row.shapes} shape{'s' * (row.shapes > 1)}" for row in table]
     ax.bar_label(bars, notes, padding=4)
-    ax.set(
-        xlabel="share of a batch that is real steps", xlim=(0, 1.3), ylim=(len(table) - 0.5, -0.5)
-    )
+    ax.set(xlim=(0, 1.3), ylim=(len(table) - 0.5, -0.5))
+    ax.set_xlabel("share of a batch that is real steps")
     ax.set_xticks(np.linspace(0, 1, 6))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.spines[["top", "right"]].set_visible(False)
-    handles = (
-        Patch(color=_EPISODES[0], label="whole episodes"),
-        Patch(color=_CUT, label="cut episodes"),
-    )
+    labels = {_EPISODES[0]: "whole episodes", _CUT: "cut episodes"}
+    handles = [Patch(color=color, label=label) for color, label in labels.items()]
     ax.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.4, 1), ncols=2, frameon=False)
     return ax
 

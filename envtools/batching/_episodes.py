@@ -1,4 +1,12 @@
-"""Cutting a stream of chunks into episodes."""
+"""Cutting a stream of chunks into episodes, and getting any episodes into one step table.
+
+Every batch is gathered from a table. An episode that `episodes` or a `Dataset` gives out is unread:
+it is only a `Range` of a table, until one of its fields is used. So it can go into a batch with one
+copy, and is never an array of its own. Other episodes are first joined into a new table.
+
+    chunks --episodes--> ranges of a table --------------> plan, gather --> batch
+                         separate arrays --join--> table /
+"""
 
 from __future__ import annotations
 
@@ -6,7 +14,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,12 +27,9 @@ from envtools._table.link import chained_steps
 from envtools._table.schema import Schema
 from envtools._table.table import STEP, Column, StepTable, Table, locate
 
-# Episodes as ranges of a step table, and getting any episodes into one table.
-
-
-AnyChunks: TypeAlias = Chunk[Any] | Iterable[Chunk[Any]]
-
 _STEP_FIELDS = [operator.attrgetter(name) for name in ("action", "extras", "reward", *MASKS)]
+_TABLE_BYTES = 8 << 20  # tables grow to about this, as a batch from one table is copied only once
+_FEW = 0.1  # episodes that hold on to less than this share of a full table are read, to free it
 
 
 class Range(NamedTuple):
@@ -57,10 +62,9 @@ def each_chunk(name: str, chunks: Any) -> Iterator[object]:
     return iter(chunks)
 
 
-def with_length(item: object) -> tuple[int, Chunk]:
+def with_length(item: Any) -> tuple[int, Chunk]:
     """Check that an item of `episodes` is an `[L, 1]` chunk, and pair it with `L`."""
-    if not isinstance(item, Chunk):
-        raise TypeError(f"each of episodes must be a Chunk, got {checks.brief(item)}")
+    checks.instance("each of episodes", item, Chunk, "a Chunk")
     source = assembly.unread_source(item)
     if source is not None:  # a range has one lane, and no step twice
         return source.length, item
@@ -76,59 +80,42 @@ def with_length(item: object) -> tuple[int, Chunk]:
 
 def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[Table, np.ndarray]:
     """Return a table that holds the episodes, and each one's first step. Copy only if need be."""
-    ranges = _ranges(episodes)
-    if ranges[0]:
-        table = ranges[0].table
-        first = [found.first for found in ranges if found and found.table is table]
-        if len(first) == len(ranges):
-            return table, np.array(first)
+    ranges: list[Any] = list(map(assembly.unread_source, episodes))
+    if all(ranges) and all(found.table is ranges[0].table for found in ranges):
+        return ranges[0].table, np.array([found.first for found in ranges])
     return join(episodes), lengths.cumsum() - lengths
 
 
 def join(episodes: Sequence[Chunk]) -> StepTable:
     """Copy `[L, 1]` chunks into a new table, in which each row is linked to the next."""
-    columns = episodes
-    ranges = _ranges(episodes)
-    if any(ranges):
-        columns = list(_read_together(episodes, ranges))
+    ranges: list[Any] = list(map(assembly.unread_source, episodes))
+    columns: list[Chunk] = []
+    start = 0
+    # Neighbours that are ranges of one table are read together, as one column.
+    for table, group in itertools.groupby(ranges, lambda found: found and found.table):
+        alike = list(group)
+        if table is None:
+            columns += episodes[start : start + len(alike)]
+        else:
+            first = np.array([found.first for found in alike])
+            columns.append(read_ranges(table, first, np.array([found.length for found in alike])))
+        start += len(alike)
     try:
         return _new_table(columns)
     except (ValueError, TypeError, LookupError, RuntimeError):
         # Checking each episode would double the time, so that waits until something is amiss.
+        # It also converts those that hold tensors, which then pass.
         columns = [assembly.checked_chunk("each of episodes", column) for column in columns]
-    _check_alike(columns)
+    for column, name in itertools.product(columns, ("obs", "action", "extras")):
+        expected, found = getattr(columns[0], name), getattr(column, name)
+        if nest.layout(found, 2) != nest.layout(expected, 2):
+            kinds = f"{nest.describe(expected, 2)} and {nest.describe(found, 2)}"
+            raise ValueError(f"all episodes must have one kind of {name}: got {kinds}")
     return _new_table(columns)
 
 
-def is_range(episode: Chunk) -> bool:
-    """Tell whether an episode is still a range of a table, and so is one run of valid steps."""
-    return assembly.unread_source(episode) is not None
-
-
-def _ranges(episodes: Sequence[Chunk]) -> list[Range | None]:
-    """Return each episode's range, or None for one that has arrays of its own."""
-    return cast("list[Range | None]", list(map(assembly.unread_source, episodes)))
-
-
-def _read_together(episodes: Sequence[Chunk], ranges: list[Range | None]) -> Iterator[Chunk]:
-    """Read neighbours that are ranges of one table as one chunk, and pass the others on."""
-    start = 0
-    for table, group in itertools.groupby(ranges, _table_of):
-        alike = list(group)
-        if table is None:
-            yield from episodes[start : start + len(alike)]
-        else:
-            first = [found.first for found in alike if found]
-            lengths = [found.length for found in alike if found]
-            yield read_ranges(table, np.array(first), np.array(lengths))
-        start += len(alike)
-
-
-def _table_of(found: Range | None) -> Table | None:
-    return None if found is None else found.table
-
-
 def _new_table(columns: Sequence[Chunk]) -> StepTable:
+    """Concatenate unchecked `[L, 1]` chunks, and raise if they do not fit together."""
     # A list a field, as a tuple for each episode would keep waking the garbage collector.
     actions, extras, rewards, *masks = (list(map(field, columns)) for field in _STEP_FIELDS)
     obs, next_obs = assembly.joined_observations(columns)
@@ -145,33 +132,9 @@ def _new_table(columns: Sequence[Chunk]) -> StepTable:
     return StepTable(steps, Column(obs), action, nest.apply(arrays.cells, extra))
 
 
-def _check_alike(columns: Sequence[Chunk]) -> None:
-    for column in columns:
-        for name in ("obs", "action", "extras"):
-            expected = getattr(columns[0], name)
-            found = getattr(column, name)
-            if nest.layout(found, 2) != nest.layout(expected, 2):
-                raise ValueError(
-                    f"all episodes must have one kind of {name}: "
-                    f"got {nest.describe(expected, 2)} and {nest.describe(found, 2)}"
-                )
-
-
-def separate(table: StepTable, lengths: np.ndarray) -> None:
-    """Make sure that nothing crosses between the episodes with which a joined table ends.
-
-    Whole episodes have these flags already. A fragment is made to look like one.
-    """
-    ends = table.capacity - lengths.sum() + lengths.cumsum()
-    table.steps["truncated"][ends - 1] |= ~table.steps["terminated"][ends - 1]
-    table.steps["reset"][ends - lengths] = True
-
-
-_FEW = 0.1  # of a table's steps
-_TABLE_BYTES = 8 << 20  # tables grow to about this, as a batch from one table is copied only once
-
-
-def episodes(chunks: AnyChunks, *, drop_unfinished: bool = False) -> Iterator[Chunk]:
+def episodes(
+    chunks: Chunk[Any] | Iterable[Chunk[Any]], *, drop_unfinished: bool = False
+) -> Iterator[Chunk]:
     """Cut a stream of chunks into episodes.
 
     Chunks of several streams may be interleaved. An episode that a gap or the end of the input
@@ -196,32 +159,28 @@ def episodes(chunks: AnyChunks, *, drop_unfinished: bool = False) -> Iterator[Ch
 
 
 def _episodes(chunks: Iterable[object], drop_unfinished: bool) -> Iterator[Chunk]:
-    cutters: list[_Cutter] = []  # streams whose data looks different have one each
+    cutters: list[_Cutter] = []  # a table holds one kind of data, so each kind has its own cutter
     for item in chunks:
         chunk = countable_chunk("each of chunks", item)
-        cutter = _cutter_for(chunk, cutters)
+        origin = origin_of(chunk)
+        cutter = next((cutter for cutter in cutters if cutter.backlog.schema.fits(chunk)), None)
+        for other in cutters:  # a stream may change its kind of data only between episodes
+            tails = other.backlog.linker.streams.get(origin.stream)
+            if other is not cutter and tails is not None and tails["length"].any():
+                other.backlog.schema.check(chunk, "that of the episodes which its stream left open")
+        if cutter is None:
+            cutter = _Cutter(Schema.of_chunk(chunk))
+            cutters = [other for other in cutters if len(other.backlog.linker.open_runs())]
+            cutters.append(cutter)
+
         yield from cutter.add(chunk)
-        if origin_of(chunk).last:
-            unfinished = cutter.backlog.linker.end_lanes(origin_of(chunk))
+        if origin.last:
+            unfinished = cutter.backlog.linker.end_lanes(origin)
             if not drop_unfinished:
                 yield from cutter.cut_short(unfinished)
     if not drop_unfinished:
         for cutter in cutters:
             yield from cutter.cut_short(cutter.backlog.linker.open_runs())
-
-
-def _cutter_for(chunk: Chunk, cutters: list[_Cutter]) -> _Cutter:
-    """Find or make the cutter that a chunk fits."""
-    found = next((cutter for cutter in cutters if cutter.backlog.schema.fits(chunk)), None)
-    for other in cutters:
-        tails = other.backlog.linker.streams.get(origin_of(chunk).stream)
-        if other is not found and tails is not None and tails["length"].any():
-            other.backlog.schema.check(chunk, "that of the episodes which its stream left open")
-    if found is None:
-        found = _Cutter(Schema.of_chunk(chunk))
-        cutters[:] = [cutter for cutter in cutters if len(cutter.backlog.linker.open_runs())]
-        cutters.append(found)
-    return found
 
 
 class _Cutter:
@@ -238,11 +197,12 @@ class _Cutter:
         """Take in a chunk, and return the episodes that end in it."""
         size = Size.of(chunk)
         if not self.backlog.has_room(size):
-            self._leave_table(self._room_for(size))
+            self._leave_table(size)
         ended = self.backlog.add_chunk(chunk)
         return self._hand_out(ended[ended["last"].argsort()])
 
     def cut_short(self, runs: np.ndarray) -> Iterator[Chunk]:
+        """Return open runs as truncated episodes."""
         self.backlog.linker.truncate(runs)
         return self._hand_out(runs)
 
@@ -253,14 +213,13 @@ class _Cutter:
             self._handed_out.append(weakref.ref(episode))
             yield episode
 
-    def _room_for(self, size: Size) -> Size:
-        """Return the room to ask for. A backlog doubles it, so each table is twice the last."""
-        most = _TABLE_BYTES // 2 // (self.backlog.schema.step_bytes + STEP.itemsize)
-        chunks = max(1, min(self.backlog.table.capacity, most) // size.steps)
-        return Size(chunks * size.steps, chunks * size.observations)
-
-    def _leave_table(self, room: Size) -> None:
+    def _leave_table(self, size: Size) -> None:
+        """Move the open episodes to a new table, with room for some chunks of `size`."""
         table = self.backlog.table
+        # A backlog doubles the room that it is asked for, so each table is twice the last.
+        most = _TABLE_BYTES // 2 // (self.backlog.schema.step_bytes + STEP.itemsize)
+        chunks = max(1, min(table.capacity, most) // size.steps)
+        room = Size(chunks * size.steps, chunks * size.observations)
         runs = self.backlog.linker.open_runs()
         open_steps = np.sort(plans.end_to_end(table, runs["first"], runs["length"]))
         self.backlog = self.backlog.keeping(open_steps, room)

@@ -29,7 +29,11 @@ def too_long(size: int, limit: str) -> ValueError:
 
 
 def best_boundaries(lengths: Sequence[int], count: int) -> list[int]:
-    """Return at most `count` upper lengths that leave the least padding, by dynamic programming."""
+    """Return at most `count` upper lengths that leave the least padding, by dynamic programming.
+
+    With `cells[j]` the fewest cells that hold all episodes up to `tops[j]`, one more bucket gives
+    `cells[j] = min over i of cells[i] + added[i, j]`.
+    """
     ordered = np.sort(lengths)
     tops = np.unique(ordered)
     if len(tops) > _CANDIDATES:
@@ -64,12 +68,9 @@ def fixed_buckets(
         tops.append(rows)
         waiting.append([])
         if len(tops) > grow:
-            warnings.warn(
-                f"ever longer episodes need another shape, of {rows} rows, beyond max_buckets="
-                f"{grow}; pass boundaries that reach your longest episode",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+            need = f"longer episodes need another shape, of {rows} rows, beyond max_buckets={grow}"
+            advice = "pass boundaries that reach your longest episode"
+            warnings.warn(f"{need}; {advice}", RuntimeWarning, stacklevel=4)
 
     for sized in items:
         index = bisect.bisect_left(tops, sized[0])
@@ -102,68 +103,52 @@ def chosen_buckets(
         sizes = [size for size, _ in seen]
         count = max_buckets - spare
         tops = best_boundaries(sizes, count) if count else [2 * max(sizes)]
-        replayed = (seen.popleft() for _ in range(len(seen)))
-        yield from fixed_buckets(
-            itertools.chain(replayed, items), batch_size, tops, grow=max_buckets
-        )
+        # Popping them lets go of each one as soon as it is in a batch.
+        again = itertools.chain((seen.popleft() for _ in sizes), items)
+        yield from fixed_buckets(again, batch_size, tops, grow=max_buckets)
 
 
 def packed(
     items: Iterable[Sized[Item]], length: int, batch_size: int
 ) -> Iterator[list[list[Sized[Item]]]]:
     """Yield each batch as the episodes of each of its lanes."""
-    waiting: _Waiting[Item] = _Waiting()
-    for size, item in items:
+    # For each length, the waiting episodes, each with the number of its arrival.
+    waiting: dict[int, deque[tuple[int, Item]]] = {}
+    sizes: list[int] = []  # the keys of `waiting`, in rising order
+    steps = 0
+
+    def fill_lane() -> list[Sized[Item]]:
+        """Take the oldest episode, so that none waits for ever, then the longest that still fit."""
+        nonlocal steps
+        lane = []
+        room = length
+        size = min(waiting, key=lambda size: waiting[size][0][0])
+        while True:
+            lane.append((size, waiting[size].popleft()[1]))
+            if not waiting[size]:
+                del waiting[size]
+                sizes.remove(size)
+            steps -= size
+            room -= size
+            fitting = bisect.bisect_right(sizes, room)
+            if not fitting:
+                return lane
+            # Unless one fits exactly, prefer one that leaves no gap too small to use.
+            roomy = bisect.bisect_right(sizes, room - sizes[0])
+            size = room if room in waiting else sizes[(roomy or fitting) - 1]
+
+    for arrival, (size, item) in enumerate(items):
         if size > length:
             raise too_long(size, f"length={length}")
-        waiting.add(size, item)
-        if waiting.steps >= _PACK_AHEAD * length * batch_size:
-            yield [waiting.fill(length) for _ in range(batch_size)]
-    while waiting.steps:
-        yield [waiting.fill(length) for _ in range(batch_size) if waiting.steps]
-
-
-class _Waiting(dict[int, deque[tuple[int, Item]]]):
-    """Waiting episodes by length, each with the number of its arrival."""
-
-    def __init__(self) -> None:
-        self.steps = 0
-        self._sizes: list[int] = []
-        self._arrivals = itertools.count()
-
-    def add(self, size: int, item: Item) -> None:
-        if size not in self:
-            self[size] = deque()
-            bisect.insort(self._sizes, size)
-        self[size].append((next(self._arrivals), item))
-        self.steps += size
-
-    def fill(self, room: int) -> list[Sized[Item]]:
-        """Take the oldest episode, so that none waits for ever, then the longest that still fit."""
-        lane = []
-        size = min(self, key=lambda size: self[size][0][0])
-        while size:
-            lane.append((size, self[size].popleft()[1]))
-            if not self[size]:
-                del self[size]
-                self._sizes.remove(size)
-            self.steps -= size
-            room -= size
-            size = self._best_fit(room)
-        return lane
-
-    def _best_fit(self, room: int) -> int:
-        """The longest size that fits, preferring one that leaves no gap too small to use; or 0."""
-        fitting = bisect.bisect_right(self._sizes, room)
-        if not fitting:
-            return 0
-        if self._sizes[fitting - 1] == room:
-            return room
-        roomy = bisect.bisect_right(self._sizes, room - self._sizes[0])
-        return self._sizes[(roomy or fitting) - 1]
-
-
-# What each strategy would make of a user's own episode lengths.
+        if size not in waiting:
+            waiting[size] = deque()
+            bisect.insort(sizes, size)
+        waiting[size].append((arrival, item))
+        steps += size
+        if steps >= _PACK_AHEAD * length * batch_size:
+            yield [fill_lane() for _ in range(batch_size)]
+    while steps:
+        yield [fill_lane() for _ in range(batch_size) if steps]
 
 
 class Strategy(NamedTuple):
@@ -215,17 +200,14 @@ def compare(
         pack                61.1%       1  yes
         chunk_and_shuffle   91.7%       1  no
     """
-    if not isinstance(lengths, Iterable):
-        raise TypeError(f"lengths must be a list of episode lengths, got {checks.brief(lengths)}")
+    checks.instance("lengths", lengths, Iterable, "a list of episode lengths")
     sizes = [checks.integer("each of lengths", size) for size in lengths]
     if not sizes:
         raise ValueError("lengths is empty; give the length of at least one episode")
     lanes = checks.integer("batch_size", batch_size)
     rows = checks.integer("chunk_length", chunk_length)
     max_buckets = checks.integer("max_buckets", max_buckets)
-    top = max(sizes)
-    if max_length is not None:
-        top = checks.integer("max_length", max_length, low=top)
+    top = max(sizes) if max_length is None else checks.integer("max_length", max_length, max(sizes))
 
     steps = sum(sizes)
     items = [(size, None) for size in sizes]

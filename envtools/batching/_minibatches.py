@@ -1,14 +1,13 @@
-"""One shuffled pass over a rollout: by rows, or for a recurrent policy by lanes."""
+"""Training on one chunk: shuffled passes by rows or by lanes, and the masks of a transformer."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from envtools._data import arrays, assembly, checks, nest
-from envtools._data import spec as arguments
+from envtools._data import arrays, assembly, checks, nest, spec
 from envtools._data.arrays import Array, as_numpy, is_tensor
 from envtools._data.chunk import ROW_FIELDS, Chunk
 from envtools._data.nest import Nest
@@ -41,8 +40,7 @@ def minibatches(
         [1] [20.]
     """
     size = checks.integer("size", size)
-    _check_chunk(chunk)
-    given = _checked_arrays(chunk, arrays, (*ROW_FIELDS, "next_obs"))
+    given = _checked_arrays(chunk, arrays, as_extras=False)
     cells = _generator(seed).permutation(np.flatnonzero(as_numpy(chunk.valid)))
     fields = {name: getattr(chunk, name) for name in ROW_FIELDS} | given
     if any(getattr(leaf, "requires_grad", False) for leaf in nest.leaves(fields)):
@@ -74,53 +72,34 @@ def lane_batches(
         [(8, 2), (8, 1)]
     """
     lanes = checks.integer("lanes", lanes)
-    _check_chunk(chunk)
-    given = _checked_arrays(chunk, arrays, chunk.extras)
+    given = _checked_arrays(chunk, arrays, as_extras=True)
     whole = assembly.with_extras(chunk, chunk.extras | given)
     order = _generator(seed).permutation(chunk.shape[1])
     return (whole[:, order[i : i + lanes]] for i in range(0, len(order), lanes))
 
 
 def _rows(chunk: Chunk[Any], fields: dict[str, Nest], cells: np.ndarray) -> dict[str, Any]:
+    """Copy some cells out of `[T, N, ...]` fields, with the `next_obs` of each."""
     return {**nest.take_cells(fields, cells), "next_obs": assembly.next_obs_at(chunk, cells)}
 
 
 def _generator(seed: Seed) -> np.random.Generator:
-    if isinstance(seed, np.random.Generator):
-        return seed
-    return np.random.default_rng(checks.seed(seed))
+    is_generator = isinstance(seed, np.random.Generator)
+    return np.random.default_rng(seed if is_generator else checks.seed(seed))
 
 
-def _check_chunk(chunk: object) -> None:
-    if not isinstance(chunk, Chunk):
-        raise TypeError(f"chunk must be a Chunk, got {checks.brief(chunk)}")
+def _checked_arrays(chunk: Chunk[Any], given: dict[str, Any], as_extras: bool) -> dict[str, Nest]:
+    """Check a chunk and the further data, and return that as arrays or tensors like the chunk's."""
+    checks.instance("chunk", chunk, Chunk, "a Chunk")
     for name in ROW_FIELDS:  # `dataclasses.replace` checks nothing
-        arguments.check_leading_axes(f"the chunk's {name}", getattr(chunk, name), chunk.shape)
-
-
-def _checked_arrays(
-    chunk: Chunk[Any], arrays: Mapping[str, object], taken: Container[str]
-) -> dict[str, Nest]:
-    """Return the further data as arrays or tensors of the chunk's shape."""
-
-    def convert(leaf: object) -> object:
-        if is_tensor(leaf):
-            return leaf
-        return arguments.beside(as_numpy(leaf), chunk.reward)
-
-    result = {}
-    for name, value in arrays.items():
-        if name in taken:
-            raise ValueError(
-                f"{name}= would hide the chunk's own {name!r}; give it another name, "
-                f"such as new_{name}"
-            )
-        result[name] = nest.apply(convert, value)
-        arguments.check_leading_axes(name, result[name], chunk.shape)
+        spec.check_leading_axes(f"the chunk's {name}", getattr(chunk, name), chunk.shape)
+    like = chunk.reward
+    result = nest.apply(lambda x: x if is_tensor(x) else spec.beside(as_numpy(x), like), given)
+    for name, value in result.items():
+        if name in (chunk.extras if as_extras else (*ROW_FIELDS, "next_obs")):
+            raise ValueError(f"{name}= would hide the chunk's own {name!r}; give it another name")
+        spec.check_leading_axes(name, value, chunk.shape)
     return result
-
-
-# What a transformer needs to keep the episodes of a lane apart.
 
 
 def positions(chunk: Chunk[Array]) -> Array:
@@ -142,7 +121,7 @@ def positions(chunk: Chunk[Array]) -> Array:
         array([0, 1, 0, 1, 2, 0])
     """
     first = _first_rows(chunk)
-    return arrays.like(_row_numbers(chunk)[:, None] - first, chunk.reward)
+    return arrays.like(np.arange(len(first))[:, None] - first, chunk.reward)
 
 
 def attention_mask(chunk: Chunk[Array]) -> Array:
@@ -168,20 +147,15 @@ def attention_mask(chunk: Chunk[Array]) -> Array:
                [False, False,  True]])
     """
     first = _first_rows(chunk)
-    rows = _row_numbers(chunk)
+    rows = np.arange(len(first))
     mask = rows >= np.ascontiguousarray(first.T)[:, :, None]
     mask &= rows <= rows[:, None]
     return arrays.like(mask, chunk.reward)
 
 
-def _row_numbers(chunk: Chunk[Array]) -> np.ndarray:
-    return np.arange(chunk.shape[0], dtype=np.int64)
-
-
 def _first_rows(chunk: Chunk[Array]) -> np.ndarray:
     """`[T, N]`: the row at which each row's run began. An invalid row is a run by itself."""
-    if not isinstance(chunk, Chunk):
-        raise TypeError(f"chunk must be a Chunk, got {checks.brief(chunk)}")
+    checks.instance("chunk", chunk, Chunk, "a Chunk")
     first = np.zeros(chunk.shape, np.int64)
-    first[1:] = np.where(arrays.as_numpy(chunk.continues)[:-1], 0, _row_numbers(chunk)[1:, None])
+    first[1:] = np.where(as_numpy(chunk.continues)[:-1], 0, np.arange(1, len(first))[:, None])
     return np.maximum.accumulate(first, axis=0)

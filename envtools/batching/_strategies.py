@@ -1,21 +1,29 @@
-"""`pad`, `bucket`, `pack` and `chunk_and_shuffle`."""
+"""The ways to batch episodes. Each gets its episodes into a table, and gathers lanes from that.
+
+Episodes aa, bbbbb and c, with a lane on each line and "." for padding:
+
+    pad, bucket    pack     chunk_and_shuffle    windows (period 2)
+    aa...          aac..    bbb                  aa.
+    bbbbb          bbbbb    aab                  bbb
+    c....                   bc.                  bbb  and so on
+
+The public functions check their arguments at the call, and then return a lazy iterator.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from envtools._data import assembly, checks
 from envtools._data.chunk import Chunk
 from envtools._table import gather, plans
 from envtools._table.table import StepTable, Table
 from envtools.batching import _episodes, _grouping
-from envtools.batching import _episodes as _join
 from envtools.batching._grouping import Sized
 
 
@@ -38,13 +46,13 @@ def pad(episodes: Iterable[Chunk[Any]], *, length: int | None = None) -> Chunk:
     """
     if length is not None:
         length = checks.integer("length", length)
-    lengths, items = _unzipped(_with_lengths(episodes))
+    items = list(_with_lengths(episodes))
     if not items:
         raise ValueError("episodes is empty; pad needs at least one to know the shapes")
-    longest = int(lengths.max())
+    longest = max(size for size, _ in items)
     if length is not None and longest > length:
         raise _grouping.too_long(longest, f"length={length}")
-    return _padded(lengths, items, (length or longest, len(items)))
+    return _padded(items, (length or longest, len(items)))
 
 
 def bucket(
@@ -76,10 +84,13 @@ def bucket(
         look_ahead = len(episodes)
     items = _with_lengths(episodes)
     if boundaries is not None:
-        batches = _grouping.fixed_buckets(items, batch_size, _checked_boundaries(boundaries))
+        tops = [checks.integer("each of boundaries", top) for top in np.ravel(boundaries).tolist()]
+        rising = bool(tops) and tops == sorted(set(tops))
+        checks.holds("boundaries", boundaries, rising, "rising lengths, such as [20, 300]")
+        batches = _grouping.fixed_buckets(items, batch_size, tops)
     else:
         batches = _grouping.chosen_buckets(items, batch_size, max_buckets, look_ahead)
-    return (_padded(*_unzipped(batch), (rows, batch_size)) for rows, batch in batches)
+    return (_padded(batch, (rows, batch_size)) for rows, batch in batches)
 
 
 def pack(episodes: Iterable[Chunk[Any]], *, length: int, batch_size: int) -> Iterator[Chunk]:
@@ -129,22 +140,7 @@ def chunk_and_shuffle(
 
 
 def _with_lengths(episodes: object) -> Iterator[Sized[Chunk]]:
-    return map(_join.with_length, _join.each_chunk("episodes", episodes))
-
-
-def _checked_boundaries(boundaries: ArrayLike) -> list[int]:
-    tops = [checks.integer("each of boundaries", top) for top in np.ravel(boundaries).tolist()]
-    if not tops or any(low >= high for low, high in itertools.pairwise(tops)):
-        raise ValueError(
-            f"boundaries must be rising lengths, such as [20, 300], got {boundaries!r}"
-        )
-    return tops
-
-
-def _unzipped(items: Iterable[Sized[Chunk]]) -> tuple[np.ndarray, list[Chunk]]:
-    pairs = list(items)
-    lengths = np.array([length for length, _ in pairs], np.int64)
-    return lengths, [episode for _, episode in pairs]
+    return map(_episodes.with_length, _episodes.each_chunk("episodes", episodes))
 
 
 def _batch(table: Table, first: np.ndarray, lengths: np.ndarray, shape: tuple[int, int]) -> Chunk:
@@ -152,77 +148,71 @@ def _batch(table: Table, first: np.ndarray, lengths: np.ndarray, shape: tuple[in
     return gather.chunk(table, plans.side_by_side(table, first, lengths, shape))
 
 
-def _padded(lengths: np.ndarray, episodes: list[Chunk], shape: tuple[int, int]) -> Chunk:
-    table, first = _join.as_ranges(episodes, lengths)
+def _padded(items: list[Sized[Chunk]], shape: tuple[int, int]) -> Chunk:
+    """Give each episode a lane."""
+    lengths = np.array([length for length, _ in items], np.int64)
+    table, first = _episodes.as_ranges([episode for _, episode in items], lengths)
     return _batch(table, first, lengths, shape)
 
 
 def _packed(lanes: list[list[Sized[Chunk]]], shape: tuple[int, int]) -> Chunk:
-    lengths, episodes = _unzipped(itertools.chain(*lanes))
-    table = _join.join(episodes)
-    _join.separate(table, lengths)
+    """Give each list of episodes a lane."""
+    lengths, episodes = zip(*itertools.chain(*lanes), strict=True)
     filled = np.array([sum(length for length, _ in lane) for lane in lanes])
-    return _batch(table, filled.cumsum() - filled, filled, shape)
+    return _batch(_end_to_end(episodes, lengths), filled.cumsum() - filled, filled, shape)
 
 
-def _shuffled(
-    items: Iterator[Sized[Chunk]],
-    shape: tuple[int, int],
-    buffer_lanes: int,
-    rng: np.random.Generator,
-) -> Iterator[Chunk]:
-    """Whenever the buffer is full, give out a random half of it, and keep the rest to mix on."""
-    length, width = shape
-    held: list[Chunk] = []  # what was kept back, if anything, as one chunk
-    episodes: list[Chunk] = []
-    sizes: list[int] = []
-    steps = 0
-    for size, episode in items:
-        episodes.append(episode)
-        sizes.append(size)
-        steps += size
-        if steps < buffer_lanes * length:
-            continue
-        table = _end_to_end(held + episodes, sizes)
-        full_lanes = steps // length
-        starts = rng.permutation(full_lanes) * length
-        given_out = max(width, (full_lanes - buffer_lanes // 2) // width * width)
-        yield from _batches(table, starts[:given_out], shape)
+def _end_to_end(chunks: Sequence[Chunk], sizes: Sequence[int]) -> StepTable:
+    """Join chunks, of which the last are episodes of `sizes`, so that nothing crosses those.
 
-        kept = starts[given_out:]
-        if steps % length:
-            kept = np.append(kept, full_lanes * length)
-        lengths = np.minimum(steps - kept, length)
-        steps = int(lengths.sum())
-        held = [_join.read_ranges(table, kept, lengths)] if steps else []
-        episodes = []
-        sizes = []
-    if steps:
-        starts = rng.permutation(math.ceil(steps / length)) * length
-        yield from _batches(_end_to_end(held + episodes, sizes), starts, shape)
-
-
-def _end_to_end(chunks: list[Chunk], sizes: list[int]) -> StepTable:
-    """Join chunks, of which the last are episodes of the given sizes."""
-    table = _join.join(chunks)
-    _join.separate(table, np.array(sizes, np.int64))
+    Whole episodes have the flags for that already. A fragment is made to look like one.
+    """
+    table = _episodes.join(chunks)
+    lengths = np.array(sizes, np.int64)
+    ends = table.capacity - lengths.sum() + lengths.cumsum()
+    table.steps["truncated"][ends - 1] |= ~table.steps["terminated"][ends - 1]
+    table.steps["reset"][ends - lengths] = True
     return table
 
 
-def _batches(table: StepTable, starts: np.ndarray, shape: tuple[int, int]) -> Iterator[Chunk]:
+def _batches(
+    table: Table, first: np.ndarray, lengths: np.ndarray, shape: tuple[int, int]
+) -> Iterator[Chunk]:
+    """Do `_batch` for any number of lanes. Each takes no more steps than it has rows."""
+    width = shape[1]
+    for i in range(0, len(first), width):
+        yield _batch(table, first[i : i + width], lengths[i : i + width], shape)
+
+
+def _shuffled(
+    items: Iterator[Sized[Chunk]], shape: tuple[int, int], lanes: int, rng: np.random.Generator
+) -> Iterator[Chunk]:
+    """Whenever `lanes` lanes are waiting, give out a random half, and keep the rest to mix on."""
     length, width = shape
-    lengths = np.minimum(table.capacity - starts, length)
-    for i in range(0, len(starts), width):
-        yield _batch(table, starts[i : i + width], lengths[i : i + width], shape)
-
-
-# `windows`: stretches of a fixed length, from every few steps of each episode.
-
-
-class _Settings(NamedTuple):
-    length: int
-    batch_size: int
-    period: int
+    waiting: list[Chunk] = []  # first what was kept, as one chunk, and then the new episodes
+    sizes: list[int] = []  # of the new episodes
+    steps = 0
+    for size, episode in items:
+        waiting.append(episode)
+        sizes.append(size)
+        steps += size
+        if steps < lanes * length:
+            continue
+        table = _end_to_end(waiting, sizes)
+        full_lanes = steps // length
+        starts = rng.permutation(full_lanes) * length
+        if steps % length:  # the unfinished lane stays last, so that the next episode fills it
+            starts = np.append(starts, full_lanes * length)
+        lengths = np.minimum(steps - starts, length)
+        out = max(width, (full_lanes - lanes // 2) // width * width)
+        yield from _batches(table, starts[:out], lengths[:out], shape)
+        steps = int(lengths[out:].sum())
+        waiting = [_episodes.read_ranges(table, starts[out:], lengths[out:])] if steps else []
+        sizes = []
+    if steps:
+        table = _end_to_end(waiting, sizes)
+        starts = rng.permutation(math.ceil(steps / length)) * length
+        yield from _batches(table, starts, np.minimum(steps - starts, length), shape)
 
 
 def windows(
@@ -249,59 +239,46 @@ def windows(
                [2., 3.],
                [3., 0.]], dtype=float32)
     """
-    settings = _Settings(
-        length=checks.integer("length", length),
-        batch_size=checks.integer("batch_size", batch_size),
-        period=checks.integer("period", period),
-    )
-    return _windows(_runs(_join.each_chunk("episodes", episodes)), settings)
+    shape = checks.integer("length", length), checks.integer("batch_size", batch_size)
+    period = checks.integer("period", period)
+    batches = _windows(_runs(_with_lengths(episodes)), shape, period)
+    return map(assembly.as_overlapping, batches) if period < shape[0] else batches
 
 
-def _runs(items: Iterable[object]) -> Iterator[Chunk]:
+def _runs(items: Iterable[Sized[Chunk]]) -> Iterator[Chunk]:
     """Pass episodes on, and cut up an item that has padding or several episodes in it."""
-    for item in items:
-        _, episode = _join.with_length(item)
-        if _join.is_range(episode) or _is_one_run(episode):
-            yield episode
+    for _, item in items:
+        # A range is always one run, and looking at its flags would read it.
+        if assembly.unread_source(item) or (item.valid[0, 0] and item.continues[:-1].all()):
+            yield item
         else:
-            yield from _episodes.episodes(episode)
+            yield from _episodes.episodes(item)
 
 
-def _is_one_run(episode: Chunk) -> bool:
-    return bool(episode.valid[0, 0] and episode.continues[:-1].all())
-
-
-def _windows(episodes: Iterable[Chunk], settings: _Settings) -> Iterator[Chunk]:
+def _windows(episodes: Iterable[Chunk], shape: tuple[int, int], period: int) -> Iterator[Chunk]:
+    """Give out whole batches as soon as there are any. An episode's windows may span several."""
     waiting: list[Chunk] = []
-    given_out = 0  # of the first waiting episode's windows
-    count = 0  # of the windows that have not been given out
+    offsets: list[np.ndarray] = []  # for each of those, where its remaining windows begin
+    count = 0
+
+    def first_windows(count: int) -> Iterator[Chunk]:
+        sizes = np.array([episode.shape[0] for episode in waiting])
+        table, first = _episodes.as_ranges(waiting, sizes)
+        rows = plans.end_to_end(table, first, sizes)  # an episode's steps need not be neighbours
+        owner = np.arange(len(sizes)).repeat(list(map(len, offsets)))[:count]
+        offset = np.concatenate(offsets)[:count]
+        starts = rows[(sizes.cumsum() - sizes)[owner] + offset]
+        return _batches(table, starts, sizes[owner] - offset, shape)
+
     for episode in episodes:
         waiting.append(episode)
-        own = math.ceil(episode.shape[0] / settings.period)
-        count += own
-        if count < settings.batch_size:
-            continue
-        left = count % settings.batch_size  # these are all the newest episode's
-        yield from _window_batches(waiting, slice(given_out, given_out + count - left), settings)
-        waiting = [episode]
-        given_out = own - left
-        count = left
+        offsets.append(np.arange(0, episode.shape[0], period))
+        count += len(offsets[-1])
+        if count >= shape[1]:
+            left = count % shape[1]  # these are all the newest episode's
+            yield from first_windows(count - left)
+            waiting = [episode]
+            offsets = [offsets[-1][len(offsets[-1]) - left :]]
+            count = left
     if count:
-        yield from _window_batches(waiting, slice(given_out, None), settings)
-
-
-def _window_batches(episodes: list[Chunk], wanted: slice, settings: _Settings) -> Iterator[Chunk]:
-    """Copy out some of the windows of these episodes."""
-    length, width, period = settings
-    sizes = np.array([episode.shape[0] for episode in episodes])
-    table, first = _join.as_ranges(episodes, sizes)
-    offsets = np.concatenate([np.arange(0, size, period) for size in sizes])[wanted]
-    owners = np.arange(len(sizes)).repeat(-(-sizes // period))[wanted]
-    rows = plans.end_to_end(table, first, sizes)
-    starts = rows[(sizes.cumsum() - sizes)[owners] + offsets]
-    lengths = sizes[owners] - offsets
-    for i in range(0, len(starts), width):
-        lanes = slice(i, i + width)
-        plan = plans.side_by_side(table, starts[lanes], lengths[lanes], (length, width))
-        batch = gather.chunk(table, plan)
-        yield assembly.as_overlapping(batch) if period < length else batch
+        yield from first_windows(count)

@@ -7,13 +7,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from envtools._data import checks
 
 Item = TypeVar("Item")
-
-_MAX_QUEUE_SIZE = 100_000
 
 
 def interleave(*streams: Iterable[Item]) -> Iterator[Item]:
@@ -64,22 +62,21 @@ def prefetch(stream: Iterable[Item], queue_size: int = 2) -> Prefetch[Item]:
         ...     list(ahead)
         [0, 1, 2]
     """
-    queue_size = checks.integer("queue_size", queue_size, high=_MAX_QUEUE_SIZE)
+    queue_size = checks.integer("queue_size", queue_size, high=100_000)
     return Prefetch(_iterator("stream", stream), queue_size)
 
 
 def _iterator(name: str, stream: Iterable[Item]) -> Iterator[Item]:
-    if not isinstance(stream, Iterable):
-        raise TypeError(f"{name} must be an iterable, got {checks.brief(stream)}")
+    checks.instance(name, stream, Iterable, "an iterable")
     return iter(stream)
 
 
 class Prefetch(Generic[Item]):
-    """The result of `prefetch`."""
+    """The result of `prefetch`. Each item that is taken orders the thread to read another."""
 
     def __init__(self, source: Iterator[Item], size: int) -> None:
         # The thread must not refer to this object, or dropping it would never stop the thread.
-        self._reader = _Reader[Item](size)
+        self._reader = _Reader(size)
         self._stop = weakref.finalize(self, self._reader.stop)
         self._thread = threading.Thread(target=self._reader.run, args=(source,), daemon=True)
         self._thread.start()
@@ -90,12 +87,12 @@ class Prefetch(Generic[Item]):
     def __next__(self) -> Item:
         if self._reader.stopped.is_set():
             raise StopIteration
-        result = self._reader.ready.get()
-        if isinstance(result, _Raised):
+        item, error = self._reader.ready.get()
+        if error is not None:
             self.close()
-            raise result.error
+            raise error
         self._reader.orders.put(True)
-        return result
+        return item
 
     def close(self) -> None:
         """Stop reading, and wait for the thread, after which the stream is safe to close."""
@@ -109,28 +106,25 @@ class Prefetch(Generic[Item]):
         self.close()
 
 
-class _Raised(NamedTuple):
-    error: BaseException
-
-
-class _Reader(Generic[Item]):
+class _Reader:
     """The thread's side. It reads one item for each True in `orders`, and ends at a False."""
 
     def __init__(self, size: int) -> None:
-        self.ready: queue.SimpleQueue[Item | _Raised] = queue.SimpleQueue()
+        # Each is an item and None, or None and what the stream raised.
+        self.ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self.orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self.stopped = threading.Event()
         for _ in range(size):
             self.orders.put(True)
 
-    def run(self, source: Iterator[Item]) -> None:
+    def run(self, source: Iterator[object]) -> None:
         try:
             while self.orders.get() and not self.stopped.is_set():
-                self.ready.put(next(source))
+                self.ready.put((next(source), None))
         except BaseException as error:  # StopIteration too
-            self.ready.put(_Raised(error))
+            self.ready.put((None, error))
 
     def stop(self) -> None:
         self.stopped.set()
         self.orders.put(False)
-        self.ready.put(_Raised(StopIteration()))  # for a consumer that waits in another thread
+        self.ready.put((None, StopIteration()))  # for a consumer that waits in another thread

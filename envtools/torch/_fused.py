@@ -1,13 +1,20 @@
-"""The quickest ways to take a stock torch RNN across resets.
+"""The quickest ways to take a stock torch RNN across resets. `run_fused` chooses among them.
 
-Here its state is a tuple of `[layers, N, H]`: `(h, c)`, or `(h,)`.
+Torch's kernels run a whole sequence in one call, but know nothing of resets. There are three ways
+round that, and each is the quickest for some network or device:
+
+    spacers     extra rows that wipe an LSTM's state inside the kernel
+    stretches   all lanes together, stopping at each row that has a reset
+    pieces      each episode as a sequence of its own
+
+Here a `State` is in torch's order: a tuple of `[layers, N, H]`, either `(h, c)` or `(h,)`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -17,16 +24,12 @@ from torch.nn.utils.rnn import PackedSequence
 from envtools._data import nest
 from envtools._data.nest import SomeNest
 
-# Running pieces of sequences of mixed lengths through a fused RNN kernel, with little padding.
+State: TypeAlias = tuple[Tensor, ...]
 
-
+# The sigmoid of this is exactly 1, and of its negative exactly 0, in every float type.
+_SATURATED = 3e4
 # Another call to the kernel costs about as much as this many padded cells, plus one a time step.
 _CALL_CELLS = 96
-
-
-class _Group(NamedTuple):
-    pieces: torch.Tensor  # [K]
-    rows: torch.Tensor  # [longest, K]: the row of each cell; padding repeats a piece's last row
 
 
 class Pieces:
@@ -38,8 +41,9 @@ class Pieces:
     def __init__(self, starts: np.ndarray, device: torch.device) -> None:
         self.first = np.flatnonzero(starts)
         self.lengths = lengths = np.diff(self.first, append=len(starts))
-        self._groups: list[_Group] = []
-        place = np.empty(len(starts), np.int64)
+        # Each group's `[K]` pieces, and `[longest, K]` rows. Padding repeats a piece's last row.
+        self._groups: list[list[Tensor]] = []
+        place = np.empty(len(starts), np.int64)  # of each row, among all the groups' outputs
         offset = 0
         for pieces in _grouped(lengths):
             steps = np.arange(lengths[pieces[0]])[:, None]
@@ -47,17 +51,10 @@ class Pieces:
             real = np.flatnonzero(steps < lengths[pieces])
             place[rows.ravel()[real]] = offset + real
             offset += rows.size
-            self._groups.append(
-                _Group(*(torch.as_tensor(x, device=device) for x in (pieces, rows)))
-            )
+            self._groups.append([torch.as_tensor(x, device=device) for x in (pieces, rows)])
         self._place = torch.as_tensor(place, device=device)
 
-    def run(
-        self,
-        rnn: Callable[..., tuple[torch.Tensor, object]],
-        x: torch.Tensor,
-        state: tuple[torch.Tensor, ...],
-    ) -> torch.Tensor:
+    def run(self, rnn: Callable[..., tuple[Tensor, object]], x: Tensor, state: State) -> Tensor:
         """Return the `[B, H]` outputs for `[B, F]` inputs, from `[layers, pieces, H]` states."""
         outputs = []
         for pieces, rows in self._groups:
@@ -91,12 +88,6 @@ def _grouped(lengths: np.ndarray) -> list[np.ndarray]:
         else:
             groups.append(pieces)
     return groups
-
-
-State: TypeAlias = tuple[Tensor, ...]
-
-# The sigmoid of this is exactly 1, and of its negative exactly 0, in every float type.
-_SATURATED = 3e4
 
 
 def restarted(state: SomeNest, reset: np.ndarray, initial: SomeNest) -> SomeNest:
@@ -216,7 +207,8 @@ def _in_pieces(
     starts[:, 0] = True
     pieces = Pieces(starts.ravel(), x.device)
     lane, row = np.divmod(pieces.first, steps)
-    last = np.flatnonzero(np.diff(lane, append=lanes))
+    last = np.flatnonzero(np.diff(lane, append=lanes))  # each lane's last piece
+    # A lane's first piece starts from its state, and the others from `initial`, put after those.
     source = np.where(row == 0, lane, lanes)
     state = tuple(
         torch.cat([part, start[:, None]], 1)[:, source]
@@ -253,6 +245,7 @@ def call(rnn: nn.RNNBase, x: Tensor, state: State) -> tuple[Tensor, State]:
 
 
 def swapped(state: State) -> State:
+    """Turn a lanes-first state into torch's order, or back."""
     return tuple(part.transpose(0, 1) for part in state)
 
 
@@ -261,4 +254,5 @@ def as_tuple(state: Tensor | State) -> State:
 
 
 def for_torch(state: State) -> Tensor | State:
+    """Undo `as_tuple`: torch takes a tuple only for an LSTM."""
     return state[0] if len(state) == 1 else state

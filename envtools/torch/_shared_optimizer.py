@@ -63,9 +63,8 @@ def move_gradients(local: torch.nn.Module, shared: torch.nn.Module) -> None:
         local: The worker's own copy of the model, after `backward()`.
         shared: The model in shared memory, with the same layers.
     """
-    for name, model in (("local", local), ("shared", shared)):
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(f"{name} must be a torch.nn.Module, got {checks.brief(model)}")
+    checks.instance("local", local, torch.nn.Module, "a torch.nn.Module")
+    checks.instance("shared", shared, torch.nn.Module, "a torch.nn.Module")
     pairs = list(itertools.zip_longest(local.parameters(), shared.parameters()))
     for number, (ours, theirs) in enumerate(pairs):
         if ours is None or theirs is None or ours.shape != theirs.shape:
@@ -77,8 +76,5 @@ def move_gradients(local: torch.nn.Module, shared: torch.nn.Module) -> None:
     if all(ours.grad is None for ours, _ in pairs):
         raise ValueError("local has no gradients: call backward() first, and pass local first")
     for ours, theirs in pairs:
-        gradient = ours.grad
-        if gradient is not None:
-            gradient = gradient.to(theirs.device, theirs.dtype)
-        ours.grad = None
-        theirs.grad = gradient
+        gradient, ours.grad = ours.grad, None
+        theirs.grad = None if gradient is None else gradient.to(theirs.device, theirs.dtype)

@@ -63,11 +63,11 @@ def to_torch(data: object, device: Device = None) -> object:
             if leaf.dtype.hasobject and leaf.ndim:
                 return leaf
             if leaf.dtype.kind not in "fiub":
-                raise TypeError(
-                    "data must be a Chunk, Transitions, or a dict or tuple of arrays, "
-                    f"got {checks.brief(data)}"
-                )
-            if not _shareable(leaf):
+                wanted = "a Chunk, Transitions, or a dict or tuple of arrays"
+                raise TypeError(f"data must be {wanted}, got {checks.brief(data)}")
+            # A tensor cannot share the memory of every array.
+            plain = all(stride >= 0 and stride % leaf.itemsize == 0 for stride in leaf.strides)
+            if not (plain and leaf.flags.writeable and leaf.dtype.isnative):
                 leaf = leaf.astype(leaf.dtype.newbyteorder("="), order="C")
             leaf = torch.from_numpy(leaf)
         return leaf if device is None else leaf.to(device)
@@ -79,12 +79,6 @@ def to_torch(data: object, device: Device = None) -> object:
     if isinstance(data, Transitions):
         return Transitions(**nest.apply(convert, data.as_dict()))
     return nest.apply(convert, data)
-
-
-def _shareable(array: np.ndarray) -> bool:
-    """Tell whether a tensor can use the array's memory."""
-    plain = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    return plain and array.flags.writeable and array.dtype.isnative
 
 
 def masked_mean(x: Tensor, valid: Numbers) -> Tensor:
@@ -109,10 +103,8 @@ def masked_mean(x: Tensor, valid: Numbers) -> Tensor:
         array = checks.numeric("valid", valid)
         valid = torch.from_numpy(checks.flags("valid", array, array.shape).copy())
     if x.shape[: valid.ndim] != valid.shape:
-        raise ValueError(
-            f"valid must be shaped like x, {tuple(x.shape)}, or like its leading axes, "
-            f"got {tuple(valid.shape)}"
-        )
+        wanted = f"like x, {tuple(x.shape)}, or like its leading axes"
+        raise ValueError(f"valid must be shaped {wanted}, got {tuple(valid.shape)}")
     valid = valid.to(x.device)
     if x.ndim > valid.ndim:
         valid = valid.reshape(valid.shape + (1,) * (x.ndim - valid.ndim)).expand_as(x)

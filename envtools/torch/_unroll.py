@@ -70,10 +70,8 @@ def unroll(
     if isinstance(rnn, (nn.RNNBase, nn.RNNCellBase)):
         return _unroll_module(rnn, x, reset, state, initial_state, all_states)
     if not callable(rnn) or isinstance(rnn, type):
-        raise TypeError(
-            "rnn must be an instance of nn.LSTM, GRU or RNN or of their cells, or a function "
-            f"cell(x_t, state) -> (out_t, state), got {checks.brief(rnn)}"
-        )
+        kinds = "nn.LSTM, GRU or RNN or of their cells, or a function cell(x_t, state)"
+        raise TypeError(f"rnn must be an instance of {kinds}, got {checks.brief(rnn)}")
     x = _tensors("x", x)
     flags = _checked_reset(reset, x)
     first: Tensors = nest.leaves(x)[0]
@@ -84,14 +82,14 @@ def unroll(
 def _unroll_module(
     rnn: StockRNN, x: Tensor, reset: object, state: Tensors, initial: Tensors, all_states: bool
 ) -> tuple[Tensor, Tensor | State]:
+    """Do `unroll` for one of torch's modules, whose sizes tell what shape the state must have."""
     if getattr(rnn, "bidirectional", False):
-        raise ValueError(
-            "rnn must have bidirectional=False, since a policy cannot see later steps, "
-            f"got {checks.brief(rnn)}"
-        )
+        raise ValueError("rnn must have bidirectional=False, since a policy cannot see later steps")
     weight = next(rnn.parameters())
     x = _tensor("x", x)
-    stock = _is_stock(rnn)
+    # The fused ways may bypass `forward`, so they are only for a module that runs torch's own code.
+    hooked = any(getattr(rnn, name, None) for name in _HOOKS)
+    stock = getattr(rnn.forward, "__func__", None) in _STOCK and not hooked
     if stock and (x.ndim != 3 or x.shape[2] != rnn.input_size):
         hint = "; for a single step, pass x[None] and reset[None]" if x.ndim == 2 else ""
         raise ValueError(f"x must have shape (T, N, {rnn.input_size}), got {tuple(x.shape)}{hint}")
@@ -107,9 +105,7 @@ def _unroll_module(
 
     if not len(x):  # as in a burn-in of no rows
         out = x.new_zeros(0, x.shape[1], state[0].shape[-1])
-    elif isinstance(rnn, nn.RNNCellBase):
-        out, state = _loop(partial(_cell_step, rnn), x, reset, state, initial, all_states)
-    elif all_states or not stock:
+    elif isinstance(rnn, nn.RNNCellBase) or all_states or not stock:
         out, state = _loop(partial(_module_step, rnn), x, reset, state, initial, all_states)
     else:
         state = swapped(restarted(state, reset[0], initial))
@@ -118,16 +114,12 @@ def _unroll_module(
     return out, for_torch(state)
 
 
-def _is_stock(rnn: nn.Module) -> bool:
-    """Tell whether calling `rnn` runs torch's own code and nothing else."""
-    forward = getattr(rnn.forward, "__func__", None)
-    return forward in _STOCK and not any(getattr(rnn, name, None) for name in _HOOKS)
-
-
 def _loop(
     cell: Cell, x: Tensors, reset: np.ndarray, state: Tensors, initial: Tensors, all_states: bool
 ) -> tuple[Tensors, Tensors]:
+    """Run the loop in `unroll`'s docstring."""
     outputs = []
+    # Indexing row by row would make a gradient of the whole of `x` for each row.
     steps = nest.apply(lambda leaf: list(leaf.unbind()), x)
     for t, flags in enumerate(reset):
         row = nest.apply(lambda leaf, t=t: leaf[t], steps)
@@ -135,27 +127,25 @@ def _loop(
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError(f"rnn must return (out, state), got {checks.brief(result)}")
         if _shapes(result[1]) != _shapes(state):
-            raise ValueError(
-                f"rnn must return a state shaped like the one it was given, {_shapes(state)}, "
-                f"got {_shapes(result[1])}"
-            )
+            shapes = f"{_shapes(state)}, got {_shapes(result[1])}"
+            raise ValueError(f"rnn must return a state shaped like the one it was given, {shapes}")
         out, state = result
         outputs.append((out, state) if all_states else out)
     stacked = nest.apply(lambda *rows: torch.stack(rows), *outputs)
     return stacked if all_states else (stacked, state)
 
 
-def _cell_step(cell: nn.RNNCellBase, x: Tensor, state: State) -> tuple[Tensor, State]:
-    state = as_tuple(cell(x, for_torch(state)))
-    return state[0], state
-
-
-def _module_step(rnn: nn.RNNBase, x: Tensor, state: State) -> tuple[Tensor, State]:
+def _module_step(rnn: StockRNN, x: Tensor, state: State) -> tuple[Tensor, State]:
+    """Take one step with a module, as a cell function would."""
+    if isinstance(rnn, nn.RNNCellBase):
+        state = as_tuple(rnn(x, for_torch(state)))
+        return state[0], state
     out, state = call(rnn, x[None], swapped(state))
     return out[0], swapped(state)
 
 
 def _tensor(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    """Convert a list or an array. Arrays keep their dtype, and Python's floats take torch's."""
     if not isinstance(value, Tensor):
         if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
             raise TypeError(f"{name} must be one tensor or array, got {checks.brief(value)}")
@@ -176,6 +166,7 @@ def _shapes(state: object) -> object:
 
 
 def _checked_reset(reset: object, x: Tensors, allow_no_rows: bool = False) -> np.ndarray:
+    """Return `reset` as `[T, N]` flags, where all of `x` must agree on `T` and `N`."""
     shapes = {tuple(leaf.shape[:2]) for leaf in nest.leaves(x)}
     shape = shapes.pop() if len(shapes) == 1 else ()
     if len(shape) != 2 or shape[1] == 0 or (shape[0] == 0 and not allow_no_rows):
@@ -194,22 +185,18 @@ def _module_state(
     shapes = [(*lanes, *layers, size) for size in sizes]
     if value is None:
         return tuple(like.new_zeros(shape) for shape in shapes)
-    if len(sizes) == 1:
-        named = [(name, value)]
-    elif isinstance(value, tuple) and len(value) == 2:
-        named = [(f"{name}[0]", value[0]), (f"{name}[1]", value[1])]
-    else:
-        raise TypeError(
-            f"{name} must be a tuple (h, c) of shapes {shapes[0]} and {shapes[1]}, "
-            f"got {checks.brief(value)}"
-        )
-    parts = tuple(_tensor(*item).to(like) for item in named)
-    for (label, _), part, shape in zip(named, parts, shapes, strict=True):
+    named = {name: value}
+    if len(sizes) == 2:
+        if not isinstance(value, tuple) or len(value) != 2:
+            wanted = f"a tuple (h, c) of shapes {shapes[0]} and {shapes[1]}"
+            raise TypeError(f"{name} must be {wanted}, got {checks.brief(value)}")
+        named = {f"{name}[0]": value[0], f"{name}[1]": value[1]}
+    parts = tuple(_tensor(*item).to(like) for item in named.items())
+    for label, part, shape in zip(named, parts, shapes, strict=True):
         if part.shape != shape:
             axes = ", ".join(["N"] * len(lanes) + ["layers"] * len(layers) + ["H"])
-            raise ValueError(
-                f"{label} must have shape {shape}, that is [{axes}], got {tuple(part.shape)}"
-            )
+            wanted = f"{shape}, that is [{axes}]"
+            raise ValueError(f"{label} must have shape {wanted}, got {tuple(part.shape)}")
     return parts
 
 
@@ -229,8 +216,6 @@ def _cell_states(
             raise ValueError(f"{name} must have shape ({lanes}, ...), got {tuple(leaf.shape)}")
     zeros = nest.apply(lambda x: x.new_zeros(x.shape[1:]), state)
     if initial is not None and _shapes(initial) != _shapes(zeros):
-        raise ValueError(
-            f"initial_state must be shaped like one lane of state, {_shapes(zeros)}, "
-            f"got {_shapes(initial)}"
-        )
+        shapes = f"{_shapes(zeros)}, got {_shapes(initial)}"
+        raise ValueError(f"initial_state must be shaped like one lane of state, {shapes}")
     return state, zeros if initial is None else initial
