@@ -258,7 +258,7 @@ class _Agent:
         w = self.values["Discount"]
         if not all(self.near(paid, 1, 1.5) for paid in (v["b"], v["e"], w["f"])):
             return None
-        cure = "The bootstrap of step t is cut by the flags that step t itself returned."
+        cure = "Cut step t by its own flags: in row t + 1, if `done` is stored before each step."
         if max(v["a"], v["d"]) < 0.25 * self.gamma and self.near(w["e"], self.gamma):
             # This first step pays, which its state learns however the flags fall.
             if self.values["TimeLimit"]["c"] > 0.5:

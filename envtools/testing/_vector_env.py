@@ -15,7 +15,13 @@ from envtools._data import checks, nest
 from envtools._data.nest import Nest
 from envtools._envs import modes
 from envtools._envs.decoder import Decoder, dialect_of
-from envtools._envs.dialect import EnvInputs, GymnasiumDialect, reports_final_obs, without_tensors
+from envtools._envs.dialect import (
+    EnvInputs,
+    GymnasiumDialect,
+    probe_reset_mask,
+    reports_final_obs,
+    without_tensors,
+)
 from envtools._envs.info import Info
 from envtools._envs.spaces import space_spec
 from envtools.vector._adapters import as_vector_env, is_foreign
@@ -67,7 +73,7 @@ class VectorEnvReport:
 
 
 def check_vector_env(
-    envs: object, *, strict: bool = True, max_steps: int = 2000, seed: int = 0
+    envs: Any, *, strict: bool = True, max_steps: int = 2000, seed: int = 0
 ) -> VectorEnvReport:
     """Play random actions up to an episode's end, and report what the env does there.
 
@@ -86,8 +92,7 @@ def check_vector_env(
     """
     if is_foreign(envs):
         envs = as_vector_env(envs)
-    if not isinstance(envs, VectorEnv):
-        raise TypeError(f"envs must be a gymnasium.vector.VectorEnv, got {checks.brief(envs)}")
+    checks.instance("envs", envs, VectorEnv, "a gymnasium.vector.VectorEnv")
     max_steps = checks.integer("max_steps", max_steps)
     seed = checks.integer("seed", seed, 0)
     strict = checks.flag("strict", strict)
@@ -99,21 +104,16 @@ def check_vector_env(
         declared = None
         problems.append("it declares no autoreset mode in a metadata dict of its own")
 
-    player = _Player(envs, dialect.seed(seed), max_steps)
-    observed: AutoresetMode | None = AutoresetMode.SAME_STEP
-    if reports_final_obs(player.end.info, player.lane):
-        final_obs = player.final_obs()
-    else:
-        observed = player.mode()
-        # A lane that is stepped past its end may play on, just as one that has been reset does.
-        plays_on = declared is AutoresetMode.DISABLED and observed is AutoresetMode.SAME_STEP
-        if plays_on and not player.ends_in_a_reset():
-            observed = None
-        final_obs = "missing" if (observed or declared) is AutoresetMode.SAME_STEP else "right"
-    try:
+    with warnings.catch_warnings():  # the experiments allow for an env that ignores its seed
+        warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
+        player = _Player(envs, dialect.seed(seed), max_steps)
+        observed: AutoresetMode | None = AutoresetMode.SAME_STEP
+        if reports_final_obs(player.end.info, player.lane):
+            final_obs = player.final_obs()
+        else:
+            observed = player.mode(declared)
+            final_obs = "missing" if (observed or declared) is AutoresetMode.SAME_STEP else "right"
         reset_mask = player.reset_mask()
-    except Exception:  # a step that it had to refuse has left it unusable
-        reset_mask = "unknown"
 
     mode = observed or declared
     if declared and mode and mode is not declared:
@@ -193,12 +193,8 @@ class _Player:
         that always equals the observation before its step is stale.
         """
         envs = self._envs
-        decoder = Decoder(
-            GymnasiumDialect(envs),
-            AutoresetMode.SAME_STEP,
-            envs.single_observation_space,
-            envs.num_envs,
-        )
+        space = envs.single_observation_space
+        decoder = Decoder(GymnasiumDialect(envs), AutoresetMode.SAME_STEP, space, envs.num_envs)
         before = self._before
         action = self._actions[-1]
         step = self.end
@@ -232,7 +228,7 @@ class _Player:
         moves = moved and all(moved) and any_action
         return "stale" if moves and unlike_reset and not unlike_before else "right"
 
-    def mode(self) -> AutoresetMode | None:
+    def mode(self, declared: AutoresetMode | None) -> AutoresetMode | None:
         """Find out what the step after an ending does, in an env that gives no `final_obs`.
 
         Without autoreset, that step raises or repeats the ending. Filler pays nothing and ignores
@@ -247,47 +243,36 @@ class _Player:
         if all(step.ended[self.lane] for step in after):
             return AutoresetMode.DISABLED
         unpaid = after[0].reward[self.lane] == 0
-        if not self._replay(len(self._actions)):  # all that is left to go by is the reward
+        steps = len(self._actions)  # up to the ending
+        if not self._replay(steps):  # all that is left to go by is the reward
             self._reset(self._seed)
             first_pays = self._step(action).reward[self.lane] != 0
             return AutoresetMode.NEXT_STEP if unpaid and first_pays else None
-        if self._heeds_actions(len(self._actions), action, after[0]):
-            return AutoresetMode.SAME_STEP
-        if unpaid:
-            return AutoresetMode.NEXT_STEP
-        self._replay(0)
-        if self._heeds_actions(0, action, self._step(action)):
-            return AutoresetMode.NEXT_STEP
-        self._replay(len(self._actions))
-        is_reset = not nest.differs(self._reset(None), after[0].obs)[self.lane]
-        return AutoresetMode.NEXT_STEP if is_reset else AutoresetMode.SAME_STEP
-
-    def ends_in_a_reset(self) -> bool:
-        """Tell whether the first ending showed what a reset in its place would have shown."""
-        self._replay(len(self._actions) - 1)
-        return not nest.differs(self._reset(None), self.end.obs)[self.lane]
+        if not self._heeds_actions(steps, action, after[0]):
+            if unpaid:
+                return AutoresetMode.NEXT_STEP
+            self._replay(0)
+            others_heed = self._heeds_actions(0, action, self._step(action))
+            if others_heed or self._is_reset(steps, after[0]):
+                return AutoresetMode.NEXT_STEP
+        # A lane that is stepped past its end may play on, just as one that has been reset does.
+        if declared is AutoresetMode.DISABLED and not self._is_reset(steps - 1, self.end):
+            return None
+        return AutoresetMode.SAME_STEP
 
     def reset_mask(self) -> str:
-        """Ask for one lane to be reset, and say what happens."""
-        if self._envs.num_envs == 1:
-            return "unknown"
-        first = before = self._reset(self._seed)
-        for action in self._actions[:-1][:10]:
-            before = self._step(action).obs
-        moved = nest.differs(first, before)
-        mask = np.arange(len(moved)) == moved.argmax()
+        """Ask for one lane to be reset in mid-episode, and say what happens."""
+        actions = self._actions[:-1][:10]
         try:
-            for _ in range(3):  # a reset may land, by chance, where the lane already was
-                changed = nest.differs(before, self._reset(None, dict(self._inputs.masked(mask))))
-                if changed.any():
-                    break
-        except Exception:
-            return "refused"
-        if changed[~mask].any():
-            return "resets every lane"
-        if moved.any() and not changed.any():
-            return "resets nothing"
-        return "honoured" if changed.any() else "unknown"
+            self._reset(self._seed)  # which uses up any pending autoreset
+            return probe_reset_mask(dialect_of(self._envs), self._obs, actions, self._seed)
+        except Exception:  # a step that it had to refuse has left it unusable
+            return "unknown"
+
+    def _is_reset(self, steps: int, outcome: _Outcome) -> bool:
+        """Tell whether the lane showed what a reset, after so many steps, would have shown."""
+        self._replay(steps)
+        return not nest.differs(self._reset(None), outcome.obs)[self.lane]
 
     def _heeds_actions(self, steps: int, action: Any, outcome: _Outcome) -> bool:
         """Tell whether another action, after so many steps, has another outcome in the lane."""
@@ -310,16 +295,14 @@ class _Player:
                 break
         return not nest.differs(obs, self.end.obs).any()
 
-    def _reset(self, seed: int | None, options: dict[str, Any] | None = None) -> Nest:
+    def _reset(self, seed: int | None) -> Nest:
         """Reset, and return a copy of the observations."""
         for _ in range(10):  # some envs keep a pending autoreset across reset(), so use it up
             if self._just_ended and seed is not None:
                 with contextlib.suppress(Exception):
                     self._step(self._space.sample())
         self._just_ended = False
-        with warnings.catch_warnings():  # the experiments allow for an env that ignores its seed
-            warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
-            obs, _ = self._envs.reset(seed=seed, options=options)
+        obs, _ = self._envs.reset(seed=seed)
         self._inputs.follow(obs)
         self._returned = {"obs": (obs, copy.deepcopy(obs))}
         return self._obs.copy(obs)
