@@ -1,7 +1,7 @@
 """How the other layers put chunks together and take them apart.
 
-A chunk stores each observation once: `next_obs` is the next row's `obs`, except in the few cells
-whose successor is kept apart. Cells are numbered `t * N + n`.
+A chunk's private fields are for this package alone, so that the way in which it stores `next_obs`
+is known in one place. `chunk.py` has the picture. Cells are numbered `t * N + n`.
 """
 
 from __future__ import annotations
@@ -14,55 +14,35 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from envtools._data import arrays, checks, nest
-from envtools._data import spec as arguments
 from envtools._data.boundary import Origin, Sparse
 from envtools._data.chunk import MASKS, Chunk
 from envtools._data.nest import Nest
+from envtools._data.spec import Shape, check_leading_axes
 
-_BOOL = np.dtype(bool)
-_KERNEL_DTYPES = {"reward": np.dtype(np.float32), **dict.fromkeys(MASKS, _BOOL)}
+_KERNEL_DTYPES = {"reward": np.dtype(np.float32), **dict.fromkeys(MASKS, np.dtype(bool))}
 
 
 def assemble(
     *,
-    obs: Nest,
-    action: Nest,
-    reward: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    reset: np.ndarray,
-    valid: np.ndarray,
-    extras: Nest,
     successors: Sparse,
     origin: Origin,
     state: Nest | None = None,
     next_states: Sparse | None = None,
-    index: np.ndarray | None = None,
-    weight: np.ndarray | None = None,
+    **fields: Nest | None,
 ) -> Chunk:
     """Make a chunk of arrays that it now owns. Nothing is checked or copied.
 
-    `successors` has `next_obs` for the last row, and wherever it is not the next row's `obs`.
-    `next_states` has the recurrent state that followed each cell that needs a bootstrap.
+    Args:
+        successors: `next_obs` for the last row, and wherever it is not the next row's `obs`.
+        origin: The chunk's place in its stream.
+        state: The recurrent state on entering row 0.
+        next_states: The recurrent state that followed each cell that needs a bootstrap.
+        fields: Each of `ROW_FIELDS`, and for a sample `index` and `weight`.
     """
     chunk = object.__new__(Chunk)
-    vars(chunk).update(  # a frozen dataclass's own __init__ takes three times as long
-        obs=obs,
-        action=action,
-        reward=reward,
-        terminated=terminated,
-        truncated=truncated,
-        reset=reset,
-        valid=valid,
-        extras=extras,
-        state=state,
-        _successors=successors,
-        _next_states=next_states,
-        _origin=origin,
-        index=index,
-        weight=weight,
-        _paired_obs=obs,
-    )
+    own = vars(chunk)  # a frozen dataclass's `__init__` takes three times as long
+    own.update(fields, state=state, _paired_obs=fields["obs"])
+    own.update(_successors=successors, _next_states=next_states, _origin=origin)
     return chunk
 
 
@@ -147,14 +127,15 @@ def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
     joined = nest.concatenate_alike([column.obs for column in columns] + [with_lane_axis])
     if type(others[0]) is not np.ndarray:
         others = [nest.leaves(other)[0] for other in others]
-    counts = list(map(len, others))
     slot = arrays.join_small(slots, np.int32)
-    first_numbers = itertools.accumulate(counts[:-1], initial=len(slot))  # of each one's others
+    # A column's slots count from the first of its own others, which lie after all the cells.
+    first_numbers = itertools.accumulate(map(len, others[:-1]), initial=len(slot))
     own = slot + np.array(list(first_numbers), np.int32).repeat(list(map(len, slots)))
     return nest.apply(arrays.cells, joined), np.where(slot < 0, _next_cells(len(slot), 1), own)
 
 
 def _next_cells(size: int, lanes: int) -> np.ndarray:
+    """Give each cell the number of the one in the next row."""
     numbers = np.arange(lanes, size + lanes, dtype=np.int32)
     numbers[-lanes:] -= lanes  # padding in the last row may have no successor
     return numbers
@@ -202,17 +183,17 @@ def checked_chunk(name: str, value: object) -> Chunk:
             label = f"the chunk's {field}"
             array = checks.cast(label, checks.numeric(label, array, shape), dtype)
             changes[field] = np.array(array, order="C")
-    for field in ("obs", "action", "extras"):
+    nests: dict[str, Shape] = {"obs": shape, "action": shape, "extras": shape}
+    if chunk.state is not None:
+        nests["state"] = shape[1:]
+    for field, lead in nests.items():
         data = getattr(chunk, field)
-        if not _are_arrays(data, shape):
-            changes[field] = nest.apply(arrays.as_numpy, data)
-            arguments.check_leading_axes(f"the chunk's {field}", changes[field], shape)
-    if chunk.state is not None and not _are_arrays(chunk.state, shape[1:]):
-        changes["state"] = nest.apply(arrays.as_numpy, chunk.state)
-        arguments.check_leading_axes("the chunk's state", changes["state"], shape[1:])
-    if changes:
-        return chunk._with(**changes)
-    return chunk
+        for leaf in nest.leaves(data):
+            if type(leaf) is not np.ndarray or leaf.shape[: len(lead)] != lead:
+                changes[field] = nest.apply(arrays.as_numpy, data)
+                check_leading_axes(f"the chunk's {field}", changes[field], lead)
+                break
+    return chunk._with(**changes) if changes else chunk
 
 
 def countable_chunk(name: str, value: object) -> Chunk:
@@ -239,10 +220,3 @@ def as_overlapping(chunk: Chunk) -> Chunk:
 def with_extras(chunk: Chunk[Any], extras: dict[str, Nest]) -> Chunk[Any]:
     """Return the chunk with other extras, which have been checked. They are not copied."""
     return chunk._with(extras=extras)
-
-
-def _are_arrays(data: object, lead: tuple[int, ...]) -> bool:
-    for leaf in nest.leaves(data):
-        if type(leaf) is not np.ndarray or leaf.shape[: len(lead)] != lead:
-            return False
-    return True

@@ -1,4 +1,22 @@
-"""The one definition of where a run of steps ends, and of a chunk's place in its stream."""
+"""The one definition of where a run of steps ends, and of a chunk's place in its stream.
+
+A *row* of a lane is a *step* if it is valid. A *run* is a stretch of steps in which each is the
+next of the same episode: no return, window or recurrent state may reach from one run into another.
+Here is a lane with every way for a run to end:
+
+    row          0   1   2   3   4   5   6   7   8   9
+    valid        x   x   .   x   x   x   x   x   x   x
+    terminated   .   x   .   .   .   .   .   .   .   .
+    truncated    .   .   .   .   x   .   .   .   .   .
+    reset        x   .   .   x   .   x   .   x   .   .
+    continues    x   .   .   x   .   x   .   x   x   .
+    runs         [---]       [---]   [---]   [-------]
+
+Row 1 terminates, and row 2 is the filler of a next-step env, which is no step. Row 4 meets a time
+limit. After row 6 the user called `reset()`, which only row 7 shows. Row 9 is the chunk's last, and
+`Origin` tells whether another chunk carries it on. Each run's last step bootstraps from its own
+`next_obs`, unless it is terminated.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +63,7 @@ def new_stream() -> int:
 
 
 class Origin(NamedTuple):
-    """Where a chunk comes from.
+    """Where a chunk comes from. A *stream* is all the chunks of one recorder, in order.
 
     Positions count valid steps, so neither padding nor a dropped all-filler chunk opens a gap.
     An invalid row inside a chunk does end a run of steps. A slice that begins just after one
@@ -65,11 +83,11 @@ class Origin(NamedTuple):
         return cls(new_stream(), np.arange(num_lanes), np.zeros(num_lanes, np.int64), True)
 
 
-# Values that only a few of a chunk's cells have: final observations and bootstrap states.
-
-
 class Sparse(NamedTuple):
-    """Cell `[t, n]` has the value `values[slot[t, n]]`, or none where its slot is -1."""
+    """What a chunk keeps only where runs end: final observations, or the states that followed.
+
+    Cell `[t, n]` has the value `values[slot[t, n]]`, or none where its slot is -1.
+    """
 
     slot: np.ndarray  # [T, N] int32
     values: Nest  # [K, ...]

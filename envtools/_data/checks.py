@@ -1,4 +1,8 @@
-"""Argument checks. Each message holds the argument's name, its value and what would work."""
+"""Argument checks. Each message holds the argument's name, its value and what would work.
+
+A check that converts returns the value to use: `length = checks.integer("length", length)`. The
+wrong kind of thing is a TypeError, and the right kind with a wrong value a ValueError.
+"""
 
 from __future__ import annotations
 
@@ -27,21 +31,12 @@ Numbers: TypeAlias = SupportsArray | Sequence[_Row]
 
 def integer(name: str, value: object, low: int = 1, high: int | None = None) -> int:
     """Return `value` as an int in `[low, high]`. A whole float, such as `1e6`, counts as one."""
-    if type(value) is not int:
-        number = _number(value)
-        if number is None or not float(number).is_integer():
-            kind = TypeError if number is None else ValueError
-            raise kind(f"{name} must be {_integers(low, high)}, got {value!r}")
-        value = int(number)
-    if value < low or (high is not None and value > high):
-        raise ValueError(f"{name} must be {_integers(low, high)}, got {value!r}")
-    return value
-
-
-def _integers(low: int, high: int | None) -> str:
-    if high is None:
-        return f"an integer of at least {low}"
-    return f"an integer from {low} to {high}"
+    number = value if type(value) is int else _number(value)
+    if number is None or not (low <= number and (high is None or number <= high)) or number % 1:
+        kind = TypeError if number is None else ValueError
+        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise kind(f"{name} must be an integer {limits}, got {value!r}")
+    return int(number)
 
 
 def real(name: str, value: object, low: float = 0.0, high: float = 1.0) -> float:
@@ -54,6 +49,7 @@ def real(name: str, value: object, low: float = 0.0, high: float = 1.0) -> float
 
 
 def _number(value: Any) -> float | None:
+    """Return Python's, NumPy's or torch's real number as Python's, and anything else as None."""
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -118,6 +114,17 @@ def numeric(name: str, value: object, shape: tuple[int, ...] | None = None) -> n
         hint = "; drop the last axis with .squeeze(-1)" if array.shape == (*shape, 1) else ""
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}{hint}")
     return array
+
+
+def trailing_axes(name: str, shape: tuple[int, ...], lead: tuple[int, ...]) -> None:
+    """Refuse values unless they are `[*lead, ...]`, as quantiles or an ensemble's values are.
+
+    One trailing axis of size 1 is refused too. It is what a critic's last layer leaves, and a
+    result of that shape would broadcast against `[*lead]` arrays in a loss, with no error.
+    """
+    if shape == (*lead, 1) or shape[: len(lead)] != lead:
+        hint = "drop the last axis with .squeeze(-1)" if shape == (*lead, 1) else "axes may follow"
+        raise ValueError(f"{name} must have shape {lead}, got {shape}; {hint}")
 
 
 def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,23 +1,39 @@
-"""`Chunk`: steps laid out as time x lanes."""
+"""`Chunk`: steps laid out as time x lanes.
+
+A chunk stores each observation once. `next_obs` is the next row's `obs`, except in a few cells
+whose successor is kept apart: where an episode ended, and in the last row. In one lane:
+
+    obs                  a0   a1   b0   b1
+    _successors.slot     -1    0   -1    1        _successors.values   aF   b2
+    next_obs             a1   aF   b1   b2
+
+So whatever changes `obs` must change those too, and a slice must keep its new last row's. A *cell*
+is one row of one lane, and has the number `t * N + n`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from envtools._data import arrays, boundary, checks, nest
-from envtools._data import arrays as trailing
-from envtools._data import spec as arguments
 from envtools._data.arrays import Array, as_numpy
 from envtools._data.boundary import Origin, Sparse
 from envtools._data.nest import Nest
 from envtools._data.saving import StablePickle, check_version
-from envtools._data.spec import owned_nest
+from envtools._data.spec import (
+    beside,
+    check_leading_axes,
+    like_obs,
+    owned,
+    owned_extras,
+    owned_nest,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +41,7 @@ if TYPE_CHECKING:
 
 MASKS = ("terminated", "truncated", "reset", "valid")
 ROW_FIELDS = ("obs", "action", "reward", *MASKS, "extras")
+_PICKLE_VERSION = 1
 
 SomeChunk = TypeVar("SomeChunk", bound="Chunk[Any]")
 
@@ -71,8 +88,7 @@ class Chunk(StablePickle, Generic[Array]):
 
     def __post_init__(self) -> None:
         # `dataclasses.replace` comes through here, and would change only a part of `next_obs`.
-        paired = self._paired_obs
-        if not (paired is None or paired is self.obs or arguments.same_values(paired, self.obs)):
+        if self._paired_obs is not None and self._paired_obs is not self.obs:
             raise ValueError(
                 "obs cannot be replaced by itself, as next_obs would keep the old final "
                 "observations; use chunk.map_obs(fn), which changes both"
@@ -132,13 +148,14 @@ class Chunk(StablePickle, Generic[Array]):
             "truncated": truncated,
             "reset": checks.flags("reset", reset, lead) & valid,
             "valid": valid,
-            "extras": arguments.owned_extras(extras, lead),
+            "extras": owned_extras(extras, lead),
         }
-        rows["next_obs"] = arguments.like_obs(rows["obs"], rows["next_obs"], len(lead))
+        rows["next_obs"] = like_obs(rows["obs"], rows["next_obs"], len(lead))
         if len(lead) == 1:
             rows = nest.apply(lambda leaf: leaf[:, None], rows)
         rows = nest.apply(np.ascontiguousarray, rows)
 
+        # Keep only the successors that the next row does not show.
         successors = rows.pop("next_obs")
         apart = rows["valid"].copy()
         following = nest.view(rows["obs"], slice(1, None))
@@ -254,7 +271,7 @@ class Chunk(StablePickle, Generic[Array]):
             reward = np.where(as_numpy(self.valid), checks.numeric("reward", reward, self.shape), 0)
             changes["reward"] = np.ascontiguousarray(reward, np.float32)
         if extras is not None:
-            changes["extras"] = arguments.owned_extras(extras, self.shape)
+            changes["extras"] = owned_extras(extras, self.shape)
         if action is not None:
             changes["action"] = owned_nest("action", action, self.shape)
         return self._with(**nest.apply(lambda x: arrays.like(x, self.reward), changes))
@@ -274,16 +291,15 @@ class Chunk(StablePickle, Generic[Array]):
             >>> chunk.map_obs(lambda obs: obs / 100).next_obs[:, 0]
             array([2., 3.])
         """
-        if not callable(fn):
-            raise TypeError(f"fn must be a function, got {checks.brief(fn)}")
+        checks.function("fn", fn)
         rows, lanes = self.shape
         size = rows * lanes
         batch = nest.concatenate([nest.apply(arrays.cells, self.obs), self._successors.values])
         count = len(nest.leaves(batch)[0])
-        result = fn(nest.apply(arguments.with_own_objects, batch))
+        result = fn(nest.apply(lambda x: owned(x) if x.dtype == object else x, batch))
         if arrays.is_tensor(self.reward):  # tensors keep their device and their gradients
-            arguments.check_leading_axes("fn's result", result, (count,))
-            result = nest.apply(lambda leaf: arguments.beside(leaf, self.reward), result)
+            check_leading_axes("fn's result", result, (count,))
+            result = nest.apply(lambda leaf: beside(leaf, self.reward), result)
         else:
             result = owned_nest("fn's result", result, (count,))
         return self._with(
@@ -293,34 +309,19 @@ class Chunk(StablePickle, Generic[Array]):
 
     @overload
     def next_value(
-        self,
-        value: np.ndarray,
-        value_fn: Callable[..., object],
-        *,
-        next_state: object = None,
-        pad_to: int | None = None,
-    ) -> np.ndarray: ...
-
+        self, value: np.ndarray, value_fn: Callable[..., object], *, next_state: object = ...,
+        pad_to: int | None = ...,
+    ) -> np.ndarray: ...  # fmt: skip
     @overload
     def next_value(
-        self,
-        value: torch.Tensor,
-        value_fn: Callable[..., object],
-        *,
-        next_state: object = None,
-        pad_to: int | None = None,
-    ) -> torch.Tensor: ...
-
+        self, value: torch.Tensor, value_fn: Callable[..., object], *, next_state: object = ...,
+        pad_to: int | None = ...,
+    ) -> torch.Tensor: ...  # fmt: skip
     @overload
     def next_value(
-        self,
-        value: ArrayLike,
-        value_fn: Callable[..., object],
-        *,
-        next_state: object = None,
-        pad_to: int | None = None,
-    ) -> Any: ...
-
+        self, value: ArrayLike, value_fn: Callable[..., object], *, next_state: object = ...,
+        pad_to: int | None = ...,
+    ) -> Any: ...  # fmt: skip
     def next_value(
         self,
         value: object,
@@ -347,17 +348,18 @@ class Chunk(StablePickle, Generic[Array]):
             `value` gives a detached tensor on its device.
         """
         known = checks.numeric("value", value)
-        trailing.check("value", known.shape, self.shape)
+        checks.trailing_axes("value", known.shape, self.shape)
         if pad_to is not None:
             pad_to = checks.integer("pad_to", pad_to)
-        if not callable(value_fn):
-            raise TypeError(f"value_fn must be a function, got {checks.brief(value_fn)}")
+        checks.function("value_fn", value_fn)
         if next_state is not None:
-            arguments.check_leading_axes("next_state", next_state, self.shape)
+            check_leading_axes("next_state", next_state, self.shape)
+
         reuse = self._links() & (self._successors.slot < 0)
         result = np.zeros(known.shape, np.float64 if known.dtype == np.float64 else np.float32)
         where = reuse.reshape(reuse.shape + (1,) * (known.ndim - 2))
         np.copyto(result[:-1], known[1:], where=where[:-1])
+
         cells = np.flatnonzero(as_numpy(self.valid) & ~(as_numpy(self.terminated) | reuse))
         if len(cells):
             asked = cells
@@ -366,7 +368,7 @@ class Chunk(StablePickle, Generic[Array]):
             inputs: list[object] = [self._next_obs_at(asked)]
             if next_state is not None:
                 inputs.append(nest.take_cells(next_state, asked))
-            elif self._recurrent:
+            elif self.state is not None or self._next_states is not None:
                 inputs.append(self._next_states_at(asked))
             shape = asked.shape + known.shape[2:]
             fresh = checks.numeric("value_fn's result", value_fn(*inputs), shape)
@@ -382,7 +384,44 @@ class Chunk(StablePickle, Generic[Array]):
         Returns:
             A chunk, in which both axes stay. One that starts after row 0 has no `state`.
         """
-        return self._with(**fields_at(self, key))
+        start, stop, chosen = _selection(key, *self.shape)
+        fields = nest.view(self._rows(), slice(start, stop))
+        state = self.state if start == 0 else None
+        lanes = np.arange(self.shape[1]) if chosen is None else chosen
+        if chosen is not None:
+            fields = nest.take(fields, lanes, axis=1)
+            state = None if state is None else nest.take(state, lanes)
+
+        cells = np.arange(start, stop)[:, None] * self.shape[1] + lanes
+        apart = self._successors.slot.take(cells) >= 0
+        apart[-1] = True  # the row that held these successors is left behind
+        next_states = None
+        if self._next_states is not None:
+            kept = self._next_states.slot.take(cells) >= 0
+            next_states = Sparse.at(kept, self._next_states_at(cells[kept]))
+        elif self.state is not None:  # none is known, but `next_value` must not go on without one
+            next_states = Sparse.at(np.zeros(cells.shape, bool), ())
+        return self._with(
+            **fields,
+            **nest.take(self._sampled(), lanes),
+            state=state,
+            _successors=Sparse.at(apart, self._next_obs_at(cells[apart])),
+            _next_states=next_states,
+            _origin=self._origin_of_slice(start, stop, lanes),
+        )
+
+    def _origin_of_slice(self, start: int, stop: int, lanes: np.ndarray) -> Origin:
+        """Place a slice in the stream, so that a buffer can join it to the slice before it."""
+        stream, own_lanes, position, last, after_hole, overlapping = self._origin
+        if len(set(lanes.tolist())) < len(lanes):  # a lane that comes twice follows nothing
+            return Origin.alone(len(lanes))._replace(overlapping=overlapping)
+        position = position[lanes]
+        if start > 0:
+            position += self._valid_so_far[start - 1, lanes]
+            after_hole = ~as_numpy(nest.view(self.valid, start - 1))
+        after_hole = None if after_hole is None else after_hole[lanes]
+        last = last and stop == self.shape[0]
+        return Origin(stream, own_lanes[lanes], position, last, after_hole, overlapping)
 
     __iter__ = None  # otherwise `for chunk in chunks` would accept a lone chunk, row by row
 
@@ -398,18 +437,56 @@ class Chunk(StablePickle, Generic[Array]):
         return text + ")"
 
     def __getstate__(self) -> dict[str, Any]:
-        return write(self)
+        """Give the pickle: a dict of arrays, tuples and numbers, which names no private class.
+
+        Version 1 has the public fields under their names, and:
+
+            _successors    (slot [T, N] int32, values [K, ...])
+            _next_states   the same, or None
+            _origin        (stream, lanes [N], position [N], last)
+            after_hole     [N] bool or None. It may be missing, like `index` and `weight`
+            overlapping    True on overlapping windows. It may be missing too
+        """
+        return {
+            "version": _PICKLE_VERSION,
+            **self._rows(),
+            **self._sampled(),
+            "state": self.state,
+            "_successors": tuple(self._successors),
+            "_next_states": self._next_states and tuple(self._next_states),
+            "_origin": self._origin[:4],
+            "after_hole": self._origin.after_hole,
+            "overlapping": self._origin.overlapping,
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        Chunk.__init__(self, **read(saved))
+        check_version("this pickle of a Chunk", saved["version"], _PICKLE_VERSION)
+        stream, lanes, position, last = saved["_origin"]
+        overlapping = saved.get("overlapping", False)
+        vars(self).update(
+            {name: saved[name] for name in (*ROW_FIELDS, "state")},
+            index=saved.get("index"),
+            weight=saved.get("weight"),
+            _successors=Sparse(*saved["_successors"]),
+            _next_states=saved["_next_states"] and Sparse(*saved["_next_states"]),
+            _origin=Origin(stream, lanes, position, last, saved.get("after_hole"), overlapping),
+            _paired_obs=saved["obs"],
+        )
+
+    if not TYPE_CHECKING:  # or a type checker would let any misspelt field pass
+
+        def __getattr__(self, name: str) -> object:
+            """Read an unread chunk's arrays, when the first of them is found to be missing."""
+            unread = self._unread
+            if unread is not None and name in self.__dataclass_fields__:
+                for field, value in vars(unread.read()).items():
+                    vars(self).setdefault(field, value)  # another thread may have been first
+                vars(self)["_unread"] = None
+            return object.__getattribute__(self, name)
 
     def _with(self: SomeChunk, **changes: Any) -> SomeChunk:
         """Change fields that the caller knows to fit together."""
         return dataclasses.replace(self, **changes, _paired_obs=None)
-
-    @property
-    def _recurrent(self) -> bool:
-        return self.state is not None or self._next_states is not None
 
     def _rows(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ROW_FIELDS}
@@ -447,88 +524,8 @@ class Chunk(StablePickle, Generic[Array]):
         return nest.take(kept.values, kept.slot.take(cells))
 
 
-class _ReadOnFirstUse:
-    """Stands behind a field, and is reached only while an unread chunk has no value for it."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, chunk: Chunk[Any] | None, owner: type) -> object:
-        if chunk is None:
-            raise AttributeError(self._name)  # as for any field with no default
-        unread = chunk._unread
-        if unread is not None:
-            for name, value in vars(unread.read()).items():
-                vars(chunk).setdefault(name, value)  # another thread may have been first
-            vars(chunk)["_unread"] = None
-        return vars(chunk)[self._name]
-
-
-for _field in (*ROW_FIELDS, "state", "_successors", "_next_states", "_origin", "_paired_obs"):
-    setattr(Chunk, _field, _ReadOnFirstUse(_field))
-
-
-# `chunk[rows, lanes]`: a part of a chunk that keeps its successors and its place in the stream.
-
-
-def fields_at(chunk: Chunk[Any], key: object) -> dict[str, Any]:
-    """Return the fields of `chunk[key]`."""
-    start, stop, lanes = _selection(key, *chunk.shape)
-    rows = nest.view(chunk._rows(), slice(start, stop))
-    state = chunk.state if start == 0 else None
-    if lanes is None:
-        lanes = np.arange(chunk.shape[1])
-    else:
-        rows = nest.take(rows, lanes, axis=1)
-        if state is not None:
-            state = nest.take(state, lanes)
-
-    cells = np.arange(start, stop)[:, None] * chunk.shape[1] + lanes
-    apart = chunk._successors.slot.take(cells) >= 0
-    apart[-1] = True
-    next_states = None
-    if chunk._next_states is not None:
-        kept = chunk._next_states.slot.take(cells) >= 0
-        next_states = Sparse.at(kept, chunk._next_states_at(cells[kept]))
-    elif chunk._recurrent:  # no state is known, but `next_value` must not go on without one
-        next_states = Sparse.at(np.zeros(cells.shape, bool), ())
-    return dict(
-        **rows,
-        **nest.take(chunk._sampled(), lanes),
-        state=state,
-        _successors=Sparse.at(apart, chunk._next_obs_at(cells[apart])),
-        _next_states=next_states,
-        _origin=_origin_of_slice(chunk, start, stop, lanes),
-    )
-
-
-def _origin_of_slice(chunk: Chunk[Any], start: int, stop: int, lanes: np.ndarray) -> Origin:
-    origin = chunk._origin
-    if len(set(lanes.tolist())) < len(lanes):  # a lane that comes twice follows nothing
-        return Origin.alone(len(lanes))._replace(overlapping=origin.overlapping)
-    position = origin.position[lanes]
-    after_hole = None
-    if start > 0:
-        position += chunk._valid_so_far[start - 1, lanes]
-        after_hole = ~as_numpy(chunk.valid[start - 1])[lanes]
-    elif origin.after_hole is not None:
-        after_hole = origin.after_hole[lanes]
-    last = origin.last and stop == chunk.shape[0]
-    return Origin(
-        origin.stream, origin.lanes[lanes], position, last, after_hole, origin.overlapping
-    )
-
-
-class _Selection(NamedTuple):
-    """Rows `start` to `stop`, of some lanes or, with None, of all."""
-
-    start: int
-    stop: int
-    lanes: np.ndarray | None
-
-
-def _selection(key: object, rows: int, num_lanes: int) -> _Selection:
-    """Read the index in `chunk[key]`."""
+def _selection(key: object, rows: int, num_lanes: int) -> tuple[int, int, np.ndarray | None]:
+    """Read the index in `chunk[key]` as `(start, stop, lanes)`. None stands for every lane."""
     if not isinstance(key, tuple):
         key = (key, slice(None))
     if len(key) != 2:
@@ -552,56 +549,14 @@ def _selection(key: object, rows: int, num_lanes: int) -> _Selection:
             f"an index must select at least one row and one lane of {(rows, num_lanes)}, "
             f"got {checks.brief(key)}"
         )
-    return _Selection(start, stop, lanes)
+    return start, stop, lanes
 
 
-# The pickle of a `Chunk`: a dict of arrays, tuples and numbers, which names no private class.
-#
-# Version 1 has the public fields under their names, and:
-#
-#     _successors    (slot [T, N] int32, values [K, ...]): `next_obs`, where its slot is not -1
-#     _next_states   the same for the states that followed, or None
-#     _origin        (stream, lanes [N], position [N], last)
-#     after_hole     [N] bool. It is optional, like `index` and `weight`
-#     overlapping    True on overlapping windows, and otherwise left out
-
-
-_VERSION = 1
-_AS_THEY_ARE = (
-    "obs", "action", "reward", "terminated", "truncated", "reset", "valid", "extras", "state"
-)  # fmt: skip
-
-
-def write(chunk: Chunk[Any]) -> dict[str, Any]:
-    """Return what is pickled for a chunk."""
-    saved: dict[str, Any] = {"version": _VERSION}
-    for name in (*_AS_THEY_ARE, "index", "weight"):
-        saved[name] = getattr(chunk, name)
-    saved["_successors"] = (chunk._successors.slot, chunk._successors.values)
-    saved["_next_states"] = None
-    if chunk._next_states is not None:
-        saved["_next_states"] = (chunk._next_states.slot, chunk._next_states.values)
-    origin = chunk._origin
-    saved["_origin"] = (origin.stream, origin.lanes, origin.position, origin.last)
-    if origin.after_hole is not None:
-        saved["after_hole"] = origin.after_hole
-    if origin.overlapping:
-        saved["overlapping"] = True
-    return saved
+write = Chunk.__getstate__
 
 
 def read(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return a chunk's fields, from the result of `write` in this release or an earlier one."""
-    check_version("this pickle of a Chunk", saved["version"], _VERSION)
-    fields = {name: saved[name] for name in _AS_THEY_ARE}
-    fields["index"] = saved.get("index")
-    fields["weight"] = saved.get("weight")
-    fields["_successors"] = Sparse(*saved["_successors"])
-    fields["_next_states"] = None
-    if saved["_next_states"] is not None:
-        fields["_next_states"] = Sparse(*saved["_next_states"])
-    stream, lanes, position, last = saved["_origin"]
-    fields["_origin"] = Origin(
-        stream, lanes, position, last, saved.get("after_hole"), saved.get("overlapping", False)
-    )
-    return fields
+    """Return a chunk's fields, from its pickle."""
+    chunk = object.__new__(Chunk)
+    chunk.__setstate__(saved)
+    return vars(chunk)

@@ -1,10 +1,14 @@
-"""Nests: dicts and tuples of arrays, to any depth. Everything else, lists included, is a leaf."""
+"""Nests: dicts and tuples of arrays, to any depth. Everything else, lists included, is a leaf.
+
+Leaves keep their dict's own order, on which saved files rely; tree libraries sort the keys. Most
+observations are one plain array, so the functions that run on every step try that case first.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias, TypeVar, Union, cast
+from typing import Any, TypeAlias, TypeVar, Union
 
 import numpy as np
 
@@ -35,12 +39,10 @@ def plain_key(key: Any) -> Any:
 
 def retuple(kind: type, items: Sequence[SomeNest]) -> tuple[SomeNest, ...]:
     """Build a tuple that keeps the field names of `kind`, if that is a named tuple."""
-    if hasattr(kind, "_fields"):
-        return kind(*items)
-    return tuple(items)
+    return kind(*items) if hasattr(kind, "_fields") else tuple(items)
 
 
-def named_leaves(nest: object, name: str) -> Iterator[tuple[str, np.ndarray]]:
+def named_leaves(nest: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each leaf with the expression that reaches it, such as `obs['arm'][0]`."""
     if isinstance(nest, dict):
         for key, item in nest.items():
@@ -49,16 +51,15 @@ def named_leaves(nest: object, name: str) -> Iterator[tuple[str, np.ndarray]]:
         for i, item in enumerate(nest):
             yield from named_leaves(item, f"{name}[{i}]")
     else:
-        yield name, cast(np.ndarray, nest)
+        yield name, nest
 
 
-def leaves(nest: object) -> list[np.ndarray]:
+def leaves(nest: Any) -> list[np.ndarray]:
     """List the leaves in the order in which `apply` visits them."""
-    if isinstance(nest, dict):
-        nest = tuple(nest.values())
-    if isinstance(nest, tuple):
-        return [leaf for item in nest for leaf in leaves(item)]
-    return [cast(np.ndarray, nest)]
+    if not isinstance(nest, (dict, tuple)):
+        return [nest]
+    items = nest.values() if isinstance(nest, dict) else nest
+    return [leaf for item in items for leaf in leaves(item)]
 
 
 def view(nest: SomeNest, index: Index | None) -> SomeNest:
@@ -90,7 +91,7 @@ def put(nest: object, index: Index, values: object) -> None:
 
 def concatenate(nests: Sequence[SomeNest]) -> SomeNest:
     """Join nests of one structure along their first axis."""
-    return apply(lambda *parts: arrays.concatenate(parts), *nests)
+    return apply(arrays.concatenate, *nests)
 
 
 def concatenate_alike(nests: Sequence[Any]) -> Nest:
@@ -120,14 +121,13 @@ def differs(a: Nest, b: Nest, lead: int = 1) -> np.ndarray:
     return np.logical_or.reduce(leaves(apply(lambda x, y: arrays.differs(x, y, lead), a, b)))
 
 
-def describe(nest: object, lead: int) -> str:
+def describe(nest: Any, lead: int) -> str:
     """Spell out the structure, dtypes and item shapes, leaving out the first `lead` axes."""
     if isinstance(nest, dict):
         return "{" + ", ".join(f"{k}: {describe(v, lead)}" for k, v in nest.items()) + "}"
     if isinstance(nest, tuple):
         return "(" + ", ".join(describe(item, lead) for item in nest) + ")"
-    leaf = cast(np.ndarray, nest)
-    return f"{leaf.dtype}{list(leaf.shape[lead:]) or ''}"
+    return f"{nest.dtype}{list(nest.shape[lead:]) or ''}"
 
 
 def layout(nest: object, lead: int) -> object:

@@ -2,6 +2,9 @@
 
 NumPy assignment broadcasts and casts in silence, so each value passes through a spec on its way
 into storage. `lead` is the batch shape in which values arrive: `(N,)`, or `()` from a single env.
+
+Data that arrives whole, as in `Chunk.from_arrays`, has no earlier step to be like. It goes through
+the functions at the end, which check only its leading axes.
 """
 
 from __future__ import annotations
@@ -52,7 +55,12 @@ class ArraySpec(Spec):
         self.item = item
         self.shape = lead + item
         self.dtype = np.dtype(dtype)
-        self._scalars = () if self.shape else _lossless_scalars(self.dtype)
+        # The kinds of scalar that `write` may store without a check.
+        self._scalars: tuple[type, ...] = ()
+        if not self.shape and self.dtype.kind == "f":
+            self._scalars = (float, np.float64, np.float32, int)
+        elif not self.shape:
+            self._scalars = (int, np.int64) if self.dtype == np.int64 else (self.dtype.type,)
         self._narrow = len(self.shape) == 2 and self.shape[0] >= 64 * self.shape[1]
 
     def zeros(self, *lead: int) -> np.ndarray:
@@ -83,12 +91,6 @@ class ArraySpec(Spec):
                 target[:, column] = value[:, column]
         else:
             out[row] = value
-
-
-def _lossless_scalars(dtype: np.dtype) -> tuple[type, ...]:
-    if dtype.kind == "f":
-        return (float, np.float64, np.float32, int)
-    return (int, np.int64) if dtype == np.int64 else (dtype.type,)
 
 
 class ObjectSpec(Spec):
@@ -138,16 +140,14 @@ class DictSpec(Spec):
         for key, spec in self.items.items():
             spec.write(out[key], row, given[key])
 
-    def _checked(self, value: object) -> Mapping[Any, object]:
-        if not isinstance(value, (dict, Mapping)):
-            got = checks.brief(value)
-        elif value.keys() != self.items.keys():
-            got = f"keys {list(value)}"
-        else:
-            return value
-        raise ValueError(
-            f"{self.name} must have the keys {list(self.items)} on every step, got {got}"
-        )
+    def _checked(self, value: Any) -> Mapping[Any, object]:
+        is_dict = isinstance(value, (dict, Mapping))  # a test for `dict` is far quicker
+        if not is_dict or value.keys() != self.items.keys():
+            got = f"keys {list(value)}" if is_dict else checks.brief(value)
+            raise ValueError(
+                f"{self.name} must have the keys {list(self.items)} on every step, got {got}"
+            )
+        return value
 
 
 class TupleSpec(Spec):
@@ -163,23 +163,22 @@ class TupleSpec(Spec):
 
     def convert(self, value: object) -> Nest:
         given = self._checked(value)
-        return nest.retuple(
-            self.kind, [spec.convert(given[i]) for i, spec in enumerate(self.items)]
-        )
+        parts = [spec.convert(given[i]) for i, spec in enumerate(self.items)]
+        return nest.retuple(self.kind, parts)
 
     def write(self, out: Any, row: int, value: object) -> None:
         given = self._checked(value)
         for i, spec in enumerate(self.items):
             spec.write(out[i], row, given[i])
 
-    def _checked(self, value: object) -> Sequence[object] | np.ndarray:
+    def _checked(self, value: Any) -> Sequence[object]:
         # Gymnasium's Tuple space takes lists and arrays as well.
-        if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim):  # noqa: SIM102
-            if len(value) == len(self.items):
-                return value
-        raise ValueError(
-            f"{self.name} must be a tuple of {len(self.items)}, got {checks.brief(value)}"
-        )
+        sized = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim)
+        if not sized or len(value) != len(self.items):
+            raise ValueError(
+                f"{self.name} must be a tuple of {len(self.items)}, got {checks.brief(value)}"
+            )
+        return value
 
 
 def leaf_spec(name: str, model: object, lead: Shape) -> Spec:
@@ -188,7 +187,7 @@ def leaf_spec(name: str, model: object, lead: Shape) -> Spec:
         return ArraySpec(name, lead, tuple(model.shape or ()), np.dtype(model.dtype))
     if isinstance(model, spaces.Space):
         return ObjectSpec(name, lead)
-    array = as_leaf(name, model, lead)
+    array = _as_leaf(name, model, lead)
     if array.dtype == object:
         return ObjectSpec(name, lead)
     return ArraySpec(name, lead, array.shape[len(lead) :], array.dtype)
@@ -219,7 +218,7 @@ def spec_of(
     return leaf(name, model, lead)
 
 
-def as_leaf(name: str, value: object, lead: Shape) -> np.ndarray:
+def _as_leaf(name: str, value: object, lead: Shape) -> np.ndarray:
     """Return `value` as an array that begins with the axes `lead`. Text becomes objects."""
     try:
         array = as_numpy(value)
@@ -257,13 +256,10 @@ def owned_nest(name: str, value: object, lead: Shape) -> Nest:
     if isinstance(value, tuple):
         items = [owned_nest(f"{name}[{i}]", item, lead) for i, item in enumerate(value)]
         return nest.retuple(type(value), items)
-    return owned(as_leaf(name, value, lead))
+    return owned(_as_leaf(name, value, lead))
 
 
-# Turning what users pass to `Chunk`'s methods into checked arrays.
-
-
-def owned_extras(extras: object, lead: tuple[int, ...]) -> Nest:
+def owned_extras(extras: object, lead: Shape) -> Nest:
     """Copy a dict of `[*lead, ...]` arrays. None is an empty one."""
     checks.instance("extras", extras, Mapping | None, "a dict of arrays")
     return owned_nest("extras", extras or {}, lead)
@@ -285,7 +281,7 @@ def like_obs(obs: Nest, next_obs: Nest, lead: int) -> Nest:
     return nest.apply(convert, obs, next_obs)
 
 
-def check_leading_axes(name: str, value: object, lead: tuple[int, ...]) -> None:
+def check_leading_axes(name: str, value: object, lead: Shape) -> None:
     """Refuse a nest unless all its leaves are arrays or tensors shaped `[*lead, ...]`."""
     for path, leaf in nest.named_leaves(value, name):
         if tuple(getattr(leaf, "shape", ())[: len(lead)]) != lead:
@@ -293,27 +289,6 @@ def check_leading_axes(name: str, value: object, lead: tuple[int, ...]) -> None:
                 f"{path} must be an array whose shape begins with {lead}, "
                 f"got {getattr(leaf, 'shape', type(leaf))}"
             )
-
-
-def same_values(a: object, b: object) -> bool:
-    """Tell whether two nests hold the same numbers, in whatever dtypes."""
-    a = nest.apply(arrays.as_numpy, a)
-    b = nest.apply(arrays.as_numpy, b)
-    if nest.shapes(a) != nest.shapes(b):
-        return False
-
-    def same(x: np.ndarray, y: np.ndarray) -> bool:
-        common = np.result_type(x, y)
-        return not arrays.differs(x.astype(common), y.astype(common), 1).any()
-
-    return all(nest.leaves(nest.apply(same, a, b)))
-
-
-def with_own_objects(leaf: np.ndarray) -> np.ndarray:
-    """Copy the Python objects in an object array. Numbers stay where they are."""
-    if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
-        return owned(leaf)
-    return leaf
 
 
 def beside(leaf: object, model: object) -> object:

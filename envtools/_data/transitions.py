@@ -8,8 +8,6 @@ from envtools._data.arrays import Array
 from envtools._data.saving import StablePickle, check_version
 
 _PICKLE_VERSION = 1
-_PICKLED = ("obs", "action", "reward", "discount", "next_obs", "num_steps", "extras")
-_PICKLED_IF_SAMPLED = ("index", "weight")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -65,10 +63,9 @@ class Transitions(StablePickle, Generic[Array]):
         return text + ")"
 
     def __getstate__(self) -> dict[str, Any]:
-        saved = {name: getattr(self, name) for name in _PICKLED + _PICKLED_IF_SAMPLED}
-        return {"version": _PICKLE_VERSION, **saved}
+        """The pickle is a dict of the fields, and a version."""
+        return {"version": _PICKLE_VERSION, **vars(self)}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         check_version("this pickle of Transitions", saved["version"], _PICKLE_VERSION)
-        vars(self).update({name: saved[name] for name in _PICKLED})
-        vars(self).update({name: saved.get(name) for name in _PICKLED_IF_SAMPLED})
+        vars(self).update({field.name: saved.get(field.name) for field in dataclasses.fields(self)})

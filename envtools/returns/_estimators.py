@@ -1,4 +1,14 @@
-"""The estimators: each checks its arguments and calls a kernel. The package has the notation."""
+"""The estimators, each followed by its compiled code. The package's docstring has the notation.
+
+Each estimator but `nstep` is a recursion from a lane's last row to its first. So it is written as a
+*rule* for one cell, which gets the next row's result and returns its own, and `walk_back` applies
+it. Where the next row is not of the same run, a rule takes `lam` to be 0. That stops the recursion,
+and leaves `V'[t]` in full.
+
+Cells are numbered `t * N + lane`, so that one index serves every array. `after` is the cell in the
+next row, or in the last row the cell itself. The discount is the number `gamma` or, unless that is
+None, the array `gammas`. Compiled code checks nothing: `Call` has done that.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +38,84 @@ class _TensorLike(SupportsArray, Protocol):
 Tensor = TypeVar("Tensor", bound=_TensorLike)
 Gamma: TypeAlias = float | Numbers
 AnySteps: TypeAlias = "Chunk[Any] | Steps"
+Rule: TypeAlias = Callable[..., float]
+Packed: TypeAlias = tuple[Any, ...]  # several arguments of a kernel
+
+NARROW = 8  # with fewer lanes than this, starting each row costs more than vector code saves
+
+continues = helper(boundary.continues)
+
+
+class StepArrays(NamedTuple):
+    """The `[T, N]` reward and masks. Kernels get a plain tuple, which Numba takes in faster."""
+
+    reward: ndarray
+    terminated: ndarray
+    truncated: ndarray
+    reset: ndarray
+    valid: ndarray
+
+
+@helper
+def scaled(weight: float, x: float) -> float:
+    """`weight * x`, except that a weight of 0 shuts out an `x` that is NaN or infinite."""
+    return weight if weight == 0.0 else weight * x
+
+
+@helper
+def clipped(rho: float, limit: float) -> float:
+    """`min(limit, rho)`, except that a NaN is passed on."""
+    return limit if rho > limit else rho
+
+
+@helper
+def linked(steps: StepArrays, cell: int, after: int) -> bool:
+    """Tell whether `after` is the next step of `cell`'s episode."""
+    return (after > cell) & continues(
+        steps.valid.flat[cell], steps.terminated.flat[cell], steps.truncated.flat[cell],
+        steps.valid.flat[after], steps.reset.flat[after],
+    )  # fmt: skip
+
+
+@helper
+def discount_at(steps: StepArrays, gamma: float, gammas: ndarray | None, cell: int) -> float:
+    """The `g[t]` of the equations."""
+    if gammas is not None:
+        gamma = gammas.flat[cell]
+    return 0.0 if steps.terminated.flat[cell] else gamma
+
+
+@helper
+def walk_back(rule: Rule, steps: StepArrays, terms: Packed, carry: ndarray) -> None:
+    """Call `rule(steps, cell, after, result_of_after, *terms)` from the last row to the first.
+
+    `carry` is `[N]` zeros, in the dtype of the results that are carried from row to row. Every row
+    waits for that result, so a quick rule brings it in last, and by one product.
+
+    Both orders below do the same arithmetic. Lane by lane, the result stays in a register. Row by
+    row, the inner loop becomes vector code.
+    """
+    length, lanes = steps.valid.shape
+    if lanes < NARROW:
+        for lane in range(lanes):
+            carried = carry[lane]
+            cell = after = (length - 1) * lanes + lane
+            while cell >= 0:
+                carried = rule(steps, cell, after, carried, *terms)
+                after = cell
+                cell -= lanes
+    else:
+        for t in range(length - 1, -1, -1):
+            walk_row(rule, steps, terms, carry, t * lanes, min(t + 1, length - 1) * lanes)
+
+
+@helper
+def walk_row(
+    rule: Rule, steps: StepArrays, terms: Packed, carry: ndarray, cell: int, after: int
+) -> None:
+    """Walk the row that begins at `cell`. Written inside `walk_back`, this is not vectorised."""
+    for lane in range(len(carry)):
+        carry[lane] = rule(steps, cell + lane, after + lane, carry[lane], *terms)
 
 
 @overload
@@ -66,8 +154,64 @@ def nstep(
     call = Call(steps, reward, gamma, {"next_value": next_value})
     target = call.empty()
     tails = np.empty((min(n, len(target) + 1), 2))
-    nstep_kernel(*call.rows, call.gamma, call.gammas, call.values["next_value"], target, tails)
+    nstep_kernel(call.arrays, call.terms, target, tails)
     return call.result(target)
+
+
+@kernel
+def nstep_kernel(arrays: Packed, terms: Packed, target: ndarray, tails: ndarray) -> None:
+    """Write the n-step targets. `tails` is `[n, 2]` float64 of scratch space.
+
+    Each run is cut into blocks of `n` rows, so that a window is the tail of one block and the head
+    of the next. With `n = 4`:
+
+        rows          0 1 2 3 | 4 5 6 7
+        window of 2       t t | h h
+
+        target = tail + tail_discount * (head + head_discount * V'[last])
+
+    One pass backwards gives every tail, and one forwards every head. So the time does not depend on
+    `n`. A sliding sum would be as quick, but it subtracts, and one huge reward would spoil it.
+    """
+    steps = StepArrays(*arrays)
+    gamma, gammas, next_value = terms
+    reward = steps.reward
+    lanes = reward.shape[1]
+    for lane in range(lanes):
+        start = lane
+        while start < reward.size:
+            if not steps.valid.flat[start]:
+                target.flat[start] = 0.0
+                start += lanes
+                continue
+            left = 1  # the run's rows from `start` on
+            stop = start + lanes
+            while stop < reward.size and linked(steps, stop - lanes, stop):
+                left += 1
+                stop += lanes
+            while left:
+                size = min(left, len(tails))
+                left -= size
+                tail = 0.0
+                tail_discount = 1.0
+                for i in range(size - 1, -1, -1):
+                    g = discount_at(steps, gamma, gammas, start + i * lanes)
+                    tail = reward.flat[start + i * lanes] + scaled(g, tail)
+                    tail_discount *= g
+                    tails[i, 0] = tail
+                    tails[i, 1] = tail_discount
+                head = 0.0
+                head_discount = 1.0
+                last = start + (size - 1) * lanes
+                for i in range(size):
+                    tail, tail_discount = tails[i, 0], tails[i, 1]
+                    bootstrap = scaled(tail_discount * head_discount, next_value.flat[last])
+                    target.flat[start + i * lanes] = tail + scaled(tail_discount, head) + bootstrap
+                    if i < left:  # the next row's window reaches one row further
+                        last += lanes
+                        head += scaled(head_discount, reward.flat[last])
+                        head_discount *= discount_at(steps, gamma, gammas, last)
+                start += size * lanes
 
 
 @overload
@@ -109,10 +253,29 @@ def td_lambda(
     lam = checks.real("lam", lam)
     call = Call(steps, reward, gamma, {"next_value": next_value})
     target = call.empty()
-    td_lambda_kernel(
-        *call.rows, call.gamma, call.gammas, lam, call.values["next_value"], target, call.carry()
-    )
+    td_lambda_kernel(call.arrays, (*call.terms, lam, target), call.carry())
     return call.result(target)
+
+
+@helper
+def td_lambda_rule(
+    steps: StepArrays, cell: int, after: int, next_target: float, gamma: float,
+    gammas: ndarray | None, next_value: ndarray, lam: float, targets: ndarray,
+) -> float:  # fmt: skip
+    """target = r + g * (1 - lam) * V' + g * lam * next_target"""
+    r = steps.reward.flat[cell]
+    g = discount_at(steps, gamma, gammas, cell)
+    lam = lam if linked(steps, cell, after) else 0.0
+
+    target = r + scaled(g * (1.0 - lam), next_value.flat[cell]) + scaled(g * lam, next_target)
+
+    targets.flat[cell] = target if steps.valid.flat[cell] else 0.0
+    return target
+
+
+@kernel
+def td_lambda_kernel(arrays: Packed, terms: Packed, carry: ndarray) -> None:
+    walk_back(td_lambda_rule, StepArrays(*arrays), terms, carry)
 
 
 @overload
@@ -157,12 +320,41 @@ def gae(
     """
     lam = checks.real("lam", lam)
     call = Call(steps, reward, gamma, {"value": value, "next_value": next_value})
-    out = call.empty_pair()
-    gae_kernel(
-        *call.rows, call.gamma, call.gammas, lam, call.values["value"], call.values["next_value"],
-        out, call.carry(out.dtype),
-    )  # fmt: skip
-    return call.result(out[0]), call.result(out[1])
+    advantage, target = call.empty_pair()
+    gae_kernel(call.arrays, (*call.terms, lam, advantage, target), call.carry(target.dtype))
+    return call.result(advantage), call.result(target)
+
+
+@helper
+def gae_rule(
+    steps: StepArrays, cell: int, after: int, next_advantage: float, gamma: float,
+    gammas: ndarray | None, value: ndarray, next_value: ndarray, lam: float, advantages: ndarray,
+    targets: ndarray,
+) -> float:  # fmt: skip
+    """advantage = delta + g * lam * next_advantage, where delta = r + g * V' - V
+
+    The other rules sum in float64. This one keeps to the values' dtype, since vector code is twice
+    as quick in float32. The target is `advantage + V`, but is summed without ever subtracting `V`,
+    whose rounding could swamp a small return.
+    """
+    real = value.dtype.type
+    valid = steps.valid.flat[cell]
+    g = real(discount_at(steps, gamma, gammas, cell))
+    g_lam = g * (real(lam) if linked(steps, cell, after) else real(0))
+
+    one_step = steps.reward.flat[cell] + scaled(g, next_value.flat[cell])
+    delta = one_step - value.flat[cell]
+    advantage = delta + scaled(g_lam, next_advantage)
+    target = one_step + scaled(g_lam, next_advantage)
+
+    advantages.flat[cell] = advantage if valid else real(0)
+    targets.flat[cell] = target if valid else real(0)
+    return advantage
+
+
+@kernel
+def gae_kernel(arrays: Packed, terms: Packed, carry: ndarray) -> None:
+    walk_back(gae_rule, StepArrays(*arrays), terms, carry)
 
 
 @overload
@@ -224,16 +416,48 @@ def vtrace(
     clip_rho = checks.real("clip_rho", clip_rho, high=math.inf)
     clip_c = checks.real("clip_c", clip_c, high=math.inf)
     clip_pg_rho = checks.real("clip_pg_rho", clip_pg_rho, high=math.inf)
-    call = Call(
-        steps, reward, gamma, {"value": value, "next_value": next_value, "log_rho": log_rho}
-    )
-    rho = call.rho(max(clip_rho, clip_c, clip_pg_rho))
-    out = call.empty_pair()
-    vtrace_kernel(
-        *call.rows, call.gamma, call.gammas, lam, clip_rho, clip_c, clip_pg_rho,
-        call.values["value"], call.values["next_value"], rho, out, call.carry(),
-    )  # fmt: skip
-    return call.result(out[0]), call.result(out[1])
+    call = Call(steps, reward, gamma, {"value": value, "next_value": next_value})
+    rho = call.rho(log_rho, max(clip_rho, clip_c, clip_pg_rho))
+    advantage, target = call.empty_pair()
+    terms = (*call.terms, rho, lam, clip_rho, clip_c, clip_pg_rho, advantage, target)
+    vtrace_kernel(call.arrays, terms, call.carry())
+    return call.result(advantage), call.result(target)
+
+
+@helper
+def vtrace_rule(
+    steps: StepArrays, cell: int, after: int, next_correction: float, gamma: float,
+    gammas: ndarray | None, value: ndarray, next_value: ndarray, rhos: ndarray, lam: float,
+    clip_rho: float, clip_c: float, clip_pg_rho: float, advantages: ndarray, targets: ndarray,
+) -> float:  # fmt: skip
+    """correction = min(clip_rho, rho) * delta + g * lam * min(clip_c, rho) * next_correction
+
+    The correction is `target - V`, and delta is `r + g * V' - V`.
+    """
+    valid = steps.valid.flat[cell]
+    r = steps.reward.flat[cell]
+    v = value.flat[cell]
+    next_v = next_value.flat[cell]
+    rho = rhos.flat[cell]
+    g = discount_at(steps, gamma, gammas, cell)
+    lam = lam if linked(steps, cell, after) else 0.0
+
+    next_target = value.flat[after] + next_correction
+    q = r + scaled(g, scaled(1.0 - lam, next_v) + scaled(lam, next_target))
+    advantage = scaled(clipped(rho, clip_pg_rho), q - v)
+
+    delta = r + scaled(g, next_v) - v
+    g_c = scaled(g * lam, clipped(rho, clip_c))
+    correction = scaled(clipped(rho, clip_rho), delta) + scaled(g_c, next_correction)
+
+    advantages.flat[cell] = advantage if valid else 0.0
+    targets.flat[cell] = v + correction if valid else 0.0
+    return correction
+
+
+@kernel
+def vtrace_kernel(arrays: Packed, terms: Packed, carry: ndarray) -> None:
+    walk_back(vtrace_rule, StepArrays(*arrays), terms, carry)
 
 
 @overload
@@ -280,267 +504,31 @@ def retrace(
         array([1.5, 1. ], dtype=float32)
     """
     lam = checks.real("lam", lam)
-    call = Call(steps, reward, gamma, {"q": q, "next_value": next_value, "log_rho": log_rho})
+    call = Call(steps, reward, gamma, {"q": q, "next_value": next_value})
+    rho = call.rho(log_rho, 1.0)
     target = call.empty()
-    retrace_kernel(
-        *call.rows, call.gamma, call.gammas, lam, call.values["q"], call.values["next_value"],
-        call.rho(), target, call.carry(),
-    )  # fmt: skip
+    retrace_kernel(call.arrays, (*call.terms, rho, lam, target), call.carry())
     return call.result(target)
-
-
-# The return recursions, compiled. They trust their arguments: C-ordered `[T, N]` arrays.
-#
-# The discount is the number `gamma` or, unless that is None, the array `gammas`.
-#
-# Cells are numbered `t * N + lane`, so that one index serves all arrays. `after` is the cell in the
-# next row, or in the last row the cell itself.
-#
-# Each estimator but `nstep` is a rule for one cell, which `walk_back` applies. A rule gets the sum
-# that the next row has carried back, and returns its own. As every row waits for that sum, a rule
-# brings it in last, and by one product. Sums are float64, except in `gae`.
-
-
-continues = helper(boundary.continues)
-
-Rule: TypeAlias = Callable[..., float]
-
-NARROW = 8  # with fewer lanes than this, starting each row costs more than vector code saves
-
-
-class Rows(NamedTuple):
-    """Every kernel's first five arguments. Passed as one, they would slow a small call by 10%."""
-
-    reward: ndarray
-    terminated: ndarray
-    truncated: ndarray
-    reset: ndarray
-    valid: ndarray
-
-
-@helper
-def scaled(weight: float, x: float) -> float:
-    """`weight * x`, except that a weight of 0 shuts out an `x` that is NaN or infinite."""
-    return weight if weight == 0.0 else weight * x
-
-
-@helper
-def clipped(rho: float, limit: float) -> float:
-    return limit if rho > limit else rho  # unlike min(), this passes a NaN on
-
-
-@helper
-def linked(rows: Rows, cell: int, after: int) -> bool:
-    """Tell whether `after` is the next step of `cell`'s episode."""
-    return (after > cell) & continues(
-        rows.valid.flat[cell], rows.terminated.flat[cell], rows.truncated.flat[cell],
-        rows.valid.flat[after], rows.reset.flat[after],
-    )  # fmt: skip
-
-
-@helper
-def discount_at(rows: Rows, gamma: float, gammas: ndarray | None, cell: int) -> float:
-    """The `g[t]` of the equations."""
-    if gammas is not None:
-        gamma = gammas.flat[cell]
-    return 0.0 if rows.terminated.flat[cell] else gamma
-
-
-@helper
-def walk_back(rule: Rule, rows: Rows, arguments: tuple[object, ...], carry: ndarray) -> None:
-    """Apply `rule` to each lane's cells, from the last row to the first. `carry` is `[N]` zeros.
-
-    Both orders do the same arithmetic. Lane by lane, the sum stays in a register. Row by row, the
-    inner loop becomes vector code.
-    """
-    length, lanes = rows.valid.shape
-    if lanes < NARROW:
-        for lane in range(lanes):
-            carried = carry[lane]
-            cell = after = (length - 1) * lanes + lane
-            while cell >= 0:
-                carried = rule(rows, cell, after, carried, *arguments)
-                after = cell
-                cell -= lanes
-    else:
-        for t in range(length - 1, -1, -1):
-            walk_row(rule, rows, arguments, carry, t * lanes, min(t + 1, length - 1) * lanes)
-
-
-@helper
-def walk_row(
-    rule: Rule, rows: Rows, arguments: tuple[object, ...], carry: ndarray, cell: int, after: int
-) -> None:
-    """Walk the row that begins at `cell`. As a loop of `walk_back`, this is not vectorised."""
-    for lane in range(len(carry)):
-        carry[lane] = rule(rows, cell + lane, after + lane, carry[lane], *arguments)
-
-
-@kernel
-def nstep_kernel(
-    reward: ndarray, terminated: ndarray, truncated: ndarray, reset: ndarray, valid: ndarray,
-    gamma: float, gammas: ndarray | None, next_value: ndarray, target: ndarray, tails: ndarray,
-) -> None:  # fmt: skip
-    """Write the n-step targets. `tails` is `[n, 2]` float64 of scratch space.
-
-    The time does not depend on `n`, and nothing is ever subtracted. Each run of linked rows is
-    cut into blocks of `n`, so that a window is the tail of one block and the head of the next.
-    """
-    rows = Rows(reward, terminated, truncated, reset, valid)
-    lanes = reward.shape[1]
-    for lane in range(lanes):
-        start = lane
-        while start < reward.size:
-            if not valid.flat[start]:
-                target.flat[start] = 0.0
-                start += lanes
-                continue
-            left = 1  # the run's rows from `start` on
-            stop = start + lanes
-            while stop < reward.size and linked(rows, stop - lanes, stop):
-                left += 1
-                stop += lanes
-            while left:
-                size = min(left, len(tails))
-                left -= size
-                # Backwards: the sum and the discount from each row to the end of its block.
-                tail = 0.0
-                weight = 1.0
-                for i in range(size - 1, -1, -1):
-                    g = discount_at(rows, gamma, gammas, start + i * lanes)
-                    tail = reward.flat[start + i * lanes] + scaled(g, tail)
-                    weight *= g
-                    tails[i, 0] = tail
-                    tails[i, 1] = weight
-                # Forwards: each row's window reaches one row further into the next block.
-                head = 0.0
-                weight = 1.0
-                last = start + (size - 1) * lanes
-                for i in range(size):
-                    total = tails[i, 0] + scaled(tails[i, 1], head)
-                    bootstrap = scaled(tails[i, 1] * weight, next_value.flat[last])
-                    target.flat[start + i * lanes] = total + bootstrap
-                    if i < left:
-                        last += lanes
-                        head += scaled(weight, reward.flat[last])
-                        weight *= discount_at(rows, gamma, gammas, last)
-                start += size * lanes
-
-
-@helper
-def td_lambda_rule(
-    rows: Rows, cell: int, after: int, next_target: float, gamma: float, gammas: ndarray | None,
-    lam: float, next_value: ndarray, target: ndarray,
-) -> float:  # fmt: skip
-    mix = lam if linked(rows, cell, after) else 0.0
-    g = discount_at(rows, gamma, gammas, cell)
-    own = rows.reward.flat[cell] + scaled(g * (1.0 - mix), next_value.flat[cell])
-    result = own + scaled(g * mix, next_target)
-    target.flat[cell] = result if rows.valid.flat[cell] else 0.0
-    return result
-
-
-@kernel
-def td_lambda_kernel(
-    reward: ndarray, terminated: ndarray, truncated: ndarray, reset: ndarray, valid: ndarray,
-    gamma: float, gammas: ndarray | None, lam: float, next_value: ndarray,
-    target: ndarray, carry: ndarray,
-) -> None:  # fmt: skip
-    rows = Rows(reward, terminated, truncated, reset, valid)
-    walk_back(td_lambda_rule, rows, (gamma, gammas, lam, next_value, target), carry)
-
-
-@helper
-def gae_rule(
-    rows: Rows, cell: int, after: int, next_advantage: float, gamma: float, gammas: ndarray | None,
-    lam: float, value: ndarray, next_value: ndarray, advantage: ndarray, target: ndarray,
-) -> float:  # fmt: skip
-    """It keeps to the values' dtype, since vector code is twice as quick in float32."""
-    real = value.dtype.type
-    zero = real(0)
-    live = rows.valid.flat[cell]
-    mix = real(lam) if linked(rows, cell, after) else zero
-    g = real(discount_at(rows, gamma, gammas, cell))
-    one_step = rows.reward.flat[cell] + scaled(g, next_value.flat[cell])
-    trace = scaled(g * mix, next_advantage)
-    result = (one_step - value.flat[cell]) + trace
-    advantage.flat[cell] = result if live else zero
-    target.flat[cell] = one_step + trace if live else zero
-    return result
-
-
-@kernel
-def gae_kernel(
-    reward: ndarray, terminated: ndarray, truncated: ndarray, reset: ndarray, valid: ndarray,
-    gamma: float, gammas: ndarray | None, lam: float, value: ndarray,
-    next_value: ndarray, out: ndarray, carry: ndarray,
-) -> None:  # fmt: skip
-    """Write the advantage to `out[0]` and the target to `out[1]`."""
-    rows = Rows(reward, terminated, truncated, reset, valid)
-    walk_back(gae_rule, rows, (gamma, gammas, lam, value, next_value, out[0], out[1]), carry)
-
-
-@helper
-def vtrace_rule(
-    rows: Rows, cell: int, after: int, next_correction: float, gamma: float,
-    gammas: ndarray | None, lam: float, clip_rho: float, clip_c: float, clip_pg_rho: float,
-    value: ndarray, next_value: ndarray, rho: ndarray, advantage: ndarray, target: ndarray,
-) -> float:  # fmt: skip
-    """The sum that is carried is the correction, target - value."""
-    live = rows.valid.flat[cell]
-    mix = lam if linked(rows, cell, after) else 0.0
-    g = discount_at(rows, gamma, gammas, cell)
-    reward = rows.reward.flat[cell]
-    here = value.flat[cell]
-    bootstrap = next_value.flat[cell]
-    ratio = rho.flat[cell]
-
-    ahead = scaled(1.0 - mix, bootstrap) + scaled(mix, value.flat[after] + next_correction)
-    gain = scaled(clipped(ratio, clip_pg_rho), reward + scaled(g, ahead) - here)
-
-    delta = reward + scaled(g, bootstrap) - here
-    trace = scaled(g * mix, clipped(ratio, clip_c))
-    correction = scaled(clipped(ratio, clip_rho), delta) + scaled(trace, next_correction)
-
-    advantage.flat[cell] = gain if live else 0.0
-    target.flat[cell] = here + correction if live else 0.0
-    return correction
-
-
-@kernel
-def vtrace_kernel(
-    reward: ndarray, terminated: ndarray, truncated: ndarray, reset: ndarray, valid: ndarray,
-    gamma: float, gammas: ndarray | None, lam: float, clip_rho: float, clip_c: float,
-    clip_pg_rho: float, value: ndarray, next_value: ndarray, rho: ndarray, out: ndarray,
-    carry: ndarray,
-) -> None:  # fmt: skip
-    """Write the advantage to `out[0]` and the target to `out[1]`."""
-    rows = Rows(reward, terminated, truncated, reset, valid)
-    arguments = (
-        gamma, gammas, lam, clip_rho, clip_c, clip_pg_rho, value, next_value, rho, out[0], out[1],
-    )  # fmt: skip
-    walk_back(vtrace_rule, rows, arguments, carry)
 
 
 @helper
 def retrace_rule(
-    rows: Rows, cell: int, after: int, next_target: float, gamma: float, gammas: ndarray | None,
-    lam: float, q: ndarray, next_value: ndarray, rho: ndarray, target: ndarray,
+    steps: StepArrays, cell: int, after: int, next_target: float, gamma: float,
+    gammas: ndarray | None, q: ndarray, next_value: ndarray, rhos: ndarray, lam: float,
+    targets: ndarray,
 ) -> float:  # fmt: skip
-    mix = lam if linked(rows, cell, after) else 0.0
-    g = discount_at(rows, gamma, gammas, cell)
-    trace = scaled(g * mix, clipped(rho.flat[after], 1.0))
-    one_step = rows.reward.flat[cell] + scaled(g, next_value.flat[cell])
-    result = one_step + scaled(trace, next_target - q.flat[after])
-    target.flat[cell] = result if rows.valid.flat[cell] else 0.0
-    return result
+    """target = r + g * V' + g * c * (next_target - next_q), where c = lam * min(1, next_rho)"""
+    r = steps.reward.flat[cell]
+    g = discount_at(steps, gamma, gammas, cell)
+    lam = lam if linked(steps, cell, after) else 0.0
+
+    g_c = scaled(g * lam, clipped(rhos.flat[after], 1.0))
+    target = r + scaled(g, next_value.flat[cell]) + scaled(g_c, next_target - q.flat[after])
+
+    targets.flat[cell] = target if steps.valid.flat[cell] else 0.0
+    return target
 
 
 @kernel
-def retrace_kernel(
-    reward: ndarray, terminated: ndarray, truncated: ndarray, reset: ndarray, valid: ndarray,
-    gamma: float, gammas: ndarray | None, lam: float, q: ndarray, next_value: ndarray,
-    rho: ndarray, target: ndarray, carry: ndarray,
-) -> None:  # fmt: skip
-    rows = Rows(reward, terminated, truncated, reset, valid)
-    walk_back(retrace_rule, rows, (gamma, gammas, lam, q, next_value, rho, target), carry)
+def retrace_kernel(arrays: Packed, terms: Packed, carry: ndarray) -> None:
+    walk_back(retrace_rule, StepArrays(*arrays), terms, carry)

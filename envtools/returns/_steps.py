@@ -1,20 +1,26 @@
-"""`Steps`: rewards and flags without a chunk."""
+"""What the estimators take: `Steps`, and the checks between a user's arrays and the kernels."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from envtools._data import arrays, checks
-from envtools._data import arrays as trailing
 from envtools._data.checks import Numbers
-from envtools._data.chunk import MASKS, Chunk
+from envtools._data.chunk import Chunk
+from envtools._data.saving import StablePickle
+from envtools._data.spec import Shape
+
+_BOOL = np.dtype(bool)
+_FLOAT32 = np.dtype(np.float32)
+_FLOAT64 = np.dtype(np.float64)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
-class Steps:
+class Steps(StablePickle):
     """Rewards and flags from your own arrays or lists, all shaped `[T]` or all `[T, N]`.
 
     It stands in for a `Chunk` as the first argument of the functions in `envtools.returns`. Each
@@ -63,54 +69,33 @@ class Steps:
         )
 
 
-# The checks that stand between a user's arrays and the kernels, which check nothing.
-
-
-_BOOL = np.dtype(bool)
-_FLOAT32 = np.dtype(np.float32)
-_FLOAT64 = np.dtype(np.float64)
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
-
-class _Fields(NamedTuple):
-    """The fields of the steps, with the reward to use, in the shape of the values."""
-
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    reset: np.ndarray
-    valid: np.ndarray
+_KINDS = (Chunk, Steps)
 
 
 class Call:
-    """One call's arguments, as C-ordered `[T, N]` arrays of one shape.
+    """One call's arguments, as the C-ordered `[T, N]` arrays that kernels trust them to be.
 
-    Trailing axes become more lanes, so the kernels need not know of them.
+    Trailing axes become more lanes, so the kernels need not know of them: with `[T, N, Q]` values,
+    each mask is repeated `Q` times, and a kernel sees `[T, N * Q]`. The steps' own fields are
+    checked too, as they may have been replaced since they were made.
 
-    The steps' own fields are checked too, as they may have been replaced since they were made.
+    Args:
+        steps: The estimator's first argument.
+        reward: What the user gave in place of its rewards, or None.
+        gamma: A number or an array.
+        values: The value estimates, by the names of their arguments. `next_value` is one.
 
     Attributes:
-        rows: The reward and the masks, in the order of the kernels' `Rows`.
-        gamma: The discount, if it is one number.
-        gammas: The discounts if they are an array, or else None.
-        values: The other inputs, by name.
+        arrays: The reward and the masks, in the order of the kernels' `StepArrays`.
+        terms: `(gamma, None, *values)`, or `(0.0, gammas, *values)` for an array of discounts.
     """
 
-    __slots__ = ("_dtype", "_grid", "_shape", "_tensor", "gamma", "gammas", "rows", "values")
+    __slots__ = ("_dtype", "_grid", "_lead", "_shape", "_tensor", "arrays", "terms")
 
     def __init__(
         self, steps: Chunk[Any] | Steps, reward: object, gamma: object, values: dict[str, Any]
     ) -> None:
-        if not isinstance(steps, (Chunk, Steps)):
-            raise TypeError(
-                "steps must be a Chunk or Steps(reward, terminated=..., truncated=...), "
-                f"got {checks.brief(steps)}"
-            )
-        shape = self._shape = steps.shape
-        if len(shape) not in (1, 2):
-            raise ValueError(f"reward must have shape [T] or [T, N], got {shape}")
-        self._grid = shape if len(shape) == 2 else (shape[0], 1)
-
+        checks.instance("steps", steps, _KINDS, "a Chunk or Steps(reward, terminated=, truncated=)")
         # The results follow the values: their dtype, and the device of the first tensor.
         self._tensor = None
         dtype: np.dtype = _FLOAT32
@@ -119,97 +104,79 @@ class Call:
                 if self._tensor is None and arrays.is_tensor(value):
                     self._tensor = value
                 value = values[name] = checks.numeric(name, value)
-            if value.dtype == _FLOAT64 and name != "log_rho":
+            if value.dtype == _FLOAT64:
                 dtype = _FLOAT64
         self._dtype = dtype
 
-        fields: Chunk[Any] | Steps | _Fields = steps
-        if reward is not None or values["next_value"].shape != shape:
-            fields = self._spread(steps, reward, values)
+        # `lead` is the shape of the steps, and `shape` that of the values and the results.
+        lead = shape = self._lead = steps.shape
+        if reward is None and values["next_value"].shape == lead:
+            reward = steps.reward
+        else:
+            name = next(iter(values))
+            shape = values[name].shape
+            reward = checks.numeric("reward", steps.reward if reward is None else reward)
+            if not shape == reward.shape == (*lead, 1):  # such a reward shows that the 1 is meant
+                checks.trailing_axes(name, shape, lead)
+            reward = _matched("reward", reward, lead, shape)
+        self._shape = shape
+        self._grid = shape if len(shape) == 2 else (*shape[:1], math.prod(shape[1:]))
 
         for name, value in values.items():
-            values[name] = self._as_grid(name, value, dtype)
-        self.values: dict[str, np.ndarray] = values
-        terminated = self._as_grid("terminated", fields.terminated, _BOOL)
-        valid = self._as_grid("valid", fields.valid, _BOOL)
-        self.rows = (
-            self._as_grid("reward", fields.reward, dtype),
-            terminated,
-            self._as_grid("truncated", fields.truncated, _BOOL),
-            self._as_grid("reset", fields.reset, _BOOL),
-            valid,
-        )
+            values[name] = self._as_grid(name, value, shape, dtype)
+        terminated = self._as_grid("terminated", steps.terminated, lead, _BOOL)
+        truncated = self._as_grid("truncated", steps.truncated, lead, _BOOL)
+        reset = self._as_grid("reset", steps.reset, lead, _BOOL)
+        valid = self._as_grid("valid", steps.valid, lead, _BOOL)
+        reward = self._as_grid("reward", reward, shape, dtype)
+        self.arrays = (reward, terminated, truncated, reset, valid)
+
         if type(gamma) is float or gamma is None or checks.numeric("gamma", gamma).ndim == 0:
-            self.gamma = checks.real("gamma", gamma)
-            self.gammas = None
+            self.terms: tuple[object, ...] = (checks.real("gamma", gamma), None, *values.values())
         else:
-            self.gamma = 0.0
-            gammas = trailing.matched("gamma", checks.numeric("gamma", gamma), shape, self._shape)
-            self.gammas = self._checked_gammas(gammas, valid & ~terminated)
+            gammas = _matched("gamma", checks.numeric("gamma", gamma), lead, shape)
+            gammas = self._as_grid("gamma", gammas, shape, _FLOAT64)
+            wrong = gammas[valid & ~terminated & ~((gammas >= 0) & (gammas <= 1))]
+            if wrong.size:
+                raise ValueError(f"gamma must hold numbers from 0 to 1, got {wrong[0]}")
+            self.terms = (0.0, gammas, *values.values())
 
-    def _spread(
-        self, steps: Chunk[Any] | Steps, reward: object, values: dict[str, np.ndarray]
-    ) -> _Fields:
-        """Take on the values' shape, and repeat whatever is given once a step to match it."""
-        lead = steps.shape
-        name, first = next(iter(values.items()))
-        shape = first.shape
-        rewards = checks.numeric("reward", steps.reward if reward is None else reward)
-        # A reward of the same shape shows that a last axis of size 1 is meant.
-        if not shape == rewards.shape == (*lead, 1):
-            trailing.check(name, shape, lead)
-        self._shape = shape
-        self._grid = (shape[0], math.prod(shape[1:]))
-
-        def per_step(name: str, value: object) -> np.ndarray:
-            array = checks.numeric(name, value, lead)
-            return array if shape == lead else trailing.spread(array, shape)
-
-        if "log_rho" in values:
-            values["log_rho"] = per_step("log_rho", values["log_rho"])
-        masks = {name: per_step(name, getattr(steps, name)) for name in MASKS}
-        return _Fields(trailing.matched("reward", rewards, lead, shape), **masks)
-
-    def _checked_gammas(self, gamma: object, used: np.ndarray) -> np.ndarray:
-        gammas = self._as_grid("gamma", gamma, _FLOAT64)
-        wrong = gammas[used & ~((gammas >= 0) & (gammas <= 1))]
-        if wrong.size:
-            raise ValueError(f"gamma must hold numbers from 0 to 1, got {wrong[0]}")
-        return gammas
-
-    def _as_grid(self, name: str, value: object, dtype: np.dtype) -> np.ndarray:
-        """Give every array one memory layout, so that a kernel is compiled once per dtype."""
+    def _as_grid(self, name: str, value: object, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        """Check that `value` has `shape`, and give it the layout for which kernels are compiled."""
         if (
             type(value) is np.ndarray
             and value.dtype is dtype
-            and value.shape == self._shape
+            and value.shape == shape == self._shape
             and value.flags.carray
         ):
             return value if value.ndim == 2 else value.reshape(self._grid)
-        array = checks.cast(name, checks.numeric(name, value, self._shape), dtype)
-        if not array.flags.carray:
-            array = array.copy()
-        return array.reshape(self._grid)
+        array = checks.cast(name, checks.numeric(name, value, shape), dtype)
+        if shape != self._shape:
+            array = _repeated(array, self._shape)
+        return (array if array.flags.carray else array.copy()).reshape(self._grid)
 
-    def rho(self, clip: float = 1.0) -> np.ndarray:
+    def rho(self, log_rho: object, clip: float) -> np.ndarray:
         """Return `exp(log_rho)`. NumPy does that with vector code, which a kernel cannot.
 
         Ratios up to `clip` do not overflow, as a huge one may be cancelled by a tiny one.
         """
-        dtype = self._dtype if clip < _LARGEST_FLOAT32 else _FLOAT64
+        if self._tensor is None and arrays.is_tensor(log_rho):
+            self._tensor = log_rho
+        log_rho = self._as_grid("log_rho", log_rho, self._lead, self._dtype)
         with np.errstate(all="ignore"):  # a cell that is not used may hold anything
-            return np.exp(self.values["log_rho"], dtype=dtype)
+            return np.exp(log_rho, dtype=self._dtype if clip < _LARGEST_FLOAT32 else _FLOAT64)
 
     def empty(self) -> np.ndarray:
         """Allocate a `[T, N]` output."""
         return np.empty(self._grid, self._dtype)
 
-    def empty_pair(self) -> np.ndarray:
+    def empty_pair(self) -> tuple[np.ndarray, np.ndarray]:
         """Allocate two outputs in one block, which the allocator reuses without page faults."""
-        return np.empty((2, *self._grid), self._dtype)
+        block = np.empty((2, *self._grid), self._dtype)
+        return block[0], block[1]
 
     def carry(self, dtype: DTypeLike = np.float64) -> np.ndarray:
-        """Allocate the sum that each lane carries from row to row."""
+        """Allocate the result that each lane carries from row to row."""
         return np.zeros(self._grid[1], dtype)
 
     def result(self, array: np.ndarray) -> Numbers:
@@ -217,3 +184,41 @@ class Call:
         if len(self._shape) != 2:
             array = array.reshape(self._shape)
         return array if self._tensor is None else arrays.like(array, self._tensor)
+
+
+def _repeated(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """View `array` as `shape`. Unlike NumPy's broadcasting, this adds the missing axes last."""
+    return np.broadcast_to(array.reshape(array.shape + (1,) * (len(shape) - array.ndim)), shape)
+
+
+def _matched(name: str, array: np.ndarray, lead: Shape, shape: Shape) -> np.ndarray:
+    """Repeat rewards or discounts over values of `shape`, if that can mean only one thing.
+
+    `[T, N, K]` rewards fit `[T, N, K, Q]` values. With `[T, N, K, K]` values they could belong to
+    either axis, so they are refused.
+    """
+    if array.shape == shape:
+        return array
+    if array.shape[: len(lead)] != lead or shape == lead:
+        checks.trailing_axes(name, array.shape, lead)
+    own = array.shape[len(lead) :]
+    theirs = shape[len(lead) :]
+    places = [  # the axes of the values at which the array's own could begin
+        start
+        for start in range(len(theirs) - len(own) + 1)
+        if all(size in (1, theirs[start + i]) for i, size in enumerate(own))
+    ]
+    if 0 not in places:
+        raise ValueError(
+            f"{name} must have shape {lead}, or go on with the axes of the values, {shape}, got "
+            f"{array.shape}; the values must have each of its axes, so give it size 1 on any that "
+            "it is the same along"
+        )
+    if len(places) > 1 and any(size > 1 for size in own):
+        first = array.shape + (1,) * (len(theirs) - len(own))
+        last = lead + (1,) * places[-1] + own + (1,) * (len(theirs) - len(own) - places[-1])
+        raise ValueError(
+            f"{name} of shape {array.shape} fits values of shape {shape} in more than one way; "
+            f"reshape it to say which, such as {first} or {last}"
+        )
+    return _repeated(array, shape)

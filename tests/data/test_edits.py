@@ -108,13 +108,11 @@ def test_fields_in_other_dtypes_and_layouts_are_converted(consumer):
     assert_same(CONSUMERS[consumer](changed), CONSUMERS[consumer](chunk))
 
 
-def test_replacing_obs_alone_is_refused_unless_it_changes_no_value():
+def test_replacing_obs_alone_is_refused():
     chunk = episode(3)
     for source in (chunk, chunk[1:], next(batching.episodes(chunk)), to_torch(chunk)):
         with pytest.raises(ValueError, match="map_obs"):
             dataclasses.replace(source, obs=source.obs / 100)
-    same = dataclasses.replace(chunk, obs=chunk.obs.astype(np.float32))
-    assert_same(same.next_obs, chunk.next_obs.astype(np.float32))
 
 
 def test_a_slice_does_no_work_on_the_rows_before_it():

@@ -1,12 +1,13 @@
 """Pickles. Those in `tests/saved` stand for users' files: never write them anew."""
 
+import copy
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from envtools import Chunk, NStepBuffer
+from envtools import Chunk, NStepBuffer, Steps
 from tests.strategies import assert_same, nested_chunk, recurrent_chunks
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -23,6 +24,14 @@ def test_round_trip_names_no_private_module(name):
     saved = pickle.dumps(data)
     assert b"envtools." not in saved
     assert_same(pickle.loads(saved).as_dict(), data.as_dict())
+
+
+def test_steps_pickle_under_their_public_name_and_copy():
+    steps = Steps([1, 2], terminated=[0, 1], truncated=[0, 0])
+    saved = pickle.dumps(steps)
+    assert b"envtools." not in saved
+    for twin in (pickle.loads(saved), copy.copy(steps), copy.deepcopy(steps)):
+        assert_same(vars(twin), vars(steps))
 
 
 @pytest.mark.parametrize("name", MAKERS)
