@@ -112,8 +112,7 @@ def numbered_observations(chunk: Chunk) -> NumberedObservations:
 
 def count_observations(chunk: Chunk) -> int:
     """Return how many observations `numbered_observations` lists."""
-    slot, others = chunk._successors
-    return slot.size + len(nest.leaves(others)[0])
+    return chunk.valid.size + len(nest.leaves(chunk._successors.values)[0])
 
 
 def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
@@ -162,9 +161,7 @@ def numpy_chunk(name: str, value: object) -> Chunk:
     """Check that an argument is a chunk, and return it with arrays in place of any tensors."""
     if not isinstance(value, Chunk):
         raise TypeError(f"{name} must be a Chunk, got {checks.brief(value)}")
-    if type(value.reward) is np.ndarray:
-        return value
-    return map_arrays(value, arrays.as_numpy)
+    return value if type(value.reward) is np.ndarray else map_arrays(value, arrays.as_numpy)
 
 
 def checked_chunk(name: str, value: object) -> Chunk:

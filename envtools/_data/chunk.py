@@ -450,8 +450,7 @@ class Chunk(StablePickle, Generic[Array]):
         return {
             "version": _PICKLE_VERSION,
             **self._rows(),
-            **self._sampled(),
-            "state": self.state,
+            **{name: getattr(self, name) for name in ("state", "index", "weight")},
             "_successors": tuple(self._successors),
             "_next_states": self._next_states and tuple(self._next_states),
             "_origin": self._origin[:4],
@@ -492,11 +491,10 @@ class Chunk(StablePickle, Generic[Array]):
         return {name: getattr(self, name) for name in ROW_FIELDS}
 
     def _sampled(self) -> dict[str, Any]:
-        if self.index is None:
-            return {}
-        return {"index": self.index, "weight": self.weight}
+        return {} if self.index is None else {"index": self.index, "weight": self.weight}
 
     def _links(self) -> np.ndarray:
+        """`continues`, as a NumPy array whatever the chunk holds."""
         return boundary.links(**{name: as_numpy(getattr(self, name)) for name in MASKS})
 
     @functools.cached_property
@@ -514,6 +512,7 @@ class Chunk(StablePickle, Generic[Array]):
         return result
 
     def _next_states_at(self, cells: np.ndarray) -> Nest:
+        """Copy out the recurrent states that followed some cells, or refuse if one is unknown."""
         kept = self._next_states
         if kept is None or (kept.slot.take(cells) < 0).any():
             raise ValueError(

@@ -28,7 +28,10 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 
 
 class Spec(ABC):
-    """What one field looks like."""
+    """What one field looks like. `spec_of` builds one: a tree of dicts and tuples, like the data.
+
+    `write` and `convert` run on every step, so each first tries a value that is right already.
+    """
 
     @abstractmethod
     def zeros(self, *lead: int) -> Nest:
@@ -61,6 +64,7 @@ class ArraySpec(Spec):
             self._scalars = (float, np.float64, np.float32, int)
         elif not self.shape:
             self._scalars = (int, np.int64) if self.dtype == np.int64 else (self.dtype.type,)
+        # Many lanes of a few numbers each, which `write` may copy column by column.
         self._narrow = len(self.shape) == 2 and self.shape[0] >= 64 * self.shape[1]
 
     def zeros(self, *lead: int) -> np.ndarray:
