@@ -6,8 +6,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
-from envtools._processes import child
-from envtools._processes import child as stall_timer
+from envtools._processes import protocol
 from envtools._processes.protocol import Worker
 from envtools.testing import ScriptedEnv
 from tests.vector.helpers import runnable, wait_until
@@ -49,7 +48,7 @@ def only_idle_workers_stall(monkeypatch):
     def patient_check(worker):
         timer = worker._timer
         if runnable(worker.process.pid):
-            worker._timer = stall_timer.StallTimer(None, "")
+            worker._timer = protocol.StallTimer(None, "")
         reply = check(worker)
         worker._timer = timer
         return reply
@@ -60,5 +59,4 @@ def only_idle_workers_stall(monkeypatch):
 
     monkeypatch.setattr(Worker, "check", patient_check)
     monkeypatch.setattr(Worker, "_stack", whole_stack)
-    monkeypatch.setattr(child, "_STACK_SECONDS", 60)
-    monkeypatch.setattr(stall_timer, "_LONGEST_GAP_SECONDS", 2 * stall_timer.CHECK_SECONDS)
+    monkeypatch.setattr(protocol, "_LONGEST_GAP_SECONDS", 2 * protocol.CHECK_SECONDS)

@@ -1,4 +1,4 @@
-"""Whole messages over a socket."""
+"""Whole messages between a parent and its child, over a socket or by a doorbell."""
 
 from __future__ import annotations
 
@@ -9,28 +9,9 @@ import select
 import socket
 import struct
 import sys
-import threading
 import time
 
-# Empty messages through shared memory, for a process that is awake to see them.
-#
-# Waking a process can take longer than a step of light envs does. So after it has sent a message, a
-# process watches for the next one for a moment, yielding its core, and only then sleeps on its
-# socket. Each process has two POSIX semaphores, `awake` and `rung`:
-#
-#     the receiver                                  the sender of an empty message
-#     posts `awake`, before it sends anything       posts `rung`
-#     watches `rung`, for a moment                  tries to take `awake`
-#     tries to take `awake` back, and sleeps        if that fails, sends on the socket too
-#
-# No wake-up is lost, since only one of the two can take `awake`. If the receiver does, the sender
-# uses the socket. If the sender does, it has posted `rung` already, and the receiver does not
-# sleep. All sleep is on the socket, so it also ends when the other process does.
-#
-# Memory is ordered on any processor, ARM included. POSIX makes a post, and the wait that takes it,
-# synchronize memory, and a socket does so through the kernel's lock on its queue. Every message
-# passes through one or the other, so the arrays written before it are seen by whoever receives it.
-
+import numpy as np
 
 HAS_DOORBELLS = sys.platform == "linux"  # macOS cannot put a semaphore into shared memory
 WATCH_SECONDS = 500e-6  # the longest that one wait stays awake
@@ -47,7 +28,23 @@ _FORGIVEN_REST_SECONDS = 0.1  # so that a few hiccups cost nothing
 
 
 class Doorbell:
-    """One end of a channel's shortcut. Call `announce` for every message, and then `wait`.
+    """One end of a shortcut for empty messages. Call `announce` for every message, then `wait`.
+
+    Waking a process can take longer than a step of light envs does. So after it has sent a message,
+    a process watches for the next one for a moment, yielding its core, and only then sleeps on its
+    socket. Each process has two POSIX semaphores in shared memory, `awake` and `rung`:
+
+        the receiver                                  the sender of an empty message
+        posts `awake`, before it sends anything       posts `rung`
+        watches `rung`, for a moment                  tries to take `awake`
+        tries to take `awake` back, and sleeps        if that fails, sends on the socket too
+
+    No wake-up is lost, since only one of the two can take `awake`. If the receiver does, the sender
+    uses the socket. If the sender does, it has posted `rung` already, and the receiver does not
+    sleep. All sleep is on the socket, so it also ends when the other process does.
+
+    Plain flags would not do on ARM. A semaphore, like a socket, synchronizes memory, so the arrays
+    written before a message are seen by whoever receives it.
 
     Args:
         memory: `DOORBELL_BYTES` that both ends share. The parent must make its end first.
@@ -118,14 +115,16 @@ class Doorbell:
 
 
 _HEADER_BYTES = 8  # the length of the message that follows
-_SMALL_BYTES = 2**16  # a longer message is not copied just to join it to its header
+_FIRST_READ_BYTES = 2**16  # a shorter message comes with its header, in one system call
 
 
 class Channel:
-    """One end of a socket pair.
+    """One end of a socket pair. The two ends take turns, so one message at most is on its way.
 
-    A child uses `send` and `receive`, which wait for as long as it takes. A parent uses
-    `begin_send`, `resume_send` and `try_receive`, which come back even in the middle of a message.
+    A child uses `send` and `receive`, which wait for as long as it takes. A parent must come back
+    even in the middle of a message. It calls `begin_send`, and then `resume_send` or
+    `resume_receive` whenever `poll` finds the socket ready. Each makes one system call.
+
     Once the other end is gone, sending raises `OSError` and receiving raises that or `EOFError`.
 
     Args:
@@ -133,8 +132,9 @@ class Channel:
         wait_seconds: How long one system call may wait, under 1 s. With 0 there is no limit.
 
     Attributes:
-        doorbell: A quicker way for empty messages, if both ends have one and take turns to send.
-            A parent must then ask `was_rung` once after each message that it sends.
+        unsent: What is left of the message that is being sent.
+        doorbell: A quicker way for empty messages, if both ends have one. A parent must then ask
+            `was_rung` once after each message that it sends.
     """
 
     def __init__(self, end: socket.socket, wait_seconds: float = 0.0) -> None:
@@ -146,94 +146,54 @@ class Channel:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
         end.set_inheritable(False)
         self.descriptor = end.fileno()
-        self.unsent: list[bytes | memoryview] = []
+        self.unsent = memoryview(b"")
         self.doorbell: Doorbell | None = None
         self._socket = end
-        self._wait_seconds = wait_seconds
-        self._received: list[bytes] = []
-        self._missing = _HEADER_BYTES
-        self._in_header = True
+        self._unfilled = memoryview(b"")  # the end of the message that is being received
 
     def send(self, message: bytes) -> None:
         self.begin_send(message)
         while self.unsent:
             self.resume_send()
 
-    def receive(self) -> bytes:
-        if self.was_rung():
-            return b""
-        while True:
-            message = self.try_receive()
-            if message is not None:
-                return message
+    def receive(self) -> memoryview | bytes:
+        message: memoryview | bytes | None = b"" if self.was_rung() else None
+        while message is None:
+            message = self.resume_receive()
+        return message
 
     def begin_send(self, message: bytes) -> None:
-        """Send as much as fits without waiting, and keep the rest in `unsent`."""
-        if self.doorbell is not None and self.doorbell.announce(message):
-            return
-        header = len(message).to_bytes(_HEADER_BYTES, "little")
-        if len(message) < _SMALL_BYTES:
-            self.unsent = [header + message]
-        else:
-            self.unsent = [header, message]
-        self.resume_send(socket.MSG_DONTWAIT)
+        if self.doorbell is None or not self.doorbell.announce(message):
+            self.unsent = memoryview(len(message).to_bytes(_HEADER_BYTES, "little") + message)
+            self.resume_send()
 
-    def resume_send(self, flags: int = 0) -> None:
-        """Send more of `unsent`."""
-        while self.unsent:
-            if flags != socket.MSG_DONTWAIT and not self._wait_for(select.POLLOUT):
-                return
-            part = self.unsent[0]
-            try:
-                sent = self._socket.send(part, flags)
-            except BlockingIOError:
-                return
-            if sent < len(part):
-                self.unsent[0] = memoryview(part)[sent:]
-                return
-            del self.unsent[0]
+    def resume_send(self) -> None:
+        sent = self._socket.send(self.unsent)
+        self.unsent = self.unsent[sent:]
 
     def was_rung(self) -> bool:
         """Wait a moment for an empty message by the doorbell, and tell whether one came."""
         return self.doorbell is not None and self.doorbell.wait()
 
-    def try_receive(self) -> bytes | None:
+    def resume_receive(self) -> memoryview | bytes | None:
         """Return the next message, or None if some of it is still to come."""
-        while self._missing:
-            if not self._wait_for(select.POLLIN):
-                return None
-            try:
-                part = self._socket.recv(self._missing, socket.MSG_WAITALL)
-            except BlockingIOError:
-                return None
-            if not part:
+        if self._unfilled:
+            count = self._socket.recv_into(self._unfilled, 0, socket.MSG_WAITALL)
+            if not count:
                 raise EOFError
-            self._received.append(part)
-            self._missing -= len(part)
-            if self._missing:
-                return None
-            if self._in_header:
-                self._missing = int.from_bytes(b"".join(self._received), "little")
-                self._received = []
-                self._in_header = False
-        message = b"".join(self._received)
-        self._received = []
-        self._missing = _HEADER_BYTES
-        self._in_header = True
-        return message
-
-    def _wait_for(self, event: int) -> bool:
-        """Tell whether a `send` or `recv` can be tried now, without overrunning `wait_seconds`.
-
-        After a signal, Python repeats a call that has moved no byte, and the socket's limit starts
-        afresh. So a profiler's frequent signals would keep it waiting for good, whereas `poll`
-        keeps to its deadline. Such signals go to the main thread, so others are spared the call.
-        """
-        if not self._wait_seconds or threading.current_thread() is not threading.main_thread():
-            return True
-        poller = select.poll()
-        poller.register(self.descriptor, event)
-        return bool(poller.poll(1000 * self._wait_seconds))
+        else:
+            # A header is never split: it was sent in one call, into an empty socket.
+            first = self._socket.recv(_FIRST_READ_BYTES)
+            if not first:
+                raise EOFError
+            size = int.from_bytes(first[:_HEADER_BYTES], "little")
+            count = len(first) - _HEADER_BYTES
+            if count == size:
+                return first[_HEADER_BYTES:]
+            self._message = self._unfilled = np.empty(size, np.uint8).data
+            self._unfilled[:count] = first[_HEADER_BYTES:]
+        self._unfilled = self._unfilled[count:]
+        return None if self._unfilled else self._message
 
     def hang_up(self) -> None:
         """End the conversation. Unlike `close`, this reaches the other end despite any fork."""

@@ -17,105 +17,28 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from envtools._processes import serialization
 from envtools._processes.channel import Channel
 from envtools._processes.failure import Failure
 
-# How many processes can run at once.
-
-
-def usable_cores() -> int:
-    """Count the cores that this process may use, given its affinity and any container's quota."""
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    else:
-        cores = os.cpu_count() or 1
-    quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    return max(1, int(min([cores, *quotas])))
-
-
-def cpu_quotas(memberships: Path, mount: Path) -> list[float]:
-    """Return the quota, in cores, of each control group that limits this process.
-
-    Args:
-        memberships: The file that names the process's groups, in lines of `id:controllers:path`.
-        mount: The folder that holds the groups.
-    """
-    quotas = []
-    for line in _read(memberships).splitlines():
-        _, controllers, path = line.split(":", 2)
-        # The groups above count too, and a container may see its own as the topmost.
-        group = PurePosixPath(path.lstrip("/"))
-        for name in (group, *group.parents):
-            if not controllers:  # version 2
-                words = _read(mount / name / "cpu.max").split()
-            elif "cpu" in controllers.split(","):
-                folder = mount / "cpu" / name
-                words = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-            else:
-                break
-            if len(words) == 2 and all(map(str.isdigit, words)):  # no limit is "max" or -1
-                quotas.append(int(words[0]) / int(words[1]))
-    return quotas
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace").strip()
-    except OSError:  # most of these files exist only on some systems
-        return ""
-
-
-# Deciding that a child has stalled.
-
-
-CHECK_SECONDS = 0.05  # how often a parent that waits looks for dead and stalled children
-_START_SECONDS = 60.0  # added to a timeout while a new interpreter imports its modules
-_LONGEST_GAP_SECONDS = 0.5
-
-
-class StallTimer:
-    """Times one request, sending included. Ask `expired` about every `CHECK_SECONDS`.
-
-    A long gap between two questions hardly counts: this process was suspended, as by Ctrl-Z, and
-    could not have heard from the child.
-
-    Args:
-        timeout: The seconds allowed, or None for no limit.
-        wording: What to say of a child that is late, with `{:g}` in place of the seconds.
-    """
-
-    def __init__(self, timeout: float | None, wording: str) -> None:
-        self._timeout = timeout
-        self._wording = wording
-        self._waited = 0.0
-        self._last_asked = time.monotonic()
-
-    @classmethod
-    def for_start(cls, timeout: float | None) -> StallTimer:
-        """Time the first request to a child, which also waits for its imports."""
-        if timeout is not None:
-            timeout += _START_SECONDS
-        return cls(timeout, "stalled: it took over {:g} s to start")
-
-    def expired(self) -> bool:
-        now = time.monotonic()
-        self._waited += min(now - self._last_asked, _LONGEST_GAP_SECONDS)
-        self._last_asked = now
-        return self._timeout is not None and self._waited >= self._timeout
-
-    def message(self) -> str:
-        return self._wording.format(self._timeout)
-
-
 MAX_CHILDREN = 4096  # for one call; so many bare interpreters already need over 100 GB
+CHECK_SECONDS = 0.05  # how often a parent that waits looks for dead and stalled children
 CLOSE_SECONDS = 10.0  # for a child to tidy up, which may mean writing a video
 ABORT_SECONDS = 1.0  # the same, after a failure
-_STACK_SECONDS = 0.3  # for a stalled child to write out its stack
+_STACK_SECONDS = 0.1  # for a stalled child to write out its stack
+
+# The variables that give a child one compute thread.
+ONE_THREAD = {
+    "MKL_NUM_THREADS": "1",
+    "NUMBA_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
+}
 
 # In a process group of its own, a child leaves Ctrl-C to the parent, and can be killed together
 # with any processes that it has started. Linux may schedule each session apart, and a yield then
@@ -130,11 +53,23 @@ _WATCHDOG = 'read line; command -p sleep 2; kill -s KILL -- "-$0"'
 _SIGNAL_NAMES = {int(known): known.name for known in signal.Signals}
 
 
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Count the cores that this process may use, given its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # Control groups of version 2 keep the two numbers in one file, and those of version 1 in two.
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError):
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota.isdigit():  # no limit is "max" or -1
+                cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
+
 class Child:
     """A process that runs `main(channel)`, and a watchdog that kills it if the parent dies.
 
     Args:
-        main: A function at the top level of one of this package's modules.
+        main: The function named `main` in one of this package's modules.
         rank: The child's number among those of its parent.
         descriptors: Open files that the child gets too, under the same numbers.
         environment: Variables to add to the child's environment.
@@ -159,9 +94,11 @@ class Child:
         self._processes: list[subprocess.Popen[bytes]] = []
         _LIVE.add(self)
         passed = (child_end.fileno(), self._stack_file.fileno())
-        arguments = (f"{main.__module__}:{main.__name__}", *passed, *sys.path)  # for `_enter`
-        with child_end, watchdog_end, _free_to_print(), contextlib.ExitStack() as on_error:
-            on_error.callback(self.kill)
+        arguments = (main.__module__, *passed, *sys.path)  # for `_enter`
+        # A terminal may stop a background job that prints, so the child inherits a mask against
+        # that, and keeps it until it has left the terminal.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+        try:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(str, arguments)],
                 pass_fds=(*passed, *descriptors),
@@ -178,7 +115,13 @@ class Child:
                 start_new_session=True,
             )
             self._processes.append(watchdog)
-            on_error.pop_all()
+        except BaseException:
+            self.kill()
+            raise
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            child_end.close()
+            watchdog_end.close()
 
     def explain_exit(self) -> Failure:
         """Say how the child ended, once its channel has."""
@@ -194,15 +137,8 @@ class Child:
         """Add to `what` the place where the child is stuck. It must be killed afterwards."""
         self.process.send_signal(signal.SIGUSR1)
         self.process.send_signal(signal.SIGCONT)  # a stopped child could write nothing
-        deadline = time.monotonic() + _STACK_SECONDS
-        stack = ""
-        while time.monotonic() < deadline:
-            time.sleep(0.02)
-            earlier = stack
-            stack = self._stack()
-            if stack and stack == earlier:
-                break
-        return Failure(what + stack)
+        time.sleep(_STACK_SECONDS)
+        return Failure(what + self._stack())
 
     def _stack(self) -> str:
         """Return what `faulthandler` has written in the child, as a paragraph to append."""
@@ -225,6 +161,7 @@ class Child:
         self._release()
 
     def _release(self) -> None:
+        """Close this process's ends, and leave the child as it is."""
         self._processes = []
         self.channel.close()
         self._watchdog_line.close()
@@ -257,39 +194,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown)
 
 
-@contextlib.contextmanager
-def _free_to_print() -> Iterator[None]:
-    """Keep a terminal from stopping a child started here, if it prints before `_leave_terminal`."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _leave_terminal() -> None:
-    """Give up the controlling terminal, as a new session would. Printing to it still works.
-
-    The child would otherwise be a background job. It could change the terminal's modes, and a
-    shell that an env starts would stop itself until it came to the foreground.
-    """
+def _enter() -> None:
+    """Run in the child: set it up as `Child` expects, and call its `main`."""
     import fcntl  # Windows has neither module
     import termios
 
+    module = sys.argv[1]
+    child_end = int(sys.argv[2])
+    stack_file = int(sys.argv[3])
+    del sys.argv[1:]
+
+    # Give up the controlling terminal, as a new session would. Printing to it still works. As a
+    # background job, the child could change the terminal's modes, and a shell that an env starts
+    # would stop itself until it came to the foreground.
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTTOU])
 
-
-def _enter() -> None:
-    """Run in the child."""
-    module, name = sys.argv[1].split(":")
-    child_end = int(sys.argv[2])
-    stack_file = int(sys.argv[3])
-    del sys.argv[1:]
     os.set_inheritable(stack_file, False)
-    _leave_terminal()
     faulthandler.enable(stack_file)
     faulthandler.register(signal.SIGUSR1, stack_file)
-    main = getattr(importlib.import_module(module), name)
-    main(Channel(socket.socket(fileno=child_end)))
+    importlib.import_module(module).main(Channel(socket.socket(fileno=child_end)))

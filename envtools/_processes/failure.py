@@ -24,6 +24,8 @@ class WorkerError(RuntimeError):
         rank: The number of the worker, or None if the error is about all of them.
     """
 
+    __module__ = "envtools.parallel"  # for pickles; those of release 0.2.0 name this file
+
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank

@@ -1,8 +1,9 @@
-"""Requests and replies, and the loop in which a child answers them.
+"""Requests and replies: the loop in which a child answers, and that in which its parent waits.
 
-A request names a method of the child's handler, with its arguments. The reply holds what the
-method returned, or how it failed. The commonest of each travels as an empty message: a request
-for `step` with no arguments, and a result of None.
+A request names a method of the child's *handler*, with its arguments. A handler is any object
+that also has a `close`. The reply holds what the method returned, or how it failed. The commonest
+of each travels as an empty message, which a doorbell can carry: a request for `step` with no
+arguments, and a result of None.
 """
 
 from __future__ import annotations
@@ -12,20 +13,17 @@ import pickle
 import select
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from envtools._processes.channel import Channel
-from envtools._processes.child import CHECK_SECONDS, Child, StallTimer
+from envtools._processes.child import CHECK_SECONDS, Child
 from envtools._processes.failure import Failure
 
-
-class Handler(Protocol):
-    """The object in a child whose methods the requests name."""
-
-    def close(self) -> None:
-        """Tidy up, once the parent has hung up or died."""
+PLAIN_STEP = b""  # the request for `step()`
+_START_SECONDS = 60.0  # added to a timeout while a new interpreter imports its modules
+_LONGEST_GAP_SECONDS = 0.5
 
 
 class Reply(NamedTuple):
@@ -33,58 +31,74 @@ class Reply(NamedTuple):
     failure: Failure | None = None
 
 
-_PLAIN_STEP = ("step", ())
-NO_RESULT = Reply()
+_NO_RESULT = Reply()
 
 
 def encode_request(method: str, *arguments: object) -> bytes:
-    if (method, arguments) == _PLAIN_STEP:
-        return b""
     return cloudpickle.dumps((method, arguments))
 
 
-def decode_request(message: bytes) -> tuple[str, tuple[Any, ...]]:
-    """Return the method's name and its arguments."""
-    if not message:
-        return _PLAIN_STEP
-    return pickle.loads(message)
-
-
-def encode_reply(result: object = None, failure: Failure | None = None) -> bytes:
-    if result is None and failure is None:
-        return b""
-    if type(result) is bytes:  # as for a vector env's step, on which cloudpickle's set-up shows
-        return pickle.dumps((result, failure))
-    return cloudpickle.dumps((result, failure))
-
-
-def decode_reply(message: bytes) -> Reply:
-    if not message:
-        return NO_RESULT
+def decode_reply(message: bytes | memoryview) -> Reply:
     try:
-        return Reply(*pickle.loads(message))
+        return Reply(*pickle.loads(message)) if message else _NO_RESULT
     except Exception as error:
         what = f"returned a result that could not be unpickled: {error!r}"
         return Reply(failure=Failure.of(error)._replace(what=what))
 
 
-def answer(handler: Handler, request: bytes) -> bytes:
-    """Carry out one request. Whatever goes wrong is put into the reply."""
+def answer(handler: object, request: bytes | memoryview) -> bytes:
+    """Carry out one request, and return the encoded reply. Whatever goes wrong is put into that."""
     try:
-        method, arguments = decode_request(request)
-        return encode_reply(getattr(handler, method)(*arguments))
+        method, arguments = pickle.loads(request) if request else ("step", ())
+        result = getattr(handler, method)(*arguments)
+        if result is None:
+            return b""
+        if type(result) is bytes:  # as for a vector env's step, on which cloudpickle's set-up shows
+            return pickle.dumps((result, None))
+        return cloudpickle.dumps((result, None))
     except BaseException as error:
-        return encode_reply(failure=Failure.of(error))
+        return pickle.dumps((None, Failure.of(error)))
 
 
-def serve(channel: Channel, handler: Handler) -> None:
+def serve(channel: Channel, handler: Any) -> None:
     """Answer requests until the parent hangs up or dies, and then close the handler."""
     with contextlib.closing(handler), contextlib.suppress(EOFError, OSError):
         while True:
             channel.send(answer(handler, channel.receive()))
 
 
-# The parent's side of the protocol: sending requests, and waiting for the replies.
+class StallTimer:
+    """Times one request, sending included. Ask `expired` about every `CHECK_SECONDS`.
+
+    A long gap between two questions hardly counts: this process was suspended, as by Ctrl-Z, and
+    could not have heard from the child.
+
+    Args:
+        timeout: The seconds allowed, or None for no limit.
+        wording: What to say of a child that is late, with `{:g}` in place of the seconds.
+    """
+
+    def __init__(self, timeout: float | None, wording: str) -> None:
+        self._timeout = timeout
+        self._wording = wording
+        self._waited = 0.0
+        self._last_asked = time.monotonic()
+
+    @classmethod
+    def for_start(cls, timeout: float | None) -> StallTimer:
+        """Time the first request to a child, which also waits for its imports."""
+        if timeout is not None:
+            timeout += _START_SECONDS
+        return cls(timeout, "stalled: it took over {:g} s to start")
+
+    def expired(self) -> bool:
+        now = time.monotonic()
+        self._waited += min(now - self._last_asked, _LONGEST_GAP_SECONDS)
+        self._last_asked = now
+        return self._timeout is not None and self._waited >= self._timeout
+
+    def message(self) -> str:
+        return self._wording.format(self._timeout)
 
 
 class Worker(Child):
@@ -93,7 +107,7 @@ class Worker(Child):
     busy = False  # it has a request whose reply `replies` has not given out yet
 
     def send(self, request: bytes, timer: StallTimer) -> None:
-        """Begin a request. This never waits or fails: `replies` does the rest."""
+        """Begin a request. This waits only a moment, and never fails: `replies` does the rest."""
         self.busy = True
         self._timer = timer
         try:
@@ -108,32 +122,23 @@ class Worker(Child):
         return reply
 
     def advance(self) -> Reply | None:
-        """Move the request or its reply along, for about `CHECK_SECONDS` at most."""
+        """Move the request or its reply along, once the socket is ready for that."""
         try:
             if self.channel.unsent:
                 self.channel.resume_send()
                 return None
-            message = self.channel.try_receive()
+            message = self.channel.resume_receive()
         except (EOFError, OSError):
             return Reply(failure=self.explain_exit())
-        if message is None:
-            return None
-        return decode_reply(message)
+        return None if message is None else decode_reply(message)
 
     def check(self) -> Reply | None:
         """Give up on the request if the child has exited or is late."""
-        exited = self.process.poll() is not None  # a fork of it may still hold the socket open
-        if not exited and not self._timer.expired():
-            return None
-        reply = self.advance()  # it may have come while this process was busy or suspended
-        if reply is not None:
-            return reply
-        if exited:
+        if self.process.poll() is not None:  # a fork of it may still hold the socket open
             return Reply(failure=self.explain_exit())
-        return Reply(failure=self.explain_stall(self._timer.message()))
-
-    def awaited_event(self) -> int:
-        return select.POLLOUT if self.channel.unsent else select.POLLIN
+        if self._timer.expired():
+            return Reply(failure=self.explain_stall(self._timer.message()))
+        return None
 
 
 def replies(
@@ -148,38 +153,32 @@ def replies(
         workers: Workers that have each been sent a request.
         on_check: Called about every `CHECK_SECONDS`. It may raise, to end the wait.
     """
-    waiting = {}
+    waiting = []
     for worker in workers:
         if worker.channel.was_rung():
             worker.busy = False
-            yield worker, NO_RESULT
+            yield worker, _NO_RESULT
         else:
-            waiting[worker.channel.descriptor] = worker
-    if not waiting:
-        return
-    poller = select.poll()
-    for descriptor, worker in waiting.items():
-        poller.register(descriptor, worker.awaited_event())
+            waiting.append(worker)
+
     last_check = time.monotonic()
     while waiting:
+        # All long waits are in `poll`, which keeps to its deadline. After a signal, as from a
+        # profiler, Python would repeat a `recv` that has moved no byte, with a fresh time limit.
+        poller = select.poll()
+        for worker in waiting:
+            event = select.POLLOUT if worker.channel.unsent else select.POLLIN
+            poller.register(worker.channel.descriptor, event)
+        ready = dict(poller.poll(1000 * CHECK_SECONDS))
         checking = time.monotonic() - last_check >= CHECK_SECONDS
         if checking:
             on_check()
-            due = list(waiting)
-        elif len(waiting) == 1:  # `advance` can wait for one worker by itself
-            due = list(waiting)
-        else:
-            due = [descriptor for descriptor, _ in poller.poll(1000 * CHECK_SECONDS)]
-        for descriptor in due:
-            worker = waiting[descriptor]
-            reply = worker.check() if checking else worker.advance()
+            last_check = time.monotonic()
+        for worker in waiting:
+            reply = worker.advance() if worker.channel.descriptor in ready else None
+            if reply is None and checking:
+                reply = worker.check()
             if reply is not None:
                 worker.busy = False
                 yield worker, reply
-            if worker.busy:
-                poller.modify(descriptor, worker.awaited_event())
-            else:
-                poller.unregister(descriptor)
-                del waiting[descriptor]
-        if checking:
-            last_check = time.monotonic()
+        waiting = [worker for worker in waiting if worker.busy]

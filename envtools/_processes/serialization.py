@@ -1,4 +1,11 @@
-"""Pickling the user's functions and objects for a new interpreter."""
+"""Pickling the user's functions and objects for a new interpreter, and seeding that interpreter.
+
+Gymnasium finds envs and wrappers by name: an id in its registry, or an entry point such as
+`"__main__:Maze"`. A pickle holds only the name, and a child never runs the script that gave the
+name its meaning. So the registry, and the script's definitions that such names may refer to,
+travel too. Each is pickled apart, as most will never be asked for. One that cannot travel becomes
+a function that says why, and stops no other.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +19,6 @@ import re
 import sys
 import warnings
 from collections import ChainMap
-from collections.abc import Iterable
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,93 +27,9 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-# Carrying what a script has registered with Gymnasium into a new interpreter.
-#
-# Gymnasium finds envs and wrappers by name: an id in its registry, or an entry point such as
-# `"__main__:Maze"`. A pickle holds only the name, and a child never runs the script that gave the
-# name its meaning. So the registry, and the script's definitions that such names may refer to,
-# travel too. Each is pickled apart, as most will never be asked for, and one that fails must stop
-# no other.
-
-
 # Text is stored as it is in a pickle, whether it was in a spec or in a function's code.
 _SCRIPT_ENTRY_POINT = re.compile(rb"__main__:(\w+)")
-
-
-class Registrations(NamedTuple):
-    """The pickles of the registry's specs by id, and of the script's definitions by name."""
-
-    specs: dict[str, bytes]
-    definitions: dict[str, bytes]
-
-    @classmethod
-    def collect(cls, pickled_content: bytes) -> Registrations:
-        """Gather them in the parent, for a child that is to run `pickled_content`."""
-        specs = {env_id: _dump(env_id, spec) for env_id, spec in gymnasium.registry.items()}
-        script = vars(sys.modules["__main__"])
-        # An env's own spec names its wrappers, so any of the script's may be asked for.
-        wanted = {name for name, value in list(script.items()) if _is_script_env_class(value)}
-        wanted |= _entry_point_names([pickled_content, *specs.values()])
-        definitions: dict[str, bytes] = {}
-        while wanted := (wanted & script.keys()) - definitions.keys():
-            found = {name: _dump(f"__main__:{name}", script[name]) for name in sorted(wanted)}
-            definitions.update(found)
-            wanted = _entry_point_names(found.values())
-        return cls(specs, definitions)
-
-    def install(self) -> None:
-        """Make the names work in the child."""
-        stock_ids = set(gymnasium.registry)
-        for name, pickled in self.definitions.items():
-            setattr(sys.modules["__main__"], name, _load(f"__main__:{name}", pickled))
-        # All are loaded first, since that imports modules which register ids of their own.
-        specs = {env_id: _load(env_id, pickled) for env_id, pickled in self.specs.items()}
-        for env_id, spec in specs.items():
-            if isinstance(spec, EnvSpec):
-                gymnasium.registry[env_id] = spec
-            elif env_id in stock_ids or env_id not in gymnasium.registry:
-                # A stock env must not pass for the one that the script put in its place.
-                gymnasium.registry[env_id] = EnvSpec(env_id, entry_point=spec)
-
-
-def is_stand_in(spec: EnvSpec) -> bool:
-    """Tell whether `spec` only says why the parent's could not come."""
-    return getattr(spec.entry_point, "func", None) is _refuse
-
-
-def _is_script_env_class(value: object) -> bool:
-    if not isinstance(value, type):
-        return False
-    return gymnasium.Env in getattr(value, "__mro__", ()) and value.__module__ == "__main__"
-
-
-def _entry_point_names(pickles: Iterable[bytes]) -> set[str]:
-    return {name.decode() for pickled in pickles for name in _SCRIPT_ENTRY_POINT.findall(pickled)}
-
-
-def _dump(name: str, value: object) -> bytes:
-    """Pickle `value`, or else a function that says why it could not come."""
-    try:
-        return cloudpickle.dumps(value)
-    except Exception as error:
-        return pickle.dumps(functools.partial(_refuse, name, repr(error)))
-
-
-def _load(name: str, pickled: bytes) -> Any:
-    try:
-        return pickle.loads(pickled)
-    except Exception as error:
-        return functools.partial(_refuse, name, repr(error))
-
-
-def _refuse(name: str, reason: str, /, *args: object, **kwargs: object) -> NoReturn:
-    raise TypeError(
-        f"{name} must be picklable to reach a worker, but: {reason}. Create such things inside "
-        "the env, or define it in a module that the worker can import"
-    )
-
-
-_loading = False
+_loading = False  # this process is a child, in `Payload.load`
 
 
 class Payload(NamedTuple):
@@ -115,9 +37,9 @@ class Payload(NamedTuple):
 
     pickled: bytes
     descriptors: list[int]  # which the child must inherit
-    registrations: Registrations  # so that the ids and entry points of the user's script work
-    import_paths: list[str]  # the parent's `sys.path`, which a Ray actor does not start with
-    authkey: bytes  # so that it may use the parent's managers and queues
+    specs: dict[str, bytes]  # Gymnasium's registry, by id
+    definitions: dict[str, bytes]  # of the user's script, by name
+    authkey: bytes  # so that the child may use the parent's managers and queues
 
     def load(self) -> Any:
         """Return the object. Call this once, in the child."""
@@ -128,20 +50,32 @@ class Payload(NamedTuple):
             os.set_inheritable(descriptor, False)
         # A package that is imported later on registers the parent's ids a second time.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
-        sys.path += [path for path in self.import_paths if path not in sys.path]
         _loading = True
         try:
-            self.registrations.install()
-            registered = dict(gymnasium.registry)
+            specs = self._install_names()
             # Last, since a script's class is defined anew by each pickle that holds it, and this
             # one shares its globals with the user's functions.
             content = pickle.loads(self.pickled)
-            for env_id, spec in registered.items():
-                if not is_stand_in(spec):  # the script's spec wins over that of a module
-                    gymnasium.registry[env_id] = spec
+            gymnasium.registry.update(specs)  # the script's spec wins over that of a module
         finally:
             _loading = False
         return content
+
+    def _install_names(self) -> dict[str, EnvSpec]:
+        """Make the parent's ids and entry points work here, and return the specs that came."""
+        stock_ids = set(gymnasium.registry)
+        for name, pickled in self.definitions.items():
+            setattr(sys.modules["__main__"], name, _load(f"__main__:{name}", pickled))
+        # All are loaded first, since that imports modules which register ids of their own.
+        loaded = {env_id: _load(env_id, pickled) for env_id, pickled in self.specs.items()}
+        specs = {}
+        for env_id, spec in loaded.items():
+            if isinstance(spec, EnvSpec):
+                gymnasium.registry[env_id] = specs[env_id] = spec
+            elif env_id in stock_ids or env_id not in gymnasium.registry:
+                # A stock env must not pass for the one that the script put in its place.
+                gymnasium.registry[env_id] = EnvSpec(env_id, entry_point=spec)
+        return specs
 
 
 def refuse_while_loading() -> None:
@@ -189,8 +123,49 @@ def serialize(
         context.set_spawning_popen(None)
     authkey = bytes(multiprocessing.current_process().authkey) if local else b""
     pickled = file.getvalue()
-    registrations = Registrations.collect(pickled)
-    return Payload(pickled, spawner.descriptors, registrations, list(map(str, sys.path)), authkey)
+    specs = {env_id: _dump(env_id, spec) for env_id, spec in gymnasium.registry.items()}
+    definitions = _script_definitions([pickled, *specs.values()])
+    return Payload(pickled, spawner.descriptors, specs, definitions, authkey)
+
+
+def _script_definitions(pickles: list[bytes]) -> dict[str, bytes]:
+    """Pickle whatever an entry point in `pickles` may ask of the user's script, by its name."""
+    script = dict(vars(sys.modules["__main__"]))
+    definitions = {}
+    # An env's own spec names its wrappers, so any of the script's env classes may be asked for.
+    for name, value in script.items():
+        is_env = isinstance(value, type) and gymnasium.Env in getattr(value, "__mro__", ())
+        if is_env and value.__module__ == "__main__":
+            definitions[name] = _dump(f"__main__:{name}", value)
+    unsearched = [*pickles, *definitions.values()]
+    while unsearched:
+        for name in map(bytes.decode, _SCRIPT_ENTRY_POINT.findall(unsearched.pop())):
+            if name in script and name not in definitions:
+                definitions[name] = _dump(f"__main__:{name}", script[name])
+                unsearched.append(definitions[name])
+    return definitions
+
+
+def _dump(name: str, value: object) -> bytes:
+    """Pickle `value`, or else a function that says why it could not come."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        return pickle.dumps(functools.partial(_refuse, name, repr(error)))
+
+
+def _load(name: str, pickled: bytes) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:
+        return functools.partial(_refuse, name, repr(error))
+
+
+def _refuse(name: str, reason: str, /, *args: object, **kwargs: object) -> NoReturn:
+    raise TypeError(
+        f"{name} must be picklable to reach a worker, but: {reason}. Create such things inside "
+        "the env, or define it in a module that the worker can import"
+    )
 
 
 class _Inherited(int):
@@ -211,9 +186,6 @@ class _Spawner:
     def duplicate_for_child(self, descriptor: int) -> int:
         self.descriptors.append(descriptor)
         return descriptor
-
-
-# Giving a child process random numbers that repeat, and are its own.
 
 
 def seed_for(seed: int | None, *key: int) -> int:

@@ -44,6 +44,7 @@ class Actor:
         self._compressor: Compressor | None = None
 
     def build(self, payload: Payload, rank: int, seed: int) -> None:
+        """Make the policy and the env. This is the first request, so its errors reach the pool."""
         spec: ActorSpec = payload.load()
         seed_everything(seed)
         self._rank = rank
@@ -85,6 +86,7 @@ class Actor:
 
 
 def _make(factory: Callable[..., object], rank: int) -> Any:
+    """Call a user's function, with the actor's rank if it has a parameter of that name."""
     try:
         wants_rank = "rank" in inspect.signature(factory).parameters
     except ValueError:  # a built-in has no signature

@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import cloudpickle
@@ -29,11 +28,10 @@ from envtools._recording.scores import EpisodeScore
 from envtools.buffers import _frame_codec
 from envtools.buffers._frame_codec import FrameWriter, Stack
 
-# Finding out from the observations themselves whether they are stacks of frames, and which way.
-
-
 SMALLEST_FRAME = 256  # bytes; a smaller one is not worth a block of its own
 _LONGEST_AXIS = 64  # a longer one is a side of an image, and not a stack
+_MOST_FRAMES = 2**30  # they are numbered in int32, so a long run begins afresh now and then
+_STEPS_TO_SEARCH = 8  # of one chunk, for signs of stacked frames
 
 
 class Stacking(NamedTuple):
@@ -47,16 +45,8 @@ class Stacking(NamedTuple):
     depth: int
     piece_bytes: int
 
-    @classmethod
-    def whole(cls, batch: np.ndarray) -> Stacking:
-        return cls(1, 1, batch[0].nbytes)
-
-    @property
-    def frame_bytes(self) -> int:
-        return self.pieces * self.piece_bytes
-
     def split(self, batch: np.ndarray) -> np.ndarray:
-        """Turn `[B, ...]` observations into `[B, depth, frame_bytes]` bytes."""
+        """Turn `[B, ...]` observations into `[B, depth]` frames of `pieces * piece_bytes` bytes."""
         items = np.ascontiguousarray(batch).reshape(-1).view(f"V{self.piece_bytes}")
         frames = items.reshape(-1, self.pieces, self.depth).swapaxes(1, 2)
         return np.ascontiguousarray(frames).view(np.uint8)
@@ -73,32 +63,27 @@ class Stacking(NamedTuple):
 
 
 def find_stacking(obs: np.ndarray, next_obs: np.ndarray) -> Stacking | None:
-    """Return a stacking whose frames move up by one in most of these steps that change anything."""
+    """Return a stacking whose frames move up by one in most of these steps that change anything.
+
+    Each even split of the first or last axis is tried, since 12 channels may be 4 frames in colour.
+    """
     changed = [a.tobytes() != b.tobytes() for a, b in zip(obs, next_obs, strict=True)]
     if not any(changed):
         return None
-    for stacking in _candidates(obs):
-        before = stacking.split(obs[changed])
-        after = stacking.split(next_obs[changed])
-        if (before[:, 1:] == after[:, :-1]).all(axis=(1, 2)).mean() > 0.5:
-            return stacking
-    return None
-
-
-def _candidates(batch: np.ndarray) -> Iterator[Stacking]:
-    """Yield each even split of the first or last axis. 12 channels may be 4 frames in colour."""
-    shape = batch.shape[1:]
-    size = batch[0].nbytes
+    shape = obs.shape[1:]
+    size = obs[0].nbytes
     for pieces, length in ((1, shape[0]), (math.prod(shape[:-1]), shape[-1])):
         if length > _LONGEST_AXIS:
             continue
         for depth in range(length, 1, -1):
-            if length % depth == 0 and size >= depth * SMALLEST_FRAME:
-                yield Stacking(pieces, depth, size // (pieces * depth))
-
-
-_MOST_FRAMES = 2**30  # they are numbered in int32, so a long run begins afresh now and then
-_STEPS_TO_SEARCH = 8  # of one chunk, for signs of stacked frames
+            if length % depth or size < depth * SMALLEST_FRAME:
+                continue
+            stacking = Stacking(pieces, depth, size // (pieces * depth))
+            before = stacking.split(obs[changed])
+            after = stacking.split(next_obs[changed])
+            if (before[:, 1:] == after[:, :-1]).all(axis=(1, 2)).mean() > 0.5:
+                return stacking
+    return None
 
 
 class Packed(NamedTuple):
@@ -124,7 +109,7 @@ class _Leaf(NamedTuple):
             numbers,
             self.keys[numbers],
             lambda needed: [blocks[i] for i in needed.tolist()],
-            self.stacking.frame_bytes,
+            self.stacking.pieces * self.stacking.piece_bytes,
         )
         batch = self.stacking.join(frames).view(self.dtype).reshape(-1, *self.shape[2:])
         cells = self.shape[0] * self.shape[1]
@@ -170,6 +155,7 @@ class Compressor:
         self._chunks = 0
 
     def pack(self, chunk: Chunk, episodes: list[EpisodeScore]) -> Packed:
+        """Encode the large leaves of the observations, and pickle the chunk without them."""
         self._chunks += 1
         numbered = assembly.numbered_observations(chunk)
         order, lanes = _time_order(chunk, numbered.next_obs)
@@ -192,7 +178,8 @@ class Compressor:
         return Packed(_frame_codec.compress(rest), len(rest), blocks)
 
     def _stream_for(self, place: int, batch: np.ndarray, next_obs: np.ndarray) -> _FrameStream:
-        stream = self._streams.get(place) or _FrameStream(Stacking.whole(batch))
+        """Return a leaf's stream. It is a new one if a stack has come to light."""
+        stream = self._streams.get(place) or _FrameStream(Stacking(1, 1, batch[0].nbytes))
         # A still screen hides that it is a stack, so look again in chunks 2, 4, 8 and so on.
         if stream.stacking.depth == 1 and self._chunks.bit_count() == 1:
             cells = np.arange(0, len(next_obs), math.ceil(len(next_obs) / _STEPS_TO_SEARCH))
@@ -229,6 +216,8 @@ class _FrameStream:
         known = self._sent | dict(enumerate(map(_Block, writer.keys, writer.blocks), self.count))
         self.count += len(writer.blocks)
 
+        # The message lists the blocks of this chunk's frames and of their key frames. Those that
+        # the last message had are given by their places in it.
         used = set(numbers.reshape(-1).tolist())
         needed = sorted(used | {known[number].key for number in used})
         blocks = [known[number] for number in needed]

@@ -1,8 +1,17 @@
-"""`ActorPool`: actors that stream chunks to one learner."""
+"""`ActorPool`: actors that stream chunks to one learner.
+
+    actor (a process) <──► its thread ──┐
+    actor (a process) <──► its thread ──┼──► one queue ──► next(pool)
+    actor (a process) <──► its thread ──┘
+
+Each actor has a thread of its own here, so that it goes on collecting while the learner computes.
+The threads know only the `Supervisor`. So a pool that is forgotten can be freed, which ends them.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
 import os
@@ -10,8 +19,8 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -20,41 +29,19 @@ from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.chunk import Chunk
 from envtools._envs.info import parse_info_keys
-from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS, MAX_CHILDREN, StallTimer
+from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS, MAX_CHILDREN, ONE_THREAD
 from envtools._processes.failure import Failure, WorkerError
-from envtools._processes.protocol import Reply, Worker, encode_request
+from envtools._processes.protocol import StallTimer, Worker, encode_request
 from envtools._processes.serialization import Payload, refuse_while_loading, seed_for, serialize
 from envtools._recording.policy import Arrays, RecurrentState
 from envtools._recording.scores import EpisodeScore, ScoreBoard
 from envtools.parallel import _actor
 from envtools.parallel._actor import Collected
 from envtools.parallel._compression import Packed, Received, Receiver
-from envtools.parallel._setup import ONE_THREAD
 from envtools.vector._env import make_vec
 
-# The threads that keep a pool's actors busy, and the queue that they fill.
-#
-# Each actor has a thread of its own, so that it goes on collecting while the learner computes.
-
-
+_MAX_ACTORS = {"process": MAX_CHILDREN, "ray": 32_768}  # even on Ray, each has a thread here
 _MAX_FALSE_STARTS = 3  # so many actors in a row that fail before their first chunk are not bad luck
-
-
-class ActorHandle(Protocol):
-    """What a backend gives for one actor: a `Worker`, or its like on Ray."""
-
-    def call(self, request: bytes, timer: StallTimer, on_check: Callable[[], object]) -> Reply:
-        """Send a request and wait for its reply. Meanwhile call `on_check`, which may raise."""
-
-    def stop(self, seconds: float) -> None:
-        """Give the actor so long to close its env, and end it."""
-
-
-class Published(NamedTuple):
-    """A version of the policy, and its pickled parameters."""
-
-    version: int
-    params: bytes | None
 
 
 class ActorFailure(NamedTuple):
@@ -63,35 +50,33 @@ class ActorFailure(NamedTuple):
 
 
 class _Closed(Exception):
-    """The pool was closed during a call."""
+    """Ends an actor's thread, if the pool is closed while that waits for a reply."""
 
 
-class _CallFailed(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
-class ActorSupervisor:
+class Supervisor:
     """Starts actors, asks them for chunks, and replaces those that fail.
 
     Args:
-        start_actor: Starts a process for the actor of a given rank.
+        start_actor: Starts the actor of a given rank, and returns a `Worker` or a `RayHandle`.
         payload: The serialized `ActorSpec`.
         queue_size: As for `ActorPool`, like `seed` and `timeout`.
         replace: Whether to start a new actor in place of one that fails.
+
+    Attributes:
+        published: The policy's newest version and its pickled parameters. They are one tuple, so
+            that no thread sees one without the other.
     """
 
     def __init__(
         self,
-        start_actor: Callable[[int], ActorHandle],
+        start_actor: Callable[[int], Any],
         payload: Payload,
-        *,
         queue_size: int,
         seed: int | None,
         timeout: float | None,
         replace: bool,
     ) -> None:
-        self.published = Published(version=0, params=None)
+        self.published: tuple[int, bytes | None] = (0, None)
         self._start_actor = start_actor
         self._payload = payload
         self._queue_size = queue_size
@@ -144,66 +129,59 @@ class ActorSupervisor:
             false_starts += 1
             try:
                 actor = self._start_actor(rank)
-                self._build(actor, rank, generation)
-                loaded_version = 0
-                receiver = Receiver()
-                is_open = self._wait(lambda: self._begun)
-                while is_open:
-                    published = self.published
-                    result = self._collect(actor, published, loaded_version)
-                    collected = receiver.receive(result) if isinstance(result, Packed) else result
-                    loaded_version = published.version
+                seed = seed_for(self._seed, rank, generation)
+                for collected in self._chunks(actor, seed):
                     false_starts = 0
-                    is_open = self._put(collected)
+                    self._put(collected)
                 grace = CLOSE_SECONDS  # it is idle, so it can close its env at once
                 return
             except _Closed:
                 return
             except BaseException as error:
+                if not isinstance(error, WorkerError):  # as when no process can be started
+                    error = Failure.of(error).error(f"actor {rank}", rank)
                 replaced = self._replace and false_starts < _MAX_FALSE_STARTS
-                self._report(error, rank, replaced)
+                with self._changed:
+                    self._failures.append(ActorFailure(error, replaced))
+                    self._changed.notify_all()
             finally:
                 if actor is not None:
                     actor.stop(grace)
             if not replaced or self._closed:
                 return
 
-    def _build(self, actor: ActorHandle, rank: int, generation: int) -> None:
-        seed = seed_for(self._seed, rank, generation)
-        request = encode_request("build", self._payload, rank, seed)
+    def _chunks(self, actor: Any, seed: int) -> Iterator[Collected | Received]:
+        """Build a new actor, and yield its chunks from the pool's first read until it closes."""
+        request = encode_request("build", self._payload, actor.rank, seed)
         self._call(actor, request, StallTimer.for_start(self._timeout))
+        receiver = Receiver()
+        loaded_version = 0
+        while self._wait(lambda: self._begun):
+            version, params = self.published
+            is_new = version != loaded_version
+            request = encode_request("collect", version, params if is_new else None)
+            timer = StallTimer(self._timeout, "stalled: it made no chunk for {:g} s")
+            result = self._call(actor, request, timer)
+            loaded_version = version
+            yield receiver.receive(result) if isinstance(result, Packed) else result
 
-    def _collect(
-        self, actor: ActorHandle, published: Published, loaded_version: int
-    ) -> Collected | Packed:
-        params = None if published.version == loaded_version else published.params
-        request = encode_request("collect", published.version, params)
-        timer = StallTimer(self._timeout, "stalled: it made no chunk for {:g} s")
-        return self._call(actor, request, timer)
-
-    def _call(self, actor: ActorHandle, request: bytes, timer: StallTimer) -> Any:
+    def _call(self, actor: Any, request: bytes, timer: StallTimer) -> Any:
         reply = actor.call(request, timer, on_check=self._check_open)
         if reply.failure:
-            raise _CallFailed(reply.failure)
+            raise reply.failure.error(f"actor {actor.rank}", actor.rank)
         return reply.result
 
     def _check_open(self) -> None:
         if self._closed:
             raise _Closed
 
-    def _report(self, error: BaseException, rank: int, replaced: bool) -> None:
-        failure = error.failure if isinstance(error, _CallFailed) else Failure.of(error)
-        with self._changed:
-            self._failures.append(ActorFailure(failure.error(f"actor {rank}", rank), replaced))
-            self._changed.notify_all()
-
-    def _put(self, collected: Collected | Received) -> bool:
+    def _put(self, collected: Collected | Received) -> None:
         """Join the queue at once, which keeps it fair, and wait until the place is within size."""
         with self._changed:
             self._queue.append(collected)
             self._changed.notify_all()
             place = self._taken + len(self._queue)
-        return self._wait(lambda: place - self._taken <= self._queue_size)
+        self._wait(lambda: place - self._taken <= self._queue_size)
 
     def _wait(self, condition: Callable[[], object]) -> bool:
         """Wait for `condition`, and tell whether the pool is still open."""
@@ -211,8 +189,6 @@ class ActorSupervisor:
             self._changed.wait_for(lambda: self._closed or condition())
             return not self._closed
 
-
-_MAX_ACTORS = {"process": MAX_CHILDREN, "ray": 32_768}  # even on Ray, each has a thread here
 
 _Pool = TypeVar("_Pool", bound="ActorPool")
 
@@ -275,11 +251,8 @@ class ActorPool:
         compress: bool = False,
     ) -> None:
         refuse_while_loading()
-        if not (callable(make_env) or isinstance(make_env, str)):
-            raise TypeError(
-                "make_env must be an env id or a function that makes an env, "
-                f"got {checks.brief(make_env)}"
-            )
+        if not isinstance(make_env, str):
+            checks.function("make_env", make_env, "an env id or a function that makes an env")
         checks.callable_or_none("make_policy", make_policy)
         checks.choice("backend", backend, ("process", "ray"))
         checks.choice("on_failure", on_failure, ("raise", "replace"))
@@ -289,8 +262,7 @@ class ActorPool:
             checks.require("lz4.block", "atari")
         if ray_options is not None and backend != "ray":
             raise ValueError(f"ray_options={ray_options!r} needs backend='ray'")
-        if not isinstance(ray_options, Mapping | None):
-            raise TypeError(f"ray_options must be a dict or None, got {checks.brief(ray_options)}")
+        checks.instance("ray_options", ray_options, Mapping | None, "a dict or None")
         actors = checks.integer("actors", actors, 1, _MAX_ACTORS[backend])
         length = checks.integer("length", length)
         queue_size = checks.integer("queue_size", actors if queue_size is None else queue_size, 0)
@@ -315,20 +287,21 @@ class ActorPool:
         self.steps = 0
         self._total_steps = total_steps
         with contextlib.ExitStack() as resources:
+            start_actor: Callable[[int], Any]
             if backend == "ray":
-                start_actor = _ray_backend(ray_options or {}, resources)
+                from envtools.parallel import _ray
+
+                ray_options = _ray.actor_options(ray_options or {})
+                resources.enter_context(_ray.connection())
+                start_actor = functools.partial(_ray.RayHandle, ray_options)
             else:
-                start_actor = _process_backend(payload)
+                start_actor = functools.partial(
+                    Worker, _actor.main, descriptors=payload.descriptors, environment=ONE_THREAD
+                )
             self._scores = ScoreBoard(total_steps, progress)
             resources.callback(self._scores.close)
-            self._supervisor = ActorSupervisor(
-                start_actor,
-                payload,
-                queue_size=queue_size,
-                seed=seed,
-                timeout=timeout,
-                replace=on_failure == "replace",
-            )
+            replace = on_failure == "replace"
+            self._supervisor = Supervisor(start_actor, payload, queue_size, seed, timeout, replace)
             resources.callback(self._supervisor.close)
             self._supervisor.start(actors)
             self._close = weakref.finalize(self, _release, resources.pop_all(), os.getpid())
@@ -351,8 +324,8 @@ class ActorPool:
             raise ValueError("params were published, but make_policy is None")
         file = io.BytesIO()
         _ParamsPickler(file).dump(params)
-        version = self._supervisor.published.version + 1
-        self._supervisor.published = Published(version, file.getvalue())
+        version = self._supervisor.published[0] + 1
+        self._supervisor.published = (version, file.getvalue())
         return version
 
     def pop_episodes(self) -> list[EpisodeScore]:
@@ -402,21 +375,8 @@ class ActorPool:
         self.close()
 
 
-def _process_backend(payload: Payload) -> Callable[[int], ActorHandle]:
-    return lambda rank: Worker(_actor.main, rank, payload.descriptors, ONE_THREAD)
-
-
-def _ray_backend(
-    ray_options: Mapping[str, Any], resources: contextlib.ExitStack
-) -> Callable[[int], ActorHandle]:
-    from envtools.parallel import _ray
-
-    options = _ray.actor_options(ray_options)
-    resources.enter_context(_ray.connection())
-    return lambda rank: _ray.RayHandle(options)
-
-
 def _release(resources: contextlib.ExitStack, owner: int) -> None:
+    """Close a pool, from the process `owner` that made it."""
     if os.getpid() == owner:  # a fork has a copy of the pool, but must not end its actors
         resources.close()
 

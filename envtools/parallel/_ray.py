@@ -11,11 +11,10 @@ from unittest import mock
 
 from envtools._data import checks
 from envtools._processes import protocol
-from envtools._processes.child import CHECK_SECONDS, StallTimer
+from envtools._processes.child import CHECK_SECONDS, ONE_THREAD
 from envtools._processes.failure import Failure
-from envtools._processes.protocol import Reply
+from envtools._processes.protocol import Reply, StallTimer
 from envtools.parallel._actor import Actor
-from envtools.parallel._setup import ONE_THREAD
 
 ray: Any = checks.require("ray", "ray")
 _users = 0  # the open pools on a connection that this module made
@@ -25,7 +24,7 @@ class _RayActor:
     """Answers requests as a child process does, but Ray runs the loop and carries the messages."""
 
     def __init__(self, paths: list[str]) -> None:
-        sys.path += [path for path in paths if path not in sys.path]
+        sys.path += [path for path in paths if path not in sys.path]  # the parent's
         self._actor = Actor()
 
     def answer(self, request: bytes) -> bytes:
@@ -46,9 +45,10 @@ def actor_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RayHandle:
-    """The `ActorHandle` of an actor on Ray, which starts with its first request."""
+    """Has the `call` and `stop` of a `Worker`, for a Ray actor. The first request starts that."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], rank: int) -> None:
+        self.rank = rank
         self._options = options
         self._actor: Any = None
 

@@ -1,31 +1,30 @@
-"""`run_workers`: the parent's side.
+"""`run_workers`: processes that share a step budget.
 
 The budget lives in the parent, and a claim is a message. So there is no lock that a worker could
 hold when it dies or stalls.
+
+The parent sends `build`, and `run` once every worker is built. A claim answers the open request
+early, and the parent's grant is the next one. So the function's result answers the last grant:
+
+    run -> claim, grant -> claim, ..., grant -> Finished
 """
 
 from __future__ import annotations
 
+import pickle
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from envtools._data import checks
 from envtools._processes import child, protocol
 from envtools._processes.channel import Channel
-from envtools._processes.child import StallTimer
 from envtools._processes.failure import Failure
-from envtools._processes.protocol import Worker, encode_request, replies
+from envtools._processes.protocol import StallTimer, Worker, encode_request, replies
 from envtools._processes.serialization import Payload, seed_everything, seed_for, serialize
-from envtools.parallel._setup import ONE_THREAD
 
-# A worker's side of `run_workers`.
-#
-# The parent sends `build`, and `run` once every worker is built. A claim answers the open request
-# early, and the parent's grant is the next one. So the function's result answers the last grant:
-#
-#     run -> claim, grant -> claim, ..., grant -> Finished
+Result = TypeVar("Result")
 
 
 class Finished(NamedTuple):
@@ -62,22 +61,16 @@ class WorkerContext:
             How many are granted: fewer at the end, and 0 once the budget is spent or the run is
             being stopped.
         """
-        claim = protocol.encode_reply(checks.integer("k", k))
+        claim = pickle.dumps((checks.integer("k", k), None))  # the fields of a `Reply`
         with self._lock:
             if self._finished:
                 return 0
             try:
                 self._channel.send(claim)
-                _, grant = protocol.decode_request(self._channel.receive())
+                granted, self.steps = pickle.loads(self._channel.receive())
             except (EOFError, OSError):
                 return 0
-            granted, self.steps = grant
         return granted
-
-    def _finish(self) -> None:
-        """Give the channel back, even if the function has left a thread that still claims."""
-        with self._lock:
-            self._finished = True
 
 
 class FunctionRunner:
@@ -95,7 +88,9 @@ class FunctionRunner:
         try:
             return Finished(self._fn(self._context, *self._args))
         finally:
-            self._context._finish()
+            # Take the channel back, even if the function has left a thread that still claims.
+            with self._context._lock:
+                self._context._finished = True
 
     def close(self) -> None:
         """Do nothing: the function closes what it opens."""
@@ -105,33 +100,6 @@ def main(channel: Channel) -> None:
     protocol.serve(channel, FunctionRunner(channel))
 
 
-Result = TypeVar("Result")
-
-
-@overload
-def run_workers(
-    fn: Callable[..., Result],
-    *,
-    workers: int,
-    total_steps: int,
-    args: Sequence[object] = (),
-    seed: int | None = None,
-    timeout: float | None = None,
-    on_failure: Literal["raise"] = "raise",
-    progress: bool = False,
-) -> list[Result]: ...
-@overload
-def run_workers(
-    fn: Callable[..., Result],
-    *,
-    workers: int,
-    total_steps: int,
-    args: Sequence[object] = (),
-    seed: int | None = None,
-    timeout: float | None = None,
-    on_failure: Literal["raise", "continue"],
-    progress: bool = False,
-) -> list[Result | None]: ...
 def run_workers(
     fn: Callable[..., Result],
     *,
@@ -142,7 +110,7 @@ def run_workers(
     timeout: float | None = None,
     on_failure: Literal["raise", "continue"] = "raise",
     progress: bool = False,
-) -> list[Result] | list[Result | None]:
+) -> list[Result | Any]:
     """Run `fn(ctx, *args)` in new processes that share a step budget.
 
     The workers begin together, each with its own seed and one compute thread. However this call
@@ -161,15 +129,13 @@ def run_workers(
         progress: Show one progress bar for all workers.
 
     Returns:
-        What `fn` returned in each worker, by rank.
+        What `fn` returned in each worker, by rank, and None for any worker that failed.
 
     Raises:
         WorkerError: A worker raised, exited, was killed or stalled. With `"continue"`: all did.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, got {checks.brief(fn)}")
-    if not isinstance(args, (tuple, list)):
-        raise TypeError(f"args must be a tuple, such as (model,), got {checks.brief(args)}")
+    checks.function("fn", fn)
+    checks.instance("args", args, tuple | list, "a tuple, such as (model,)")
     workers = checks.integer("workers", workers, 1, child.MAX_CHILDREN)
     total_steps = checks.integer("total_steps", total_steps)
     seed = checks.seed(seed)
@@ -179,68 +145,49 @@ def run_workers(
 
     from tqdm.auto import tqdm
 
-    run = _Run(total_steps, timeout, carry_on=on_failure == "continue")
+    started: list[Worker] = []
+    failed: set[Worker] = set()
+    results: list[Any] = [None] * workers
+    granted = 0
+
+    def drop(worker: Worker, failure: Failure) -> None:
+        """End a worker that has failed, and the whole run unless it may go on without."""
+        error = failure.error(f"worker {worker.rank}", worker.rank)
+        worker.kill()
+        failed.add(worker)
+        if on_failure == "raise" or len(failed) == workers:
+            raise error
+        warnings.warn(f"going on without a worker: {error}", RuntimeWarning, stacklevel=3)
+
     grace = child.ABORT_SECONDS
     try:
-        run.build(fn, args, workers, seed)
+        for rank in range(workers):
+            # Each needs its own payload: a shared tensor's handle can be used only once.
+            payload = serialize("fn and args", (fn, args), share_tensors=True)
+            started.append(Worker(main, rank, payload.descriptors, child.ONE_THREAD))
+            request = encode_request("build", payload, rank, seed_for(seed, rank))
+            started[rank].send(request, StallTimer.for_start(timeout))
+        for worker, reply in replies(started):  # none runs until all have loaded the function
+            if reply.failure:
+                drop(worker, reply.failure)
+
+        stalled = "stalled: it made no claim for {:g} s"
+        running = [worker for worker in started if worker not in failed]
+        for worker in running:
+            worker.send(encode_request("run"), StallTimer(timeout, stalled))
         with tqdm(total=total_steps, unit="step", unit_scale=True, disable=not progress) as bar:
-            results = run.serve_claims(show=lambda steps: bar.update(steps - bar.n))
+            for worker, reply in replies(running):
+                if reply.failure:
+                    drop(worker, reply.failure)
+                elif isinstance(reply.result, Finished):
+                    results[worker.rank] = reply.result.result
+                    worker.channel.hang_up()  # so that it exits, and frees its memory
+                else:
+                    steps = min(reply.result, total_steps - granted)
+                    granted += steps
+                    worker.send(pickle.dumps((steps, granted)), StallTimer(timeout, stalled))
+                    bar.update(steps)
         grace = child.CLOSE_SECONDS
         return results
     finally:
-        child.stop_all(run.workers, grace)
-
-
-class _Run:
-    """The workers of one call, and their budget."""
-
-    def __init__(self, total_steps: int, timeout: float | None, carry_on: bool) -> None:
-        self.workers: list[Worker] = []
-        self._total_steps = total_steps
-        self._timeout = timeout
-        self._carry_on = carry_on
-        self._granted = 0
-        self._failed: set[Worker] = set()
-
-    def build(self, fn: object, args: Sequence[object], count: int, seed: int | None) -> None:
-        """Start the workers, and wait until each has loaded the function."""
-        for rank in range(count):
-            # Each needs its own payload: a shared tensor's handle can be used only once.
-            payload = serialize("fn and args", (fn, args), share_tensors=True)
-            self.workers.append(Worker(main, rank, payload.descriptors, ONE_THREAD))
-            request = encode_request("build", payload, rank, seed_for(seed, rank))
-            self.workers[rank].send(request, StallTimer.for_start(self._timeout))
-        for worker, reply in replies(self.workers):
-            if reply.failure:
-                self._fail(worker, reply.failure)
-
-    def serve_claims(self, show: Callable[[int], object]) -> list[Any]:
-        """Run the function in every worker, and return the results. `show` gets the steps."""
-        results = [None] * len(self.workers)
-        running = [worker for worker in self.workers if worker not in self._failed]
-        for worker in running:
-            self._send(worker, "run")
-        for worker, reply in replies(running, on_check=lambda: show(self._granted)):
-            if reply.failure:
-                self._fail(worker, reply.failure)
-            elif isinstance(reply.result, Finished):
-                results[worker.rank] = reply.result.result
-                worker.channel.hang_up()  # so that it exits, and frees its memory
-            else:
-                steps = min(reply.result, self._total_steps - self._granted)
-                self._granted += steps
-                self._send(worker, "grant", steps, self._granted)
-        show(self._granted)
-        return results
-
-    def _send(self, worker: Worker, method: str, *arguments: int) -> None:
-        timer = StallTimer(self._timeout, "stalled: it made no claim for {:g} s")
-        worker.send(encode_request(method, *arguments), timer)
-
-    def _fail(self, worker: Worker, failure: Failure) -> None:
-        error = failure.error(f"worker {worker.rank}", worker.rank)
-        worker.kill()
-        self._failed.add(worker)
-        if not self._carry_on or len(self._failed) == len(self.workers):
-            raise error
-        warnings.warn(f"going on without a worker: {error}", RuntimeWarning, stacklevel=4)
+        child.stop_all(started, grace)

@@ -14,7 +14,7 @@ from envtools._data import checks
 from envtools._envs.decoder import Decoder, VectorStep
 from envtools._envs.dialect import TrustedDialect
 from envtools._processes.child import usable_cores
-from envtools.sb3 import _to_vec_env as _lanes
+from envtools.sb3 import _to_vec_env
 from envtools.sb3._to_vec_env import GymnasiumVecEnv
 from envtools.vector._base import Final
 from envtools.vector._block import Actions, Infos, LaneOptions
@@ -90,7 +90,7 @@ class WorkerVecEnv(GymnasiumVecEnv):
     def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         """Set an attribute on the outermost wrapper of some envs, as SB3 does."""
         lanes = self._lanes(indices)
-        _lanes.apply(self._base, lanes, lambda env: setattr(env, attr_name, value))
+        _to_vec_env.apply(self._base, lanes, lambda env: setattr(env, attr_name, value))
 
     def env_is_wrapped(
         self,
@@ -98,7 +98,7 @@ class WorkerVecEnv(GymnasiumVecEnv):
         indices: VecEnvIndices = None,
     ) -> list[bool]:
         """Tell which of some envs have a wrapper of this class."""
-        return _lanes.is_wrapped(self._base, self._lanes(indices), wrapper_class)
+        return _to_vec_env.is_wrapped(self._base, self._lanes(indices), wrapper_class)
 
     def _reset_all(self, seed: int | None) -> tuple[object, object]:
         options: Any = LaneOptions(enumerate(self._options))

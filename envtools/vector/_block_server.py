@@ -1,4 +1,13 @@
-"""A worker's side of `make_vec`: a block of envs whose arrays go through shared memory."""
+"""A worker's side of `make_vec`: a block of envs whose arrays go through shared memory.
+
+That memory is a file with no name, passed by descriptor, so nothing is left behind however a
+process ends. It begins with a header for each worker, and grows once the spaces are known:
+
+    | running lane, doorbell | ... | the arrays of `StepArrays`, with a row for each env |
+
+Whatever does not fit these arrays is pickled into the reply. A step that leaves nothing over is an
+empty request and an empty reply, which is the quick case.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +16,8 @@ import math
 import mmap
 import os
 import pickle
-import tempfile
 import time
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,22 +27,21 @@ from gymnasium.vector import AutoresetMode
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._envs.spaces import ARRAY_SPACES, space_spec
+from envtools._data.spec import spec_of
+from envtools._envs.spaces import ARRAY_SPACES
 from envtools._processes import protocol
 from envtools._processes.channel import DOORBELL_BYTES, Channel, Doorbell
 from envtools._processes.serialization import Payload, seed_everything, seed_for
 from envtools.vector._base import Final
 from envtools.vector._block import Actions, Block, Description, Infos, Method, is_numeric
 
-# The memory that a vector env shares with its workers.
-#
-# It is a file with no name, passed by descriptor, so nothing is left behind however a process ends.
-# It begins with each worker's running lane and doorbell, and grows by the arrays once the spaces
-# are known.
-
-
 _LINE = 64  # each running lane and each array starts on a cache line of its own
-_WORKER_BYTES = _LINE + DOORBELL_BYTES
+_HEADER_BYTES = _LINE + DOORBELL_BYTES
+_RETURN_SECONDS = 0.01  # how often a worker goes back to its own core
+
+# The observations, infos and finals that do not go through shared memory. A named tuple would have
+# its class pickled on every step.
+Unshared = tuple[list[object], Infos, list[Final]]
 
 
 class StepArrays(NamedTuple):
@@ -57,23 +63,13 @@ class StepMemory(NamedTuple):
     workers: int
     num_envs: int
 
-    @classmethod
-    def create(cls, workers: int, num_envs: int) -> StepMemory:
-        """Open a new file. The caller must close its descriptor; what is mapped outlives that."""
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("envtools")
-        else:
-            with tempfile.TemporaryFile() as file:
-                descriptor = os.dup(file.fileno())
-        return cls(descriptor, workers, num_envs)
-
-    def map_running_lanes(self) -> list[memoryview]:
-        """Map the `running_lane` of each worker's `Block`."""
-        return [part[:8].cast("q") for part in self._map_workers()]
-
-    def map_doorbells(self) -> list[memoryview]:
-        """Map the memory of each worker's `Doorbell`."""
-        return [part[_LINE:] for part in self._map_workers()]
+    def map_headers(self) -> list[tuple[memoryview, memoryview]]:
+        """Map, for each worker, the `running_lane` of its `Block` and its `Doorbell`'s memory."""
+        memory = memoryview(self._map(self.workers * _HEADER_BYTES))
+        return [
+            (memory[start : start + 8].cast("q"), memory[start + _LINE : start + _HEADER_BYTES])
+            for start in range(0, len(memory), _HEADER_BYTES)
+        ]
 
     def map_arrays(
         self,
@@ -89,13 +85,13 @@ class StepMemory(NamedTuple):
             "has_final": np.zeros(0, bool),
         }
         if is_numeric(observation_space):
-            templates["obs"] = space_spec("obs", observation_space, ()).zeros(0)
+            templates["obs"] = spec_of("obs", observation_space, ()).zeros(0)
         if isinstance(observation_space, ARRAY_SPACES) and observation_space.shape:
             templates["final_obs"] = templates["obs"]
         if isinstance(action_space, ARRAY_SPACES):
-            templates["action"] = space_spec("action", action_space, ()).zeros(0)
+            templates["action"] = spec_of("action", action_space, ()).zeros(0)
 
-        offsets = [self.workers * _WORKER_BYTES]
+        offsets = [self.workers * _HEADER_BYTES]
         for leaf in nest.leaves(templates):
             size = self.num_envs * leaf.itemsize * math.prod(leaf.shape[1:])
             offsets.append(offsets[-1] + math.ceil(size / _LINE) * _LINE)
@@ -108,110 +104,21 @@ class StepMemory(NamedTuple):
 
         return StepArrays(**{name: nest.apply(place, item) for name, item in templates.items()})
 
-    def _map_workers(self) -> list[memoryview]:
-        memory = memoryview(self._map(self.workers * _WORKER_BYTES))
-        starts = range(0, len(memory), _WORKER_BYTES)
-        return [memory[start : start + _WORKER_BYTES] for start in starts]
-
     def _map(self, size: int) -> mmap.mmap:
         if os.fstat(self.descriptor).st_size < size:
             os.ftruncate(self.descriptor, size)
         return mmap.mmap(self.descriptor, size)
 
 
-# Getting infos out of a worker when some of their values do not survive pickling.
-
-
-def pickled_apart(info: dict[Any, Any]) -> dict[Any, Any]:
-    """Return a dict that unpickles as `info`, with a note in place of each value that cannot."""
-    result: dict[Any, Any] = {}
-    for key, value in info.items():
-        if isinstance(value, dict):
-            result[key] = pickled_apart(value)
-        else:
-            result[key] = _Parcel(key, value)
-    return result
-
-
-class _Parcel:
-    """One value of an info, whose failure to travel stops no other."""
-
-    def __init__(self, key: object, value: object) -> None:
-        self._key = key
-        self._value = value
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        kind = type(self._value).__name__
-        try:
-            return _open, (cloudpickle.dumps(self._value), self._key, kind)
-        except Exception:
-            return _note, (self._key, kind)
-
-
-def _open(pickled: bytes, key: object, kind: str) -> object:
-    try:
-        return pickle.loads(pickled)
-    except Exception:
-        return _note(key, kind)
-
-
-def _note(key: object, kind: str) -> str:
-    note = f"<{kind} left in its worker>"
-    warnings.warn(
-        f"the info key {key!r} holds a value that does not survive pickling, so {note!r} takes "
-        "its place; to read it, make it picklable or pass workers=0",
-        RuntimeWarning,
-        stacklevel=1,
-    )
-    return note
-
-
-# Spreading workers over the cores, when there is exactly one core for each.
-#
-# The parent and its workers all stay awake between quick steps. To Linux, two workers on one core
-# and the waiting parent on another look as well balanced as anything else, so it leaves them there,
-# and every step takes twice as long. Each worker therefore goes to a core of its own now and then.
-# It is not pinned: the system may move it again, and whatever an env starts may use every core.
-
-
-_RETURN_SECONDS = 0.01
-
-
-class HomeCore:
-    """The core of worker `rank`, out of so many `workers`."""
-
-    def __init__(self, rank: int, workers: int) -> None:
-        self._rank = rank
-        self._workers = workers
-        self._due = 0.0
-
-    def return_if_due(self) -> None:
-        """Move the calling thread to the core, unless that was done a moment ago."""
-        now = time.monotonic()
-        if now < self._due:
-            return
-        self._due = now + _RETURN_SECONDS
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            cores = sorted(os.sched_getaffinity(0))
-            if len(cores) == self._workers:
-                os.sched_setaffinity(0, [cores[self._rank]])
-                os.sched_setaffinity(0, cores)
-
-
-# The observations, infos and finals that do not go through shared memory. A named tuple would have
-# its class pickled on every step.
-Unshared = tuple[list[object], Infos, list[Final]]
-
-
 class BlockServer:
-    """The handler that holds a `Block`."""
+    """The handler that holds a `Block`. A `WorkerGroup` asks for `build` and `attach` first."""
 
     _block: Block
     _unshared: Unshared  # of the last reset or step
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._home: HomeCore | None = None
+        self._return_due = 0.0
 
     def build(
         self,
@@ -223,19 +130,19 @@ class BlockServer:
         allows_loss: bool,
         has_doorbell: bool,
     ) -> list[Description]:
+        """Make the envs of `lanes`, and describe them."""
         os.set_inheritable(memory.descriptor, False)
-        if has_doorbell:
-            bell = memory.map_doorbells()[rank]
-            self._channel.doorbell = Doorbell(bell, self._channel.descriptor, is_parent=False)
-            self._home = HomeCore(rank, memory.workers)
         self._memory = memory
+        self._rank = rank
         self._lanes = slice(lanes.start, lanes.stop)
-        running_lane = memory.map_running_lanes()[rank]
+        running_lane, bell = memory.map_headers()[rank]
+        if has_doorbell:
+            self._channel.doorbell = Doorbell(bell, self._channel.descriptor, is_parent=False)
         self._block = Block(payload.load(), mode, lanes.start, running_lane, allows_loss)
         return self._block.describe()
 
     def attach(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:
-        """Map the shared arrays, once the parent has made room for them."""
+        """Map the shared arrays. The spaces are env 0's, as equal dicts may differ in order."""
         self._arrays = self._memory.map_arrays(observation_space, action_space, self._lanes)
         if self._arrays.obs is None:
             self._block.stack = list  # the parent batches them
@@ -251,8 +158,8 @@ class BlockServer:
 
     def step(self, actions: Actions | None = None) -> bytes | None:
         """Step with `actions`, or with those in shared memory."""
-        if self._home is not None:
-            self._home.return_if_due()
+        if self._channel.doorbell is not None and time.monotonic() >= self._return_due:
+            self._return_to_own_core()
         arrays = self._arrays
         if actions is None:
             assert arrays.action is not None
@@ -263,12 +170,17 @@ class BlockServer:
         arrays.truncated[...] = truncated
         return self._share(obs, infos, finals)
 
-    def resend(self) -> Unshared:
-        """Return what the last reset or step could not share, with each info value packed apart."""
+    def resend(self) -> tuple[Unshared, dict[object, str]]:
+        """Return what the last reset or step could not share, less what cannot be pickled.
+
+        Returns:
+            That, with a note in place of each such info value, and those notes by their keys.
+        """
         obs, infos, finals = self._unshared
-        infos = [(lane, pickled_apart(info)) for lane, info in infos]
-        finals = [(lane, final_obs, pickled_apart(info)) for lane, final_obs, info in finals]
-        return obs, infos, finals
+        notes: dict[object, str] = {}
+        infos = [(lane, _picklable(info, notes)) for lane, info in infos]
+        finals = [(lane, final_obs, _picklable(info, notes)) for lane, final_obs, info in finals]
+        return (obs, infos, finals), notes
 
     def call(
         self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]
@@ -284,30 +196,56 @@ class BlockServer:
 
     def _share(self, obs: Any, infos: Infos, finals: list[Final]) -> bytes | None:
         """Put the observations into shared memory if they fit, and pickle whatever is left."""
-        if self._arrays.obs is not None:
-            nest.put(self._arrays.obs, ..., obs)
+        arrays = self._arrays
+        if arrays.obs is not None:
+            nest.put(arrays.obs, ..., obs)
             obs = []
-        if finals:
-            finals = [final for final in finals if not self._share_final(*final)]
-        self._unshared = (obs, infos, finals)
-        if not (obs or infos or finals):
+        other_finals = []
+        rows = arrays.final_obs
+        for lane, final_obs, info in finals:
+            # A final observation keeps the env's own dtype, which may not be that of its space.
+            is_array = type(final_obs) is np.ndarray
+            if is_array and rows is not None and final_obs.dtype == rows.dtype and not info:
+                rows[lane - self._lanes.start] = final_obs
+                arrays.has_final[lane - self._lanes.start] = True
+            else:
+                other_finals.append((lane, final_obs, info))
+        self._unshared = (obs, infos, other_finals)
+        if not (obs or infos or other_finals):
             return None
         try:
             return cloudpickle.dumps(self._unshared)
         except Exception:
             return b""  # which the parent cannot load, so it asks for `resend`
 
-    def _share_final(self, lane: int, obs: object, info: dict[str, Any]) -> bool:
-        """Put an ending into shared memory if it is just an array, and tell whether it was."""
-        arrays = self._arrays
-        if info or arrays.final_obs is None or type(obs) is not np.ndarray:
-            return False
-        if obs.dtype != arrays.final_obs.dtype:  # a final observation keeps the env's own dtype
-            return False
-        row = lane - self._lanes.start
-        arrays.final_obs[row] = obs
-        arrays.has_final[row] = True
-        return True
+    def _return_to_own_core(self) -> None:
+        """Spread the workers over the cores, if there is exactly one core for each.
+
+        The parent and its workers all stay awake between quick steps. To Linux, two workers on one
+        core and the waiting parent on another look as well balanced as anything else, so it leaves
+        them there, and every step takes twice as long. A worker is not pinned, so that whatever an
+        env starts may use every core.
+        """
+        self._return_due = time.monotonic() + _RETURN_SECONDS
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            cores = sorted(os.sched_getaffinity(0))
+            if len(cores) == self._memory.workers:
+                os.sched_setaffinity(0, [cores[self._rank]])
+                os.sched_setaffinity(0, cores)
+
+
+def _picklable(info: dict[Any, Any], notes: dict[object, str]) -> dict[Any, Any]:
+    """Copy `info`, with a note in place of each value that does not survive pickling."""
+    result = dict(info)
+    for key, value in info.items():
+        if isinstance(value, dict):
+            result[key] = _picklable(value, notes)
+            continue
+        try:
+            pickle.loads(cloudpickle.dumps(value))
+        except Exception:
+            result[key] = notes[key] = f"<{type(value).__name__} left in its worker>"
+    return result
 
 
 def main(channel: Channel) -> None:

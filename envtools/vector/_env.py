@@ -1,4 +1,4 @@
-"""The vector env that `make_vec` returns."""
+"""`make_vec`, and the vector env that it returns."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ from envtools._envs.modes import parse_mode, reset_needed
 from envtools._envs.spaces import ARRAY_SPACES
 from envtools._processes.child import MAX_CHILDREN
 from envtools.vector._base import MAX_ENVS, BaseVectorEnv, Seeds
-from envtools.vector._block import Actions, Block, Description, Infos, Method
+from envtools.vector._block import Actions, Block, Infos, Method
 from envtools.vector._worker_group import WorkerGroup
+
+Factory = Callable[..., gymnasium.Env[Any, Any]]
 
 
 class BlockVectorEnv(BaseVectorEnv):
@@ -27,8 +29,14 @@ class BlockVectorEnv(BaseVectorEnv):
         self._envs = envs
         try:
             descriptions = envs.describe()
-            _check_alike(descriptions)
             first = descriptions[0]
+            for lane, other in enumerate(descriptions[1:], 1):
+                for name in ("observation_space", "action_space"):
+                    if getattr(other, name) != getattr(first, name):
+                        raise ValueError(
+                            f"all envs must have one {name}, but env 0 has {getattr(first, name)} "
+                            f"and env {lane} has {getattr(other, name)}"
+                        )
             super().__init__(
                 len(descriptions), first.observation_space, first.action_space, first.metadata, mode
             )
@@ -107,6 +115,7 @@ class BlockVectorEnv(BaseVectorEnv):
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> list[Any]:
+        """Do `call` for some envs, with a method's name or a function that takes the env."""
         self._check_open()
         results = self._envs.call(set(lanes), name, args, kwargs)
         return [results[lane] for lane in lanes]
@@ -188,24 +197,6 @@ class BlockVectorEnv(BaseVectorEnv):
         )
 
 
-def _check_alike(descriptions: list[Description]) -> None:
-    for lane, description in enumerate(descriptions[1:], 1):
-        for name in ("observation_space", "action_space"):
-            expected = getattr(descriptions[0], name)
-            found = getattr(description, name)
-            if found != expected:
-                raise ValueError(
-                    f"all envs must have one {name}, but env 0 has {expected} and "
-                    f"env {lane} has {found}"
-                )
-
-
-# `make_vec`: from an env id or factories to a vector env.
-
-
-Factory = Callable[..., gymnasium.Env[Any, Any]]
-
-
 def make_vec(
     env: str | Factory | Sequence[Factory],
     num_envs: int,
@@ -244,23 +235,19 @@ def make_vec(
             f"step_timeout={step_timeout} needs workers of 1 or more: an env in this process "
             "cannot be stopped"
         )
-    factories = [functools.partial(make, **env_kwargs) for make in _factories(env, num_envs)]
+    if isinstance(env, str):
+        env = functools.partial(make_env, env)
+    if callable(env):
+        env = [env] * num_envs
+    if not (isinstance(env, list | tuple) and len(env) == num_envs and all(map(callable, env))):
+        raise TypeError(
+            f"env must be an env id, a function that returns a new env, or a list of {num_envs} "
+            f"such functions, got {checks.brief(env)}"
+        )
+    factories = [functools.partial(make, **env_kwargs) for make in env]
     if workers:
         return BlockVectorEnv(WorkerGroup(factories, mode, workers, step_timeout), mode)
     return BlockVectorEnv(Block(factories, mode), mode)
-
-
-def _factories(env: object, num_envs: int) -> Sequence[Factory]:
-    if isinstance(env, str):
-        return [functools.partial(make_env, env)] * num_envs
-    if callable(env):
-        return [env] * num_envs
-    if isinstance(env, (list, tuple)) and len(env) == num_envs and all(map(callable, env)):
-        return env
-    raise TypeError(
-        f"env must be an env id, a function that returns a new env, or a list of {num_envs} such "
-        f"functions, got {checks.brief(env)}"
-    )
 
 
 def make_env(env_id: str, /, **kwargs: Any) -> gymnasium.Env[Any, Any]:

@@ -6,6 +6,8 @@ import contextlib
 import itertools
 import os
 import pickle
+import tempfile
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -16,19 +18,25 @@ from gymnasium.vector import AutoresetMode
 from envtools._data import nest
 from envtools._processes import child
 from envtools._processes.channel import HAS_DOORBELLS, Doorbell
-from envtools._processes.child import StallTimer, usable_cores
+from envtools._processes.child import usable_cores
 from envtools._processes.failure import Failure, WorkerError
-from envtools._processes.protocol import Worker, encode_request, replies
+from envtools._processes.protocol import PLAIN_STEP, StallTimer, Worker, encode_request, replies
 from envtools._processes.serialization import serialize
 from envtools.vector import _block_server
-from envtools.vector._block import NO_LANE, Actions, BlockStep, Description, Infos, Method, Stacker
+from envtools.vector._block import NO_LANE, BlockStep, Description, Infos, Method, Stacker
 from envtools.vector._block_server import StepArrays, StepMemory, Unshared
-
-_STEP_WITH_SHARED_ACTIONS = encode_request("step")
 
 
 class WorkerGroup:
-    """Does what a `Block` does, with a block in each of several processes."""
+    """Does what a `Block` does, with a block in each of several processes.
+
+    Args:
+        factories: A function that makes each env.
+        mode: The autoreset mode.
+        count: How many workers share the envs.
+        timeout: The seconds that a `step` or `reset` may take, or None.
+        allows_loss: As for `Block`.
+    """
 
     def __init__(
         self,
@@ -40,37 +48,35 @@ class WorkerGroup:
     ) -> None:
         edges = [len(factories) * rank // count for rank in range(count + 1)]
         self._lanes = [range(start, stop) for start, stop in itertools.pairwise(edges)]
-        payloads = [
-            serialize("env and its keywords", factories[lanes.start : lanes.stop])
-            for lanes in self._lanes
-        ]
         self._timeout = timeout
         self._owner = os.getpid()
         self._workers: list[Worker] = []
         self._stop_workers = weakref.finalize(self, child.stop_all, self._workers)
         self._why_stopped = "they were closed"
-        self._arrays: StepArrays | None = None
+        self._arrays: Any = None  # the `StepArrays`, while the workers run
 
-        # A worker that stays awake without a core of its own takes time from one that has work.
+        # A process that stays awake without a core of its own takes time from one that has work.
+        # The parent can do without one, if its yields pass its core to a worker.
         cores = usable_cores()
         has_doorbells = HAS_DOORBELLS and count <= cores
+        watches = count < cores or child.SHARES_SESSION
 
-        memory = StepMemory.create(count, len(factories))
+        memory = StepMemory(_nameless_file(), count, len(factories))
         try:
-            self._running_lanes = memory.map_running_lanes()
+            self._headers = memory.map_headers()
             builds = []
-            for rank, payload in enumerate(payloads):
-                self._running_lanes[rank][0] = NO_LANE
-                descriptors = [memory.descriptor, *payload.descriptors]
-                self._workers.append(Worker(_block_server.main, rank, descriptors))
-                lanes = self._lanes[rank]
-                builds.append(
-                    encode_request(
-                        "build", payload, lanes, mode, memory, rank, allows_loss, has_doorbells
+            for rank, lanes in enumerate(self._lanes):
+                payload = serialize("env and its keywords", factories[lanes.start : lanes.stop])
+                worker = Worker(_block_server.main, rank, [memory.descriptor, *payload.descriptors])
+                self._workers.append(worker)
+                running_lane, bell = self._headers[rank]
+                running_lane[0] = NO_LANE
+                if has_doorbells:
+                    worker.channel.doorbell = Doorbell(
+                        bell, worker.channel.descriptor, is_parent=True, watches=watches
                     )
-                )
-            if has_doorbells:
-                self._add_doorbells(memory, watches=count < cores or child.SHARES_SESSION)
+                arguments = (payload, lanes, mode, memory, rank, allows_loss, has_doorbells)
+                builds.append(encode_request("build", *arguments))
             self._descriptions = list(itertools.chain.from_iterable(self._ask(builds)))
             first = self._descriptions[0]
             self._stack = Stacker(first.observation_space, allows_loss=allows_loss)
@@ -98,10 +104,14 @@ class WorkerGroup:
         step = self._gather(pickles)
         return step.obs, step.infos
 
-    def step(self, actions: Actions) -> BlockStep:
+    def step(self, actions: Any) -> BlockStep:
         self.check_usable()  # a fork must not write to its parent's memory
-        if self._share_actions(actions):
-            requests = [_STEP_WITH_SHARED_ACTIONS] * len(self._workers)
+        shared = self._arrays.action
+        # Actions go through shared memory only if an env would get just the same in process.
+        both_arrays = shared is not None and type(actions) is np.ndarray
+        if both_arrays and actions.dtype == shared.dtype and actions.shape == shared.shape:
+            shared[...] = actions
+            requests = [PLAIN_STEP] * len(self._workers)
         else:
             requests = [
                 encode_request("step", actions[lanes.start : lanes.stop]) for lanes in self._lanes
@@ -134,34 +144,20 @@ class WorkerGroup:
         if not self._stop_workers.alive:
             raise WorkerError(f"the workers have stopped, so make a new env: {self._why_stopped}")
 
-    def _add_doorbells(self, memory: StepMemory, watches: bool) -> None:
-        for worker, bell in zip(self._workers, memory.map_doorbells(), strict=True):
-            channel = worker.channel
-            channel.doorbell = Doorbell(bell, channel.descriptor, is_parent=True, watches=watches)
-
-    def _share_actions(self, actions: Actions) -> bool:
-        """Put the actions into shared memory, if an env would get just the same in process."""
-        assert self._arrays is not None
-        shared = self._arrays.action
-        if shared is None or type(actions) is not np.ndarray:
-            return False
-        if actions.dtype != shared.dtype or actions.shape != shared.shape:
-            return False
-        shared[...] = actions
-        return True
-
     def _gather(self, pickles: list[bytes | None]) -> BlockStep:
         """Copy a step out of shared memory, and join to it what the workers sent."""
-        arrays = self._arrays
-        assert arrays is not None
+        arrays: StepArrays = self._arrays
         observations = []
         infos = []
         finals = []
-        if pickles.count(None) < len(pickles):
-            for worker_obs, worker_infos, worker_finals in self._unpickled(pickles):
-                observations += worker_obs
-                infos += worker_infos
-                finals += worker_finals
+        try:
+            parts = [pickle.loads(pickled) for pickled in pickles if pickled is not None]
+        except Exception:  # an info holds something like a lock or a generator
+            parts = self._ask_again()
+        for worker_obs, worker_infos, worker_finals in parts:
+            observations += worker_obs
+            infos += worker_infos
+            finals += worker_finals
         if arrays.final_obs is not None:
             for lane in arrays.has_final.nonzero()[0].tolist():
                 finals.append((lane, arrays.final_obs[lane].copy(), {}))
@@ -175,11 +171,18 @@ class WorkerGroup:
             obs, reward, arrays.terminated.copy(), arrays.truncated.copy(), infos, finals
         )
 
-    def _unpickled(self, pickles: list[bytes | None]) -> list[Unshared]:
-        try:
-            return [pickle.loads(pickled) for pickled in pickles if pickled is not None]
-        except Exception:  # an info holds something like a lock or a generator
-            return self._ask_all("resend", timeout=self._timeout)
+    def _ask_again(self) -> list[Unshared]:
+        """Get what each worker could not share, less the info values that cannot be pickled."""
+        resent = self._ask_all("resend", timeout=self._timeout)
+        for _, notes in resent:
+            for key, note in notes.items():
+                warnings.warn(
+                    f"the info key {key!r} holds a value that does not survive pickling, so "
+                    f"{note!r} takes its place; to read it, make it picklable or pass workers=0",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        return [unshared for unshared, _ in resent]
 
     def _ask_all(
         self, method: str, *arguments: object, timeout: float | None = None, fatal: bool = True
@@ -221,10 +224,9 @@ class WorkerGroup:
     def _error(self, rank: int, failure: Failure) -> WorkerError:
         """Name the env that was running, or else the worker's whole block."""
         lanes = self._lanes[rank]
-        lane = self._running_lanes[rank][0]
-        self._running_lanes[rank][0] = NO_LANE  # or it would also be blamed for a later failure
-        if len(lanes) == 1:
-            lane = lanes[0]
+        running_lane, _ = self._headers[rank]
+        lane = lanes[0] if len(lanes) == 1 else running_lane[0]
+        running_lane[0] = NO_LANE  # or it would also be blamed for a later failure
         if lane == NO_LANE:
             return failure.error(f"worker {rank}, with envs {lanes[0]} to {lanes[-1]},", rank)
         return failure.error(f"env {lane} in worker {rank}", rank)
@@ -233,7 +235,15 @@ class WorkerGroup:
         """End the processes, and unmap the shared memory."""
         self._stop_workers()
         self._arrays = None
-        self._running_lanes = []
+        self._headers = []
+
+
+def _nameless_file() -> int:
+    """Open a file for shared memory, and return its descriptor. What is mapped outlives that."""
+    if hasattr(os, "memfd_create"):  # which no disk backs
+        return os.memfd_create("envtools")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def _original(error: WorkerError) -> Exception:

@@ -11,7 +11,7 @@ import pytest
 
 from envtools import NStepBuffer, ReplayBuffer, batching, make_vec
 from envtools._data.assembly import origin_of
-from envtools._processes.child import StallTimer
+from envtools._processes.protocol import StallTimer
 from envtools.parallel import ActorPool, WorkerError
 from tests.parallel import cast
 from tests.vector import helpers as h

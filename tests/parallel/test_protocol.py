@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 from envtools import make_vec
-from envtools._processes import child as stall_timer
+from envtools._processes import protocol
 from envtools._processes.channel import Channel
 from envtools.parallel import ActorPool, WorkerError, run_workers
 from tests.parallel import cast
@@ -103,7 +103,7 @@ def test_a_workers_timeout_covers_sending_it_arguments(tmp_path, monkeypatch):
         "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(stall_timer, "_START_SECONDS", 0)
+    monkeypatch.setattr(protocol, "_START_SECONDS", 0)
     with pytest.raises(WorkerError, match=r"^worker 0 stalled: it took over 0\.3 s to start"):
         run_workers(cast.spend, workers=1, total_steps=1, args=(MEGABYTE,), timeout=0.3)
 
@@ -136,27 +136,26 @@ def test_frequent_signals_as_from_a_profiler_do_not_put_a_timeout_off(tmp_path, 
 
 def test_a_parent_that_was_suspended_blames_no_worker(monkeypatch):
     clock = iter([0, 0.05, 3600, 3600.4, 3600.5])
-    monkeypatch.setattr(stall_timer, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    timer = stall_timer.StallTimer(1, "")
+    monkeypatch.setattr(protocol, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    timer = protocol.StallTimer(1, "")
     assert [timer.expired() for _ in range(4)] == [False, False, False, True]
 
 
-@pytest.mark.parametrize("size", [0, 1, 2**16 - 1, 2**16, 2**21])
+@pytest.mark.parametrize("size", [0, 1, 2**16 - 8, 2**16 - 7, 2**21])
 def test_a_message_arrives_whole_however_its_transfer_is_cut(size):
     message = np.random.default_rng(0).bytes(size)
     ends = socket.socketpair()
     with ends[0], ends[1]:
         sender, receiver = (Channel(end, wait_seconds=0.001) for end in ends)
         for _ in range(2):
-            assert receiver.try_receive() is None
             sender.begin_send(message)
-            while (received := receiver.try_receive()) is None:
-                sender.resume_send()
+            while (received := receiver.resume_receive()) is None:
+                if sender.unsent:
+                    sender.resume_send()
             assert received == message and not sender.unsent
-        for byte in (2).to_bytes(8, "little") + b"ok":
-            assert receiver.try_receive() is None
-            ends[0].send(bytes([byte]))
-        assert receiver.try_receive() == b"ok"
+        for part, expected in [((2).to_bytes(8, "little"), None), (b"o", None), (b"k", b"ok")]:
+            ends[0].send(part)
+            assert receiver.resume_receive() == expected
 
 
 def test_large_and_unreadable_results_and_a_thread_that_still_claims():
@@ -187,3 +186,4 @@ def test_a_worker_error_that_release_0_1_pickled_loads():
     old = pickle.loads(saved)
     for error in (old, pickle.loads(pickle.dumps(old))):
         assert (type(error), str(error), error.rank) == (WorkerError, "worker 1 failed", 1)
+    assert b"envtools.parallel" in pickle.dumps(old) and b"_processes" not in pickle.dumps(old)

@@ -11,10 +11,8 @@ import numpy as np
 import pytest
 
 from envtools import make_vec
-from envtools._processes import channel as doorbell
-from envtools._processes import child as cores
-from envtools._processes.channel import Doorbell
-from envtools.vector import _block_server as _home_core
+from envtools._processes.channel import DOORBELL_BYTES, WATCH_SECONDS, Doorbell
+from envtools._processes.child import usable_cores
 from envtools.vector import _worker_group
 from tests.vector import helpers as h
 
@@ -23,7 +21,7 @@ pytestmark = h.needs_proc
 
 @pytest.fixture
 def ends():
-    memory = memoryview(mmap.mmap(-1, doorbell.DOORBELL_BYTES))
+    memory = memoryview(mmap.mmap(-1, DOORBELL_BYTES))
     left, right = socket.socketpair()
     with left, right:
         parent = Doorbell(memory, left.fileno(), is_parent=True)
@@ -86,7 +84,7 @@ def test_workers_on_one_core_give_every_step_at_any_pace(monkeypatch, claimed_co
             actions = rng.integers(2, size=6)
             h.assert_same(envs.step(actions), reference.step(actions))
             if rng.random() < 0.3:  # about as long as a worker stays awake
-                time.sleep(rng.uniform(0, 2 * doorbell.WATCH_SECONDS))
+                time.sleep(rng.uniform(0, 2 * WATCH_SECONDS))
 
 
 def test_a_worker_sleeps_after_quick_steps_and_wakes_for_the_next():
@@ -99,59 +97,53 @@ def test_a_worker_sleeps_after_quick_steps_and_wakes_for_the_next():
             h.wait_until(lambda: h.stat(worker.process.pid)[0] == "S")
 
 
-@pytest.mark.parametrize(("workers", "moves"), [(2, 0), (3, 10)], ids=["spare core", "none spare"])
-def test_a_worker_returns_to_its_core_now_and_then_and_is_not_pinned(monkeypatch, workers, moves):
-    masks = []
-    home = _home_core.HomeCore(1, workers)
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "sched_getaffinity", lambda pid: {9, 2, 5})
-        patch.setattr(os, "sched_setaffinity", lambda pid, mask: masks.append(set(mask)))
-        for step in range(40):
-            now = 1000 + 0.3 * step * _home_core._RETURN_SECONDS
-            patch.setattr(time, "monotonic", lambda now=now: now)
-            home.return_if_due()
-    assert masks == [{5}, {2, 5, 9}] * moves
-
-
-@pytest.mark.skipif(cores.usable_cores() < 2, reason="needs two cores")
-def test_each_worker_tries_a_core_of_its_own_and_steps_on_if_that_is_forbidden():
+@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+def test_a_worker_returns_to_its_core_now_and_then_and_is_not_pinned():
     def make():
         env = gymnasium.make("CartPole-v1")
-        env.masks = []
+        env.now, env.cores, env.masks, env.forbidden = 1000.0, {7, 4}, [], False
 
-        def refuse(pid, mask):
+        def move(pid, mask):
             env.masks.append(list(mask))
-            raise PermissionError
+            if env.forbidden:
+                raise PermissionError
 
-        os.sched_getaffinity = lambda pid: {4, 7}
-        os.sched_setaffinity = refuse
+        time.monotonic = lambda: env.now
+        os.sched_yield = lambda: setattr(env, "now", env.now + 1e-4)
+        os.sched_getaffinity = lambda pid: env.cores
+        os.sched_setaffinity = move
         return env
+
+    def masks_of_two_steps(now):
+        envs.set_attr("masks", [[], []])
+        envs.set_attr("now", now)
+        for _ in range(2):
+            assert envs.step(np.zeros(2, np.int64))[1].tolist() == [1, 1]
+        return envs.get_attr("masks")
 
     with make_vec(make, 2, workers=2, step_timeout=60) as envs:
         envs.reset(seed=0)
-        assert envs.step(np.zeros(2, np.int64))[1].tolist() == [1, 1]
-        assert envs.get_attr("masks") == ([[4]], [[7]])
+        assert masks_of_two_steps(2000) == ([[4], [4, 7]], [[7], [4, 7]])
+        envs.set_attr("forbidden", True)
+        assert masks_of_two_steps(3000) == ([[4]], [[7]])
+        envs.set_attr("cores", {4, 7, 9})  # with one to spare, they stay where they are
+        assert masks_of_two_steps(4000) == ([], [])
 
 
-def test_affinity_and_quota_limit_the_cores(monkeypatch):
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 3),
+        ({"cpu.max": "max 100000"}, 3),
+        ({"cpu.max": "250000 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+    ],
+)
+def test_affinity_and_quota_limit_the_cores(monkeypatch, tmp_path, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 2, 5})
-    for quotas, expected in (([], 3), ([8.0, 2.5], 2), ([0.5], 1)):
-        monkeypatch.setattr(cores, "cpu_quotas", lambda *paths, quotas=quotas: quotas)
-        assert cores.usable_cores() == expected
-
-
-def test_quotas_of_both_cgroup_versions_are_read(tmp_path):
-    files = {
-        "groups": "3:memory:/job\n2:cpu,cpuacct:/job\n0::/pod/box\n",
-        "cpu/job/cpu.cfs_quota_us": "-1\n",
-        "cpu/job/cpu.cfs_period_us": "100000\n",
-        "cpu/cpu.cfs_quota_us": "400000\n",
-        "cpu/cpu.cfs_period_us": "100000\n",
-        "pod/box/cpu.max": "max 100000\n",
-        "pod/cpu.max": "150000 100000\n",
-    }
+    (tmp_path / "cpu").mkdir()
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cores.cpu_quotas(tmp_path / "groups", tmp_path) == [4.0, 1.5]
-    assert cores.cpu_quotas(tmp_path / "missing", tmp_path) == []
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cores(tmp_path) == expected
