@@ -115,7 +115,7 @@ class Doorbell:
 
 
 _HEADER_BYTES = 8  # the length of the message that follows
-_FIRST_READ_BYTES = 2**16  # a shorter message comes with its header, in one system call
+_FIRST_BYTES = 2**16  # so much of a message goes with its header; the rest is never copied
 
 
 class Channel:
@@ -149,7 +149,8 @@ class Channel:
         self.unsent = memoryview(b"")
         self.doorbell: Doorbell | None = None
         self._socket = end
-        self._unfilled = memoryview(b"")  # the end of the message that is being received
+        self._partial: memoryview | None = None  # a long message that is being received
+        self._filled = 0  # how much of that has come
 
     def send(self, message: bytes) -> None:
         self.begin_send(message)
@@ -164,8 +165,9 @@ class Channel:
 
     def begin_send(self, message: bytes) -> None:
         if self.doorbell is None or not self.doorbell.announce(message):
-            self.unsent = memoryview(len(message).to_bytes(_HEADER_BYTES, "little") + message)
-            self.resume_send()
+            header = len(message).to_bytes(_HEADER_BYTES, "little")
+            sent = self._socket.send(header + message[:_FIRST_BYTES])
+            self.unsent = memoryview(message)[sent - _HEADER_BYTES :]
 
     def resume_send(self) -> None:
         sent = self._socket.send(self.unsent)
@@ -177,23 +179,27 @@ class Channel:
 
     def resume_receive(self) -> memoryview | bytes | None:
         """Return the next message, or None if some of it is still to come."""
-        if self._unfilled:
-            count = self._socket.recv_into(self._unfilled, 0, socket.MSG_WAITALL)
-            if not count:
-                raise EOFError
-        else:
+        message = self._partial
+        if message is None:
             # A header is never split: it was sent in one call, into an empty socket.
-            first = self._socket.recv(_FIRST_READ_BYTES)
+            first = self._socket.recv(_HEADER_BYTES + _FIRST_BYTES)
             if not first:
                 raise EOFError
             size = int.from_bytes(first[:_HEADER_BYTES], "little")
-            count = len(first) - _HEADER_BYTES
-            if count == size:
+            self._filled = len(first) - _HEADER_BYTES
+            if self._filled == size:
                 return first[_HEADER_BYTES:]
-            self._message = self._unfilled = np.empty(size, np.uint8).data
-            self._unfilled[:count] = first[_HEADER_BYTES:]
-        self._unfilled = self._unfilled[count:]
-        return None if self._unfilled else self._message
+            self._partial = np.empty(size, np.uint8).data  # a bytearray would be zeroed first
+            self._partial[: self._filled] = first[_HEADER_BYTES:]
+            return None
+        count = self._socket.recv_into(message[self._filled :], 0, socket.MSG_WAITALL)
+        if not count:
+            raise EOFError
+        self._filled += count
+        if self._filled < len(message):
+            return None
+        self._partial = None
+        return message
 
     def hang_up(self) -> None:
         """End the conversation. Unlike `close`, this reaches the other end despite any fork."""

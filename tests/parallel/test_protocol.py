@@ -141,7 +141,7 @@ def test_a_parent_that_was_suspended_blames_no_worker(monkeypatch):
     assert [timer.expired() for _ in range(4)] == [False, False, False, True]
 
 
-@pytest.mark.parametrize("size", [0, 1, 2**16 - 8, 2**16 - 7, 2**21])
+@pytest.mark.parametrize("size", [0, 1, 2**16, 2**16 + 1, 2**21])
 def test_a_message_arrives_whole_however_its_transfer_is_cut(size):
     message = np.random.default_rng(0).bytes(size)
     ends = socket.socketpair()
