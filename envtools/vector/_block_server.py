@@ -27,8 +27,7 @@ from gymnasium.vector import AutoresetMode
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools._data.spec import spec_of
-from envtools._envs.spaces import ARRAY_SPACES
+from envtools._data.spec import ARRAY_SPACES, spec_of
 from envtools._processes import protocol
 from envtools._processes.channel import DOORBELL_BYTES, Channel, Doorbell
 from envtools._processes.serialization import Payload, seed_everything, seed_for

@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 from envtools._data import arrays, checks, nest
+from envtools._data.spec import ARRAY_SPACES
 from envtools._envs.modes import parse_mode, reset_needed
-from envtools._envs.spaces import ARRAY_SPACES
 from envtools._processes.child import MAX_CHILDREN
 from envtools.vector._base import MAX_ENVS, BaseVectorEnv, Seeds
 from envtools.vector._block import Actions, Block, Infos, Method
