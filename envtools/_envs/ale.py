@@ -1,38 +1,22 @@
-"""The dialects of ale-py's native vector env and of `make_atari`, with all of ALE's quirks."""
+"""The dialect of ale-py's native vector env, with all of ALE's quirks."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 
 from envtools._data import checks
 from envtools._envs.dialect import TrustedDialect
 from envtools._envs.info import Info
 
-if TYPE_CHECKING:
-    from envtools._envs.decoder import VectorStep
-
-_SEED_LIMIT = 2**31  # ALE's seeds are signed 32-bit integers
+SEED_LIMIT = 2**31  # ALE's seeds are signed 32-bit integers
 _LIFE_LOSS = (
     "life_loss_info=True makes ALE set terminated without starting a new episode, so its steps "
     "cannot be told from autoreset filler; use envtools.make_atari(game, num_envs, life_loss=True)"
 )
-
-
-def is_ale(env: object) -> bool:
-    """Tell whether `env` is an `AtariVectorEnv`, without importing ale-py."""
-    module = sys.modules.get("ale_py.vector_env")
-    return module is not None and isinstance(env, module.AtariVectorEnv)
-
-
-def lane_seeds(seeds: Iterable[int | None]) -> np.ndarray:
-    """Return one seed for each game as ALE takes them, where -1 means none."""
-    return np.array([-1 if seed is None else seed % _SEED_LIMIT for seed in seeds], np.int64)
 
 
 class AleDialect(TrustedDialect):
@@ -45,7 +29,7 @@ class AleDialect(TrustedDialect):
     _last_info: Info = {}  # noqa: RUF012 (replaced, never written to)
 
     def seed(self, seed: int) -> int:
-        return seed % (_SEED_LIMIT - self.base.num_envs)  # game i gets seed + i
+        return seed % (SEED_LIMIT - self.base.num_envs)  # game i gets seed + i
 
     def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
         super().check_setup(mode, info_keys)
@@ -73,18 +57,14 @@ class AleDialect(TrustedDialect):
             if min(chosen) < 0 or max(chosen) >= space.n:
                 raise ValueError(f"action must lie in {space}, got {chosen}")
 
-    def after_reset(self, info: Info) -> None:
-        self._last_info = info
-
-    def after_step(self, step: VectorStep) -> None:
+    def check_info(self, info: Info, restarted: np.ndarray | None) -> None:
         """Check that each lane that should have begun a new game on this step did."""
-        super().after_step(step)
-        if step.restarted is not None:
-            for lane in step.restarted.nonzero()[0].tolist():
-                start = _game_start(step.info, lane)
+        if restarted is not None:
+            for lane in restarted.nonzero()[0].tolist():
+                start = _game_start(info, lane)
                 if start is not None and start == _game_start(self._last_info, lane):
                     raise ValueError(_LIFE_LOSS)
-        self._last_info = step.info
+        self._last_info = info
 
 
 def _game_start(info: Info, lane: int) -> int | None:
@@ -95,36 +75,3 @@ def _game_start(info: Info, lane: int) -> int | None:
         return info[lane]["frame_number"] - info[lane]["episode_frame_number"]
     except KeyError:
         return None
-
-
-class WholeGamesDialect(TrustedDialect):
-    """`make_atari`, whose scores are unclipped and run over all the lives of a game."""
-
-    knows_true_scores = True
-
-    def scored(self, step: VectorStep) -> tuple[np.ndarray, np.ndarray | None]:
-        # From the env itself, as a wrapper may have dropped or reshaped the info.
-        return self.base._raw_reward, self.base._game_over
-
-
-def make_native(num_envs: int, settings: Mapping[str, object]) -> VectorEnv:
-    """Make an `AtariVectorEnv` that reports true last observations and unclipped rewards."""
-    native = checks.require("ale_py.vector_env", "atari").AtariVectorEnv
-    settings = dict(settings)
-    for name, fault in (("episodic_life", "restarts the game"), ("life_loss_info", "gives junk")):
-        if settings.pop(name, False):
-            raise ValueError(f"{name}=True {fault} at each lost life; use life_loss=True instead")
-    for name in ("stack_num", "img_height", "img_width"):
-        if name in settings:  # ALE hangs on 0
-            settings[name] = checks.integer(name, settings[name])
-    shared = dict(VectorEnv.metadata)
-    try:
-        # Next-step is the mode in which ALE reports a game's true last observation and info.
-        games = native(
-            num_envs=num_envs, reward_clipping=False, autoreset_mode="NextStep", **settings
-        )
-    finally:  # ALE writes its mode into the dict that all other vector envs inherit
-        VectorEnv.metadata.clear()
-        VectorEnv.metadata.update(shared)
-    AleDialect(games).check_setup(AutoresetMode.NEXT_STEP, ())
-    return games

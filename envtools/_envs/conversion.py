@@ -18,11 +18,11 @@ from gymnasium import spaces
 
 from envtools._data import checks, nest
 from envtools._data.arrays import as_numpy
-from envtools._data.spec import ArraySpec, DictSpec, ObjectSpec, Shape, Spec, TupleSpec
-from envtools._envs.spaces import ARRAY_SPACES
+from envtools._data.spec import ARRAY_SPACES, ArraySpec, DictSpec, Shape, Spec, leaf_spec, spec_of
 
 PLAIN_REWARDS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
-_BOOLS = (bool, np.bool_)
+IMMUTABLE = PLAIN_REWARDS | {str, type(None), np.bool_}  # types that an info needs no copy of
+_BOOL = np.dtype(bool)
 
 
 class ConversionError(ValueError, TypeError):
@@ -37,20 +37,22 @@ class Converter:
     """Brings the observations of an env, or of many alike, to their space.
 
     Attributes:
+        space: The observation space of one env.
         allows_loss: A number that does not fit the dtype is cast all the same, with one warning.
+        has_warned: That warning has been given.
         has_stand_ins: An env has ended on None, and a blank observation has taken its place.
     """
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    def __init__(self, space: spaces.Space[Any], allows_loss: bool = False) -> None:
         self.space = space
-        self.allows_loss = False
+        self.allows_loss = allows_loss
         self.has_stand_ins = False
-        self._warned = False
+        self.has_warned = False
         self._one = self.spec(())
 
     def spec(self, lead: Shape) -> Spec:
         """Return the spec of observations that arrive in batches of shape `lead`."""
-        return self._spec("the env's observation", self.space, lead)
+        return spec_of("the env's observation", self.space, lead, self._leaf, _DictObservation)
 
     def step(
         self, result: Any, lane: int | None, *, any_reward: bool = False
@@ -75,7 +77,15 @@ class Converter:
             value = reward(value, lane)
         if not (terminated or truncated):
             return obs, value, False, False, info
-        check_ending(terminated, truncated, lane)
+        for name, flag in (("terminated", terminated), ("truncated", truncated)):
+            # Python takes any container with items for true, even `[False]`.
+            items = flag.values() if isinstance(flag, dict) else flag
+            if isinstance(flag, (list, tuple, dict)) and not all(items):
+                raise ConversionError(
+                    f"the env's {name} must be one bool, got {checks.brief(flag)}, which counts as "
+                    "True; return True or False, as from any(...) or all(...)",
+                    lane,
+                )
         if obs is None:
             obs = self.stand_in(terminated, lane)
         return obs, value, bool(terminated), bool(truncated), info
@@ -95,7 +105,7 @@ class Converter:
             raise ConversionError(error.args[0], lane) from None
         if arrays is obs or _was_right(obs, arrays):
             return obs
-        return nest.apply(_unboxed, arrays)
+        return nest.apply(lambda array: array if array.ndim else array[()], arrays)
 
     def stand_in(self, terminated: object, lane: int | None) -> Any:
         """Return what takes the place of None as the last observation of an episode."""
@@ -108,35 +118,20 @@ class Converter:
         self.has_stand_ins = True
         return _blank(self.space)
 
-    def report_loss(self, error: ConversionError) -> None:
-        """Raise the error about a number that does not fit, unless loss is allowed."""
-        if not self.allows_loss:
-            raise error
-        if not self._warned:
-            self._warned = True
-            message = f"{error.args[0]}. Until then it is cast, as in Stable-Baselines3"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-    def _spec(self, name: str, space: spaces.Space[Any], lead: Shape) -> Spec:
-        if isinstance(space, spaces.Dict):
-            items = {key: self._spec(f"{name}[{key!r}]", s, lead) for key, s in space.items()}
-            return _DictObservation(name, items)
-        if isinstance(space, spaces.Tuple):
-            parts = [self._spec(f"{name}[{i}]", s, lead) for i, s in enumerate(space)]
-            return TupleSpec(name, parts)
+    def _leaf(self, name: str, space: spaces.Space[Any], lead: Shape) -> Spec:
         if isinstance(space, ARRAY_SPACES):
             return _ArrayObservation(name, lead, space, self)
-        return ObjectSpec(name, lead)
+        return leaf_spec(name, space, lead)
 
 
 class _ArrayObservation(ArraySpec):
-    def __init__(
-        self, name: str, lead: Shape, space: spaces.Space[Any], converter: Converter
-    ) -> None:
+    """An array of an observation. Unlike its base, it adds and drops axes of 1."""
+
+    def __init__(self, name: str, lead: Shape, space: spaces.Space[Any], owner: Converter) -> None:
         super().__init__(name, lead, tuple(space.shape or ()), np.dtype(space.dtype))
         self._lead = lead
         self._space = space
-        self._converter = converter
+        self._owner = owner
 
     def convert(self, value: object) -> np.ndarray:
         if type(value) is np.ndarray and value.shape == self.shape:
@@ -145,81 +140,61 @@ class _ArrayObservation(ArraySpec):
             if value.dtype.kind == "f" == self.dtype.kind:
                 return value.astype(self.dtype)
         array = _numbers(value)
-        if array is None:
-            raise self._error("must hold real numbers", checks.brief(value))
-        if array.shape != self.shape:
-            if not _same_but_for_ones(array.shape, self.shape):
-                raise self._error(
-                    f"must have shape {self.shape}", f"{array.shape}: {checks.brief(value)}"
-                )
-            array = array.reshape(self.shape)
+        if array is None or not _same_but_for_ones(array.shape, self.shape):
+            rule = "hold real numbers, got"
+            if array is not None:
+                rule = f"have shape {self.shape}, got {array.shape}:"
+            raise ConversionError(
+                f"{self.name} must {rule} {checks.brief(value)} for the space {self._space}; "
+                "return a value from that space, or declare the space that the env really has",
+                None if self._lead else 0,
+            )
+        array = array.reshape(self.shape)
         if self.dtype.kind == "f" or np.can_cast(array.dtype, self.dtype):
             return array.astype(self.dtype, copy=False)
-        return self._whole_numbers(array)
-
-    def _whole_numbers(self, array: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             result = array.astype(self.dtype)
         changed = result != array
         if changed.any():
-            problem = (
-                f"{self.name} must hold whole numbers that fit {self.dtype}, got "
-                f"{array[changed].flat[0]} ({array.dtype}) for the space {self._space}; declare a "
-                "space whose dtype holds it, such as a Box of float32, or round it in the env"
-            )
-            lane = int(changed.nonzero()[0][0]) if self._lead else 0
-            self._converter.report_loss(ConversionError(problem, lane))
+            self._report_loss(array, changed)
         return result
 
-    def _error(self, rule: str, got: str) -> ConversionError:
+    def _report_loss(self, array: np.ndarray, changed: np.ndarray) -> None:
+        """Raise for the numbers that a cast has `changed`, or warn once if loss is allowed."""
         problem = (
-            f"{self.name} {rule}, got {got} for the space {self._space}; return a value from that "
-            "space, or declare the space that the env really has"
+            f"{self.name} must hold whole numbers that fit {self.dtype}, got "
+            f"{array[changed].flat[0]} ({array.dtype}) for the space {self._space}; declare a "
+            "space whose dtype holds it, such as a Box of float32, or round it in the env"
         )
-        return ConversionError(problem, None if self._lead else 0)
+        if not self._owner.allows_loss:
+            raise ConversionError(problem, int(changed.nonzero()[0][0]) if self._lead else 0)
+        if not self._owner.has_warned:
+            self._owner.has_warned = True
+            message = f"{problem}. Until then it is cast, as in Stable-Baselines3"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class _DictObservation(DictSpec):
+    """A dict in an observation. Unlike its base, it ignores keys that the space does not have."""
+
     def _checked(self, value: object) -> Mapping[Any, object]:
-        if not isinstance(value, (dict, Mapping)):
-            got = checks.brief(value)
-        elif value.keys() >= self.items.keys():
+        if isinstance(value, (dict, Mapping)) and value.keys() >= self.items.keys():
             return value
-        else:
-            got = f"keys {list(value)}"
+        got = f"keys {list(value)}" if isinstance(value, Mapping) else checks.brief(value)
         raise ValueError(
             f"{self.name} must have the keys {list(self.items)} of its Dict space on every step, "
             f"got {got}; return them all, or take those that are missing out of the space"
         )
 
 
-class Flags(ArraySpec):
-    """The `terminated` or `truncated` of all lanes, which may come with further axes of 1."""
-
-    def __init__(self, name: str, num_lanes: int) -> None:
-        super().__init__(f"the env's {name}", (num_lanes,), (), bool)
-
-    def convert(self, value: object) -> np.ndarray:
-        if type(value) is np.ndarray and value.shape == self.shape and value.dtype is self.dtype:
-            return value
-        array = checks.numeric(self.name, value)
-        if _same_but_for_ones(array.shape, self.shape):
-            array = array.reshape(self.shape)
-        return super().convert(array)
-
-
-def check_ending(terminated: Any, truncated: Any, lane: int | None) -> None:
-    """Raise if a flag is true only as any container with items is, such as `[False]`."""
-    if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
-        return
-    for name, flag in (("terminated", terminated), ("truncated", truncated)):
-        items = flag.values() if isinstance(flag, dict) else flag
-        if isinstance(flag, (list, tuple, dict)) and not all(items):
-            raise ConversionError(
-                f"the env's {name} must be one bool, got {checks.brief(flag)}, which counts as "
-                "True; return True or False, as from any(...) or all(...)",
-                lane,
-            )
+def flags(name: str, value: object, shape: Shape) -> np.ndarray:
+    """Return the `terminated` or `truncated` of all lanes as bools of `shape`, which is `(N,)`."""
+    if type(value) is np.ndarray and value.shape == shape and value.dtype is _BOOL:
+        return value
+    array = checks.numeric(name, value)
+    if _same_but_for_ones(array.shape, shape):
+        array = array.reshape(shape)
+    return checks.flags(name, array, shape)
 
 
 def reward(value: object, lane: int | None) -> float:
@@ -228,7 +203,12 @@ def reward(value: object, lane: int | None) -> float:
     if array is not None and array.size == 1:
         return float(array.item())
     if array is not None and array.size > 1:
-        raise _vector_reward((), array, lane)
+        raise ConversionError(
+            f"the env's reward must have shape (), got {array.shape}: {checks.brief(array)}. For a "
+            "vector reward, scalarise it in a wrapper that also puts the vector in the info, "
+            "record that with info_keys, and pass it to envtools.returns as reward=",
+            lane,
+        )
     if isinstance(value, SupportsFloat) and not hasattr(value, "dtype"):  # such as a Decimal
         return float(value)
     raise ConversionError(
@@ -243,13 +223,11 @@ def rewards(value: Any, shape: Shape) -> np.ndarray:
     if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "fiub":
         return value
     array = _numbers(value)
-    if array is None:
-        if isinstance(value, (list, tuple, np.ndarray)) and len(value) == shape[0]:
-            return np.array([reward(item, lane) for lane, item in enumerate(value)])
-    elif _same_but_for_ones(array.shape, shape):
+    if array is not None and _same_but_for_ones(array.shape, shape):
         return array.reshape(shape)
-    elif array.shape[:1] == shape:
-        raise _vector_reward(shape, array, None)
+    items = value if array is None else array.tolist()
+    if isinstance(items, (list, tuple, np.ndarray)) and len(items) == shape[0]:
+        return np.array([reward(item, lane) for lane, item in enumerate(items)])
     raise ConversionError(
         f"the env's reward must have shape {shape}, one number for each lane, "
         f"got {checks.brief(value)}",
@@ -261,8 +239,8 @@ def refuse_nan_rewards(values: np.ndarray, filler: np.ndarray | None) -> None:
     """Raise for NaN among the `[N]` rewards of real steps, as it may have been None."""
     if not math.isnan(sum(values.tolist())):  # quicker than any NumPy call, for few lanes
         return
-    for lane, value in enumerate(values.tolist()):
-        if math.isnan(value) and (filler is None or not filler[lane]):
+    for lane in np.flatnonzero(np.isnan(values)).tolist():
+        if filler is None or not filler[lane]:
             raise ConversionError(
                 "the env's reward must be a real number, got NaN, which is also what a vector env "
                 "makes of None; return 0.0 from a step that earns nothing",
@@ -272,9 +250,7 @@ def refuse_nan_rewards(values: np.ndarray, filler: np.ndarray | None) -> None:
 
 def step_error(result: object, lane: int | None) -> ConversionError:
     """Return the error for a result of `step` that is not five values."""
-    got = checks.brief(result)
-    if isinstance(result, (tuple, list)):
-        got = f"{len(result)} values"
+    got = f"{len(result)} values" if isinstance(result, (tuple, list)) else checks.brief(result)
     return ConversionError(
         "the env's step() must return five values, (obs, reward, terminated, truncated, info), "
         f"got {got}; in place of the old `done`, return `terminated` for an ending of the task "
@@ -298,15 +274,6 @@ def reset_result(result: Any, lane: int | None) -> Any:
     )
 
 
-def _vector_reward(shape: Shape, array: np.ndarray, lane: int | None) -> ConversionError:
-    return ConversionError(
-        f"the env's reward must have shape {shape}, got {array.shape}: {checks.brief(array)}. For "
-        "a vector reward, scalarise it in a wrapper that also puts the vector in the info, record "
-        "the vector with info_keys, and pass it to the functions of envtools.returns as reward=",
-        lane,
-    )
-
-
 def _numbers(value: object) -> np.ndarray | None:
     """Return `value` as an array of real numbers, or None if it is no such thing."""
     try:
@@ -319,6 +286,7 @@ def _numbers(value: object) -> np.ndarray | None:
 
 
 def _same_but_for_ones(a: Shape, b: Shape) -> bool:
+    """Tell whether two shapes differ only by axes of 1, so that a reshape moves no number."""
     return [size for size in a if size != 1] == [size for size in b if size != 1]
 
 
@@ -334,10 +302,6 @@ def _was_right(obs: Any, arrays: Any) -> bool:
         return False
     given = np.asarray(obs)
     return bool(given.shape == arrays.shape and given.dtype.kind == arrays.dtype.kind)
-
-
-def _unboxed(array: np.ndarray) -> object:
-    return array if array.ndim else array[()]
 
 
 def _blank(space: spaces.Space[Any]) -> Any:

@@ -10,9 +10,10 @@ Where a lane's episode ends on step `t`:
 
 from __future__ import annotations
 
-import dataclasses
 import operator
+import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envtools._data import arrays, nest
 from envtools._data.nest import Nest
 from envtools._envs import ale, conversion, modes
-from envtools._envs.dialect import Dialect, GymnasiumDialect, StepResult, reports_final_obs
-from envtools._envs.info import Info, InfoSource, marks_final_obs, only, split_infos
+from envtools._envs.dialect import (
+    Dialect,
+    GymnasiumDialect,
+    StepResult,
+    VectorStep,
+    reports_final_obs,
+)
+from envtools._envs.info import Info, InfoSource, only, split_infos
 
 _NO_LANES = np.arange(0)
 
@@ -31,50 +38,25 @@ _NO_LANES = np.arange(0)
 def dialect_of(env: VectorEnv) -> GymnasiumDialect:
     """Return the dialect that a Gymnasium vector env speaks. Its class may name one."""
     base = modes.layers(env)[-1]
-    if ale.is_ale(base):
+    ale_py = sys.modules.get("ale_py.vector_env")  # if it was never imported, this is no env of its
+    if ale_py is not None and isinstance(base, ale_py.AtariVectorEnv):
         return ale.AleDialect(env)
     return getattr(type(base), "_step_dialect", GymnasiumDialect)(env)
-
-
-@dataclasses.dataclass(slots=True)
-class VectorStep:
-    """One step of all lanes. A mask is `[N]` bool, or None where it would have no lane in it.
-
-    Attributes:
-        obs: The observations as the env returned them, not yet checked.
-        reward: `[N]`. On filler it means nothing.
-        terminated: `[N]` bool, False on filler.
-        truncated: `[N]` bool, False on filler.
-        info: As the env returned it; see `Decoder.lane_infos`.
-        filler: A mask of the lanes that spent this step on their reset.
-        restarted: A mask of the lanes whose `obs` is the first of an episode.
-        ended: A mask of the lanes whose episode ended.
-        ended_lanes: `[K]`, the same lanes as an index.
-        final_obs: `[K, ...]`, a copy of their final observations, or None if `obs` holds those.
-        waiting: A mask of the lanes that ended, and have not been reset.
-    """
-
-    obs: object
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    info: Info
-    filler: np.ndarray | None
-    restarted: np.ndarray | None
-    ended: np.ndarray | None
-    ended_lanes: np.ndarray
-    final_obs: Nest | None = None
-    waiting: np.ndarray | None = None
 
 
 class Decoder:
     """Follows an env through its resets and steps, and says what each step means.
 
-    It never calls the env. Tell it of every reset and every step, in order.
+    It never calls the env. Tell it of every reset and every step, in order:
+
+        obs, info = env.reset()
+        decoder.after_reset(info)
+        while True:
+            decoder.before_step(actions)
+            step = decoder.decode(env.step(actions))
 
     Attributes:
         waiting: A mask of the lanes that have ended and not yet been reset, or None.
-        mid_step: A step was announced, and its result has not been decoded.
         stand_in: `[N, ...]` observations to take for final ones that the env omits, or None.
     """
 
@@ -90,14 +72,11 @@ class Decoder:
         self.observation_space = observation_space
         self.num_lanes = int(num_lanes)
         self.waiting: np.ndarray | None = None
-        self.mid_step = False
         self.stand_in: Nest | None = None
         self._same_step = mode is AutoresetMode.SAME_STEP
-        self._doubts_mode = not self._same_step and not dialect.is_sure_of(mode)
+        self._doubts_mode = not self._same_step and not dialect.is_trusted
         self._keeps_pending = mode is AutoresetMode.NEXT_STEP and dialect.keeps_pending_autoreset()
         self._shape = (self.num_lanes,)
-        self._terminated = conversion.Flags("terminated", self.num_lanes)
-        self._truncated = conversion.Flags("truncated", self.num_lanes)
         self._no_flags = bytes(self.num_lanes)
         self.converter = conversion.Converter(observation_space)
         self._one_final = self.converter.spec(())
@@ -112,13 +91,12 @@ class Decoder:
                 "Gymnasium's conventions; wrap it in envtools.as_vector_env"
             )
         dialect = dialect_of(env)
-        return cls(
-            dialect, dialect.mode(autoreset_mode), env.single_observation_space, env.num_envs
-        )
+        mode = dialect.mode(autoreset_mode)
+        return cls(dialect, mode, env.single_observation_space, env.num_envs)
 
     def after_reset(self, info: Info, mask: np.ndarray | None = None) -> None:
         """Take note that the lanes of `mask`, or all lanes, have been reset."""
-        self.dialect.after_reset(info)
+        self.dialect.check_info(info, None)
         if self._keeps_pending:
             self.waiting = modes.pending_autoresets(self.dialect.base)
         elif self.waiting is None or mask is None or mask[self.waiting].all():
@@ -144,12 +122,14 @@ class Decoder:
         reward = conversion.rewards(reward, self._shape)
         if self.dialect.turns_none_into_nan:
             conversion.refuse_nan_rewards(reward, self.waiting)
-        terminated = self._terminated.convert(terminated)
-        truncated = self._truncated.convert(truncated)
+        terminated = conversion.flags("the env's terminated", terminated, self._shape)
+        truncated = conversion.flags("the env's truncated", truncated, self._shape)
         filler = self.waiting
         step = VectorStep(obs, reward, terminated, truncated, info, filler, filler, None, _NO_LANES)
-        self._find_endings(step)
-        self.dialect.after_step(step)
+        # Comparing bytes costs a fraction of any NumPy call, and most steps set no flag.
+        if terminated.tobytes() != self._no_flags or truncated.tobytes() != self._no_flags:
+            self._find_endings(step)
+        self.dialect.check_info(info, step.restarted)
         if self._doubts_mode:
             self._check_mode(step)
         self.waiting = step.waiting
@@ -158,17 +138,12 @@ class Decoder:
         return step
 
     def _find_endings(self, step: VectorStep) -> None:
-        # Comparing bytes costs a fraction of any NumPy call, and most steps set few flags or none.
-        any_truncated = step.truncated.tobytes() != self._no_flags
-        if not any_truncated and step.terminated.tobytes() == self._no_flags:
-            return
-        if step.filler is not None:  # its flags mean nothing, and `a > b` is `a & ~b` in one call
-            step.terminated = step.terminated > step.filler
-            if any_truncated:
-                step.truncated = step.truncated > step.filler
-        ended = step.terminated.copy()
-        if any_truncated:
-            ended |= step.truncated
+        """Fill in the fields of `step` that concern the episodes which it has ended."""
+        if step.filler is not None:  # its flags mean nothing
+            real = ~step.filler
+            step.terminated = step.terminated & real
+            step.truncated = step.truncated & real
+        ended = step.terminated | step.truncated
         lanes = ended.nonzero()[0]
         if len(lanes) == 0:
             return
@@ -177,14 +152,20 @@ class Decoder:
         if self._same_step:
             step.restarted = ended
             step.final_obs = self.read_final_obs(step.obs, step.info, lanes, step.terminated)
+        elif reports_final_obs(step.info, lanes[0], ("final_obs",)):
+            raise ValueError(
+                f"{self.dialect.base} reports info['final_obs'], as same-step envs do, but is "
+                "taken to have another mode; pass autoreset_mode=AutoresetMode.SAME_STEP"
+            )
         else:
             step.waiting = ended
 
     def _check_mode(self, step: VectorStep) -> None:
         """Warn, once, if an env that should not reset on an episode's last step seems to."""
+        shows_mode = self.dialect.rewards_show_mode and step.filler is not None
         if step.waiting is not None and self._reports_other_final_obs(step):
             evidence = "its info has a final observation that is not the one that it returned"
-        elif step.filler is not None and self._pays_on_filler(step):
+        elif shows_mode and np.count_nonzero(step.reward[step.filler]):
             evidence = "it gave a reward on the step after an ending, which should be its reset"
         else:
             return
@@ -195,9 +176,6 @@ class Decoder:
             RuntimeWarning,
             stacklevel=5,
         )
-
-    def _pays_on_filler(self, step: VectorStep) -> bool:
-        return self.dialect.rewards_show_mode and bool(np.count_nonzero(step.reward[step.filler]))
 
     def _reports_other_final_obs(self, step: VectorStep) -> bool:
         lanes = step.ended_lanes
@@ -217,20 +195,26 @@ class Decoder:
         finals = self.dialect.final_obs(obs, info, lanes)
         if finals is None:
             finals = [None] * self.num_lanes
-        if isinstance(finals, list) or (isinstance(finals, np.ndarray) and finals.dtype.hasobject):
-            result = self._one_final.zeros(len(lanes))
-            for i, lane in enumerate(lanes.tolist()):
-                final = finals[lane]
-                if final is None and marks_final_obs(info, lane):  # the env itself returned None
-                    final = self.converter.stand_in(terminated[lane], lane)
-                    self.dialect.may_overwrite_final_obs = False  # or it would look overwritten
-                elif final is None:
-                    final = self._stand_in_for(lane)
-                self.converter.write(result, i, final, lane)
-            return result
-        return nest.take(self._all_finals.convert(finals), lanes)
+        is_boxed = isinstance(finals, np.ndarray) and finals.dtype.hasobject
+        if not (is_boxed or isinstance(finals, list)):  # a batch of all lanes
+            return nest.take(self._all_finals.convert(finals), lanes)
+        result = self._one_final.zeros(len(lanes))
+        for i, lane in enumerate(lanes.tolist()):
+            final = finals[lane]
+            if final is None:
+                final = self._stand_in_for(lane, info, terminated)
+            self.converter.write(result, i, final, lane)
+        return result
 
-    def _stand_in_for(self, lane: int) -> object:
+    def _stand_in_for(self, lane: int, info: Info, terminated: np.ndarray) -> object:
+        """Return what takes the place of a final observation that is None or missing, or raise."""
+        if isinstance(info, Mapping):
+            env_returned_none = "_final_obs" in info and info["_final_obs"][lane]
+        else:
+            env_returned_none = "final_obs" in info[lane]
+        if env_returned_none:
+            self.dialect.may_overwrite_final_obs = False  # or the blank would look overwritten
+            return self.converter.stand_in(terminated[lane], lane)
         if self.stand_in is None:
             raise ValueError(
                 f"an episode ended in lane {lane} of an env that is taken to be same-step, but its "
@@ -247,10 +231,10 @@ class Decoder:
         final_info = None if step.final_obs is None else self.dialect.final_info(step.info)
         if final_info is None:
             return [InfoSource(step.info, lanes)]
-        added = only(step.info, self.dialect.keys_from_wrappers(keys))
+        added = self.dialect.wrapper_keys
         return [
             InfoSource(step.info, np.setdiff1d(lanes, step.ended_lanes)),
-            InfoSource(added, step.ended_lanes),
+            InfoSource(step.info if added is None else only(step.info, added), step.ended_lanes),
             InfoSource(final_info, step.ended_lanes),
         ]
 
@@ -260,58 +244,19 @@ class Decoder:
         final_info = None if step.final_obs is None else self.dialect.final_info(step.info)
         if final_info is not None:
             finals = self.split(final_info)
-            miscounted = self.dialect.miscounted_keys()
+            added = self.dialect.wrapper_keys
             for lane in step.ended_lanes.tolist():
-                added = self.dialect.keys_from_wrappers(list(infos[lane]))
-                kept = {key: infos[lane][key] for key in added if key not in miscounted}
+                kept = {
+                    key: value
+                    for key, value in infos[lane].items()
+                    if (added is None or key in added) and key not in self.dialect.miscounted_keys
+                }
                 infos[lane] = kept | finals[lane]
         return infos
 
     def split(self, info: Info) -> list[dict[str, Any]]:
         """Return an info as a new dict for each lane, without the dialect's own keys."""
         return split_infos(info, self.num_lanes, self.dialect.boundary_keys)
-
-
-# Noticing an env that is taken to be same-step, but shows next-step filler.
-
-
-_ENOUGH = 3  # episodes
-
-
-class ZeroRewardWatch:
-    """Warns if the step after an ending never pays, though every other step does.
-
-    A final observation proves that an env is same-step. Without one, only the rewards can tell.
-    """
-
-    def __init__(self, env: object) -> None:
-        self._name = type(env).__name__
-        self._ended: np.ndarray | None = None
-        self._unpaid = 0
-        self._watching = True
-
-    def step(self, step: VectorStep) -> None:
-        """Take note of a step."""
-        if not self._watching:
-            return
-        after_ending = np.zeros(len(step.reward), bool) if self._ended is None else self._ended
-        self._ended = step.ended if step.final_obs is not None else None
-        if ((step.reward == 0) != after_ending).any():
-            self._watching = False
-            return
-        self._unpaid += int(after_ending.sum())
-        if self._unpaid >= _ENOUGH:
-            self._watching = False
-            warnings.warn(
-                f"{self._name} is taken to be same-step, but its reward is 0 on just the steps "
-                "that follow an ending, as if it spent them on its reset; "
-                "envtools.testing.check_vector_env shows its autoreset mode",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-
-
-# Noticing final observations that a same-step reset has overwritten.
 
 
 class OverwriteWatch:

@@ -6,13 +6,14 @@ is worked out once, in `Decoder`.
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import sys
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import (
@@ -23,9 +24,11 @@ from gymnasium.vector import (
     VectorObservationWrapper,
     VectorRewardWrapper,
 )
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from numpy.typing import ArrayLike
 
 from envtools._data import arrays, nest
+from envtools._data.nest import Nest
 from envtools._data.spec import Spec
 from envtools._envs import conversion, modes
 from envtools._envs.info import Info
@@ -34,25 +37,59 @@ from envtools._envs.modes import MaskOptions
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
-    from envtools._envs.decoder import VectorStep
-
-
 StepResult: TypeAlias = tuple[Any, ...]  # whatever an env's `step` returns
+Infos: TypeAlias = Sequence[Mapping[str, Any]]  # those of a `VecEnv`, one for each lane
 
 # Gymnasium's name, its name before 1.0, and SB3's.
 FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
-_FINAL_OBS_KEY_SET = frozenset(FINAL_OBS_KEYS)
+_SB3_MODULE = "stable_baselines3.common.vec_env"  # looked up and never imported, as it loads torch
 STAND_IN_ADVICE = (
     "If the env cannot give one, envtools.as_vector_env(envs, missing_final_obs='previous') lets "
     "the observation before it stand in, which biases the bootstrap at a time limit"
 )
 
 
-class Dialect(ABC):
-    """What `Decoder` asks about an env. The defaults suit an env with no quirks.
+@dataclasses.dataclass(slots=True)
+class VectorStep:
+    """One step of all lanes. A mask is `[N]` bool, or None where it would have no lane in it.
 
     Attributes:
+        obs: The observations as the env returned them, not yet checked.
+        reward: `[N]`. On filler it means nothing.
+        terminated: `[N]` bool, False on filler.
+        truncated: `[N]` bool, False on filler.
+        info: As the env returned it; see `Decoder.lane_infos`.
+        filler: A mask of the lanes that spent this step on their reset.
+        restarted: A mask of the lanes whose `obs` is the first of an episode.
+        ended: A mask of the lanes whose episode ended.
+        ended_lanes: `[K]`, the same lanes as an index.
+        final_obs: `[K, ...]`, a copy of their final observations, or None if `obs` holds those.
+        waiting: A mask of the lanes that ended, and have not been reset.
+    """
+
+    obs: object
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: Info
+    filler: np.ndarray | None
+    restarted: np.ndarray | None
+    ended: np.ndarray | None
+    ended_lanes: np.ndarray
+    final_obs: Nest | None = None
+    waiting: np.ndarray | None = None
+
+
+class Dialect:
+    """What `Decoder` asks about an env. The defaults suit one that has no quirks.
+
+    Attributes:
+        env: The vector env, with its wrappers.
+        base: The env inside them.
         boundary_keys: The info keys that carry final observations and the like.
+        wrapper_keys: The info keys that vector wrappers add, or None if they may add any. These
+            describe an episode's last step even where the rest of the info describes the reset.
+        miscounted_keys: The info keys whose episode statistics are wrong in same-step mode.
         may_overwrite_final_obs: The env resets before it copies a final observation.
         turns_none_into_nan: The env gives NaN where a single env's reward was None.
         is_trusted: The env is known to keep its declared mode, and to honour `reset_mask`.
@@ -61,47 +98,41 @@ class Dialect(ABC):
         no_final_obs_advice: What to tell the user when a final observation is missing.
     """
 
+    env: Any
     base: Any
-    boundary_keys: tuple[str, ...] = ()
+    boundary_keys: tuple[str, ...] = ("final_obs", "final_info")
+    wrapper_keys: Collection[str] | None = ()
+    miscounted_keys: Collection[str] = ()
     may_overwrite_final_obs = False
     turns_none_into_nan = False
     is_trusted = False
     rewards_show_mode = False
     knows_true_scores = False
-    no_final_obs_advice = (
-        "Do not guess the mode: envtools.testing.check_vector_env(envs, strict=False) observes "
-        "it. Only if it observes NEXT_STEP, pass autoreset_mode=AutoresetMode.NEXT_STEP, and "
-        f"likewise for DISABLED. Otherwise the final observation is lost. {STAND_IN_ADVICE}"
-    )
+    no_final_obs_advice = STAND_IN_ADVICE
 
-    @abstractmethod
-    def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
+    def unpack(self, result: StepResult) -> tuple[Any, Any, Any, Any, Any]:
         """Return a step as `obs, reward, terminated, truncated, info`."""
+        if len(result) != 5:
+            raise conversion.step_error(result, None)
+        return result
 
-    @abstractmethod
-    def final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> object:
+    def final_obs(self, obs: Any, info: Any, lanes: np.ndarray) -> Any:
         """Find the final observations of the `lanes` that a same-step env has just reset.
 
         Returns:
             A batch of all lanes, a list or object array with one item for each lane, or None if
             the env gave none. Only the items of `lanes` are read.
         """
+        if not isinstance(info, (dict, Mapping)):
+            return [self.final_obs(obs, item, lanes) for item in info]
+        for key in FINAL_OBS_KEYS:
+            if key in info:
+                return info[key]
+        return None
 
     def final_info(self, info: Info) -> Info | None:
         """Return the ended lanes' last infos, if for those lanes `info` describes the reset."""
         return None
-
-    def keys_from_wrappers(self, keys: list[str]) -> list[str]:
-        """Return those of `keys` that describe the last step even beside a `final_info`."""
-        return []
-
-    def miscounted_keys(self) -> list[str]:
-        """Return the info keys whose episode statistics are wrong in same-step mode."""
-        return []
-
-    def is_sure_of(self, mode: AutoresetMode) -> bool:
-        """Tell whether steps need not be searched for evidence against `mode`."""
-        return self.is_trusted
 
     def seed(self, seed: int) -> int:
         """Return a seed that the env accepts."""
@@ -109,95 +140,85 @@ class Dialect(ABC):
 
     def keeps_pending_autoreset(self) -> bool:
         """Tell whether a next-step env still resets a finished lane after `reset()` has."""
-        return False
+        has_pipes = isinstance(self.base, AsyncVectorEnv) and not self.base.shared_memory
+        return has_pipes and modes.pipes_keep_pending_autoreset(self.base.context)
 
     def scored(self, step: VectorStep) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the rewards that count towards scores, and a mask of the scores now final."""
         return step.reward, step.ended
 
-    def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:  # noqa: B027
+    def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
         """Raise for a set-up that would give wrong data."""
 
-    def check_actions(self, actions: object) -> None:  # noqa: B027
+    def check_actions(self, actions: object) -> None:
         """Raise for actions that must not reach the env."""
 
-    def after_reset(self, info: Info) -> None:  # noqa: B027
-        """Take note of a reset."""
+    def check_info(self, info: Info, restarted: np.ndarray | None) -> None:
+        """See the info of each reset and step, and raise if it shows that rows would be wrong.
 
-    def after_step(self, step: VectorStep) -> None:  # noqa: B027
-        """Take note of a step, and raise if it shows that the env cannot be recorded."""
+        `restarted` is the step's mask of that name. For a reset it is None.
+        """
 
 
 class GymnasiumDialect(Dialect):
-    """Gymnasium's conventions: five results, and `final_obs` and `final_info` in the info.
+    """Gymnasium's conventions: five results, and `final_obs` and `final_info` in the info."""
 
-    Attributes:
-        env: The vector env, with its wrappers.
-        base: The env inside them.
-    """
-
-    boundary_keys: tuple[str, ...] = ("final_obs", "final_info")
+    no_final_obs_advice = (
+        "Do not guess the mode: envtools.testing.check_vector_env(envs, strict=False) observes "
+        "it. Only if it observes NEXT_STEP, pass autoreset_mode=AutoresetMode.NEXT_STEP, and "
+        f"likewise for DISABLED. Otherwise the final observation is lost. {STAND_IN_ADVICE}"
+    )
 
     def __init__(self, env: VectorEnv) -> None:
         self.env = env
-        self.base = modes.layers(env)[-1]
+        *wrappers, self.base = modes.layers(env)
         self.may_overwrite_final_obs = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
         self.turns_none_into_nan = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
         if type(self.base) in (SyncVectorEnv, AsyncVectorEnv):
             self.is_trusted = True
         if not self.is_trusted:
             self.boundary_keys = (*FINAL_OBS_KEYS, "final_info")
-        shifts_rewards = any(isinstance(layer, VectorRewardWrapper) for layer in modes.layers(env))
-        self.rewards_show_mode = not (self.is_trusted or shifts_rewards)
+
+        # Of Gymnasium's own wrappers, only RecordEpisodeStatistics adds a key. Before 1.4 it takes
+        # the first step of each later episode for filler, whatever the mode.
+        is_stock = modes.has_only_stock_wrappers(env)
+        statistics = [w._stats_key for w in wrappers if isinstance(w, RecordEpisodeStatistics)]
+        self.wrapper_keys = statistics if is_stock else None
+        if tuple(map(int, gymnasium.__version__.split(".")[:2])) < (1, 4):
+            self.miscounted_keys = statistics
+
+        # Gymnasium's natively vectorised envs, such as CartPole, are all next-step.
+        is_native = is_stock and type(self.base).__module__.startswith("gymnasium.envs.")
+        shifts_rewards = any(isinstance(wrapper, VectorRewardWrapper) for wrapper in wrappers)
+        self.rewards_show_mode = not (self.is_trusted or is_native or shifts_rewards)
 
     def mode(self, given: AutoresetMode | str | None = None) -> AutoresetMode:
         """Return the autoreset mode that the user gave, or else the one that the env declares."""
-        if given is None:
-            return modes.declared_mode(self.env)
-        mode = modes.parse_mode(given)
-        if self.is_trusted and modes.has_only_stock_wrappers(self.env):
-            declared = modes.declared_mode(self.env)
-            if mode is not declared:
-                raise ValueError(f"autoreset_mode is {mode}, but {self.env} runs in {declared}")
-        return mode
-
-    def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
-        if len(result) != 5:
-            raise conversion.step_error(result, None)
-        return result
-
-    def final_obs(self, obs: object, info: Info, lanes: np.ndarray) -> object:
-        if isinstance(info, (dict, Mapping)):
-            return _final_obs_in(info)
-        return [_final_obs_in(item) for item in info]
+        if given is not None and not (self.is_trusted and modes.has_only_stock_wrappers(self.env)):
+            return modes.parse_mode(given)  # the user may know better
+        declared = modes.find_mode(self.env)
+        if declared is None:
+            raise ValueError(
+                f"cannot tell the autoreset mode of {self.env}: it has no autoreset_mode "
+                "attribute, and no metadata dict of its own that names one. Wrap it in "
+                "envtools.as_vector_env, or pass the autoreset_mode that "
+                "envtools.testing.check_vector_env observes. Do not guess: a wrong mode gives "
+                "wrong data"
+            )
+        if given is not None and (mode := modes.parse_mode(given)) is not declared:
+            raise ValueError(f"autoreset_mode is {mode}, but {self.env} runs in {declared}")
+        return declared
 
     def final_info(self, info: Info) -> Info | None:
         if not isinstance(info, Mapping):
             return [item.get("final_info", item) for item in info]
         final = info.get("final_info")
-        if isinstance(final, np.ndarray):  # one dict for each lane
-            return list(final)
-        return final
-
-    def keys_from_wrappers(self, keys: list[str]) -> list[str]:
-        return modes.keys_from_wrappers(self.env, keys)
-
-    def miscounted_keys(self) -> list[str]:
-        return modes.miscounted_keys(self.env)
-
-    def is_sure_of(self, mode: AutoresetMode) -> bool:
-        # Gymnasium's natively vectorised envs, such as CartPole, are all next-step.
-        is_native = type(self.base).__module__.startswith("gymnasium.envs.")
-        if is_native and mode is AutoresetMode.NEXT_STEP:
-            return modes.has_only_stock_wrappers(self.env)
-        return self.is_trusted
-
-    def keeps_pending_autoreset(self) -> bool:
-        return modes.keeps_pending_autoreset(self.base)
+        # Before Gymnasium 1.0 it was an array with a dict for each lane.
+        return list(final) if isinstance(final, np.ndarray) else final
 
     def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
         modes.refuse_wrong_data(self.env, mode)
-        wrong = set(self.miscounted_keys()).intersection(info_keys)
+        wrong = set(self.miscounted_keys).intersection(info_keys)
         if wrong and mode is AutoresetMode.SAME_STEP:
             warnings.warn(
                 f"info_keys has {sorted(wrong)}, but before Gymnasium 1.4 the vector "
@@ -207,13 +228,6 @@ class GymnasiumDialect(Dialect):
                 stacklevel=4,
             )
 
-    def after_step(self, step: VectorStep) -> None:
-        if step.waiting is not None and "final_obs" in _keys(step.info, step.ended_lanes[0]):
-            raise ValueError(
-                f"{self.env} reports info['final_obs'], as same-step envs do, but is taken to have "
-                "another mode; pass autoreset_mode=AutoresetMode.SAME_STEP"
-            )
-
 
 class TrustedDialect(GymnasiumDialect):
     """For an env that keeps every one of Gymnasium's conventions."""
@@ -221,41 +235,24 @@ class TrustedDialect(GymnasiumDialect):
     is_trusted = True
 
 
-def reports_final_obs(info: Info, lane: int) -> bool:
-    """Tell whether an info has a key for the final observation of `lane`."""
-    return not _FINAL_OBS_KEY_SET.isdisjoint(_keys(info, lane))
+def reports_final_obs(info: Info, lane: int, keys: Collection[str] = FINAL_OBS_KEYS) -> bool:
+    """Tell whether an info has one of the `keys` for the final observation of `lane`."""
+    given = info if isinstance(info, (dict, Mapping)) else info[lane]
+    return any(map(given.__contains__, keys))
 
 
-def _keys(info: Info, lane: int) -> Collection[str]:
-    return info if isinstance(info, (dict, Mapping)) else info[lane]
-
-
-def _final_obs_in(info: Mapping[str, Any]) -> object:
-    for key in FINAL_OBS_KEYS:
-        if key in info:
-            return info[key]
-    return None
-
-
-# How a Stable-Baselines3 `VecEnv` reports its steps. This imports neither SB3 nor torch.
-
-
-Infos: TypeAlias = Sequence[Mapping[str, Any]]
-
-_MODULE = "stable_baselines3.common.vec_env"
+# How a Stable-Baselines3 `VecEnv` reports its steps.
 
 
 def is_vec_env(env: object) -> bool:
     """Tell whether `env` is a `VecEnv`. If SB3 was never imported, it cannot be one."""
-    module = sys.modules.get(_MODULE)
+    module = sys.modules.get(_SB3_MODULE)
     return module is not None and isinstance(env, module.VecEnv)
 
 
 def for_each_lane(infos: Infos, num_lanes: int) -> Infos:
     """Return an info for each lane. A hand-written `VecEnv` may give none at all on most steps."""
-    if len(infos):
-        return infos
-    return [{} for _ in range(num_lanes)]
+    return infos if len(infos) else [{} for _ in range(num_lanes)]
 
 
 def flags(dones: ArrayLike, infos: Infos) -> tuple[np.ndarray, np.ndarray]:
@@ -286,7 +283,7 @@ def refuse_filler(venv: VecEnv) -> None:
 def delivered_space(venv: VecEnv) -> spaces.Space[Any]:
     """Return the observation space, allowing for `VecNormalize` turning integers into floats."""
     space = venv.observation_space
-    normalizer = sys.modules[_MODULE].unwrap_vec_normalize(venv)
+    normalizer = sys.modules[_SB3_MODULE].unwrap_vec_normalize(venv)
     if normalizer is None or not normalizer.norm_obs:
         return space
     if isinstance(space, spaces.Dict):
@@ -303,19 +300,19 @@ class VecEnvDialect(Dialect):
     """`dones` in place of two flags, and the rest in one info for each lane."""
 
     boundary_keys = ("terminal_observation", "TimeLimit.truncated")
-    no_final_obs_advice = STAND_IN_ADVICE
 
     def __init__(self, venv: VecEnv) -> None:
-        self._base = venv.unwrapped
-        self.may_overwrite_final_obs = not getattr(self._base, "copies_finals", False)
+        self.env = venv
+        self.base = venv.unwrapped
+        self.may_overwrite_final_obs = not getattr(self.base, "copies_finals", False)
 
-    def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
+    def unpack(self, result: StepResult) -> tuple[Any, Any, Any, Any, Any]:
         obs, reward, dones, infos = result
         infos = for_each_lane(infos, len(dones))
         return obs, reward, *flags(dones, infos), infos
 
     def final_obs(self, obs: Any, info: Any, lanes: np.ndarray) -> list[object]:
-        if getattr(self._base, "has_stand_ins", False):
+        if getattr(self.base, "has_stand_ins", False):
             self.may_overwrite_final_obs = False  # or a stand-in would look overwritten
         return [item.get("terminal_observation") for item in info]
 
@@ -323,10 +320,8 @@ class VecEnvDialect(Dialect):
 class SB3Dialect(VecEnvDialect):
     """Does as SB3's algorithms do: an ending with no final observation is a termination."""
 
-    def unpack(self, result: StepResult) -> tuple[object, object, object, object, Info]:
-        obs, reward, dones, infos = result
-        infos = for_each_lane(infos, len(dones))
-        terminated, truncated = flags(dones, infos)
+    def unpack(self, result: StepResult) -> tuple[Any, Any, Any, Any, Any]:
+        obs, reward, terminated, truncated, infos = super().unpack(result)
         for lane in truncated.nonzero()[0].tolist():
             if infos[lane].get("terminal_observation") is None:  # nothing to bootstrap from
                 terminated[lane] = True
@@ -348,15 +343,12 @@ class SB3Dialect(VecEnvDialect):
         return finals
 
 
-# Envs that give tensors, and so take them.
-
-
 class EnvInputs:
     """Turns arrays into what an env takes: tensors on its device, if it gives tensors."""
 
-    def __init__(self, dialect: GymnasiumDialect) -> None:
+    def __init__(self, dialect: Dialect) -> None:
         wrappers = modes.layers(dialect.env)[:-1]
-        self._model: object = None
+        self._model: object = None  # a tensor of the env's, if it gives any
         # A trusted env takes NumPy, so what it gets depends on what the wrappers convert back.
         only_obs = all(isinstance(wrapper, VectorObservationWrapper) for wrapper in wrappers)
         self._numpy_actions = dialect.is_trusted and only_obs
@@ -369,9 +361,7 @@ class EnvInputs:
 
     def actions(self, actions: Any) -> Any:
         """Return a batch of actions as the env takes it."""
-        if self._model is None:
-            return actions
-        return nest.apply(self._tensor, actions)
+        return actions if self._model is None else nest.apply(self._tensor, actions)
 
     def masked(self, mask: np.ndarray, options: Mapping[str, Any] | None = None) -> MaskOptions:
         """Return `reset` options that hold `mask` as the env takes it."""
@@ -384,7 +374,7 @@ class EnvInputs:
 
 
 def probe_reset_mask(
-    dialect: GymnasiumDialect, obs_spec: Spec, actions: Iterable[Any], seed: int | None = None
+    dialect: Dialect, obs_spec: Spec, actions: Iterable[Any], seed: int | None = None
 ) -> str:
     """Ask an env to reset one lane, and see what it does. The env must be reset afterwards.
 

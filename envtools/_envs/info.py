@@ -16,6 +16,9 @@ from envtools._data.spec import ObjectSpec, owned
 Info: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 InfoKeys: TypeAlias = Iterable[str] | Mapping[str, object]  # keys, or keys and their defaults
 Path: TypeAlias = tuple[str, ...]  # a key, and the keys below it where its value is a dict
+Found: TypeAlias = tuple[Path, np.ndarray, np.ndarray]  # a path, `[K]` lanes and their values
+
+_ADVICE = "for a key that only some steps have, give a default, as in info_keys={'cost': 0.0}"
 
 
 class InfoSource(NamedTuple):
@@ -23,14 +26,6 @@ class InfoSource(NamedTuple):
 
     info: Info
     lanes: np.ndarray
-
-
-class _Found(NamedTuple):
-    """What some lanes report under one path."""
-
-    path: Path
-    lanes: np.ndarray
-    values: np.ndarray
 
 
 def split_infos(info: Info, num_lanes: int, without: Collection[str] = ()) -> list[dict[str, Any]]:
@@ -59,25 +54,18 @@ def only(info: Info, keys: Collection[str]) -> Info:
     return {name: info[name] for key in keys for name in (key, f"_{key}") if name in info}
 
 
-def marks_final_obs(info: Info, lane: int) -> bool:
-    """Tell whether a vector env's info says that `lane` has a final observation, even None."""
-    if not isinstance(info, Mapping):
-        return "final_obs" in info[lane]
-    return "_final_obs" in info and bool(info["_final_obs"][lane])
-
-
 def _is_mask(key: object, info: Mapping[str, Any]) -> bool:
+    """Tell whether `key` is Gymnasium's `_name`, which says which lanes have reported `name`."""
     return isinstance(key, str) and key.startswith("_") and key[1:] in info
 
 
-def _find(info: Info, key: str, lanes: np.ndarray, path: Path = ()) -> Iterator[_Found]:
-    """Yield what `lanes` report under `key`."""
+def _find(info: Info, key: str, lanes: np.ndarray, path: Path = ()) -> Iterator[Found]:
+    """Yield what `lanes` report under `key`: one item, or one for each leaf of a nested dict."""
     if not isinstance(info, (dict, Mapping)):
         for lane in lanes:
             if key in info[lane]:
-                for inner, value in _flattened(info[lane][key], (key,)):
-                    values = _typed(ObjectSpec(key, (1,)).convert([value]))
-                    yield _Found(inner, np.array([lane]), values)
+                for inner, values in _leaves(info[lane][key], (key,)):
+                    yield inner, np.array([lane]), values
         return
     if key not in info:
         return
@@ -92,15 +80,16 @@ def _find(info: Info, key: str, lanes: np.ndarray, path: Path = ()) -> Iterator[
         array = as_numpy(value)
         if array.ndim == 0:
             raise ValueError(f"info[{key!r}] must hold a value for each lane, got {value!r}")
-        yield _Found((*path, key), lanes, _typed(array[lanes]))
+        yield ((*path, key), lanes, _typed(array[lanes]))
 
 
-def _flattened(value: object, path: Path) -> Iterator[tuple[Path, object]]:
+def _leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, np.ndarray]]:
+    """Yield the leaves of one lane's nested dicts, each with its path and as a batch of one."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _flattened(item, (*path, key))
+            yield from _leaves(item, (*path, key))
     else:
-        yield path, value
+        yield path, _typed(ObjectSpec("info", (1,)).convert([value]))
 
 
 def _typed(values: np.ndarray) -> np.ndarray:
@@ -125,16 +114,19 @@ def parse_info_keys(info_keys: object) -> tuple[list[str], dict[str, Any]]:
 
 
 class InfoColumns:
-    """The `[T, N, ...]` arrays of the chosen info keys, for one chunk."""
+    """The `[T, N, ...]` arrays of the chosen info keys, for one chunk.
+
+    The defaults and the first step settle which columns there are. After that, each real step must
+    fill every column that has no default. A column's dtype may widen, but its shape is fixed.
+
+    Attributes:
+        keys: The chosen keys.
+    """
 
     def __init__(self, info_keys: InfoKeys, length: int, num_lanes: int) -> None:
         self.keys, defaults = parse_info_keys(info_keys)
         self._shape = (length, num_lanes)
-        self._defaults = {
-            found.path: found.values
-            for key in defaults
-            for found in _find([defaults], key, np.arange(1))
-        }
+        self._defaults = dict(_leaves(defaults))
         self._columns = {path: self._column(values) for path, values in self._defaults.items()}
         # A dict as a key's default names the inner keys to record, and the others are left out.
         self._picked = {path[0] for path in self._defaults if len(path) > 1}
@@ -142,7 +134,7 @@ class InfoColumns:
 
     def write(self, row: int, valid: np.ndarray, sources: list[InfoSource]) -> None:
         """Fill `row` for the lanes of the mask `valid`. Of two sources, the later one wins."""
-        found = [_Found(path, valid.nonzero()[0], x) for path, x in self._defaults.items()]
+        found = [(path, valid.nonzero()[0], x) for path, x in self._defaults.items()]
         for info, lanes in sources:
             for key in self.keys:
                 found += _find(info, key, lanes)
@@ -186,21 +178,18 @@ class InfoColumns:
         return result
 
     def _column(self, values: np.ndarray) -> np.ndarray:
+        """Return an empty column for the likes of `[K, ...]` values."""
         return np.zeros(self._shape + values.shape[1:], values.dtype)
 
 
 def _fitted(path: Path, column: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return `column` in a dtype that holds `values`, so that 0.7 after 0 is not rounded."""
-    if values.shape[1:] != column.shape[2:]:
-        raise ValueError(
-            f"{_name(path)} must keep its shape {column.shape[2:]}, got {values.shape[1:]}"
-        )
+    shape = column.shape[2:]
+    if values.shape[1:] != shape:
+        raise ValueError(f"{_name(path)} must keep its shape {shape}, got {values.shape[1:]}")
     if values.dtype.kind == column.dtype.kind == "f" or np.can_cast(values.dtype, column.dtype):
         return column
     return column.astype(np.result_type(values, column))
-
-
-_ADVICE = "for a key that only some steps have, give a default, as in info_keys={'cost': 0.0}"
 
 
 def _name(path: Path) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from typing import Any
 
@@ -17,9 +16,11 @@ from gymnasium.vector import (
     VectorObservationWrapper,
     VectorWrapper,
 )
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
+from envtools._data import checks
 from envtools._envs.spaces import leaf_spaces
+
+UNKNOWN = "unknown"  # see `pending_autoresets`
 
 
 def layers(env: VectorEnv) -> list[Any]:
@@ -29,13 +30,11 @@ def layers(env: VectorEnv) -> list[Any]:
 
 def parse_mode(value: object) -> AutoresetMode:
     """Return an `AutoresetMode`, given one or its string value."""
-    try:
-        return AutoresetMode(value)
-    except ValueError:
-        raise ValueError(
-            "autoreset_mode must be a gymnasium.vector.AutoresetMode, or one of "
-            f"{[mode.value for mode in AutoresetMode]}, got {value!r}"
-        ) from None
+    names = [mode.value for mode in AutoresetMode]
+    is_mode = isinstance(value, AutoresetMode) or (isinstance(value, str) and value in names)
+    wanted = f"a gymnasium.vector.AutoresetMode, or one of {names}"
+    checks.holds("autoreset_mode", value, is_mode, wanted)
+    return AutoresetMode(value)
 
 
 def attribute(env: object, name: str) -> Any:
@@ -60,35 +59,11 @@ def find_mode(env: VectorEnv) -> AutoresetMode | None:
     return None
 
 
-def declared_mode(env: VectorEnv) -> AutoresetMode:
-    """Return the mode that the env declares, or raise."""
-    mode = find_mode(env)
-    if mode is None:
-        raise ValueError(
-            f"cannot tell the autoreset mode of {env}: it has no autoreset_mode attribute, and no "
-            "metadata dict of its own that names one. Wrap it in envtools.as_vector_env, or pass "
-            "the autoreset_mode that envtools.testing.check_vector_env observes. Do not guess: a "
-            "wrong mode gives wrong data"
-        )
-    return mode
-
-
 def converts_arrays(wrapper: object) -> bool:
     """Tell whether this is one of Gymnasium's wrappers between array libraries."""
     # By name, as importing them needs torch or JAX.
     names = {kind.__name__ for kind in type(wrapper).__mro__}
     return not names.isdisjoint({"ArrayConversion", "NumpyToTorch", "JaxToTorch", "JaxToNumpy"})
-
-
-def miscounted_keys(env: VectorEnv) -> list[str]:
-    """Return the info keys whose episode statistics are wrong if the env is same-step.
-
-    Before Gymnasium 1.4, the vector `RecordEpisodeStatistics` takes the first step of each later
-    episode for filler.
-    """
-    if tuple(map(int, gymnasium.__version__.split(".")[:2])) >= (1, 4):
-        return []
-    return [layer._stats_key for layer in layers(env) if isinstance(layer, RecordEpisodeStatistics)]
 
 
 def has_only_stock_wrappers(env: VectorEnv) -> bool:
@@ -98,15 +73,6 @@ def has_only_stock_wrappers(env: VectorEnv) -> bool:
         or vars(type(layer)).get("_keeps_conventions", False)
         for layer in layers(env)[:-1]
     )
-
-
-def keys_from_wrappers(env: VectorEnv, keys: list[str]) -> list[str]:
-    """Return those of `keys` that a vector wrapper may put at the top level of the info."""
-    if not keys or not has_only_stock_wrappers(env):
-        return keys
-    # Of Gymnasium's own wrappers, only RecordEpisodeStatistics adds one.
-    added = {getattr(wrapper, "_stats_key", None) for wrapper in layers(env)[:-1]}
-    return [key for key in keys if key in added]
 
 
 def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:
@@ -140,20 +106,11 @@ def reset_needed(ended: np.ndarray) -> ResetNeeded:
     )
 
 
-def keeps_pending_autoreset(base: Any) -> bool:
-    """Tell whether a next-step env still resets a finished lane after `reset()` has done so."""
-    return (
-        isinstance(base, AsyncVectorEnv)
-        and not base.shared_memory
-        and _pipes_keep_pending_autoreset(base.context)
-    )
-
-
-UNKNOWN = "unknown"
-
-
 def pending_autoresets(base: Any) -> np.ndarray | None:
-    """Return the mask of the lanes that such an env is about to reset again, if there are any.
+    """Return the mask of the lanes that an env is about to reset again, if there are any.
+
+    A next-step `AsyncVectorEnv` without shared memory resets a finished lane on the next step, even
+    if `reset()` has done so in between.
 
     The env cannot be asked, so each decoder notes this on the env, for whichever comes next. The
     note is `UNKNOWN` from before a step until its result has been read.
@@ -168,20 +125,9 @@ def pending_autoresets(base: Any) -> np.ndarray | None:
     return pending
 
 
-def probe_pending_autoreset(env: VectorEnv) -> np.ndarray | None:
-    """Find the lanes that such an env will reset again, when its last step's result was lost.
-
-    The env cannot be asked. But a step uses up every pending reset, and its flags show the new
-    ones. Reset the env afterwards.
-    """
-    base = env.unwrapped
-    base.reset()
-    _, _, terminated, truncated, _ = base.step(copy.deepcopy(base.action_space).sample())
-    ended = terminated | truncated
-    return ended if ended.any() else None
-
-
 class _OneStepEnv(gymnasium.Env[Any, Any]):
+    """Terminates on every real step, so that a step which does not terminate is filler."""
+
     observation_space = action_space = spaces.Discrete(1)
 
     def reset(self, **_: Any) -> tuple[int, dict[str, Any]]:
@@ -192,8 +138,8 @@ class _OneStepEnv(gymnasium.Env[Any, Any]):
 
 
 @functools.cache
-def _pipes_keep_pending_autoreset(context: str | None) -> bool:
-    # Gymnasium 1.4 does. Trying it, once, stays right when a later version stops doing so.
+def pipes_keep_pending_autoreset(context: str | None) -> bool:
+    """Try, once, whether this Gymnasium has that fault. A wrong guess gives wrong rows."""
     probe = AsyncVectorEnv([_OneStepEnv], shared_memory=False, context=context)
     try:
         for _ in range(2):
@@ -221,9 +167,7 @@ class MaskOptions(dict[str, Any]):
         return key == "reset_mask" or super().__contains__(key)
 
     def __missing__(self, key: str) -> np.ndarray:
-        if key != "reset_mask":
-            raise KeyError(key)
-        return self._mask
+        return {"reset_mask": self._mask}[key]
 
     def pop(self, key: str, *default: Any) -> Any:
         return super().pop(key, *((self._mask,) if key == "reset_mask" else default))

@@ -1,4 +1,4 @@
-"""What the recorder needs to know about Gymnasium spaces."""
+"""What is needed of Gymnasium's spaces, and of envs that were written for other packages."""
 
 from __future__ import annotations
 
@@ -11,20 +11,9 @@ import numpy as np
 from gymnasium import spaces
 
 from envtools._data import arrays, checks, nest
-from envtools._data.spec import ArraySpec, DictSpec, ObjectSpec, Shape, Spec, TupleSpec
 
-ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
-def space_spec(name: str, space: spaces.Space[Any], lead: Shape) -> Spec:
-    """Return the spec of values from `space` that arrive in batches of shape `lead`."""
-    if isinstance(space, spaces.Dict):
-        return DictSpec(name, {k: space_spec(f"{name}[{k!r}]", s, lead) for k, s in space.items()})
-    if isinstance(space, spaces.Tuple):
-        return TupleSpec(name, [space_spec(f"{name}[{i}]", s, lead) for i, s in enumerate(space)])
-    if isinstance(space, ARRAY_SPACES):
-        return ArraySpec(name, lead, tuple(space.shape or ()), space.dtype)
-    return ObjectSpec(name, lead)
+MASK_KEY = "action_mask"
+MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def leaf_spaces(space: spaces.Space[Any]) -> Iterator[spaces.Space[Any]]:
@@ -48,21 +37,14 @@ def action_for_env(space: spaces.Space[Any], action: Any) -> Any:
     return tuple(map(action_for_env, space.spaces, action))
 
 
-# Action masks: one flat array of flags, with a run of them for each choice in an action.
-#
-#     Discrete(n)            n flags; flag i allows the action `start + i`
-#     MultiDiscrete(nvec)    sum(nvec) flags, one component after another
-#     MultiBinary(n)         2 * n flags: for each bit, "may be 0" and then "may be 1"
-#
-# This is the layout of sb3-contrib's `action_masks()`.
-
-
-MASK_KEY = "action_mask"
-MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
 class MaskLayout:
-    """Where the flags of each choice lie in the masks of one of `MASKABLE_SPACES`.
+    """An action mask is one flat array of flags, with a run of them for each choice in an action.
+
+        Discrete(n)            n flags; flag i allows the action `start + i`
+        MultiDiscrete(nvec)    sum(nvec) flags, one component after another
+        MultiBinary(n)         2 * n flags: for each bit, "may be 0" and then "may be 1"
+
+    This is the layout of sb3-contrib's `action_masks()`. Any other action space is refused.
 
     Attributes:
         size: The number of flags in a mask.
@@ -120,9 +102,6 @@ def _flattened(mask: object) -> np.ndarray:
     return arrays.as_numpy(mask).ravel()
 
 
-# Environments written for other packages: old `gym` ones are accepted, PettingZoo's sent on.
-
-
 def comes_from(env: object, package: str) -> bool:
     """Tell whether the class of `env`, or an ancestor, is from `package`, without importing it."""
     return any(kind.__module__.partition(".")[0] == package for kind in type(env).__mro__)
@@ -138,7 +117,10 @@ def refuse_pettingzoo(env: object) -> None:
 
 
 def as_gymnasium(env: Any, accepted: str) -> gymnasium.Env[Any, Any]:
-    """Return a Gymnasium env as it is, and convert a `gym.Env` through Shimmy."""
+    """Return a Gymnasium env as it is, and convert a `gym.Env` through Shimmy.
+
+    Anything else is refused, with `accepted` for what the caller takes.
+    """
     if isinstance(env, gymnasium.Env):
         return env
     refuse_pettingzoo(env)

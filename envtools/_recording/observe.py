@@ -13,18 +13,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from envtools._data import arrays, checks, nest
-from envtools._data.nest import Nest
+from envtools._data.spec import spec_of
 from envtools._envs import conversion, modes
 from envtools._envs.decoder import Decoder
 from envtools._envs.info import Info, only, split_infos
-from envtools._envs.spaces import MASK_KEY, MASKABLE_SPACES, MaskLayout, as_gymnasium, space_spec
-from envtools._recording.policy import Arrays
+from envtools._envs.spaces import MASK_KEY, MASKABLE_SPACES, MaskLayout, as_gymnasium
 
 Keys: TypeAlias = str | Iterable[str] | Mapping[str, spaces.Space[Any] | None]
 Observation: TypeAlias = dict[str, Any]
 Action = TypeVar("Action")
-
-_WRAP_EACH = "wrap each env in ObserveInfo, as in make_vec(lambda: ObserveInfo(make_env()), n)"
 
 
 class ObserveInfo(gymnasium.Wrapper[Observation, Action, Any, Action], RecordConstructorArgs):
@@ -80,16 +77,14 @@ class ObserveInfo(gymnasium.Wrapper[Observation, Action, Any, Action], RecordCon
         Returns:
             What the env returned, with the keys in the observation.
         """
-        result = self.env.step(action)
-        obs, reward, terminated, truncated, info = self._converter.step(
-            result, None, any_reward=True
-        )
+        result = self._converter.step(self.env.step(action), None, any_reward=True)
+        obs, reward, terminated, truncated, info = result
         return self._observe(obs, info, "the info of step()"), reward, terminated, truncated, info
 
     def _observe(self, obs: object, info: Mapping[str, object], where: str) -> Observation:
         if self._keys.lacks_mask(info) and self.env.has_wrapper_attr("action_masks"):
             info = {**(info or {}), MASK_KEY: self.env.get_wrapper_attr("action_masks")()}
-        return self._keys.join(obs, _unboxed(self._keys.read(info, where)))
+        return self._keys.join(obs, self._keys.read(info, where))
 
 
 class VectorObserveInfo(VectorWrapper):
@@ -120,11 +115,8 @@ class VectorObserveInfo(VectorWrapper):
         *,
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
-        if not isinstance(envs, VectorEnv):
-            raise TypeError(
-                "envs must be a gymnasium.vector.VectorEnv (for a single env, use ObserveInfo), "
-                f"got {checks.brief(envs)}"
-            )
+        wanted = "a gymnasium.vector.VectorEnv (for a single env, use ObserveInfo)"
+        checks.instance("envs", envs, VectorEnv, wanted)
         super().__init__(envs)
         self._keys = _ObservedKeys(keys, envs.single_observation_space, envs.single_action_space)
         self._decoder = Decoder.for_env(envs, autoreset_mode)
@@ -153,7 +145,7 @@ class VectorObserveInfo(VectorWrapper):
         obs, info = self.env.reset(seed=seed, options=options)  # type: ignore[arg-type]
         return self._observe(obs, info, lanes.tolist()), info
 
-    def step(self, actions: Arrays) -> tuple[Observation, Any, Any, Any, Any]:
+    def step(self, actions: Any) -> tuple[Observation, Any, Any, Any, Any]:
         """Step the envs.
 
         Args:
@@ -166,9 +158,9 @@ class VectorObserveInfo(VectorWrapper):
         observed = self._observe(obs, info, range(self.num_envs))
         if self._same_step:
             terminal = arrays.as_numpy(terminated)
-            ended = np.logical_or(terminal, arrays.as_numpy(truncated))
-            if ended.any():
-                info = self._with_final_obs(obs, info, ended.nonzero()[0], terminal)
+            ended = np.flatnonzero(np.logical_or(terminal, arrays.as_numpy(truncated)))
+            if len(ended):
+                info = self._with_final_obs(obs, info, ended, terminal)
         return observed, reward, terminated, truncated, info
 
     def _observe(self, obs: object, info: Info, lanes: Sequence[int]) -> Observation:
@@ -180,7 +172,7 @@ class VectorObserveInfo(VectorWrapper):
                 infos[lane][MASK_KEY] = masks[lane]
         for lane in lanes:
             values = self._keys.read(infos[lane], f"the info of lane {lane}")
-            self._keys.spec.write(self._values, lane, _unboxed(values))
+            self._keys.spec.write(self._values, lane, values)
         return self._keys.join(obs, nest.apply(_copy_of_batch, self._values))
 
     def _call_action_masks(self) -> Sequence[object] | None:
@@ -190,17 +182,18 @@ class VectorObserveInfo(VectorWrapper):
         base = layers[-1]
         if not self._has_mask_method:
             # Ask first, since calling a method that is not there ends AsyncVectorEnv's workers.
-            self._has_mask_method = bool(owners) or _envs_have_mask_method(base)
+            self._has_mask_method = bool(owners) or (
+                hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks"))
+            )
         if not self._has_mask_method:
             return None
         if self._same_step:
             raise ValueError(
                 "a same-step env resets before action_masks() can be asked about a final state; "
-                f"{_WRAP_EACH}, or build the env with autoreset_mode=AutoresetMode.NEXT_STEP"
+                "wrap each env in ObserveInfo, as in make_vec(lambda: ObserveInfo(make_env()), n), "
+                "or build the env with autoreset_mode=AutoresetMode.NEXT_STEP"
             )
-        if owners:
-            return owners[0].action_masks()
-        return base.call("action_masks")
+        return owners[0].action_masks() if owners else base.call("action_masks")
 
     def _with_final_obs(
         self, obs: object, info: Any, lanes: np.ndarray, terminated: np.ndarray
@@ -217,15 +210,16 @@ class VectorObserveInfo(VectorWrapper):
             where = f"info['final_info'] of lane {lane}"
             advice = "; if only final_info is at fault, build the env in next-step mode"
             values = self._keys.read(final_infos[lane], where, advice)
-            finals[lane] = self._keys.join(nest.view(originals, i), _unboxed(values))
+            finals[lane] = self._keys.join(nest.view(originals, i), values)
         if isinstance(info, Mapping):
             return {**info, "final_obs": finals}
-        info = list(info)
-        for lane in lanes.tolist():
-            info[lane] = {**info[lane], "final_obs": finals[lane]}
-        return info
+        return [
+            item if final is None else {**item, "final_obs": final}
+            for item, final in zip(info, finals, strict=True)
+        ]
 
     def _split(self, info: Info) -> list[dict[str, Any]]:
+        """Return a new dict for each lane, with just the observed keys."""
         return split_infos(only(info, self._keys.as_argument), self.num_envs)
 
 
@@ -265,12 +259,13 @@ class _ObservedKeys:
             raise ValueError(f"keys has {taken}, which the observation has already; leave it out")
         # Given a list, Dict keeps the order of the env's own keys.
         self.observation_space = spaces.Dict([*own.items(), *added.items()])
-        self.spec = space_spec("info", spaces.Dict(list(added.items())), ())
+        self.spec = spec_of("info", spaces.Dict(list(added.items())), ())
 
     def lacks_mask(self, info: Mapping[str, object] | None) -> bool:
+        """Tell whether a mask is observed, and must come from elsewhere than this info."""
         return MASK_KEY in self.as_argument and MASK_KEY not in (info or ())
 
-    def read(self, info: Mapping[str, object] | None, where: str, advice: str = "") -> Nest:
+    def read(self, info: Mapping[str, object] | None, where: str, advice: str = "") -> Any:
         """Copy one state's values out of its info, which an error calls `where`."""
         info = info or {}
         values = {}
@@ -285,44 +280,30 @@ class _ObservedKeys:
         if self._mask_layout is not None:
             values[MASK_KEY] = self._mask_layout.flags(MASK_KEY, values[MASK_KEY])
         try:
-            return self.spec.copy(values)
+            copies = self.spec.copy(values)
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"{where} does not fit the spaces of keys: {error}. Give a key the space of its "
                 "values, as in keys={'goal': spaces.Box(-1, 1, (3,))}"
             ) from error
+        # Text and other objects come out of the arrays that hold them.
+        return nest.apply(lambda leaf: leaf[()] if leaf.dtype.hasobject else leaf, copies)
 
     def join(self, obs: Any, values: Mapping[str, object]) -> Observation:
-        if self._is_dict:
-            return {**obs, **values}
-        return {"observation": obs, **values}
+        """Return the env's observation with the values of the keys."""
+        return {**obs, **values} if self._is_dict else {"observation": obs, **values}
 
 
-def _parse_keys(keys: object) -> dict[str, spaces.Space[Any] | None]:
-    parsed: dict[Any, Any] = {}
-    if isinstance(keys, str):
-        parsed = {keys: None}
-    elif isinstance(keys, Mapping):
-        parsed = dict(keys)
-    elif isinstance(keys, Iterable):
-        parsed = dict.fromkeys(keys)
-    has_names = all(isinstance(key, str) for key in parsed)
-    has_spaces = all(space is None or isinstance(space, spaces.Space) for space in parsed.values())
-    if parsed and has_names and has_spaces:
-        return parsed
-    raise TypeError(
-        "keys must be a name such as 'action_mask', a list of names, or a dict of names and "
-        f"spaces, got {checks.brief(keys)}"
-    )
-
-
-def _envs_have_mask_method(base: VectorEnv) -> bool:
-    return hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks"))
-
-
-def _unboxed(values: Nest) -> Observation:
-    """Take text and other objects out of the arrays that hold them."""
-    return nest.apply(lambda leaf: leaf[()] if leaf.dtype.hasobject else leaf, values)
+def _parse_keys(keys: Any) -> dict[str, spaces.Space[Any] | None]:
+    """Return the argument `keys` as a dict, with None where no space was given."""
+    wanted = "a name such as 'action_mask', a list of names, or a dict of names and spaces"
+    checks.instance("keys", keys, Iterable, wanted)
+    names = [keys] if isinstance(keys, str) else keys
+    parsed = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names)
+    fits = [isinstance(k, str) and isinstance(s, spaces.Space | None) for k, s in parsed.items()]
+    if not (fits and all(fits)):
+        raise TypeError(f"keys must be {wanted}, got {checks.brief(keys)}")
+    return parsed
 
 
 def _copy_of_batch(leaf: np.ndarray) -> object:

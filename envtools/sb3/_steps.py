@@ -1,7 +1,8 @@
-"""Decoding the steps of a `VecEnv` for SB3's algorithms."""
+"""Reading a `VecEnv` for SB3's algorithms: its spaces, its decoder, and its conversion."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import MutableMapping
 from copy import deepcopy
 from typing import Any
@@ -15,18 +16,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from envtools._data import checks
 from envtools._envs import conversion
-from envtools._envs.conversion import Converter
+from envtools._envs.conversion import IMMUTABLE, Converter
 from envtools._envs.decoder import Decoder
-from envtools._envs.dialect import (
-    Infos,
-    SB3Dialect,
-    delivered_space,
-    flags,
-    keeps_filler,
-    refuse_filler,
-)
-
-# The spaces that SB3 can work with, and those that its envs really deliver.
+from envtools._envs.dialect import SB3Dialect, delivered_space, keeps_filler, refuse_filler
 
 
 def zero_based(space: spaces.Space[Any]) -> spaces.Space[Any]:
@@ -58,13 +50,9 @@ def chosen_space(venv: VecEnv) -> spaces.Space[Any]:
     return spaces.Box(space.low.astype(dtype), space.high.astype(dtype), dtype=dtype)
 
 
-__all__ = ["Infos", "flags", "keeps_filler", "require_vec_env", "vec_env_decoder"]
-
-
-def require_vec_env(venv: object) -> None:
+def require_vec_env(venv: Any) -> None:
     """Refuse anything but a `VecEnv` on which every step is a real one."""
-    if not isinstance(venv, VecEnv):
-        raise TypeError(f"venv must be an SB3 VecEnv, got {checks.brief(venv)}")
+    checks.instance("venv", venv, VecEnv, "an SB3 VecEnv")
     refuse_filler(venv)
 
 
@@ -77,24 +65,17 @@ def vec_env_decoder(venv: VecEnv) -> Decoder:
     return decoder
 
 
-# Applying the conversion rule inside a `DummyVecEnv`, which would cast in silence.
-
-
-_IMMUTABLE = conversion.PLAIN_REWARDS | {str, type(None), np.bool_}
-
-
 def convert_inside(venv: VecEnv, *, allow_loss: bool) -> None:
     """Have the `DummyVecEnv` under `venv`, if there is one, convert what its envs return.
 
-    Loss is allowed only while everything that uses the envs allows it.
+    On its own it would cast that in silence. Loss is allowed only while everything that uses the
+    envs allows it. The class changes in place, since the user and any wrappers hold the object.
     """
     base = venv.unwrapped
     if isinstance(base, ConvertingVecEnv):
         base.converter.allows_loss &= allow_loss
     elif type(base) is DummyVecEnv:
-        converter = Converter(base.observation_space)
-        converter.allows_loss = allow_loss
-        vars(base).update(converter=converter)
+        vars(base).update(converter=Converter(base.observation_space, allow_loss))
         base.__class__ = ConvertingVecEnv
 
 
@@ -102,89 +83,76 @@ class ConvertingVecEnv(DummyVecEnv):
     """A `DummyVecEnv` whose envs are wrapped for the length of a call.
 
     Scripts reach into `envs[0]` and `envs[0].env`, so no wrapper may stay there.
-
-    Attributes:
-        has_stand_ins: An env has ended on None, and a blank observation has taken its place.
     """
 
     converter: Converter
-    has_stand_ins = False
+
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether an env has ended on None, and a blank observation has taken its place."""
+        return self.converter.has_stand_ins
 
     def reset(self) -> VecEnvObs:
         envs = self.envs
-        lanes: list[Any] = [_Lane(env, lane, self) for lane, env in enumerate(envs)]
+        wrapped: list[Any] = [_Converted(e, lane, self.converter) for lane, e in enumerate(envs)]
         try:
-            self.envs = lanes
+            self.envs = wrapped
             return super().reset()
         finally:
             self.envs = envs
 
     def step_wait(self) -> VecEnvStepReturn:
         """Give SB3's results, without the `deepcopy` calls that take as long as a small env."""
-        for lane, env in enumerate(self.envs):
-            obs, reward, terminated, truncated, info = _step(env, self.actions[lane], lane, self)
-            ended = terminated or truncated
-            self.buf_rews[lane] = reward
-            self.buf_dones[lane] = ended
+        for lane, own in enumerate(self.envs):
+            env = _Converted(own, lane, self.converter)
+            obs, self.buf_rews[lane], terminated, truncated, info = env.step(self.actions[lane])
+            self.buf_dones[lane] = terminated or truncated
             self.buf_infos[lane] = info
             info["TimeLimit.truncated"] = truncated and not terminated
-            if ended:
+            if terminated or truncated:
                 info["terminal_observation"] = obs
-                obs, self.reset_infos[lane] = _Lane(env, lane, self).reset()
+                obs, self.reset_infos[lane] = env.reset()
             self._save_obs(lane, obs)
         infos = [_independent(info) for info in self.buf_infos]
-        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
-
-    def _obs_from_buf(self) -> VecEnvObs:
-        if self.keys != [None]:  # None is the key of a space that has no parts
-            return super()._obs_from_buf()
-        (batch,) = self.buf_obs.values()
-        if batch.dtype.hasobject:
-            return super()._obs_from_buf()
-        return batch.copy()
+        batch = self.buf_obs.get(None)  # type: ignore[call-overload]  # if the space has no parts
+        obs = self._obs_from_buf() if batch is None or batch.dtype.hasobject else batch.copy()
+        return obs, self.buf_rews.copy(), self.buf_dones.copy(), infos
 
 
-class _Lane:
+@dataclasses.dataclass(slots=True)
+class _Converted:
     """The `reset` and `step` of one env, converted."""
 
-    __slots__ = ("env", "lane", "venv")
-
-    def __init__(self, env: Any, lane: int, venv: ConvertingVecEnv) -> None:
-        self.env = env
-        self.lane = lane
-        self.venv = venv
+    env: Any
+    lane: int
+    converter: Converter
 
     def reset(self, **kwargs: object) -> tuple[Any, Any]:
         obs, info = conversion.reset_result(self.env.reset(**kwargs), self.lane)
-        return self.venv.converter.convert(obs, self.lane), _writable(info)
+        return self.converter.convert(obs, self.lane), _writable(info)
 
-    def step(self, action: np.ndarray) -> tuple[object, ...]:
-        return _step(self.env, action, self.lane, self.venv)
-
-
-def _step(env: Any, action: np.ndarray, lane: int, venv: ConvertingVecEnv) -> tuple[Any, ...]:
-    """Step one env, and convert what it returns."""
-    if type(env) is Monitor:  # it reads the result, so convert below it
-        inner = env.env
-        try:
-            env.env = _Lane(inner, lane, venv)  # type: ignore[assignment]
-            return env.step(action)
-        finally:
-            env.env = inner
-    obs, reward, terminated, truncated, info = venv.converter.step(env.step(action), lane)
-    venv.has_stand_ins = venv.converter.has_stand_ins
-    return venv.converter.convert(obs, lane), reward, terminated, truncated, _writable(info)
+    def step(self, action: np.ndarray) -> tuple[Any, ...]:
+        if type(self.env) is Monitor:  # it reads the result, so convert below it
+            monitor: Any = self.env
+            inner = monitor.env
+            try:
+                monitor.env = _Converted(inner, self.lane, self.converter)
+                return monitor.step(action)
+            finally:
+                monitor.env = inner
+        result = self.env.step(action)
+        obs, reward, terminated, truncated, info = self.converter.step(result, self.lane)
+        obs = self.converter.convert(obs, self.lane)
+        return obs, reward, terminated, truncated, _writable(info)
 
 
 def _independent(info: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of an info that the env cannot change later."""
-    if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())):
+    if type(info) is dict and IMMUTABLE.issuperset(map(type, info.values())):
         return info.copy()
     return deepcopy(info)
 
 
 def _writable(info: Any) -> object:
     """Return an info in which `Monitor` and `DummyVecEnv` can set their keys."""
-    if isinstance(info, (dict, MutableMapping)):
-        return info
-    return {} if info is None else dict(info)
+    return info if isinstance(info, (dict, MutableMapping)) else dict(info or {})

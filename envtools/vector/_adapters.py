@@ -1,4 +1,8 @@
-"""Gymnasium vector envs that stand in front of vector envs with other conventions."""
+"""Gymnasium vector envs that stand in front of vector envs with other conventions.
+
+An adapter decodes each step of its source, and reports it again in Gymnasium's form. Here are the
+adapters, and then `as_vector_env`, which tells the kinds of env apart.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +19,23 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
-from envtools._envs import dialect as vec_env
 from envtools._envs import modes
-from envtools._envs import spaces as legacy
-from envtools._envs.decoder import Decoder, VectorStep, ZeroRewardWatch, dialect_of
+from envtools._envs.decoder import Decoder, dialect_of
 from envtools._envs.dialect import (
+    Dialect,
     EnvInputs,
     GymnasiumDialect,
     SB3Dialect,
     StepResult,
     VecEnvDialect,
+    VectorStep,
     delivered_space,
+    is_vec_env,
+    refuse_filler,
     without_tensors,
 )
 from envtools._envs.info import Info
+from envtools._envs.spaces import comes_from, refuse_pettingzoo
 from envtools.vector._base import BaseVectorEnv, Seeds
 
 if TYPE_CHECKING:
@@ -36,6 +43,10 @@ if TYPE_CHECKING:
 
 
 Options = dict[str, Any] | None
+Space = spaces.Space[Any]
+Reset = tuple[Any, Any]  # observations and an info
+
+_ENOUGH_UNPAID = 3  # episodes, before a pattern of rewards counts as evidence
 
 
 class _AdaptedDialect(GymnasiumDialect):
@@ -50,26 +61,45 @@ class _AdaptedDialect(GymnasiumDialect):
 class Adapter(BaseVectorEnv):
     """Decodes the steps of another env, and reports them in Gymnasium's form, as NumPy copies.
 
+    As it stands, it serves an env whose `reset` and `step` have Gymnasium's signatures, in arrays
+    or tensors. The subclasses are for sources that are reset or stepped in another way.
+
+    Args:
+        dialect: That of the source, which is its `env`.
+        mode: The source's autoreset mode.
+        stand_in: Let the observation before it stand in for a final one that is missing.
+        space: One lane's observation space, if it is not the one that the source declares.
+
     Attributes:
         source: The other env.
         may_overwrite_final_obs: The source may reset before it copies a final observation.
     """
 
     _step_dialect = _AdaptedDialect
+    _takes_masks = True  # the source can reset some of its lanes
 
     def __init__(
-        self, source: Any, decoder: Decoder, action_space: spaces.Space[Any], stand_in: bool
+        self, dialect: Dialect, mode: AutoresetMode, stand_in: bool, space: Space | None = None
     ) -> None:
-        space = decoder.observation_space
+        source = dialect.env
+        lanes = checks.integer("num_envs", modes.attribute(source, "num_envs"))
+        if space is None:
+            space = _lane_space(source, "observation_space")
+        dialect.check_setup(mode, ())
         metadata = getattr(source, "metadata", None) or {}
-        super().__init__(decoder.num_lanes, space, action_space, metadata, decoder.mode)
+        super().__init__(lanes, space, _lane_space(source, "action_space"), metadata, mode)
         self.source = source
         self.render_mode = getattr(source, "render_mode", None)
         self.may_overwrite_final_obs = not stand_in
-        self._decoder = decoder
-        self._obs_spec = decoder.converter.spec((self.num_envs,))
+        self._decoder = Decoder(dialect, mode, space, lanes)
+        self._inputs = EnvInputs(dialect)
+        self._obs_spec = self._decoder.converter.spec((lanes,))
         self._obs: Nest = ()  # the latest, once there has been a reset
-        self._stand_in = ZeroRewardWatch(source) if stand_in else None
+        self._stand_in = stand_in
+        # For `_watch_rewards`.
+        self._doubts_mode = stand_in
+        self._just_ended: np.ndarray | None = None
+        self._unpaid = 0
 
     def __repr__(self) -> str:
         return f"as_vector_env({type(self.source).__name__}, num_envs={self.num_envs})"
@@ -77,11 +107,12 @@ class Adapter(BaseVectorEnv):
     def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
         """Reset all lanes, or those of `options["reset_mask"]` where the source can."""
         lanes, options = self._reset_arguments(seed, options)
+        if not lanes:
+            return self._obs_spec.copy(self._obs), {}
         mask = None
         if len(lanes) < self.num_envs:
             mask = np.isin(np.arange(self.num_envs), list(lanes))
-        if not lanes:
-            return self._obs_spec.copy(self._obs), {}
+            checks.holds("reset_mask", mask, self._takes_masks, f"all True for {self}")
         obs, info = self._reset_source(seed, mask, options or None)
         obs = self._obs_spec.copy(obs)
         if mask is not None:  # the source may have ignored it
@@ -95,15 +126,22 @@ class Adapter(BaseVectorEnv):
         """Step every lane. The actions may be arrays or tensors."""
         self._check_ready()
         self._decoder.before_step(actions)
-        if self._stand_in is not None:
+        if self._stand_in:
             self._decoder.stand_in = self._obs
         self._ready = False
         step = self._decoder.decode(self._step_source(actions))
         step.info = without_tensors(step.info)
-        if self._stand_in is not None:
-            self._stand_in.step(step)
+        if self._doubts_mode:
+            self._watch_rewards(step)
         self._obs = self._obs_spec.copy(step.obs)
-        info = self._step_info(step)
+        info = self._merged(self._info_after(step))
+        if step.final_obs is not None:
+            lane_infos = self._decoder.lane_infos(step)
+            finals = [
+                (lane, nest.apply(operator.itemgetter(i), step.final_obs), lane_infos[lane])
+                for i, lane in enumerate(step.ended_lanes.tolist())
+            ]
+            self._add_finals(info, finals)
         self._ready = True
         obs = self._obs_spec.copy(self._obs)
         reward = step.reward.astype(np.float64)
@@ -118,30 +156,24 @@ class Adapter(BaseVectorEnv):
         if hasattr(self.source, "close"):
             self.source.close()
 
-    def _reset_source(
-        self, seed: Seeds, mask: np.ndarray | None, options: Options
-    ) -> tuple[object, Info]:
-        """Reset the lanes of `mask`, or all, and return the observations of all."""
-        raise NotImplementedError
+    def _reset_source(self, seed: Seeds, mask: np.ndarray | None, options: Options) -> Reset:
+        """Reset the lanes of `mask`, or all, and return the observations of all with the info."""
+        if mask is not None:
+            options = self._inputs.masked(mask, options)
+        if np.ndim(seed) == 0:  # type: ignore[arg-type]
+            seed = checks.seed(seed)
+        # Many simulators take only some of the keywords.
+        given = {"seed": seed, "options": options}
+        obs, info = self.source.reset(**{k: v for k, v in given.items() if v is not None})
+        self._inputs.follow(obs)
+        return obs, info
 
     def _step_source(self, actions: Any) -> StepResult:
-        raise NotImplementedError
+        return self.source.step(self._inputs.actions(without_tensors(actions)))
 
     def _info_after(self, step: VectorStep) -> Info:
         """Return the info that goes with `step.obs`, which for an ended lane is its reset's."""
         return step.info
-
-    def _step_info(self, step: VectorStep) -> dict[str, Any]:
-        info = self._merged(self._info_after(step))
-        if step.final_obs is None:
-            return info
-        lane_infos = self._decoder.lane_infos(step)
-        finals = [
-            (lane, nest.apply(operator.itemgetter(i), step.final_obs), lane_infos[lane])
-            for i, lane in enumerate(step.ended_lanes.tolist())
-        ]
-        self._add_finals(info, finals)
-        return info
 
     def _merged(self, info: Info) -> dict[str, Any]:
         """Return an info as one dict of batches, without the source's own boundary keys."""
@@ -153,18 +185,34 @@ class Adapter(BaseVectorEnv):
             self._add_info(merged, item, lane)
         return merged
 
-    def _refuse_mask(self, mask: np.ndarray | None, kind: str) -> None:
-        if mask is not None:
-            lanes = mask.nonzero()[0].tolist()
-            raise ValueError(f"reset_mask must be all True for {kind}, got lanes {lanes}")
+    def _watch_rewards(self, step: VectorStep) -> None:
+        """Warn if the step after an ending never pays, though every other step does.
+
+        A final observation proves that an env is same-step. Without one, only rewards can tell.
+        """
+        after_ending = self._just_ended if self._just_ended is not None else False
+        self._just_ended = step.ended if step.final_obs is not None else None
+        self._unpaid += int(np.count_nonzero(after_ending))
+        if ((step.reward == 0) != after_ending).any():
+            self._doubts_mode = False
+        elif self._unpaid >= _ENOUGH_UNPAID:
+            self._doubts_mode = False
+            warnings.warn(
+                f"{type(self.source).__name__} is taken to be same-step, but its reward is 0 on "
+                "just the steps that follow an ending, as if it spent them on its reset; "
+                "envtools.testing.check_vector_env shows its autoreset mode",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
 
 class VecEnvAdapter(Adapter):
     """For an SB3 `VecEnv`, which is also its `venv`."""
 
+    _takes_masks = False
+
     def __init__(self, venv: VecEnv, dialect: VecEnvDialect, stand_in: bool) -> None:
-        decoder = Decoder(dialect, AutoresetMode.SAME_STEP, delivered_space(venv), venv.num_envs)
-        super().__init__(venv, decoder, venv.action_space, stand_in)
+        super().__init__(dialect, AutoresetMode.SAME_STEP, stand_in, delivered_space(venv))
         self.venv = venv
         if isinstance(dialect, SB3Dialect) or not dialect.may_overwrite_final_obs:
             self.may_overwrite_final_obs = False  # SB3's stand-in would look overwritten
@@ -186,10 +234,7 @@ class VecEnvAdapter(Adapter):
         """Return every env's frame."""
         return tuple(self.venv.get_images())
 
-    def _reset_source(
-        self, seed: Seeds, mask: np.ndarray | None, options: Options
-    ) -> tuple[object, Info]:
-        self._refuse_mask(mask, "a VecEnv")
+    def _reset_source(self, seed: Seeds, mask: np.ndarray | None, options: Options) -> Reset:
         if seed is not None:
             self.venv.seed(checks.seed(seed))
         if options:
@@ -206,48 +251,19 @@ class VecEnvAdapter(Adapter):
         return infos
 
 
-class FiveResultAdapter(Adapter):
-    """For an env whose `reset` and `step` have Gymnasium's signatures, in arrays or tensors."""
-
-    def __init__(self, dialect: GymnasiumDialect, mode: AutoresetMode, stand_in: bool) -> None:
-        source = dialect.env
-        lanes = checks.integer("num_envs", modes.attribute(source, "num_envs"))
-        decoder = Decoder(dialect, mode, _lane_space(source, "observation_space"), lanes)
-        dialect.check_setup(mode, ())
-        super().__init__(source, decoder, _lane_space(source, "action_space"), stand_in)
-        self._inputs = EnvInputs(dialect)
-
-    def _reset_source(
-        self, seed: Seeds, mask: np.ndarray | None, options: Options
-    ) -> tuple[object, Info]:
-        if mask is not None:
-            options = self._inputs.masked(mask, options)
-        if np.ndim(seed) == 0:  # type: ignore[arg-type]
-            seed = checks.seed(seed)
-        # Many simulators take only some of the keywords.
-        given = {"seed": seed, "options": options}
-        obs, info = self.source.reset(**{k: v for k, v in given.items() if v is not None})
-        self._inputs.follow(obs)
-        return obs, info
-
-    def _step_source(self, actions: Any) -> StepResult:
-        return self.source.step(self._inputs.actions(without_tensors(actions)))
-
-
-class SuperSuitAdapter(FiveResultAdapter):
+class SuperSuitAdapter(Adapter):
     """For SuperSuit's vector envs, in which each lane is one agent of a PettingZoo game."""
 
-    def _reset_source(
-        self, seed: Seeds, mask: np.ndarray | None, options: Options
-    ) -> tuple[object, Info]:
-        self._refuse_mask(mask, "SuperSuit")
+    _takes_masks = False
+
+    def _reset_source(self, seed: Seeds, mask: np.ndarray | None, options: Options) -> Reset:
         obs, infos = self.source.reset(seed=checks.seed(seed), options=options)
         if not all(isinstance(info, Mapping) for info in infos):
             return obs, {}  # with num_cpus, they come in SuperSuit's own wire format
         return obs, infos
 
 
-class EnvPoolAdapter(FiveResultAdapter):
+class EnvPoolAdapter(Adapter):
     """For EnvPool, which after a masked reset returns only the lanes that it reset."""
 
     def __init__(self, dialect: GymnasiumDialect, mode: AutoresetMode, stand_in: bool) -> None:
@@ -257,20 +273,15 @@ class EnvPoolAdapter(FiveResultAdapter):
                 f"batch_size={config['batch_size']} with num_envs={config['num_envs']} makes "
                 "EnvPool return other envs on every step, so a lane is not one env; leave it out"
             )
-        if config.get("max_num_players", 1) != 1:
-            raise ValueError(
-                f"EnvPool's max_num_players must be 1, got {config['max_num_players']}"
-            )
+        players = config.get("max_num_players", 1)
+        checks.holds("EnvPool's max_num_players", players, players == 1, "1")
         dialect.rewards_show_mode = False  # its dm_control tasks repeat the last reward on filler
         super().__init__(dialect, mode, stand_in)
 
-    def _reset_source(
-        self, seed: Seeds, mask: np.ndarray | None, options: Options
-    ) -> tuple[object, Info]:
+    def _reset_source(self, seed: Seeds, mask: np.ndarray | None, options: Options) -> Reset:
         some_obs, some_info = super()._reset_source(seed, mask, options)
         if mask is None:
             return some_obs, some_info
-        assert isinstance(some_info, Mapping)
         lanes = some_info["env_id"]
         obs = copy.deepcopy(self._obs)
         nest.put(obs, lanes, some_obs)
@@ -283,19 +294,13 @@ class EnvPoolAdapter(FiveResultAdapter):
         return self.source.step(nest.apply(arrays.as_numpy, actions))
 
 
-def _lane_space(source: object, name: str) -> spaces.Space[Any]:
+def _lane_space(source: object, name: str) -> Space:
     """Return one lane's space. An env with no `single_` spaces gives it under the plain name."""
     space = modes.attribute(source, f"single_{name}")
     if space is None:
         space = modes.attribute(source, name)
-    if not isinstance(space, spaces.Space):
-        raise TypeError(
-            f"the env's single_{name} must be a Gymnasium space, got {checks.brief(space)}"
-        )
+    checks.instance(f"the env's single_{name}", space, spaces.Space, "a Gymnasium space")
     return space
-
-
-# `as_vector_env`: telling which kind of vector env this is, and choosing its adapter.
 
 
 def as_vector_env(
@@ -331,53 +336,56 @@ def as_vector_env(
         >>> obs.shape, envs.metadata["autoreset_mode"].name
         ((2, 4), 'SAME_STEP')
     """
-    if missing_final_obs not in ("raise", "previous"):
-        raise ValueError(
-            f"missing_final_obs must be 'raise' or 'previous', got {missing_final_obs!r}"
-        )
+    checks.choice("missing_final_obs", missing_final_obs, ("raise", "previous"))
     stand_in = missing_final_obs == "previous"
     given = None if autoreset_mode is None else modes.parse_mode(autoreset_mode)
     source: Any = envs
     if isinstance(envs, Adapter) and stand_in:  # it would raise before an outer one could help
         source = envs.source
         given = given or envs.autoreset_mode
-    if vec_env.is_vec_env(source):
-        if not legacy.comes_from(source, "supersuit"):
-            return _from_vec_env(source, given, stand_in)
+    if is_vec_env(source) and comes_from(source, "supersuit"):
         source = source.venv  # SuperSuit's SB3 wrapper turns time limits into terminations
+    elif is_vec_env(source):
+        refuse_filler(source)
+        if comes_from(source.unwrapped, "supersuit"):
+            raise ValueError(
+                "SuperSuit's SB3 wrapper reports time limits as terminations; pass the SuperSuit "
+                "env without VecEnv wrappers around it"
+            )
+        _known(AutoresetMode.SAME_STEP, given, source)
+        return VecEnvAdapter(source, VecEnvDialect(source), stand_in)
     if not _is_batched(source):
-        legacy.refuse_pettingzoo(source)
+        refuse_pettingzoo(source)
         raise TypeError(
             f"envs must be a vector env, with num_envs, reset and step, got {checks.brief(envs)}; "
             "for a single env, use envtools.make_vec"
         )
     dialect = dialect_of(source)
-    if legacy.comes_from(dialect.base, "supersuit"):
+    if comes_from(dialect.base, "supersuit"):
         dialect.no_final_obs_advice = (
             "SuperSuit gives one only when all agents end together, so set the game up in such a "
             "way that none leaves early"
         )
         return SuperSuitAdapter(dialect, _known(AutoresetMode.SAME_STEP, given, source), stand_in)
-    if legacy.comes_from(dialect.base, "envpool"):
+    if comes_from(dialect.base, "envpool"):
         return EnvPoolAdapter(dialect, _known(AutoresetMode.NEXT_STEP, given, source), stand_in)
     if _needs_nothing(dialect):
-        _agree(dialect, given)
+        if given not in (None, dialect.mode()):
+            raise ValueError(f"autoreset_mode is {given}, but {source} runs in {dialect.mode()}")
         return source
     if given is None and modes.find_mode(source) is None:
-        dialect.no_final_obs_advice = (
-            f"envtools cannot tell the autoreset mode. {dialect.no_final_obs_advice}"
-        )
-        return FiveResultAdapter(dialect, AutoresetMode.SAME_STEP, stand_in)
-    return FiveResultAdapter(dialect, dialect.mode(given), stand_in)
+        advice = dialect.no_final_obs_advice
+        dialect.no_final_obs_advice = f"envtools cannot tell the autoreset mode. {advice}"
+        return Adapter(dialect, AutoresetMode.SAME_STEP, stand_in)
+    return Adapter(dialect, dialect.mode(given), stand_in)
 
 
 def is_foreign(envs: object) -> bool:
     """Tell whether `envs` is a vector env that cannot be used without `as_vector_env`."""
     if not isinstance(envs, VectorEnv):
-        return vec_env.is_vec_env(envs) or _is_batched(envs)
-    if legacy.comes_from(modes.layers(envs)[-1], "envpool"):
-        return True
-    return not hasattr(envs, "single_observation_space")
+        return is_vec_env(envs) or _is_batched(envs)
+    is_envpool = comes_from(modes.layers(envs)[-1], "envpool")
+    return is_envpool or not hasattr(envs, "single_observation_space")
 
 
 def needs_adapter(envs: object, autoreset_mode: AutoresetMode | str | None = None) -> bool:
@@ -388,6 +396,7 @@ def needs_adapter(envs: object, autoreset_mode: AutoresetMode | str | None = Non
 
 
 def _is_batched(envs: object) -> bool:
+    """Tell whether an env of any class steps several lanes at once."""
     if modes.attribute(envs, "num_envs") is None or not hasattr(envs, "step"):
         return False
     if isinstance(envs, gymnasium.Env) and not isinstance(envs, VectorEnv):
@@ -398,32 +407,14 @@ def _is_batched(envs: object) -> bool:
 
 
 def _needs_nothing(dialect: GymnasiumDialect) -> bool:
+    """Tell whether an env is known to give just what an adapter would."""
     *wrappers, base = modes.layers(dialect.env)
     if isinstance(base, Adapter):
         return not wrappers
     if not dialect.is_trusted or not modes.has_only_stock_wrappers(dialect.env):
         return False
-    return not any(
-        modes.converts_arrays(wrapper) or type(wrapper).__name__ == "DictInfoToList"
-        for wrapper in wrappers
-    )
-
-
-def _agree(dialect: GymnasiumDialect, given: AutoresetMode | None) -> None:
-    declared = dialect.mode()
-    if given not in (None, declared):
-        raise ValueError(f"autoreset_mode is {given}, but {dialect.env} runs in {declared}")
-
-
-def _from_vec_env(venv: Any, given: AutoresetMode | None, stand_in: bool) -> VectorEnv:
-    vec_env.refuse_filler(venv)
-    if legacy.comes_from(venv.unwrapped, "supersuit"):
-        raise ValueError(
-            "SuperSuit's SB3 wrapper reports time limits as terminations; pass the SuperSuit env "
-            "without VecEnv wrappers around it"
-        )
-    _known(AutoresetMode.SAME_STEP, given, venv)
-    return VecEnvAdapter(venv, vec_env.VecEnvDialect(venv), stand_in)
+    lists_infos = any(type(wrapper).__name__ == "DictInfoToList" for wrapper in wrappers)
+    return not lists_infos and not any(map(modes.converts_arrays, wrappers))
 
 
 def _known(mode: AutoresetMode, given: AutoresetMode | None, source: object) -> AutoresetMode:

@@ -12,9 +12,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import ArrayLike
 
 from envtools._data import checks
+from envtools._data.spec import spec_of
 from envtools._envs import ale
+from envtools._envs.dialect import TrustedDialect, VectorStep
 from envtools._envs.modes import parse_mode
-from envtools._envs.spaces import space_spec
 from envtools.vector._base import BaseVectorEnv, Final
 
 _MAX_GAMES = 4096  # an emulator takes over 1 MB, and about 0.2 s to start
@@ -48,11 +49,12 @@ def make_atari(
             f"autoreset_mode must be SAME_STEP, or NEXT_STEP without life_loss, got {mode}"
         )
     clip = bool(ale_kwargs.pop("reward_clipping", True))
-    games = ale.make_native(num_envs, {**_settings_of(game), **ale_kwargs})
+    games = _make_native(num_envs, {**_settings_of(game), **ale_kwargs})
     return AtariGames(games, mode, life_loss, clip)
 
 
 def _settings_of(game: object) -> dict[str, Any]:
+    """Return the arguments of `AtariVectorEnv` that a game's name or id stands for."""
     specs = {k: s.kwargs for k, s in gymnasium.registry.items() if "ale_py" in str(s.entry_point)}
     names = {kwargs["game"] for kwargs in specs.values() if "game" in kwargs}
     if isinstance(game, str) and game in names:
@@ -66,10 +68,46 @@ def _settings_of(game: object) -> dict[str, Any]:
     )
 
 
-class AtariGames(BaseVectorEnv):
-    """Atari games on ALE's threads. It is also a context manager."""
+def _make_native(num_envs: int, settings: dict[str, object]) -> VectorEnv:
+    """Make an `AtariVectorEnv` that reports true last observations and unclipped rewards."""
+    native = checks.require("ale_py.vector_env", "atari").AtariVectorEnv
+    for name, fault in (("episodic_life", "restarts the game"), ("life_loss_info", "gives junk")):
+        if settings.pop(name, False):
+            raise ValueError(f"{name}=True {fault} at each lost life; use life_loss=True instead")
+    for name in ("stack_num", "img_height", "img_width"):
+        if name in settings:  # ALE hangs on 0
+            settings[name] = checks.integer(name, settings[name])
+    shared = dict(VectorEnv.metadata)
+    try:
+        # Next-step is the mode in which ALE reports a game's true last observation and info.
+        games = native(
+            num_envs=num_envs, reward_clipping=False, autoreset_mode="NextStep", **settings
+        )
+    finally:  # ALE writes its mode into the dict that all other vector envs inherit
+        VectorEnv.metadata.clear()
+        VectorEnv.metadata.update(shared)
+    ale.AleDialect(games).check_setup(AutoresetMode.NEXT_STEP, ())
+    return games
 
-    _step_dialect = ale.WholeGamesDialect
+
+class WholeGamesDialect(TrustedDialect):
+    """`make_atari`, whose scores are unclipped and run over all the lives of a game."""
+
+    knows_true_scores = True
+
+    def scored(self, step: VectorStep) -> tuple[np.ndarray, np.ndarray | None]:
+        # From the env itself, as a wrapper may have dropped or reshaped the info.
+        return self.base._raw_reward, self.base._game_over
+
+
+class AtariGames(BaseVectorEnv):
+    """Atari games on ALE's threads. It is also a context manager.
+
+    ALE itself always runs next-step. For same-step mode, `step` restarts each finished game through
+    a `reset_mask`. A lost life restarts nothing: its final observation is also the next first one.
+    """
+
+    _step_dialect = WholeGamesDialect
 
     def __init__(self, games: VectorEnv, mode: AutoresetMode, life_loss: bool, clip: bool) -> None:
         action_space = games.single_action_space
@@ -77,7 +115,7 @@ class AtariGames(BaseVectorEnv):
         self._native = ale.AleDialect(games)
         self._life_loss = life_loss
         self._clip = clip
-        self._action = space_spec("actions", action_space, (self.num_envs,))
+        self._action = spec_of("actions", action_space, (self.num_envs,))
         self._owner = os.getpid()
         self._lives = np.zeros(self.num_envs, np.int32)
         # What the last step counts for in scores, which `WholeGamesDialect` reads.
@@ -97,13 +135,12 @@ class AtariGames(BaseVectorEnv):
             The observations of all games, and their info.
         """
         seeds, _ = self._reset_arguments(seed, options)
-        self._check_process()
         mask = np.zeros(self.num_envs, bool)
         mask[list(seeds)] = True
+        # ALE takes a seed for each game that it restarts, and -1 for none.
+        ale_seeds = np.array([-1 if s is None else s % ale.SEED_LIMIT for s in seeds.values()], int)
         self._ready = False
-        obs, info = self._native.base.reset(
-            seed=ale.lane_seeds(seeds.values()), options={"reset_mask": mask}
-        )
+        obs, info = self._native.base.reset(seed=ale_seeds, options={"reset_mask": mask})
         self._lives = info["lives"].copy()
         self._ready = True
         return obs, info
@@ -120,7 +157,6 @@ class AtariGames(BaseVectorEnv):
             `obs, reward, terminated, truncated, info`, each with one entry for each game.
         """
         self._check_ready()
-        self._check_process()
         actions = np.ascontiguousarray(self._action.convert(actions))
         self._native.check_actions(actions)
         self._ready = False
@@ -166,7 +202,8 @@ class AtariGames(BaseVectorEnv):
         if os.getpid() == self._owner:
             vars(self).pop("_native", None)
 
-    def _check_process(self) -> None:
+    def _check_open(self) -> None:
+        super()._check_open()
         if os.getpid() != self._owner:
             raise RuntimeError(
                 "this env was made before the process forked, which left ALE's threads behind; "

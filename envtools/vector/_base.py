@@ -15,18 +15,22 @@ from envtools._data import checks
 from envtools._envs.dialect import GymnasiumDialect, TrustedDialect
 from envtools._envs.info import split_infos
 
-# Merging the infos of single envs into a vector env's info, whatever they hold.
-#
-# The result is Gymnasium's wherever that keeps the values: a column for each key, with a mask under
-# `_key`. A column whose values have no common shape or dtype holds them as objects.
+MAX_ENVS = 100_000  # more would take minutes to make, and is surely a mistake
 
+Seeds = int | np.integer | Sequence[int | None] | np.ndarray | None  # one for all envs, or one each
+Final = tuple[int, Any, dict[str, Any]]  # a lane that was reset, its final observation and info
 
+_Env = TypeVar("_Env", bound="BaseVectorEnv")
 _NUMBERS = (int, float, np.number, np.bool_)
 _DTYPES = {float: np.dtype(float), int: np.dtype(int), bool: np.dtype(bool)}
 
 
 def add_info(merged: dict[Any, Any], info: dict[Any, Any], lane: int, num_lanes: int) -> None:
-    """Add the `info` of one lane to `merged`."""
+    """Add the `info` of one lane to `merged`, whatever it holds.
+
+    The result is Gymnasium's wherever that keeps the values: a column for each key, with a mask
+    under `_key`. A column whose values have no common shape or dtype holds them as objects.
+    """
     for key, value in info.items():
         mask_key = f"_{key}"
         if mask_key.startswith("__") and mask_key[2:] in merged:
@@ -34,6 +38,7 @@ def add_info(merged: dict[Any, Any], info: dict[Any, Any], lane: int, num_lanes:
         column: Any = merged.get(key)  # an array, or a dict of columns
         if column is None:
             column = merged[key] = _new_column(key, value, num_lanes)
+            # The mask takes its name even from a key `_key` that came first.
             if merged.pop(f"_{mask_key}", None) is not None or mask_key not in merged:
                 merged[mask_key] = np.zeros(num_lanes, bool)
         mask = merged[mask_key]
@@ -54,6 +59,7 @@ def add_info(merged: dict[Any, Any], info: dict[Any, Any], lane: int, num_lanes:
 
 
 def _new_column(key: object, value: object, num_lanes: int) -> np.ndarray | dict[Any, Any]:
+    """Return an empty column for the likes of `value`."""
     if key != "final_obs":  # which Gymnasium never batches
         if isinstance(value, dict):
             return {}
@@ -83,18 +89,11 @@ def _widened(column: np.ndarray, value: Any, mask: np.ndarray) -> np.ndarray:
 
 
 def _as_objects(values: np.ndarray | list[dict[str, Any]], mask: np.ndarray) -> np.ndarray:
+    """Return a column of objects, with the `values` of the lanes of `mask` and None elsewhere."""
     column = np.full(len(mask), None)
     for lane in mask.nonzero()[0].tolist():
         column[lane] = values[lane]
     return column
-
-
-MAX_ENVS = 100_000  # more would take minutes to make, and is surely a mistake
-
-Seeds = int | np.integer | Sequence[int | None] | np.ndarray | None  # one for all envs, or one each
-Final = tuple[int, Any, dict[str, Any]]  # a lane that was reset, its final observation and info
-
-_Env = TypeVar("_Env", bound="BaseVectorEnv")
 
 
 class BaseVectorEnv(VectorEnv):
@@ -144,11 +143,8 @@ class BaseVectorEnv(VectorEnv):
         self._check_open()
         seeds: list[int | None] = [None] * self.num_envs
         if isinstance(seed, (list, tuple)) or np.ndim(seed):
-            if len(seed) != self.num_envs:
-                raise ValueError(
-                    f"seed must be one integer, or one for each of {self.num_envs} envs, "
-                    f"got {checks.brief(seed)}"
-                )
+            wanted = f"one integer, or one for each of {self.num_envs} envs"
+            checks.holds("seed", seed, len(seed) == self.num_envs, wanted)
             seeds = [checks.seed(item) for item in seed]
         elif (first := checks.seed(seed)) is not None:
             seeds = list(range(first, first + self.num_envs))
@@ -165,11 +161,8 @@ class BaseVectorEnv(VectorEnv):
         """Return the argument of `set_attr` as one value for each env."""
         if not isinstance(values, (list, tuple)):
             values = [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(
-                f"values must be one value, or a list of {self.num_envs}, "
-                f"got {checks.brief(values)}"
-            )
+        wanted = f"one value, or a list of {self.num_envs}"
+        checks.holds("values", values, len(values) == self.num_envs, wanted)
         return values
 
     def _add_finals(self, infos: dict[str, Any], finals: list[Final]) -> None:
@@ -190,5 +183,6 @@ class BaseVectorEnv(VectorEnv):
     def _add_info(
         self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
     ) -> dict[str, Any]:
+        """Take the place of Gymnasium's method, which rounds a value to the first lane's type."""
         add_info(vector_infos, env_info, env_num, self.num_envs)
         return vector_infos

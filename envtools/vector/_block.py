@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,19 +17,17 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from envtools._data import checks
 from envtools._data.arrays import is_tensor
-from envtools._data.spec import ArraySpec
+from envtools._data.spec import ARRAY_SPACES
 from envtools._envs import conversion
-from envtools._envs.conversion import Converter
-from envtools._envs.spaces import ARRAY_SPACES, as_gymnasium, leaf_spaces
+from envtools._envs.conversion import IMMUTABLE, Converter
+from envtools._envs.spaces import as_gymnasium, leaf_spaces
 from envtools.vector._base import Final
 
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info
 Actions = Sequence[object] | np.ndarray  # one for each env
 Method = str | Callable[..., object]  # its name, or a function that takes the env first
 
-
 NO_LANE = -1
-_CONTAINERS = (dict, np.ndarray, list, tuple, set)
 
 
 class Description(NamedTuple):
@@ -69,29 +67,26 @@ class Stacker:
     ) -> None:
         self._space = space
         self._first_lane = first_lane
-        self._converter = Converter(space)
-        self._converter.allows_loss = allows_loss
+        self._converter = Converter(space, allows_loss)
         self._spec = self._converter.spec(())
         self._numeric = is_numeric(space)
-        self._array_spec = self._spec if isinstance(self._spec, ArraySpec) else None
+        self._is_array = isinstance(space, ARRAY_SPACES)
 
     def __call__(self, items: list[Any]) -> Any:
-        spec = self._array_spec
-        if spec is not None:  # several times quicker than one lane at a time
+        """Return a batch of one observation for each lane."""
+        spec: Any = self._spec
+        if self._is_array:
+            # One call is several times quicker than one for each lane. What is ragged, of another
+            # kind, or a tensor that NumPy refuses, is converted below.
             try:
                 batch = np.array(items)
-            except (ValueError, TypeError, RuntimeError):  # ragged, or tensors that NumPy refuses
-                return self._lane_by_lane(items)
-            if batch.shape[1:] == spec.shape:
-                if batch.dtype == spec.dtype:
-                    return batch
-                if batch.dtype.kind == "f" == spec.dtype.kind:
-                    return batch.astype(spec.dtype)
-        return self._lane_by_lane(items)
-
-    def _lane_by_lane(self, items: list[Any]) -> Any:
+                same_kind = batch.dtype == spec.dtype or batch.dtype.kind == "f" == spec.dtype.kind
+                if same_kind and batch.shape[1:] == spec.shape:
+                    return batch.astype(spec.dtype, copy=False)
+            except (ValueError, TypeError, RuntimeError):
+                pass
         if self._numeric:
-            batch = self._spec.zeros(len(items))
+            batch = spec.zeros(len(items))
             for i, item in enumerate(items):
                 self._converter.write(batch, i, item, self._first_lane + i)
             return batch
@@ -143,18 +138,16 @@ class Block:
             raise
         self._running_lane[0] = NO_LANE
         space = self._envs[0].observation_space
-        self._converter = Converter(space)
-        self._converter.allows_loss = allows_loss
+        self._converter = Converter(space, allows_loss)
         self.stack: Callable[[list[Any]], Any] = Stacker(space, first_lane, allows_loss)
         self._obs: list[Any] = [None] * len(self._envs)
         self._needs_reset = [False] * len(self._envs)
 
     def describe(self) -> list[Description]:
+        """Return the spaces and so on of each env."""
         return [
-            Description(
-                env.observation_space, env.action_space, dict(env.metadata), env.render_mode
-            )
-            for env in self._envs
+            Description(e.observation_space, e.action_space, dict(e.metadata), e.render_mode)
+            for e in self._envs
         ]
 
     def reset(
@@ -186,34 +179,31 @@ class Block:
         truncations = np.zeros(count, bool)
         infos = []
         finals = []
-        running_lane = self._running_lane
-        first_lane = self._first_lane
-        needs_reset = self._needs_reset
-        observations = self._obs
-        convert = self._converter.step
         for i, env in enumerate(self._envs):
-            lane = first_lane + i
-            running_lane[0] = lane
-            if needs_reset[i]:
-                needs_reset[i] = False
+            lane = self._first_lane + i
+            self._running_lane[0] = lane
+            if self._needs_reset[i]:  # filler: the action is ignored
+                self._needs_reset[i] = False
                 obs, info = conversion.reset_result(env.reset(), lane)
             else:
-                obs, rewards[i], terminated, truncated, info = convert(env.step(actions[i]), lane)
+                result = env.step(actions[i])
+                obs, rewards[i], terminated, truncated, info = self._converter.step(result, lane)
                 if terminated or truncated:
                     terminations[i] = terminated
                     truncations[i] = truncated
                     if self._same_step:
-                        finals.append(_final(lane, self._converter.convert(obs, lane), info))
+                        # Copy first, since the reset may write into the very same arrays.
+                        obs = self._converter.convert(obs, lane)
+                        obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
+                        finals.append((lane, obs, _snapshot(info) if info else {}))
                         obs, info = conversion.reset_result(env.reset(), lane)
                     else:
-                        needs_reset[i] = True
-            observations[i] = obs
+                        self._needs_reset[i] = True
+            self._obs[i] = obs
             if info:
                 infos.append((lane, _snapshot(info)))
-        running_lane[0] = NO_LANE
-        return BlockStep(
-            self.stack(observations), rewards, terminations, truncations, infos, finals
-        )
+        self._running_lane[0] = NO_LANE
+        return BlockStep(self.stack(self._obs), rewards, terminations, truncations, infos, finals)
 
     def call(
         self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]
@@ -244,58 +234,35 @@ class Block:
                 stack.callback(env.close)
 
 
-def _final(lane: int, obs: object, info: dict[str, Any]) -> Final:
-    """Copy the end of an episode, since the env's reset may write into the very same arrays."""
-    obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
-    if not info:
-        return lane, obs, {}
-    info = _snapshot(info)
-    _copy_other_buffers(info)
-    return lane, obs, info
-
-
-def _copy_other_buffers(snapshot: dict[str, Any]) -> None:
-    """Copy the rarer things that an env may reuse. Looking for them would slow every step."""
-    for key, value in snapshot.items():
-        if isinstance(value, dict):
-            _copy_other_buffers(value)
-        elif isinstance(value, (deque, bytearray)):
-            snapshot[key] = copy(value)
-        elif is_tensor(value):
-            snapshot[key] = value.detach().clone()
-
-
-def _snapshot(info: dict[str, Any], outer_ids: tuple[int, ...] = ()) -> dict[str, Any]:
-    """Copy the containers and arrays of an info, which the env may be about to reuse.
-
-    `outer_ids` are those of the containers around it. One that is inside itself becomes `...`.
-    """
-    try:
-        items = info.items()
-    except AttributeError:
+def _snapshot(info: Any) -> dict[str, Any]:
+    """Return an info as a dict that the env cannot change later."""
+    if not isinstance(info, (dict, Mapping)):
         problem = f"the env's info must be a dict, got {checks.brief(info)}; return {{}} for none"
-        raise conversion.ConversionError(problem, None) from None
+        raise conversion.ConversionError(problem, None)
     result = dict(info)
-    for key, value in items:
-        if isinstance(value, _CONTAINERS):
-            result[key] = _copied(value, (*outer_ids, id(info)))
+    for key, value in result.items():
+        if type(value) not in IMMUTABLE:
+            result[key] = _copied(value, (id(info),))
     return result
 
 
 def _copied(value: Any, outer_ids: tuple[int, ...]) -> object:
-    if not isinstance(value, _CONTAINERS):
+    """Copy the containers, arrays and tensors in a value, which an env may be about to reuse.
+
+    Other objects are left alone, unlike in `deepcopy`: they may be huge, or refuse to be copied.
+    `outer_ids` are those of the containers around the value. One inside itself becomes `...`.
+    """
+    if type(value) in IMMUTABLE:
         return value
-    if isinstance(value, (np.ndarray, set)):
+    if isinstance(value, (np.ndarray, set, deque, bytearray)):
         return value.copy()
     if id(value) in outer_ids:
         return ...
-    if type(value) is dict:
-        return _snapshot(value, outer_ids)
-    if isinstance(value, dict):  # a subclass keeps its type
-        result = copy(value)
-        dict.update(result, _snapshot(value, outer_ids))
+    outer_ids = (*outer_ids, id(value))
+    if isinstance(value, dict):
+        result = copy(value)  # a subclass keeps its type
+        dict.update(result, {key: _copied(item, outer_ids) for key, item in value.items()})
         return result
     if type(value) in (list, tuple):
-        outer_ids = (*outer_ids, id(value))
         return type(value)([_copied(item, outer_ids) for item in value])
-    return value
+    return value.detach().clone() if is_tensor(value) else value
