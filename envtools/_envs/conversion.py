@@ -321,3 +321,8 @@ def _blank(space: spaces.Space[Any]) -> Any:
     space = deepcopy(space)  # the env may draw from its own
     space.seed(0)
     return space.sample()
+
+
+def check_ending(terminated: Any, truncated: Any, lane: int) -> None:
+    """Raise if a flag is true only as any container with items is."""
+    Converter(spaces.Discrete(1)).step((0, 0.0, terminated, truncated, {}), lane)

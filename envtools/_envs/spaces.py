@@ -142,3 +142,8 @@ def as_gymnasium(env: Any, accepted: str) -> gymnasium.Env[Any, Any]:
 
 def _ignore_seed(seed: int | None = None) -> None:
     """Do what the `seed` of an old `gym.Env` did unless it was overridden."""
+
+
+from envtools._data.spec import ARRAY_SPACES, spec_of  # noqa: E402, F401
+
+space_spec = spec_of
