@@ -31,7 +31,7 @@ ONE_STEP = Size(steps=1, observations=2)
 
 
 class Backlog:
-    """Steps come in, and are released oldest first. Their rows are then used again.
+    """Steps come in, and their owner releases the oldest by raising `table.bounds[0]`.
 
     When a backlog has no room, its owner copies the steps that it still needs to a new one, with
     `keeping`. That leaves as much room again, so the copying takes linear time in all.
@@ -75,10 +75,6 @@ class Backlog:
         self.table.write_step(step)
         self.linker.link_step(0, follows, start, start + 1, step)
 
-    def release_before(self, index: int) -> None:
-        """Let the rows of all earlier steps be used again."""
-        self.table.bounds[0] = index
-
     def keeping(self, kept: np.ndarray, size: Size) -> Backlog:
         """Return a backlog of the steps `kept`, which are rising, with room for `size` more."""
         count = len(kept)
@@ -91,6 +87,8 @@ class Backlog:
         new = backlog.table
         rows = kept % old.capacity
         steps = old.steps[rows]
+        # Kept step `i` gets row `i` for its `obs`. Its `next_obs` is the `obs` of the step that
+        # follows it, or else lies apart, in the rows after those.
         own = np.arange(count)
         following = np.maximum(places(kept, kept + steps["next"]), own)
         apart = (following == own) | (steps["next_obs"] != steps["obs"][following])
@@ -109,6 +107,7 @@ class Backlog:
         return backlog
 
     def _claim(self, count: int) -> int:
+        """Take `count` rows of observations, and return the first."""
         start = self._place_for(count)
         assert start is not None
         self._obs_end = start + count

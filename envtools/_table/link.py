@@ -1,4 +1,23 @@
-"""The linker: which step follows which, across chunks, streams, gaps and holes."""
+"""The linker: which step follows which, across chunks, streams, gaps and holes.
+
+Steps are stored in order of arrival, and each holds the distance to the next one of its lane:
+
+    chunk    lane 0  lane 1        index   0     1     2     3     4
+    t = 0      a       x           step    a     x     b     y     c
+    t = 1      b       y           next    2     2     2     0     0
+    t = 2      c       -                   └────────►──┴────────►──┘
+
+When a step arrives, the linker looks at the one before it in its lane, which may be of an earlier
+chunk. `─►` is a link, which sequences follow; windows also stop at a flag.
+
+    the episode goes on                a ─► b
+    it ended, and the next begins      a (terminated or truncated) ─► b (reset)
+    a reset cut it short               a (made truncated) ─► b (reset)
+    a gap: steps were missed           a (made truncated)    b
+    a hole: an invalid row between     a (made truncated)    b, linked only if b is a reset
+
+So a reader needs no rule of its own: an episode goes on after a step with a link and no flag.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +29,7 @@ from envtools._data.assembly import origin_of
 from envtools._data.boundary import Origin
 from envtools._data.chunk import Chunk
 from envtools._jit import helper, kernel
-from envtools._table.schema import Step, Steps
+from envtools._table.schema import EnvSteps, Step
 from envtools._table.table import STEP, StepTable
 from envtools.returns._estimators import continues
 
@@ -22,27 +41,6 @@ RUN = np.dtype((np.record, _RUN_FIELDS))
 # an edited copy, and a chunk that begins there does not say which version it carries on.
 TAIL = np.dtype((np.record, [*_RUN_FIELDS, ("position", np.int64), ("repeated_to", np.int64)]))
 _NO_TAIL = np.array((-1, -1, 0, -1, -1), TAIL)
-
-
-class Cells(NamedTuple):
-    """A chunk's steps as the kernel takes them, each `[T * N]`."""
-
-    obs: np.ndarray  # the rows at which the observations have been stored
-    next_obs: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    reset: np.ndarray
-    valid: np.ndarray
-
-
-class Lanes(NamedTuple):
-    """What the kernel needs to know of a chunk's lanes, each `[N]`."""
-
-    number: np.ndarray  # in the stream
-    position: np.ndarray  # the kernel moves this and the next on, row by row
-    after_hole: np.ndarray
-    state: np.ndarray  # the row at which the state on entering row 0 has been stored, or -1
 
 
 class Linker:
@@ -59,7 +57,7 @@ class Linker:
         self.table = table
         self.streams: dict[int, np.ndarray] = {}
         self._envs = new_tails(1)  # for the steps that come one by one
-        self._tidy_at = 16
+        self._tidy_at = 16  # with so many streams, forget those that have no step left
 
     def link_chunk(
         self,
@@ -71,33 +69,29 @@ class Linker:
     ) -> np.ndarray:
         """Append a checked chunk's valid rows from `first_cell` on, for which there must be room.
 
+        `obs_rows` and `next_obs_rows` say where each cell's observations have been stored, and
+        `state_rows` where each lane's state on entering row 0 has.
+
         Returns the runs that have now ended. The end of the stream ends none: see `end_lanes`.
         """
         origin = origin_of(chunk)
         count = chunk.shape[1]
-        cells = Cells(
-            obs=obs_rows,
-            next_obs=next_obs_rows,
-            reward=chunk.reward.ravel(),
-            terminated=chunk.terminated.ravel(),
-            truncated=chunk.truncated.ravel(),
-            reset=chunk.reset.ravel(),
-            valid=chunk.valid.ravel(),
-        )
-        lanes = Lanes(
-            number=origin.lanes.astype(np.int64),
-            position=origin.position.astype(np.int64),
-            after_hole=np.zeros(count, bool)
-            if origin.after_hole is None
-            else origin.after_hole.copy(),
-            state=np.full(count, -1) if state_rows is None else state_rows,
-        )
-        ended = np.empty(len(cells.valid) + count, RUN)
+        cells = (
+            obs_rows, next_obs_rows, chunk.reward.ravel(), chunk.terminated.ravel(),
+            chunk.truncated.ravel(), chunk.reset.ravel(), chunk.valid.ravel(),
+        )  # fmt: skip
+        # The kernel moves these two on, row by row, so they are copies.
+        position = origin.position.astype(np.int64)
+        after_hole = np.zeros(count, bool)
+        if origin.after_hole is not None:
+            after_hole[:] = origin.after_hole
+        if state_rows is None:
+            state_rows = np.full(count, -1)
+        lanes = (origin.lanes.astype(np.int64), position, after_hole, state_rows)
+        ended = np.empty(chunk.valid.size + count, RUN)
         table = self.table
         tails = self._tails_of(origin)
-        found = link_chunk(  # Numba is slow to recognise named tuples
-            table.steps, table.bounds, tails, tuple(cells), tuple(lanes), first_cell, ended
-        )
+        found = link_chunk(table.steps, table.bounds, tails, cells, lanes, first_cell, ended)
         return ended[:found]
 
     def link_step(
@@ -113,7 +107,7 @@ class Linker:
         )  # fmt: skip
 
     def link_steps(
-        self, follows: bool, obs_rows: np.ndarray, next_obs_rows: np.ndarray, steps: Steps
+        self, follows: bool, obs_rows: np.ndarray, next_obs_rows: np.ndarray, steps: EnvSteps
     ) -> None:
         """Do `link_step` for each env in turn."""
         if len(obs_rows) > len(self._envs):
@@ -218,7 +212,7 @@ def places(kept: np.ndarray, index: np.ndarray) -> np.ndarray:
     return np.where(found, place, -1)
 
 
-# The compiled half of the linker. `table.STEP` and `link.TAIL` have the fields.
+# The compiled half of the linker. `STEP` and `TAIL` have the fields.
 
 
 @helper
@@ -239,11 +233,6 @@ class Place(NamedTuple):
 
 
 @helper
-def place_in(steps: np.ndarray, bounds: np.ndarray) -> Place:
-    return Place(bounds[0], bounds[1], bounds[1] % len(steps))
-
-
-@helper
 def earlier(steps: np.ndarray, place: Place, index: int) -> np.record:
     """Return a stored step. A negative row counts from the end, as the table does."""
     return steps[place.row - (place.end - index)]
@@ -251,6 +240,7 @@ def earlier(steps: np.ndarray, place: Place, index: int) -> np.record:
 
 @helper
 def end_run(steps: np.ndarray, place: Place, tail: np.record) -> None:
+    """Close a lane's run. It is a whole episode if it began with a reset that is still stored."""
     if tail.first >= place.oldest:
         first = earlier(steps, place, tail.first)
         first.whole = first.reset
@@ -258,36 +248,28 @@ def end_run(steps: np.ndarray, place: Place, tail: np.record) -> None:
 
 
 @helper
-def join(
-    steps: np.ndarray, place: Place, step: np.record, tail: np.record, follows: bool, adjacent: bool
-) -> bool:
-    """Link a step to its lane's latest one. Tell whether the two are of one run.
-
-    `follows` says that no step was missed between them, and `adjacent` that no invalid row lay
-    there either.
-    """
-    if tail.last < place.oldest:
-        return False
-    before = earlier(steps, place, tail.last)
-    before.owns_next_obs = before.next_obs != step.obs
-    joined = goes_on(before, adjacent, step.reset)
-    if joined or (follows and step.reset):  # sequences run across episodes
-        before.next = place.end - tail.last
-    if not (joined or before.terminated or before.truncated):  # a gap, or an abandoned episode
-        before.truncated = True
-        end_run(steps, place, tail)
-    return joined
-
-
-@helper
 def append(
     steps: np.ndarray, place: Place, step: np.record, tail: np.record, follows: bool, adjacent: bool
 ) -> None:
-    """Link a step whose own data has been written, and move its lane's tail on."""
+    """Link a step, whose own data has been written, to its lane's latest. Move the tail on.
+
+    `follows` says that no step was missed between the two, and `adjacent` that no invalid row lay
+    there either.
+    """
     step.next = 0
     step.whole = False
     step.owns_next_obs = True
-    if not join(steps, place, step, tail, follows, adjacent):
+    joined = False  # the two are of one run
+    if tail.last >= place.oldest:
+        before = earlier(steps, place, tail.last)
+        before.owns_next_obs = before.next_obs != step.obs
+        joined = goes_on(before, adjacent, step.reset)
+        if joined or (follows and step.reset):  # sequences run across episodes
+            before.next = place.end - tail.last
+        if not (joined or before.terminated or before.truncated):  # a gap, or a reset cut it short
+            before.truncated = True
+            end_run(steps, place, tail)
+    if not joined:
         tail.first = place.end
         tail.length = 0
     tail.last = place.end
@@ -301,7 +283,7 @@ def append_step(
     steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, env: int, follows: bool,
     obs: int, next_obs: int, reward: float, terminated: bool, truncated: bool, reset: bool,
 ) -> None:  # fmt: skip
-    place = place_in(steps, bounds)
+    place = Place(bounds[0], bounds[1], bounds[1] % len(steps))
     tail = tails[env]
     step = steps[place.row]
     step.obs = obs
@@ -340,38 +322,38 @@ def report(run: np.record, first: int, last: int, length: int) -> None:
 
 @kernel
 def link_chunk(
-    steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, cell_fields: tuple[np.ndarray, ...],
-    lane_fields: tuple[np.ndarray, ...], first_cell: int, ended: np.ndarray,
+    steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, cells: tuple[np.ndarray, ...],
+    lanes: tuple[np.ndarray, ...], first_cell: int, ended: np.ndarray,
 ) -> int:  # fmt: skip
     """Append the valid cells in time order. List the runs that end, and return how many."""
-    cells = Cells(*cell_fields)
-    lanes = Lanes(*lane_fields)
-    width = len(lanes.number)
-    place = place_in(steps, bounds)
+    obs, next_obs, reward, terminated, truncated, reset, valid = cells  # each [T * N]
+    numbers, positions, after_holes, states = lanes  # each [N]
+    width = len(numbers)
+    place = Place(bounds[0], bounds[1], bounds[1] % len(steps))
     count = 0
-    for t in range(len(cells.valid) // width):
+    for t in range(len(valid) // width):
         for j in range(width):
             cell = np.uintp(t * width + j)  # an unsigned index needs no test for a negative one
-            after_hole = lanes.after_hole[j]
-            lanes.after_hole[j] = not cells.valid[cell]
-            if not cells.valid[cell]:
+            after_hole = after_holes[j]
+            after_holes[j] = not valid[cell]
+            if not valid[cell]:
                 continue
-            position = lanes.position[j]
-            lanes.position[j] = position + 1
+            position = positions[j]
+            positions[j] = position + 1
             if t * width + j < first_cell:
                 continue
             step = steps[np.uintp(place.row)]
-            step.obs = cells.obs[cell]
-            step.next_obs = cells.next_obs[cell]
-            step.state = -1 if t else lanes.state[j]
-            step.reward = cells.reward[cell]
-            step.terminated = cells.terminated[cell]
-            step.truncated = cells.truncated[cell]
-            step.reset = cells.reset[cell]
+            step.obs = obs[cell]
+            step.next_obs = next_obs[cell]
+            step.state = -1 if t else states[j]
+            step.reward = reward[cell]
+            step.terminated = terminated[cell]
+            step.truncated = truncated[cell]
+            step.reset = reset[cell]
 
-            tail = tails[np.uintp(lanes.number[j])]
+            tail = tails[np.uintp(numbers[j])]
             follows = tail.position == position
-            if position < tail.position:
+            if position < tail.position:  # these steps have come before: see TAIL
                 tail.repeated_to = tail.position
             elif position == tail.repeated_to and tail.last < bounds[1]:  # in an earlier chunk
                 follows = False
@@ -385,7 +367,7 @@ def link_chunk(
             if tail.first == place.end and length > 0:  # this step cut an open run short
                 report(ended[count], first, last, length)
                 count += 1
-            if tail.length == 0:
+            if tail.length == 0:  # this step ended its own run
                 length = 1 if tail.first == place.end else length + 1
                 report(ended[count], tail.first, place.end, length)
                 count += 1

@@ -13,8 +13,15 @@ import numpy as np
 
 from envtools._jit import helper, kernel, prefetch_row
 from envtools._table.link import goes_on
-from envtools._table.mapped import CAPACITY, IN_PART, mapped_step, prefetch_mapped_step
-from envtools._table.table import StepTable, Table
+from envtools._table.table import (
+    CAPACITY,
+    IN_PART,
+    PART_BITS,
+    STEP_BYTES,
+    StepTable,
+    Table,
+    mapped_step,
+)
 from envtools.returns._estimators import scaled
 
 
@@ -42,7 +49,13 @@ class ChunkPlan(NamedTuple):
 
 
 def windows(table: Table, first: np.ndarray, n: int, gamma: float) -> WindowPlan:
-    """Plan the window of up to `n` steps that begins at each of the steps `first`."""
+    """Plan the window of up to `n` steps that begins at each of the steps `first`.
+
+    A window stops at its episode's end, or at its lane's newest step. If it has `m` steps,
+
+        reward   = r_0 + gamma * r_1 + ... + gamma**(m - 1) * r_(m - 1)
+        discount = 0 if its last step terminated, and otherwise gamma**m
+    """
     count = len(first)
     plan = WindowPlan(
         np.empty(count, np.int64),
@@ -63,7 +76,7 @@ def with_other_rewards(
     steps = table.steps[end_to_end(table, plan.row, plan.num_steps)]
     steps["reward"] = transform(steps["reward"])
     ends = plan.num_steps.cumsum()
-    steps["next"] = 1
+    steps["next"] = 1  # in this copy, the windows lie one after another
     steps["next"][ends - 1] = 0
     apart = dataclasses.replace(table, steps=steps)
     return plan._replace(reward=windows(apart, ends - plan.num_steps, len(steps), gamma).reward)
@@ -120,8 +133,7 @@ def side_by_side(
 
     As padding, a lane repeats its last `obs`, or with `pad_with_next_obs` its last `next_obs`.
     """
-    rows = np.empty(shape, np.int64)
-    rows.fill(-1)
+    rows = np.full(shape, -1, np.int64)
     rows[0, : len(first)] = first % table.capacity
     all_lengths = np.zeros(shape[1], np.int64)
     all_lengths[: len(first)] = lengths
@@ -137,21 +149,15 @@ def one_lane(table: Table, first: np.ndarray, lengths: np.ndarray) -> ChunkPlan:
 def _chunk(
     table: Table, rows: np.ndarray, lengths: np.ndarray, pad_with_next_obs: bool
 ) -> ChunkPlan:
-    masks = np.zeros((4, *rows.shape), bool)
-    plan = ChunkPlan(
-        row=rows,
-        obs_rows=np.empty(2 * rows.size, np.int64),
-        slot=np.empty(rows.shape, np.int32),
-        reward=np.zeros(rows.shape, np.float32),
-        terminated=masks[0],
-        truncated=masks[1],
-        reset=masks[2],
-        valid=masks[3],
-    )
+    terminated, truncated, reset, valid = np.zeros((4, *rows.shape), bool)
+    obs_rows = np.empty(2 * rows.size, np.int64)  # the most: every `next_obs` lies apart
+    slot = np.empty(rows.shape, np.int32)
+    reward = np.zeros(rows.shape, np.float32)
+    plan = ChunkPlan(rows, obs_rows, slot, reward, terminated, truncated, reset, valid)
     used = chunk_kernel(
         table.steps, table.obs.location, table.location, lengths, pad_with_next_obs, plan
     )
-    return ChunkPlan(rows, plan.obs_rows[:used], *plan[2:])
+    return ChunkPlan(rows, obs_rows[:used], *plan[2:])
 
 
 # The compiled half of the plans. `table.STEP` has a step's fields.
@@ -168,6 +174,7 @@ _PREFETCHED_STEPS = 8  # of each window
 
 @helper
 def at(steps: np.ndarray, row: int) -> np.record:
+    """Return the step in a row."""
     if steps.ndim == 2:
         return mapped_step(steps, row)
     return steps[np.uintp(row)]  # an unsigned index needs no test for a negative one
@@ -182,8 +189,10 @@ def capacity(steps: np.ndarray) -> int:
 
 @helper
 def prefetch_step(steps: np.ndarray, row: int) -> None:
+    """Start loading a step. The row is a guess, and may lie past the end."""
     if steps.ndim == 2:
-        prefetch_mapped_step(steps, row)
+        part = min(row >> PART_BITS, len(steps) - 1)
+        prefetch_row(steps[part, 0], STEP_BYTES, row & IN_PART)
     else:
         prefetch_row(np.intp(steps.ctypes.data), steps.itemsize, row)
 
@@ -223,7 +232,7 @@ def windows_kernel(
     n: int, gamma: float, fields: tuple[np.ndarray, ...],
 ) -> None:  # fmt: skip
     plan = WindowPlan(*fields)
-    for i in range(len(first)):
+    for i in range(len(first)):  # a division is slow, and rows need none
         plan.row[i] = first[i] if first[i] < capacity(steps) else first[i] % capacity(steps)
     large = len(obs_location) > 0 or steps.ndim == 2
     if large:
@@ -349,7 +358,7 @@ def chunk_kernel(
             if row >= 0 and t + 1 < min(lengths[j], length) and at(steps, row).next > 0:
                 plan.row[t + 1, j] = ahead(steps, row, at(steps, row).next)
                 prefetch_step(steps, plan.row[t + 1, j])
-            if row >= 0 and not at(steps, row).blank:
+            if row >= 0 and not at(steps, row).blank:  # a real step
                 step = at(steps, row)
                 obs = step.obs
                 plan.reward[t, j] = step.reward
@@ -359,13 +368,13 @@ def chunk_kernel(
                 plan.valid[t, j] = True
                 prefetch_leaves(obs_location, obs)
                 prefetch_leaves(location, row)
-            else:
+            else:  # padding
                 row = plan.row[t - 1, j] if t else max(plan.row[0, 0], 0)
                 plan.row[t, j] = row
                 obs = at(steps, row).next_obs if pad_with_next_obs else at(steps, row).obs
             plan.obs_rows[t * lanes + j] = obs_row(steps, row, obs)
             plan.slot[t, j] = -1
-            if t and plan.valid[t - 1, j]:
+            if t and plan.valid[t - 1, j]:  # is this `obs` the `next_obs` of the cell above?
                 above = plan.row[t - 1, j]  # it may lie in another part, with numbers of its own
                 if obs_row(steps, above, at(steps, above).next_obs) != obs_row(steps, row, obs):
                     apart = keep_apart(steps, plan, t - 1, j, apart)

@@ -11,7 +11,7 @@ import numpy as np
 from envtools._data import checks, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools._data.spec import ArraySpec, DictSpec, ObjectSpec, Spec, TupleSpec, owned, spec_of
+from envtools._data.spec import owned, spec_of
 
 Flag = bool | int | np.bool_
 
@@ -33,7 +33,7 @@ class Step:
     extras: Nest
 
 
-class Steps(NamedTuple):
+class EnvSteps(NamedTuple):
     """One step of each of `N` envs, without extras. All is `[N, ...]`, `next_obs` like `obs`.
 
     Unless it is marked as `reset`, an env's `obs` is the `next_obs` that it had in the last call.
@@ -60,55 +60,64 @@ class Steps(NamedTuple):
         )
 
 
+Steps = EnvSteps
+
+
 class Schema:
     """The structure, shapes and dtypes of a table's first step, which all others must have.
 
-    `obs`, `action` and `extras` are nests with no rows.
+    Attributes:
+        obs, action, extras: Nests with no rows.
+        state: Likewise, or None if the first chunk had no recurrent state.
+        structure: All those that are not None, by name, as files hold them.
     """
 
-    def __init__(self, obs: Nest, action: Nest, extras: Nest) -> None:
+    def __init__(self, obs: Nest, action: Nest, extras: Nest, state: Nest | None = None) -> None:
         self.obs = obs
         self.action = action
         self.extras = extras
-        self.has_objects = any(leaf.dtype.hasobject for leaf in nest.leaves((obs, action, extras)))
-        self.step_bytes = nest.row_bytes((obs, action, extras))
-        self._layout = nest.layout((obs, action, extras), 1)
-        self._obs_spec = _step_spec("obs", obs)
-        self._next_obs_spec = _step_spec("next_obs", obs)
-        self._action_spec = _step_spec("action", action)
-        self._extras_spec = _step_spec("extras", extras)
+        self.state = state
+        self.structure = {"obs": obs, "action": action, "extras": extras}
+        if state is not None:
+            self.structure["state"] = state
+        data = (obs, action, extras)
+        self.has_objects = any(leaf.dtype.hasobject for leaf in nest.leaves(data))
+        self.step_bytes = nest.row_bytes(data)
+        self._layout = nest.layout(data, 1)
+        one_obs, one_action, one_extras = nest.view(nest.allocate(data, 1), (0, ...))
+        self._obs_spec = spec_of("obs", one_obs, ())
+        self._next_obs_spec = spec_of("next_obs", one_obs, ())
+        self._action_spec = spec_of("action", one_action, ())
+        self._extras_spec = spec_of("extras", one_extras, ())
 
     @classmethod
     def of_chunk(cls, chunk: Chunk) -> Schema:
-        return cls(*nest.take_cells((chunk.obs, chunk.action, chunk.extras), np.arange(0)))
+        none = np.arange(0)
+        state = None if chunk.state is None else nest.take(chunk.state, none)
+        return cls(*nest.take_cells((chunk.obs, chunk.action, chunk.extras), none), state)
 
     @classmethod
     def of_step(cls, obs: object, action: object, extras: Mapping[str, object] | None) -> Schema:
-        if extras is not None and not hasattr(extras, "keys"):
-            raise TypeError(f"extras must be a dict, got {checks.brief(extras)}")
-        return cls(
-            obs=spec_of("obs", obs, ()).zeros(0),
-            action=spec_of("action", action, ()).zeros(0),
-            extras=spec_of("extras", extras or {}, ()).zeros(0),
-        )
+        checks.instance("extras", extras, Mapping | None, "a dict")
+        given = {"obs": obs, "action": action, "extras": extras or {}}
+        return cls(*(spec_of(name, value, ()).zeros(0) for name, value in given.items()))
 
     def fits(self, chunk: Chunk) -> bool:
+        """Tell whether a chunk's steps could join the table. Its state is not looked at."""
         return nest.layout((chunk.obs, chunk.action, chunk.extras), 2) == self._layout
 
     def check(self, chunk: Chunk, earlier: str = "the buffer's earlier data") -> None:
         """Refuse a chunk that does not fit, and name the field."""
-        if self.fits(chunk):
-            return
-        for name in ("obs", "action", "extras"):
-            expected = getattr(self, name)
-            found = getattr(chunk, name)
-            if nest.layout(found, 2) != nest.layout(expected, 1):
-                raise ValueError(
-                    f"the chunk's {name} must be like {earlier}, "
-                    f"{nest.describe(expected, 1)}, got {nest.describe(found, 2)}"
-                )
+        if not self.fits(chunk):
+            for name in ("obs", "action", "extras"):
+                _check_field(name, getattr(chunk, name), 2, getattr(self, name), earlier)
 
-    def check_steps(self, steps: Steps) -> None:
+    def check_state(self, chunk: Chunk, earlier: str = "the buffer's earlier data") -> None:
+        """Refuse a state unlike the first. A chunk may have none: no sequence then starts in it."""
+        if chunk.state is not None:
+            _check_field("state", chunk.state, 1, self.state, earlier)
+
+    def check_steps(self, steps: EnvSteps) -> None:
         """Refuse steps that do not fit. They are rows of the same arrays, so one stands for all."""
         if self.extras or not (_alike(steps.obs, self.obs) and _alike(steps.action, self.action)):
             first = steps.of_env(0)
@@ -129,9 +138,9 @@ class Schema:
         if type(reward) not in _REWARDS:
             reward = _scalar("reward", reward)
         if not (type(terminated) in _FLAGS and type(truncated) in _FLAGS and type(reset) in _FLAGS):
-            terminated = _flag("terminated", terminated)
-            truncated = _flag("truncated", truncated)
-            reset = _flag("reset", reset)
+            terminated = checks.flags("terminated", _scalar("terminated", terminated), ())
+            truncated = checks.flags("truncated", _scalar("truncated", truncated), ())
+            reset = checks.flags("reset", _scalar("reset", reset), ())
         step = Step(
             self._obs_spec.convert(obs),
             self._action_spec.convert(action),
@@ -150,36 +159,20 @@ class Schema:
         return step
 
 
-def check_state(state: Nest | None, expected: Nest | None, earlier: str) -> None:
-    """Refuse a state unlike the first. A chunk may have none: no sequence then starts in it."""
-    if state is None:
-        return
-    if expected is None or nest.layout(state, 1) != nest.layout(expected, 1):
-        described = "None" if expected is None else nest.describe(expected, 1)
+def _check_field(name: str, found: Nest, lead: int, expected: Nest | None, earlier: str) -> None:
+    """Compare a field of a chunk, which has `lead` batch axes, with the schema's."""
+    if expected is None or nest.layout(found, lead) != nest.layout(expected, 1):
+        wanted = "None" if expected is None else nest.describe(expected, 1)
         raise ValueError(
-            f"the chunk's state must be like {earlier}, {described}, got {nest.describe(state, 1)}"
+            f"the chunk's {name} must be like {earlier}, {wanted}, got {nest.describe(found, lead)}"
         )
 
 
 def _alike(batch: Nest, empty: Nest) -> bool:
+    """The quick test, for plain arrays. False says only that a closer look is needed."""
     if type(batch) is np.ndarray and type(empty) is np.ndarray:
         return batch.shape[1:] == empty.shape[1:] and batch.dtype == empty.dtype
     return False
-
-
-def _step_spec(name: str, empty: Nest) -> Spec:
-    if isinstance(empty, Mapping):
-        return DictSpec(name, {k: _step_spec(f"{name}[{k!r}]", v) for k, v in empty.items()})
-    if isinstance(empty, tuple):
-        items = [_step_spec(f"{name}[{i}]", item) for i, item in enumerate(empty)]
-        return TupleSpec(name, items, type(empty))
-    if empty.dtype.hasobject:
-        return ObjectSpec(name, ())
-    return ArraySpec(name, (), empty.shape[1:], empty.dtype)
-
-
-def _flag(name: str, value: object) -> np.ndarray:
-    return checks.flags(name, _scalar(name, value), ())
 
 
 def _scalar(name: str, value: object) -> np.ndarray:

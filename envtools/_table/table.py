@@ -1,15 +1,26 @@
-"""`StepTable`: steps as flat columns, each with a link to the next step of its lane."""
+"""The two tables of steps: `StepTable` in memory, and `MappedTable` in a dataset's files.
+
+A step is a small record of its reward, its flags and some row numbers. Its action and extras lie
+in the same row of other arrays. Observations and states have rows of their own, so that an
+observation is stored once though it is one step's `next_obs` and the next one's `obs`.
+
+Both tables are read in the same way. A sampler draws indices within `bounds`, `rows_of` turns those
+into what a plan starts from, and the plan's kernel finds the steps in `steps`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Protocol
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from envtools._data import arrays, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
+from envtools._jit import copy_bytes, helper, kernel, prefetch_row, record_at
 from envtools._table.schema import Step
 
 # Replay files hold these bytes as they are. As np.record, a step reads the same in plain Python
@@ -29,51 +40,15 @@ _FIELDS = [
 ]
 STEP = np.dtype((np.record, np.dtype(_FIELDS, align=True)))
 
-NOWHERE = np.zeros((0, 2), np.intp)
+STEP_BYTES = STEP.itemsize
+
+NOWHERE = np.zeros((0, 2), np.intp)  # the location of data that is not worth prefetching
 
 
 def locate(data: Nest) -> np.ndarray:
     """Return each leaf's address and row size. Kernels only prefetch by it, so it does no harm."""
     found = [(leaf.ctypes.data, leaf.strides[0]) for leaf in nest.leaves(data)]
     return np.array(found, np.intp).reshape(-1, 2)
-
-
-class Rows(Protocol):
-    """Data that is read by row number."""
-
-    @property
-    def location(self) -> np.ndarray:
-        """The result of `locate` if prefetching by it pays, and otherwise `NOWHERE`."""
-
-    def take(self, rows: np.ndarray) -> Nest:
-        """Copy out some rows."""
-
-
-class Table(Protocol):
-    """What plans, samplers and the gather read: a `StepTable`, or a `MappedTable` on files.
-
-    Samplers draw indices, which lie within `bounds`. All else takes the results of `rows_of`.
-    """
-
-    @property
-    def steps(self) -> np.ndarray:
-        """What the plans' kernels find the steps in."""
-
-    @property
-    def capacity(self) -> int: ...
-    @property
-    def bounds(self) -> np.ndarray: ...
-    @property
-    def location(self) -> np.ndarray: ...
-    @property
-    def obs(self) -> Rows: ...
-    @property
-    def states(self) -> Rows | None: ...
-    def __len__(self) -> int: ...
-    def rows_of(self, index: np.ndarray) -> np.ndarray: ...
-    def field(self, name: str, rows: np.ndarray, /) -> np.ndarray: ...
-    def take_actions(self, rows: np.ndarray) -> tuple[Nest, Nest]: ...
-    def take_states(self, rows: np.ndarray) -> Nest | None: ...
 
 
 class Column:
@@ -153,22 +128,17 @@ class StepTable:
 
     def write_cells(self, chunk: Chunk, cells: np.ndarray) -> None:
         """Copy the actions and extras of some cells to where the next steps will lie."""
-        row = self.end % self.capacity
-        before_wrap = min(len(cells), self.capacity - row)
+        rows = self.coming_rows(len(cells))
 
         def write(column: np.ndarray, grid: np.ndarray) -> None:
             values = arrays.cells(grid)
-            if len(cells) < len(values):
-                values = values.take(cells, 0)
-            column[row : row + before_wrap] = values[:before_wrap]
-            if before_wrap < len(cells):
-                column[: len(cells) - before_wrap] = values[before_wrap:]
+            column[rows] = values if len(cells) == len(values) else values.take(cells, 0)
 
         nest.apply(write, self.action, chunk.action)
         nest.apply(write, self.extras, chunk.extras)
 
     def coming_rows(self, count: int) -> slice | np.ndarray:
-        """Return where the next `count` steps will lie."""
+        """Return where the next `count` steps will lie: a slice, unless they wrap round."""
         capacity = len(self.steps)
         row = self.bounds.item(1) % capacity
         if row + count <= capacity:
@@ -181,3 +151,142 @@ class StepTable:
         nest.put(self.action, row, step.action)
         if step.extras:
             nest.put(self.extras, row, step.extras)
+
+
+# A `MappedTable` numbers its rows `part << PART_BITS | row in that part`. So a link, which is a
+# distance, works as it does in memory, and one plan and one copy serve any number of parts.
+PART_BITS = 40
+IN_PART = (1 << PART_BITS) - 1
+CAPACITY = 1 << 62  # more than any row's number, so that none wraps round
+DAMAGED = "the dataset is damaged: a row number is out of range. Its verify() names the file"
+
+
+def beside(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Turn the `[B, ...]` row numbers that `rows` hold, which count within a part, into rows."""
+    starts = rows & ~IN_PART
+    return starts.reshape(starts.shape + (1,) * (numbers.ndim - rows.ndim)) + numbers
+
+
+class Parts:
+    """One column of all parts. Nothing in the files is trusted, so each row number is checked.
+
+    Attributes:
+        directory: `[P, 2]`: each part's address and number of rows, for the kernels.
+    """
+
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self._parts = parts  # this keeps the addresses valid
+        self._item = parts[0].shape[1:]
+        self._dtype = parts[0].dtype
+        self._row_bytes = math.prod(self._item) * self._dtype.itemsize
+        self.directory = np.array([(part.ctypes.data, len(part)) for part in parts], np.int64)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Copy out some rows."""
+        result = np.empty((rows.size, self._row_bytes), np.uint8)
+        copy_rows(self.directory, rows.ravel(), result)
+        return np.ndarray(rows.shape + self._item, self._dtype, result)
+
+    def span(self, row: int, count: int) -> np.ndarray:
+        """View `count` rows of one part, from `row` on."""
+        part = row >> PART_BITS
+        start = row & IN_PART
+        if not (0 <= part < len(self._parts) and 0 <= count <= len(self._parts[part]) - start):
+            raise ValueError(DAMAGED)
+        return self._parts[part][start : start + count]
+
+
+class MappedField(Column):
+    """A field such as `obs`. `data` is a nest with a function for each array, which takes rows."""
+
+    def take(self, rows: np.ndarray) -> Nest:
+        if callable(self.data):
+            return self.data(rows)
+        return nest.apply(lambda take: take(rows), self.data)
+
+
+class MappedTable:
+    """Steps in several parts, read as a `StepTable` is. Indices count from 0 through all parts."""
+
+    capacity = CAPACITY
+    location = NOWHERE
+
+    def __init__(
+        self, steps: Parts, obs: Column, action: Column, extras: Column, states: Column | None
+    ) -> None:
+        self._steps = steps
+        self.steps = steps.directory
+        self.obs = obs
+        self._action = action
+        self._extras = extras
+        self.states = states
+        self._ends = steps.directory[:, 1].cumsum()
+        self.bounds = np.array([0, self._ends[-1]])
+
+    def __len__(self) -> int:
+        return self.bounds.item(1)
+
+    def rows_of(self, index: np.ndarray) -> np.ndarray:
+        if len(self._ends) == 1:
+            return index
+        rows = np.empty_like(index)
+        find_rows(self._ends, index, rows)
+        return rows
+
+    def field(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return self._steps.take(rows)[name]
+
+    def take_actions(self, rows: np.ndarray) -> tuple[Nest, Nest]:
+        return self._action.take(rows), self._extras.take(rows)
+
+    def take_states(self, rows: np.ndarray) -> Nest | None:
+        if self.states is None:
+            return None
+        return self.states.take(beside(rows, self.field("state", rows)))
+
+
+Table: TypeAlias = StepTable | MappedTable
+
+
+@helper
+def address_of(directory: np.ndarray, row: int, row_bytes: int) -> int:
+    """Find a row of `Parts`. Unlike other kernels, those that read files check each number."""
+    part = row >> PART_BITS
+    if part < 0 or part >= len(directory) or (row & IN_PART) >= directory[part, 1]:
+        raise ValueError(DAMAGED)
+    return directory[part, 0] + (row & IN_PART) * row_bytes
+
+
+@helper
+def mapped_step(directory: np.ndarray, row: int) -> np.record:
+    """Return a step whose link stays within its part."""
+    step = record_at(address_of(directory, row, STEP_BYTES), STEP)
+    steps_left = directory[row >> PART_BITS, 1] - (row & IN_PART)
+    if step.next < 0 or step.next >= steps_left or step.state < -1 or step.blank:
+        raise ValueError(DAMAGED)
+    return step
+
+
+@kernel
+def copy_rows(directory: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out`, which is `[len(rows), bytes in a row]`."""
+    row_bytes = out.shape[1]
+    for row in rows:
+        prefetch_row(address_of(directory, row, row_bytes), row_bytes, 0)
+    for i in range(len(rows)):
+        target = np.intp(out.ctypes.data) + i * row_bytes
+        copy_bytes(target, address_of(directory, rows[i], row_bytes), row_bytes)
+
+
+@kernel
+def find_rows(ends: np.ndarray, index: np.ndarray, rows: np.ndarray) -> None:
+    """Turn indices into rows, given the index at which each part ends."""
+    for i in range(len(index)):
+        part = 0
+        count = len(ends)
+        while count > 1:  # a bisection without branches, which random indices would mispredict
+            half = count // 2
+            part += half * (ends[part + half - 1] <= index[i])
+            count -= half
+        start = ends[part - 1] if part else 0
+        rows[i] = (part << PART_BITS) + index[i] - start

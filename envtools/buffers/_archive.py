@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import errno
 import functools
 import json
 import os
@@ -13,7 +12,7 @@ import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any
 
 import numpy as np
 
@@ -29,41 +28,33 @@ _UNWRITTEN = -1  # in place of a size: a cell for text that still holds the 0 it
 Header = dict[str, Any]  # as JSON has it
 
 
-class Source(Protocol):
-    """Saved data, which is read straight into its place so that loading does not double memory."""
+class Contents:
+    """What is saved: a header, and arrays by name."""
 
-    @property
-    def header(self) -> Header: ...
+    def __init__(self, header: Header, arrays: dict[str, np.ndarray]) -> None:
+        self.header = header
+        self.arrays = arrays
 
     def array(self, name: str, dtype: np.dtype) -> np.ndarray:
         """Return an array of any length."""
-
-    def read_into(self, name: str, out: np.ndarray) -> None:
-        """Fill `out` from an array of just that shape."""
-
-
-class Contents(NamedTuple):
-    """Saved data in memory, which is also a `Source`."""
-
-    header: Header
-    arrays: dict[str, np.ndarray]
-
-    def array(self, name: str, dtype: np.dtype) -> np.ndarray:
         return self.arrays[name]
 
     def read_into(self, name: str, out: np.ndarray) -> None:
+        """Fill `out` from an array of just that shape."""
         out[...] = self.arrays[name]
 
 
-class _File:
+class _File(Contents):
+    """Each array is read straight into its place, so that loading does not double memory."""
+
     def __init__(self, file: zipfile.ZipFile) -> None:
-        self.header: Header = json.loads(file.read(_HEADER))
+        super().__init__(json.loads(file.read(_HEADER)), {})
         self._file = file
 
     def array(self, name: str, dtype: np.dtype) -> np.ndarray:
         with self._file.open(f"{name}.npy") as entry:
-            result = np.empty(_read_header(entry, dtype), dtype)
-            _read_into(entry, result)
+            result = np.empty(_read_header(entry)[0], dtype)
+        self.read_into(name, result)
         return result
 
     def read_into(self, name: str, out: np.ndarray) -> None:
@@ -71,9 +62,11 @@ class _File:
             self._read_objects(name, out.reshape(-1))
             return
         with self._file.open(f"{name}.npy") as entry:
-            if _read_header(entry, out.dtype) != out.shape:
-                raise ValueError(f"{name} does not have the shape {out.shape}")
-            _read_into(entry, out)
+            if _read_header(entry) != (out.shape, False, out.dtype):
+                raise ValueError(f"{name} does not hold {out.dtype} of the shape {out.shape}")
+            for block in _blocks(out):
+                block[:] = np.frombuffer(entry.read(len(block)), np.uint8, len(block))
+            _expect_end(entry)
 
     def _read_objects(self, name: str, out: np.ndarray) -> None:
         is_text = name in self.header.get("text", ())
@@ -87,20 +80,16 @@ class _File:
             _expect_end(entry)
 
 
-def _read_header(entry: IO[bytes], expected: np.dtype) -> tuple[int, ...]:
+def _read_header(entry: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return an `.npy` entry's shape, whether it is in Fortran's order, and its dtype."""
     np.lib.format.read_magic(entry)
-    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(entry)
-    if fortran_order or dtype != expected:
-        raise ValueError(f"{entry.name} does not hold {expected}")
-    return shape
+    return np.lib.format.read_array_header_1_0(entry)
 
 
-def _read_into(entry: IO[bytes], array: np.ndarray) -> None:
+def _blocks(array: np.ndarray) -> list[np.ndarray]:
+    """View a contiguous array's bytes in pieces, as zipfile copies what it reads and writes."""
     flat = array.reshape(-1).view(np.uint8)
-    for start in range(0, len(flat), _BLOCK):
-        block = flat[start : start + _BLOCK]
-        block[:] = np.frombuffer(entry.read(len(block)), np.uint8, len(block))
-    _expect_end(entry)
+    return [flat[start : start + _BLOCK] for start in range(0, len(flat), _BLOCK)]
 
 
 def _expect_end(entry: IO[bytes]) -> None:
@@ -110,45 +99,46 @@ def _expect_end(entry: IO[bytes]) -> None:
 
 def _refuse_special_file(path: Path) -> None:
     """Saving would replace a pipe or a device, and loading would wait on it."""
-    if path.is_dir():
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-    if path.exists() and not path.is_file():
+    if path.exists() and not (path.is_file() or path.is_dir()):
         raise ValueError(f"path must be a regular file, but {path} is a pipe, socket or device")
 
 
-def write(path: Path, contents: Contents) -> None:
-    """Write a file whole or not at all: it takes the name `path` only once it is on disk."""
-    _refuse_special_file(path)
-    path = Path(os.path.realpath(path))
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+@contextlib.contextmanager
+def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
+    """Write a file whole or not at all: `draft` takes the name `path` only once it is on disk."""
     try:
-        with open(partial, "xb") as raw:
+        with open(draft, "xb") as file:
             with contextlib.suppress(OSError):  # there may be no earlier file
-                shutil.copymode(path, partial)
-            with zipfile.ZipFile(raw, "w") as file:
-                file.writestr(_HEADER, json.dumps(contents.header))
-                for name, array in contents.arrays.items():
-                    _write_array(file, name, array, name in contents.header.get("text", ()))
-            raw.flush()
-            os.fsync(raw.fileno())
-        os.replace(partial, path)
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
     except OSError as error:
         if error.errno is None:
             raise
         raise OSError(error.errno, error.strerror, str(path)) from None  # name the user's path
     finally:
         with contextlib.suppress(OSError):
-            partial.unlink()
+            draft.unlink()
 
 
-def _write_array(file: zipfile.ZipFile, name: str, array: np.ndarray, is_text: bool) -> None:
-    if array.dtype.hasobject:
-        array = _write_objects(file, name, array.reshape(-1), is_text)
-    with file.open(f"{name}.npy", "w", force_zip64=True) as entry:
-        np.lib.format.write_array_header_1_0(entry, np.lib.format.header_data_from_array_1_0(array))
-        flat = array.reshape(-1).view(np.uint8)
-        for start in range(0, len(flat), _BLOCK):
-            entry.write(flat[start : start + _BLOCK].data)
+def write(path: Path, contents: Contents) -> None:
+    """Save a replay file. If that fails, an earlier file at `path` stays whole."""
+    _refuse_special_file(path)
+    path = Path(os.path.realpath(path))  # a link stays a link
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    with replacing(path, draft) as raw, zipfile.ZipFile(raw, "w") as file:
+        file.writestr(_HEADER, json.dumps(contents.header))
+        for name, array in contents.arrays.items():
+            if array.dtype.hasobject:
+                is_text = name in contents.header.get("text", ())
+                array = _write_objects(file, name, array.reshape(-1), is_text)
+            with file.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                description = np.lib.format.header_data_from_array_1_0(array)
+                np.lib.format.write_array_header_1_0(entry, description)
+                for block in _blocks(array):
+                    entry.write(block.data)
 
 
 def _write_objects(
@@ -171,7 +161,7 @@ def _write_objects(
 
 
 @contextlib.contextmanager
-def read(path: Path) -> Iterator[Source]:
+def read(path: Path) -> Iterator[Contents]:
     """Open a file for reading, and name the cause of whatever goes wrong with it."""
     _refuse_special_file(path)
     with open(path, "rb") as raw:
@@ -194,7 +184,9 @@ def read(path: Path) -> Iterator[Source]:
 def refuse_unsavable(data: Nest, name: str) -> None:
     """Raise for the data that a file could hold only as a pickle."""
     for path, leaf in nest.named_leaves(data, name):
-        if leaf.dtype.hasobject and not all(map(_is_text, leaf.flat)):
+        items = leaf.flat if leaf.dtype.hasobject else ()
+        # A cell that was never written holds 0.
+        if not all(isinstance(x, str) or (type(x) is int and x == 0) for x in items):
             raise TypeError(
                 f"cannot save {path}: it holds Python objects other than strings, as from a "
                 "Sequence, Graph or OneOf space, and a replay file never uses pickle. Encode it "
@@ -206,10 +198,6 @@ def refuse_unsavable(data: Nest, name: str) -> None:
         savable = None
     if savable != nest.layout(data, 1):
         raise TypeError(f"cannot save {name}: the keys of its dicts must be strings or integers")
-
-
-def _is_text(item: object) -> bool:
-    return isinstance(item, str) or (type(item) is int and item == 0)  # 0: never written
 
 
 def encode(empty: Nest) -> Header:
@@ -237,8 +225,11 @@ def decode(description: Header) -> Nest:
 
 
 def _named_tuple(name: str, fields: tuple[str, ...], items: list[Nest]) -> tuple[Nest, ...]:
-    """Users' pickles of a stand-in name this function and its module, so neither may move."""
+    """Make a stand-in. Saved pickles name this function, here and in `envtools.buffers`."""
     return _stand_in(name, fields)(*items)
+
+
+_named_tuple.__module__ = "envtools.buffers"  # the path that a new pickle gives
 
 
 @functools.cache

@@ -1,7 +1,10 @@
 """How stacks share their frames, and how a frame is compressed, wherever they are then kept.
 
 A frame is stored as LZ4 of its XOR with a key frame, which is itself plain LZ4. So decoding never
-takes more than two blocks.
+takes more than two blocks. In a game, most of that XOR is zeros.
+
+    stack 1   [f0 f1 f2 f3]          frame   f0    f1      f2      f3      f4
+    stack 2      [f1 f2 f3 f4]       block   f0    f1^f0   f2^f0   f3      f4^f3
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import numpy as np
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools.buffers import _kernels
+from envtools._jit import kernel
 
 Handle = TypeVar("Handle")  # whatever a store knows a frame by
 
@@ -94,17 +97,31 @@ def decompress(block: bytes, size: int) -> bytes:
     return lz4.block.decompress(block, size)
 
 
-def difference(frame: bytes, key_block: bytes, mean: float, count: int) -> bytes | None:
-    """Make the block of a frame beside a key, or return None if it should be a new key.
+@dataclasses.dataclass
+class KeyFrame:
+    """A key frame, and the mean size and number of the blocks in its group, its own included."""
 
-    A new key starts when a difference would cost more than the `count` frames of the current key
-    have on average, which keeps that `mean` lowest.
+    number: int
+    block: bytes
+    mean: float = 0.0
+    count: int = 0
+
+
+def encode(frame: bytes, number: int, key: KeyFrame | None) -> tuple[bytes, KeyFrame]:
+    """Return the block of frame `number`, and its key frame: `key` if that pays, or else itself.
+
+    A new key starts when a difference would cost more than the frames of the present key have on
+    average, which keeps that average lowest. The key's `mean` and `count` are brought up to date.
     """
-    key = decompress(key_block, len(frame))
-    block = compress(np.frombuffer(frame, np.uint8) ^ np.frombuffer(key, np.uint8))
-    if len(block) < mean and count < _LARGEST_GROUP:
-        return block
-    return None
+    if key is not None:
+        base = decompress(key.block, len(frame))
+        block = compress(np.frombuffer(frame, np.uint8) ^ np.frombuffer(base, np.uint8))
+    if key is None or len(block) >= key.mean or key.count >= _LARGEST_GROUP:
+        block = compress(frame)
+        key = KeyFrame(number, block)
+    key.count += 1
+    key.mean += (len(block) - key.mean) / key.count
+    return block, key
 
 
 def expand(
@@ -114,9 +131,9 @@ def expand(
     frame_bytes: int,
 ) -> np.ndarray:
     """Decode frames into `[len(numbers), frame_bytes]`. A key frame is its own key."""
-    needed, where = np.unique(np.append(numbers, keys), return_inverse=True)
     import lz4.block
 
+    needed, where = np.unique(np.append(numbers, keys), return_inverse=True)
     try:
         joined = b"".join([lz4.block.decompress(block, frame_bytes) for block in blocks_of(needed)])
     except lz4.block.LZ4BlockError:
@@ -125,26 +142,27 @@ def expand(
         raise ValueError("a compressed frame is damaged")
     blocks = np.frombuffer(joined, np.uint8).reshape(len(needed), frame_bytes)
     result = np.empty((len(numbers), frame_bytes), np.uint8)
-    _kernels.undo_xor(blocks, where, result)
+    undo_xor(blocks, where, result)
     return result
 
 
-# Numbering and encoding frames in the order in which they come, for a file or a message.
-
-
-@dataclasses.dataclass
-class _Key:
-    """A key frame, and the mean size and number of the blocks in its group."""
-
-    number: int
-    block: bytes
-    mean: float
-    count: int
+@kernel
+def undo_xor(blocks: np.ndarray, where: np.ndarray, out: np.ndarray) -> None:
+    """Build frame `i` from `blocks[where[i]]` and its key frame `blocks[where[len(out) + i]]`."""
+    for i in range(len(out)):
+        own = where[i]
+        key = where[len(out) + i]
+        frame = out[i]
+        block = blocks[own]
+        base = blocks[key]
+        keep = 0 if own == key else 255
+        for j in range(len(frame)):
+            frame[j] = block[j] ^ (base[j] & keep)
 
 
 class _Frame(NamedTuple):
     number: int
-    key: _Key | None  # None without compression
+    key: KeyFrame | None  # None without compression
 
 
 class Stack(NamedTuple):
@@ -156,6 +174,8 @@ class Stack(NamedTuple):
 
 class FrameWriter:
     """Collects the frames that are new in some stacks, and numbers them from `first` on.
+
+    It serves a file or a message, which only grows. The replay buffer has a `FrameStore`.
 
     Attributes:
         blocks: Each new frame, compressed or as it is.
@@ -192,15 +212,7 @@ class FrameWriter:
         if not self._compress:
             self.blocks.append(pixels)
             return _Frame(number, None)
-        key = near.key if near else None
-        block = None
-        if key is not None:
-            block = difference(pixels, key.block, key.mean, key.count)
-        if key is None or block is None:
-            block = compress(pixels)
-            key = _Key(number, block, mean=0.0, count=0)
-        key.count += 1
-        key.mean += (len(block) - key.mean) / key.count
+        block, key = encode(pixels, number, near.key if near else None)
         self.blocks.append(block)
         self.keys.append(key.number)
         return _Frame(number, key)

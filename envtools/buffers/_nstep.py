@@ -17,20 +17,28 @@ from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
 from envtools._table.backlog import ONE_STEP, Backlog, Size
 from envtools._table.schema import Flag, Schema
-from envtools._table.table import StepTable
 from envtools.buffers import _archive
 from envtools.buffers._threads import Locked
+
+_KIND = "NStepBuffer"
+_VERSION = 1
+_NO_STEPS = np.zeros(0, np.int64)
 
 
 class _Waiting(NamedTuple):
     """The steps whose windows have not come out. It is replaced whole, in case of Ctrl-C."""
 
     backlog: Backlog
-    held: np.ndarray  # the indices of those that were found incomplete, rising
-    unseen: int  # from this index on, steps have not been looked at
+    held: np.ndarray = _NO_STEPS  # the indices of those that were found incomplete, rising
+    unseen: int = 0  # from this index on, steps have not been looked at
 
     def steps(self) -> np.ndarray:
         return np.concatenate([self.held, np.arange(self.unseen, self.backlog.table.end)])
+
+    def copy(self, room: Size = ONE_STEP) -> _Waiting:
+        """Move the steps to the first rows of a new backlog, which has `room` for more."""
+        steps = self.steps()
+        return _Waiting(self.backlog.keeping(steps, room), np.arange(len(steps)), len(steps))
 
 
 class NStepBuffer(Locked):
@@ -52,11 +60,11 @@ class NStepBuffer(Locked):
     """
 
     def __init__(self, n: int, gamma: float) -> None:
+        super().__init__()
         self._n = min(checks.integer("n", n), 2**62)  # the kernels count in 64 bits
         self._gamma = checks.real("gamma", gamma)
         self._waiting: _Waiting | None = None  # the first data decides what it looks like
         self._step_lost = False  # an `add_step` was interrupted
-        self._make_lock()
 
     @property
     def n(self) -> int:
@@ -83,8 +91,8 @@ class NStepBuffer(Locked):
             are in the order of their first steps.
         """
         chunk = countable_chunk("chunk", chunk)
-        with self._lock, self._changing():
-            schema = self._schema() or Schema.of_chunk(chunk)
+        with self._lock:
+            schema = self._waiting.backlog.schema if self._waiting else Schema.of_chunk(chunk)
             schema.check(chunk)
             waiting = self._with_room(schema, Size.of(chunk))
             waiting.backlog.add_chunk(chunk)
@@ -121,8 +129,9 @@ class NStepBuffer(Locked):
         Returns:
             The transitions that are now complete, of which there may be none.
         """
-        with self._lock, self._changing():
-            schema = self._schema() or Schema.of_step(obs, action, extras)
+        with self._lock:
+            waiting = self._waiting
+            schema = waiting.backlog.schema if waiting else Schema.of_step(obs, action, extras)
             step = schema.checked_step(
                 obs, action, reward, next_obs, terminated, truncated, reset, extras
             )
@@ -140,12 +149,12 @@ class NStepBuffer(Locked):
         Returns:
             Those steps, as shorter windows that bootstrap.
         """
-        with self._lock, self._changing():
+        with self._lock:
             if self._waiting is None:  # with no data to go by, any kind of empty batch will do
-                backlog = Backlog(Schema.of_step(0.0, 0, None))
-                return self._windows(backlog, np.zeros(0, np.int64))
+                table = Backlog(Schema.of_step(0.0, 0, None)).table
+                return gather.transitions(table, plans.windows(table, _NO_STEPS, 1, 1.0))
             result = self._take(self._waiting, 1)
-            self._waiting = _copied(self._waiting, ONE_STEP)  # which frees a large backlog
+            self._waiting = self._waiting.copy()  # which frees a large backlog
             return result
 
     def state_dict(self) -> StateDict:
@@ -154,10 +163,33 @@ class NStepBuffer(Locked):
         Returns:
             Plain data, which `torch.save`, `pickle` and `json` take.
         """
+        # Version 1 has the held steps, one run after another, each run ending in a flag:
+        #
+        #     structure   of `Chunk.from_arrays`' arguments, as in a replay file; None without data
+        #     rows        how many steps there are
+        #     leaves      each array, as base64 of its bytes, or as a list if it holds objects
         with self._lock:
             if self._waiting is None:
-                return write(None)
-            return write(_copied(self._waiting, ONE_STEP).backlog.table)
+                return new_state(_KIND, _VERSION, structure=None)
+            table = self._waiting.copy().backlog.table
+        rows = np.arange(table.end)
+        links = table.field("next", rows)
+        first = np.setdiff1d(rows, (rows + links)[links > 0])  # no link leads to these
+        lengths = plans.reach(table, first, len(rows), one_episode=False)
+        rows = plans.end_to_end(table, first, lengths)
+        steps = table.steps[rows]
+        arrays = {
+            "obs": table.obs.take(steps["obs"]),
+            "action": nest.take(table.action, rows),
+            "reward": steps["reward"],
+            "next_obs": table.obs.take(steps["next_obs"]),
+            "terminated": steps["terminated"],
+            "truncated": steps["truncated"] | ((steps["next"] == 0) & ~steps["terminated"]),
+            "extras": nest.take(table.extras, rows),
+        }
+        structure = _archive.encode(arrays)
+        leaves = [_encode(leaf) for leaf in nest.leaves(arrays)]
+        return new_state(_KIND, _VERSION, structure=structure, rows=len(rows), leaves=leaves)
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Hold a checkpoint's steps, in place of any that are held now.
@@ -168,111 +200,45 @@ class NStepBuffer(Locked):
         Args:
             state: The result of `state_dict`, in this release or an earlier one.
         """
-        schema, chunk = read(state)
         waiting = None
-        if schema is not None:
-            waiting = _Waiting(Backlog(schema), np.zeros(0, np.int64), 0)
-        if waiting is not None and chunk is not None:
-            waiting = _copied(waiting, Size.of(chunk))
-            waiting.backlog.add_chunk(chunk)
-        with self._lock, self._changing():
+        with reading(state, _KIND, _VERSION) as saved:
+            if saved["structure"] is not None:
+                empty: Any = _archive.decode(saved["structure"])
+                waiting = _Waiting(Backlog(Schema(empty["obs"], empty["action"], empty["extras"])))
+            if waiting is not None and saved["rows"]:
+                leaves = list(saved["leaves"])
+                arrays = nest.apply(lambda like: _decode(leaves.pop(0), saved["rows"], like), empty)
+                chunk = Chunk.from_arrays(**arrays)
+                waiting = waiting.copy(Size.of(chunk))
+                waiting.backlog.add_chunk(chunk)
+        with self._lock:
             self._waiting = waiting
 
     def __getstate__(self) -> dict[str, object]:
         with self._lock:
-            state = dict(vars(self))
-            del state["_lock"], state["_change_lock"]
-            if self._waiting is not None:
-                state["_waiting"] = _copied(self._waiting, ONE_STEP)
-        return state
+            waiting = self._waiting and self._waiting.copy()
+            return {**vars(self), "_locks": None, "_waiting": waiting}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._make_lock()
-
-    def _schema(self) -> Schema | None:
-        return None if self._waiting is None else self._waiting.backlog.schema
+        super().__init__()
 
     def _with_room(self, schema: Schema, size: Size) -> _Waiting:
-        waiting = self._waiting or _Waiting(Backlog(schema), np.zeros(0, np.int64), 0)
+        waiting = self._waiting or _Waiting(Backlog(schema))
         if not waiting.backlog.has_room(size):
-            waiting = _copied(waiting, size)
+            waiting = waiting.copy(size)
         self._waiting = waiting
         return waiting
 
     def _take(self, waiting: _Waiting, least: int) -> Transitions:
         """Give out the windows that have ended, or that have `least` steps."""
-        backlog = waiting.backlog
-        complete, held = plans.split_windows(backlog.table, waiting.held, waiting.unseen, least)
-        result = self._windows(backlog, complete)
-        end = backlog.table.end
-        self._waiting = _Waiting(backlog, held, end)
-        backlog.release_before(held[0] if len(held) else end)
+        table = waiting.backlog.table
+        complete, held = plans.split_windows(table, waiting.held, waiting.unseen, least)
+        result = gather.transitions(table, plans.windows(table, complete, self._n, self._gamma))
+        end = table.end
+        self._waiting = _Waiting(waiting.backlog, held, end)
+        table.bounds[0] = held[0] if len(held) else end  # the rows before may be used again
         return result
-
-    def _windows(self, backlog: Backlog, first: np.ndarray) -> Transitions:
-        plan = plans.windows(backlog.table, first, self._n, self._gamma)
-        return gather.transitions(backlog.table, plan)
-
-
-def _copied(waiting: _Waiting, room: Size) -> _Waiting:
-    steps = waiting.steps()
-    return _Waiting(waiting.backlog.keeping(steps, room), np.arange(len(steps)), len(steps))
-
-
-# The writer and the reader of `NStepBuffer.state_dict`.
-#
-# Version 1 has the held steps, one run after another, each run ending in a flag:
-#
-#     structure   that of `Chunk.from_arrays`' arguments, as in a replay file; None before any data
-#     rows        how many steps there are
-#     leaves      each array, as base64 of its bytes, or as a list if it holds objects
-
-
-_KIND = "NStepBuffer"
-_VERSION = 1
-
-
-def write(table: StepTable | None) -> StateDict:
-    """Describe all the steps of a table that begins at row 0."""
-    if table is None:
-        return new_state(_KIND, _VERSION, structure=None)
-    rows = _run_by_run(table)
-    steps = table.steps[rows]
-    arrays = {
-        "obs": table.obs.take(steps["obs"]),
-        "action": nest.take(table.action, rows),
-        "reward": steps["reward"],
-        "next_obs": table.obs.take(steps["next_obs"]),
-        "terminated": steps["terminated"],
-        "truncated": steps["truncated"] | ((steps["next"] == 0) & ~steps["terminated"]),
-        "extras": nest.take(table.extras, rows),
-    }
-    leaves = [_encode(leaf) for leaf in nest.leaves(arrays)]
-    return new_state(
-        _KIND, _VERSION, structure=_archive.encode(arrays), rows=len(rows), leaves=leaves
-    )
-
-
-def read(state: object) -> tuple[Schema | None, Chunk | None]:
-    """Return what the buffer's data looked like, if it had any, and its steps, if it held any."""
-    with reading(state, _KIND, _VERSION) as saved:
-        if saved["structure"] is None:
-            return None, None
-        empty: Any = _archive.decode(saved["structure"])
-        schema = Schema(empty["obs"], empty["action"], empty["extras"])
-        if not saved["rows"]:
-            return schema, None
-        leaves = list(saved["leaves"])
-        arrays = nest.apply(lambda model: _decode(leaves.pop(0), saved["rows"], model), empty)
-        return schema, Chunk.from_arrays(**arrays)
-
-
-def _run_by_run(table: StepTable) -> np.ndarray:
-    rows = np.arange(table.end)
-    links = table.field("next", rows)
-    first = np.setdiff1d(rows, (rows + links)[links > 0])
-    return plans.end_to_end(table, first, plans.reach(table, first, len(rows), one_episode=False))
 
 
 def _encode(leaf: np.ndarray) -> str | list[object]:

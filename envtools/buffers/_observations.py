@@ -2,18 +2,74 @@
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from envtools._data import nest
 from envtools._data.assembly import NumberedObservations
+from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
+from envtools._jit import copy_bytes, kernel
 from envtools._table.table import Column, locate
-from envtools.buffers import _frame_codec, _kernels
+from envtools.buffers import _frame_codec
 
-# Storage for things that the ring's steps refer to, and of which there is no fixed number.
+_FRAME_OVERHEAD = 64  # bytes that Python and the bookkeeping add to each frame
+
+
+def share_rows(
+    chunk: Chunk,
+    cells: np.ndarray,
+    carried: np.ndarray,
+    apart: np.ndarray,
+    claim: Callable[[int], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Choose the rows for a chunk's observations, in a replay buffer or a dataset.
+
+    Every `next_obs` gets a new row. A step's `obs` shares the row of the `next_obs` before it in
+    its lane, and gets a new one only if that step is missing, or ended on another observation.
+
+    Args:
+        chunk: `[T, N]`.
+        cells: Those that will be stored, rising.
+        carried: `[N]`: the row that already holds each lane's first `obs`, or -1.
+        apart: The cells above the last row whose `next_obs` is not the next row's `obs`.
+        claim: Hands out so many new rows. It is asked first for those of `next_obs`.
+
+    Returns:
+        The rows of `obs` and of `next_obs`, both by cell, and the cells whose `obs` has a new row.
+    """
+    obs_rows = np.empty(chunk.valid.size + len(carried), np.int32)  # with a row below the last
+    next_obs_rows = np.empty(chunk.valid.size, np.int32)
+    unshared = np.empty_like(cells)
+    claimed = claim(len(cells))
+    count = share_rows_kernel(cells, claimed, carried, apart, obs_rows, next_obs_rows, unshared)
+    unshared = unshared[:count]
+    obs_rows[unshared] = claim(count)
+    return obs_rows, next_obs_rows, unshared
+
+
+@kernel
+def share_rows_kernel(
+    cells: np.ndarray, claimed: np.ndarray, carried: np.ndarray, apart: np.ndarray,
+    obs_rows: np.ndarray, next_obs_rows: np.ndarray, unshared: np.ndarray,
+) -> int:  # fmt: skip
+    """Fill in the last three, leaving -1 for each `obs` that is `unshared`. Count those."""
+    lanes = len(carried)
+    obs_rows[:] = -1
+    for lane in range(lanes):
+        obs_rows[lane] = carried[lane]
+    for i in range(len(cells)):
+        next_obs_rows[cells[i]] = claimed[i]
+        obs_rows[cells[i] + lanes] = claimed[i]
+    for cell in apart:
+        obs_rows[cell + lanes] = -1
+    count = 0
+    for cell in cells:
+        if obs_rows[cell] < 0:
+            unshared[count] = cell
+            count += 1
+    return count
 
 
 class RowStore(Column):
@@ -31,12 +87,8 @@ class RowStore(Column):
         self.stack = np.empty(rows, np.int32)
         self.spare = 0
 
-    @property
-    def free(self) -> np.ndarray:
-        """The rows that have been taken back."""
-        return self.stack[: self.spare]
-
     def claim(self, count: int) -> np.ndarray:
+        """Hand out `count` rows."""
         if not self.spare:
             first = self.extend(count)
             return np.arange(first, first + count)
@@ -49,12 +101,14 @@ class RowStore(Column):
         return np.concatenate([reused, np.arange(first, self.used)])
 
     def claim_one(self) -> int:
+        """Do `claim(1)`, several times quicker."""
         if not self.spare:
             return self.extend(1)
         self.spare -= 1
         return self.stack.item(self.spare)
 
     def release(self, rows: list[int] | np.ndarray) -> None:
+        """Take rows back."""
         self.stack[self.spare : self.spare + len(rows)] = rows
         self.spare += len(rows)
 
@@ -65,127 +119,85 @@ class RowStore(Column):
             rows = max(first + count, len(self.stack) * 5 // 4)
             data = nest.allocate(self.data, rows)
             nest.put(data, slice(first), nest.view(self.data, slice(first)))
-            free = np.empty(rows, np.int32)
-            free[: self.spare] = self.free
             self.data = data
             self.location = locate(data)
-            self.stack = free
+            self.stack = np.resize(self.stack, rows)
         self.used += count
         return first
 
 
-# Images stored a frame at a time: shared between stacks, and optionally compressed.
+class FrameStore(RowStore):
+    """Turns one array's stacks of `depth` frames into `depth` handles each, and back.
 
+    A handle is a row. Its frame lives for as long as a stack refers to it, or another frame has it
+    as its key. `data` has these columns, and is replaced when it grows:
 
-class Frames:
-    """Turns stacks of `depth` frames into `depth` handles each, and back.
-
-    A frame lives for as long as any stack refers to it.
-
-    Attributes:
-        rows: A handle is a row of this.
+        bytes         The frame, or with `compress` its block.
+        users         How many stacks and frames refer to it.
+        key           With `compress`: its key frame. A key frame is its own.
+        mean, count   With `compress`: those of a `KeyFrame`.
     """
 
-    def __init__(self, item: tuple[int, ...], dtype: np.dtype, depth: int) -> None:
+    data: dict[str, np.ndarray]
+
+    def __init__(self, empty: np.ndarray, depth: int, compress: bool) -> None:
+        dtypes = {"bytes": "O", "users": "int32"}
+        if compress:
+            dtypes.update(key="int32", mean="float32", count="uint16")
+        super().__init__({name: np.zeros(0, dtype) for name, dtype in dtypes.items()}, 1024)
+        self._empty = empty
         self.depth = depth
-        self.frame_bytes = math.prod(item) * dtype.itemsize // depth
-        self._item = item
-        self._dtype = dtype
-        self.rows = RowStore(self._no_rows(), 1024)
+        self.compress = compress
+        self.frame_bytes = nest.row_bytes(empty) // depth
 
-    def _no_rows(self) -> dict[str, np.ndarray]:
-        return {"bytes": np.zeros(0, object), "users": np.zeros(0, np.int32)}
-
-    def column(self, name: str) -> np.ndarray:
-        """Return one of the columns of `rows`. Adding a frame may move it."""
-        return self.rows.data[name]  # type: ignore[call-overload,return-value]
-
-    def store(self, stack: np.ndarray, before: np.ndarray | None, handles: list[int]) -> list[int]:
-        """Store `stack`, which follows the stack `before` that is stored as `handles`, if any."""
-        old = b"" if before is None else before.tobytes()
-        result = _frame_codec.share(stack.tobytes(), old, handles, self.frame_bytes, self._add)
-        users = self.column("users")
+    def store(self, stack: np.ndarray, before: bytes, handles: list[int]) -> list[int]:
+        """Store `stack`. It follows the stack `before`, if any, which is stored as `handles`."""
+        result = _frame_codec.share(stack.tobytes(), before, handles, self.frame_bytes, self._add)
+        users = self.data["users"]
         for handle in result:
             users[handle] += 1
         return result
 
     def _add(self, frame: bytes, near: int | None) -> int:
         """Store a new frame, which is likely to resemble the frame `near`."""
-        handle = self.rows.claim_one()
-        self.column("bytes")[handle] = frame
+        handle = self.claim_one()
+        data = self.data
+        if self.compress:
+            key = None
+            if near is not None:
+                row = data["key"].item(near)
+                group = data["mean"].item(row), data["count"].item(row)
+                key = _frame_codec.KeyFrame(row, data["bytes"][row], *group)
+            frame, key = _frame_codec.encode(frame, handle, key)
+            data["key"][handle] = key.number
+            data["mean"][key.number] = key.mean
+            data["count"][key.number] = key.count
+            if key.number != handle:
+                data["users"][key.number] += 1
+        data["bytes"][handle] = frame
         return handle
 
     def load(self, handles: np.ndarray) -> np.ndarray:
         """Build the stacks for `[B, depth]` handles."""
-        frames = self._decode(handles.reshape(-1))
-        return frames.view(self._dtype).reshape(len(handles), *self._item)
+        flat = handles.reshape(-1)
+        blocks = self.data["bytes"]
+        if self.compress:
+            keys = self.data["key"][flat]
+            frames = _frame_codec.expand(flat, keys, lambda i: blocks[i].tolist(), self.frame_bytes)
+        else:
+            frames = np.frombuffer(bytearray().join(blocks[flat].tolist()), np.uint8)
+        return frames.view(self._empty.dtype).reshape(len(handles), *self._empty.shape[1:])
 
-    def _decode(self, handles: np.ndarray) -> np.ndarray:
-        return np.frombuffer(bytearray().join(self.column("bytes")[handles].tolist()), np.uint8)
-
-    def release(self, handles: list[int]) -> None:
-        users = self.column("users")
+    def drop(self, handles: list[int]) -> None:
+        """Count one user less for each handle, and free the frames that have none left."""
+        users = self.data["users"]
         for handle in handles:
             users[handle] -= 1
             if not users[handle]:
-                self._drop(handle)
-
-    def _drop(self, handle: int) -> None:
-        self.column("bytes")[handle] = b""
-        self.rows.release([handle])
-
-
-class CompressedFrames(Frames):
-    """Keeps each frame as a block of `_frame_codec`."""
-
-    def _no_rows(self) -> dict[str, np.ndarray]:
-        return {
-            **super()._no_rows(),
-            "key": np.zeros(0, np.int32),  # a key frame is its own key
-            "mean": np.zeros(0, np.float32),  # for a key: the mean size of its group's frames
-            "count": np.zeros(0, np.uint16),  # and how many they are
-        }
-
-    def _add(self, frame: bytes, near: int | None) -> int:
-        if near is not None:
-            key = int(self.column("key")[near])
-            mean = float(self.column("mean")[key])
-            count = int(self.column("count")[key])
-            block = _frame_codec.difference(frame, self.column("bytes")[key], mean, count)
-            if block is not None:
-                self.column("mean")[key] = (mean * count + len(block)) / (count + 1)
-                self.column("count")[key] = count + 1
-                self.column("users")[key] += 1
-                handle = super()._add(block, None)
-                self.column("key")[handle] = key
-                return handle
-        block = _frame_codec.compress(frame)
-        handle = super()._add(block, None)
-        self.column("key")[handle] = handle
-        self.column("mean")[handle] = len(block)
-        self.column("count")[handle] = 1
-        return handle
-
-    def _decode(self, handles: np.ndarray) -> np.ndarray:
-        keys = self.column("key")[handles]
-        blocks = self.column("bytes")
-        return _frame_codec.expand(handles, keys, lambda i: blocks[i].tolist(), self.frame_bytes)
-
-    def _drop(self, handle: int) -> None:
-        super()._drop(handle)
-        key = int(self.column("key")[handle])
-        if key != handle:
-            self.release([key])
-
-
-_FRAME_OVERHEAD = 64  # bytes that Python and the bookkeeping add to each frame
-
-
-class Earlier(NamedTuple):
-    """The stored observations that new ones follow, and may share frames with."""
-
-    rows: np.ndarray
-    values: Nest
+                self.data["bytes"][handle] = b""
+                self.release([handle])
+                if self.compress and (key := self.data["key"].item(handle)) != handle:
+                    self.drop([key])
 
 
 class Observations(RowStore):
@@ -198,10 +210,18 @@ class Observations(RowStore):
 
     def __init__(self, empty: Nest, frame_stack: int | None, compress: bool) -> None:
         _frame_codec.check_options(empty, frame_stack, compress)
-        self._frames = nest.apply(lambda leaf: _frames_for(leaf, frame_stack, compress), empty)
+
+        def frames_for(leaf: np.ndarray) -> FrameStore | None:
+            depth = _frame_codec.depth_of(leaf, frame_stack, compress)
+            return FrameStore(leaf, depth, compress) if depth else None
+
+        def as_stored(leaf: np.ndarray, frames: FrameStore | None) -> np.ndarray:
+            return leaf if frames is None else np.zeros((0, frames.depth), np.int32)
+
+        self._frames = nest.apply(frames_for, empty)
         leaves = enumerate(nest.leaves(self._frames))
-        self.images = {i: frames for i, frames in leaves if isinstance(frames, Frames)}
-        super().__init__(nest.apply(_as_stored, empty, self._frames), 0)
+        self.images = {i: frames for i, frames in leaves if isinstance(frames, FrameStore)}
+        super().__init__(nest.apply(as_stored, empty, self._frames), 0)
         self._plain = type(empty) is np.ndarray and not (self.images or empty.dtype.hasobject)
         self.step_bytes = nest.row_bytes(self.data)
         for frames in self.images.values():
@@ -211,26 +231,28 @@ class Observations(RowStore):
         """Make room for a full ring. Each episode needs a row more than it has steps."""
         super().__init__(self.data, capacity + capacity // 8 + 16)
 
-    def write(self, rows: np.ndarray, values: Nest, earlier: Earlier | None = None) -> None:
-        """Fill `rows` in order."""
+    def write(
+        self, rows: np.ndarray, values: Nest, before: Nest = (), before_rows: Sequence[int] = ()
+    ) -> None:
+        """Fill `rows` in order. Each value may share frames with the stored one `before` it."""
         if not self.images:
             nest.put(self.data, rows, values)
             return
 
         def write_leaf(
-            data: np.ndarray, frames: Frames | None, new: np.ndarray, old: np.ndarray
+            data: np.ndarray, frames: FrameStore | None, new: np.ndarray, old: np.ndarray
         ) -> None:
             if frames is None:
                 data[rows] = new
-            elif earlier is None:
+            elif not before_rows:
                 for row, stack in zip(rows, new, strict=True):
-                    data[row] = frames.store(stack, None, [])
+                    data[row] = frames.store(stack, b"", [])
             else:
                 for i, row in enumerate(rows):
-                    data[row] = frames.store(new[i], old[i], data[earlier.rows[i]].tolist())
+                    handles = data[before_rows[i]].tolist()
+                    data[row] = frames.store(new[i], old[i].tobytes(), handles)
 
-        before = values if earlier is None else earlier.values
-        nest.apply(write_leaf, self.data, self._frames, values, before)
+        nest.apply(write_leaf, self.data, self._frames, values, before if before_rows else values)
 
     def copy_in(self, rows: np.ndarray, source: NumberedObservations, numbers: np.ndarray) -> None:
         """Fill `rows` with some of a checked chunk's observations, if there are no `images`."""
@@ -241,24 +263,21 @@ class Observations(RowStore):
                 data[rows] = np.concatenate([obs, others])[numbers]
             elif data.size:
                 size = data.nbytes // len(data)
-                target = _bytes(data)
-                _kernels.copy_numbered(target, rows, _bytes(obs), _bytes(others), numbers, size)
+                target, first, rest = (x.ravel().view(np.uint8) for x in (data, obs, others))
+                copy_numbered(target, rows, first, rest, numbers, size)
 
         nest.apply(copy_leaf, self.data, source.obs, source.others)
 
-    def add_one(self, value: Nest, before: Nest | None = None, before_row: int = -1) -> int:
-        """Store one observation, which may follow the stored one `before`. Return its row."""
+    def add_one(self, value: Nest, before: Nest = (), before_rows: Sequence[int] = ()) -> int:
+        """Do `write` for one observation, with no batch axis, in a new row. Return that row."""
         row = self.claim_one()
         if self._plain:
             self.data[row] = value  # type: ignore[index]
-            return row
-        if not self.images:
+        elif not self.images:
             nest.put(self.data, (row, ...), value)
-            return row
-        earlier = None
-        if before is not None:
-            earlier = Earlier(np.array([before_row]), nest.view(before, None))
-        self.write(np.array([row]), nest.view(value, None), earlier)
+        else:
+            value, before = nest.view((value, before), None)
+            self.write(np.array([row]), value, before, before_rows)
         return row
 
     def holds(self, row: int, value: Nest) -> bool:
@@ -271,31 +290,27 @@ class Observations(RowStore):
         stored = nest.take(self.data, rows)
         if not self.images:
             return stored
-        return nest.apply(_as_given, stored, self._frames)
+        return nest.apply(lambda x, frames: frames.load(x) if frames else x, stored, self._frames)
 
     def release_pushed(self, spare: int) -> None:
         """Take back the rows pushed onto `stack` up to `spare`, and their frames."""
         for leaf in self.images:
             rows = self.stack[self.spare : spare]
-            self.images[leaf].release(nest.leaves(self.data)[leaf][rows].ravel().tolist())
+            self.images[leaf].drop(nest.leaves(self.data)[leaf][rows].ravel().tolist())
         self.spare = spare
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
-    return array.ravel().view(np.uint8)
-
-
-def _as_stored(empty: np.ndarray, frames: Frames | None) -> np.ndarray:
-    return empty if frames is None else np.zeros((0, frames.depth), np.int32)
-
-
-def _as_given(stored: np.ndarray, frames: Frames | None) -> np.ndarray:
-    return stored if frames is None else frames.load(stored)
-
-
-def _frames_for(leaf: np.ndarray, frame_stack: int | None, compress: bool) -> Frames | None:
-    depth = _frame_codec.depth_of(leaf, frame_stack, compress)
-    if not depth:
-        return None
-    kind = CompressedFrames if compress else Frames
-    return kind(leaf.shape[1:], leaf.dtype, depth)
+@kernel
+def copy_numbered(
+    target: np.ndarray, rows: np.ndarray, first: np.ndarray, rest: np.ndarray,
+    numbers: np.ndarray, size: int,
+) -> None:  # fmt: skip
+    """Do `target[rows] = concatenate([first, rest])[numbers]` on bytes, in rows of `size`."""
+    for i in range(len(rows)):
+        start = numbers[i] * size
+        if start + size > len(first) + len(rest):
+            raise ValueError("the chunk is damaged: it lacks a final observation")
+        source = np.intp(first.ctypes.data) + start
+        if start >= len(first):
+            source = np.intp(rest.ctypes.data) + start - len(first)
+        copy_bytes(np.intp(target.ctypes.data) + rows[i] * size, source, size)

@@ -18,10 +18,9 @@ from envtools._data.saving import StablePickle, check_version
 from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
-from envtools._table.schema import Flag, Schema, Steps
+from envtools._table.schema import EnvSteps, Flag, Schema
 from envtools._table.table import STEP, StepTable
 from envtools.buffers import _archive, _replay_format
-from envtools.buffers._replay_format import Storage
 from envtools.buffers._ring import Ring, Settings, check_capacity, check_sample
 from envtools.buffers._samplers import Sequences, Uniform, WeightScale
 from envtools.buffers._threads import Locked
@@ -65,6 +64,7 @@ class ReplayBuffer(Locked, StablePickle):
         compress: bool = False,
         seed: int | None = None,
     ) -> None:
+        super().__init__()
         check_capacity(checks.integer("capacity", capacity), STEP.itemsize)
         self._settings = Settings(
             capacity=checks.integer("capacity", capacity, high=_MAX_CAPACITY),
@@ -76,10 +76,9 @@ class ReplayBuffer(Locked, StablePickle):
         )
         if compress:
             checks.require("lz4.block", "atari")
-        self._seeded = seed is not None
+        self._seeded = seed is not None  # if not, each worker process seeds its copy anew
         self._rng = _generator(checks.seed(seed))
-        self._storage: Storage | None = None  # the first data decides what it looks like
-        self._make_lock()
+        self._ring: Ring | None = None  # the first data decides what it looks like
 
     @property
     def capacity(self) -> int:
@@ -103,7 +102,7 @@ class ReplayBuffer(Locked, StablePickle):
 
     def __len__(self) -> int:
         """The number of steps held."""
-        return 0 if self._storage is None else len(self._storage.ring.table)
+        return 0 if self._ring is None else len(self._ring.table)
 
     def __repr__(self) -> str:
         given = [f"{k}={v}" for k, v in self._settings._asdict().items() if v is not None]
@@ -122,16 +121,15 @@ class ReplayBuffer(Locked, StablePickle):
             self._require_alpha("priority")
             given = checks.numeric("priority", priority, chunk.shape)
             priority = _checked_priorities(given[chunk.valid])
-        with self._lock, self._changing():
-            if self._storage is None:
-                state = None if chunk.state is None else nest.take(chunk.state, np.arange(0))
-                self._storage = Storage.empty(self._settings, Schema.of_chunk(chunk), state)
-            ring, priorities = self._storage
+        with self._lock:
+            if self._ring is None:
+                self._ring = Ring(self._settings, Schema.of_chunk(chunk))
+            ring = self._ring
             ring.add_chunk(chunk)
-            if priority is not None and priorities is not None:
+            if priority is not None and ring.priorities is not None:
                 kept = priority[-self.capacity :]
                 end = ring.table.end
-                priorities.update(np.arange(end - len(kept), end), kept)
+                ring.priorities.update(np.arange(end - len(kept), end), kept)
 
     def add_step(
         self,
@@ -159,26 +157,23 @@ class ReplayBuffer(Locked, StablePickle):
                 episode begins in any case.
             extras: Other values to keep with the step.
         """
-        with self._lock, self._changing():
-            storage = self._storage
-            schema = storage.ring.schema if storage else Schema.of_step(obs, action, extras)
+        with self._lock:
+            schema = self._ring.schema if self._ring else Schema.of_step(obs, action, extras)
             step = schema.checked_step(
                 obs, action, reward, next_obs, terminated, truncated, reset, extras
             )
-            if storage is None:
-                storage = self._storage = Storage.empty(self._settings, schema, None)
-            storage.ring.add_step(0, step)
+            if self._ring is None:
+                self._ring = Ring(self._settings, schema)
+            self._ring.add_step(0, step)
 
-    def _add_steps(self, steps: Steps) -> None:
+    def _add_steps(self, steps: EnvSteps) -> None:
         """Add a step for each of several envs. Each env has an open episode of its own."""
-        with self._lock, self._changing():
-            if self._storage is None:
+        with self._lock:
+            if self._ring is None:
                 first = steps.of_env(0)
-                schema = Schema.of_step(first.obs, first.action, None)
-                self._storage = Storage.empty(self._settings, schema, None)
-            ring = self._storage.ring
-            ring.schema.check_steps(steps)
-            ring.add_steps(steps)
+                self._ring = Ring(self._settings, Schema.of_step(first.obs, first.action, None))
+            self._ring.schema.check_steps(steps)
+            self._ring.add_steps(steps)
 
     def sample(
         self,
@@ -225,10 +220,9 @@ class ReplayBuffer(Locked, StablePickle):
         beta = checks.real("beta", beta)
         checks.choice("weights", weights, ("buffer", "batch"))
         with self._lock:
-            ring, priorities = self._filled()
+            ring = self._ring_for("batch_size", batch_size)
             table = ring.table
-            check_sample("batch_size", batch_size, ring.schema.step_bytes)
-            sampler = Uniform(table) if priorities is None else priorities.of_steps()
+            sampler = ring.priorities.sampler() if ring.priorities else Uniform(table)
             index = choose(batch_size) if choose else sampler.draw(self._rng, batch_size)
             plan = plans.windows(table, index, n, gamma)
             if each_reward is not None:
@@ -264,15 +258,13 @@ class ReplayBuffer(Locked, StablePickle):
         Returns:
             A `[burn_in + length, batch_size]` chunk, with the `index` and `weight` of its row 0.
         """
-        wanted = Sequences.checked(batch_size, length, burn_in, across_episodes)
+        wanted = Sequences(batch_size, length, burn_in, across_episodes)
         beta = checks.real("beta", beta)
         checks.choice("weights", weights, ("buffer", "batch"))
         with self._lock:
-            ring, priorities = self._filled()
+            ring = self._ring_for("batch_size times length", wanted.batch_size * wanted.rows)
             table = ring.table
-            steps = wanted.batch_size * wanted.rows
-            check_sample("batch_size times length", steps, ring.schema.step_bytes)
-            sampler = Uniform(table) if priorities is None else priorities.of_starts()
+            sampler = ring.priorities.sampler(starts=True) if ring.priorities else Uniform(table)
             index = wanted.draw(table, sampler, self._rng, "the replay buffer")
             return _unshared(ring, wanted.read(table, index, sampler.weight(index, beta, weights)))
 
@@ -289,9 +281,8 @@ class ReplayBuffer(Locked, StablePickle):
         """
         count = checks.integer("count", count)
         with self._lock:
-            ring = self._filled().ring
+            ring = self._ring_for("count", count)
             table = ring.table
-            check_sample("count", count, ring.schema.step_bytes)
             first = Uniform(table).draw_where(self._rng, count, lambda i: table.field("whole", i))
             if first is None:
                 raise ValueError(
@@ -318,7 +309,7 @@ class ReplayBuffer(Locked, StablePickle):
         if not len(index):
             return
         with self._lock:
-            ring, priorities = self._filled()
+            ring = self._ring_for("index", 0)
             oldest, end = ring.table.bounds.tolist()
             lowest = index.min()
             highest = index.max()
@@ -330,8 +321,8 @@ class ReplayBuffer(Locked, StablePickle):
             if lowest < oldest:
                 priority = priority[index >= oldest]
                 index = index[index >= oldest]
-            assert priorities is not None
-            priorities.update(index, priority)
+            assert ring.priorities is not None
+            ring.priorities.update(index, priority)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the buffer to a file, without pickle. A signal handler may call this.
@@ -341,8 +332,8 @@ class ReplayBuffer(Locked, StablePickle):
         """
         with self._lock:
             contents = self._contents()
-            if self._storage is not None:
-                _replay_format.prepare_file(contents, self._storage)
+            if self._ring is not None:
+                _replay_format.prepare_file(contents, self._ring)
             _archive.write(Path(path), contents)
 
     @classmethod
@@ -364,10 +355,11 @@ class ReplayBuffer(Locked, StablePickle):
 
     def __getstate__(self) -> tuple[_archive.Header, dict[str, np.ndarray]]:
         with self._lock:
-            header, arrays = self._contents()
+            contents = self._contents()
+        # A process that is being started gets numbers of its own, as a forked one does.
         if not self._seeded and multiprocessing.context.get_spawning_popen() is not None:
-            header["generator"] = _generator(None).bit_generator.state  # as after a fork
-        return header, arrays
+            contents.header["generator"] = _generator(None).bit_generator.state
+        return contents.header, contents.arrays
 
     def __setstate__(self, saved: tuple[_archive.Header, dict[str, np.ndarray]]) -> None:
         source = _archive.Contents(*saved)
@@ -383,31 +375,42 @@ class ReplayBuffer(Locked, StablePickle):
 
     def _contents(self) -> _archive.Contents:
         generator = self._rng.bit_generator.state
-        return _replay_format.write(self._settings, generator, self._seeded, self._storage)
+        return _replay_format.write(self._settings, generator, self._seeded, self._ring)
 
-    def _restore(self, source: _archive.Source, structure: Any) -> None:
+    def _restore(self, source: _archive.Contents, structure: Any) -> None:
         ReplayBuffer.__init__(self, **source.header["settings"])
         self._rng.bit_generator.state = source.header["generator"]
         self._seeded = source.header.get("seeded", True)
         if structure is not None:
-            self._storage = _replay_format.read(source, self._settings, structure)
+            self._ring = _replay_format.read(source, self._settings, structure)
 
-    def _after_fork(self) -> None:
+    def _after_fork(self, child: tuple[int, ...]) -> None:
         if not self._seeded:
             self._rng = _generator(None)
 
     @property
     def _table(self) -> StepTable | None:
-        return None if self._storage is None else self._storage.ring.table
+        return None if self._ring is None else self._ring.table
 
     def _require_alpha(self, what: str) -> None:
         if self.alpha is None:
             raise ValueError(f"{what} needs a buffer made with alpha, such as alpha=0.6")
 
-    def _filled(self) -> Storage:
-        if self._storage is None or not len(self._storage.ring.table):
+    def _ring_for(self, name: str, steps: int) -> Ring:
+        """Return the ring, if so many steps can be drawn from it. `name` is the argument's."""
+        ring = self._ring
+        if ring is None or not len(ring.table):
             raise ValueError("the replay buffer is empty; add steps first, and check len(replay)")
-        return self._storage
+        check_sample(name, steps, ring.schema.step_bytes)
+        return ring
+
+    # For `sb3` and docs/architecture.md, until they use `_table`.
+    ring = property(lambda self: self._ring)
+    _storage = property(lambda self: self)
+
+    def _filled(self) -> Any:
+        self._ring_for("", 0)
+        return self
 
 
 def _generator(seed: int | None) -> np.random.Generator:

@@ -2,11 +2,11 @@
 
 A file and a pickle hold the same header and arrays. In a file the header's `structure` is spelled
 out in JSON, and in a pickle it is nests with no rows.
+
+Kernels follow row numbers without looking, so reading checks that each is in range.
 """
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,30 +16,15 @@ from envtools._table.link import new_tails
 from envtools._table.schema import Schema
 from envtools._table.table import StepTable
 from envtools.buffers import _archive
-from envtools.buffers._archive import Contents, Header, Source
-from envtools.buffers._observations import CompressedFrames, RowStore
+from envtools.buffers._archive import Contents, Header
+from envtools.buffers._observations import RowStore
 from envtools.buffers._ring import Ring, Settings
-from envtools.buffers._samplers import Priorities
 
 VERSION = 2  # the newest. Only a file that holds text needs it, and all else is written as 1
 _STEPS_AT_ONCE = 2**16  # checked
 
 
-class Storage(NamedTuple):
-    """What a buffer has once its first data has come."""
-
-    ring: Ring
-    priorities: Priorities | None
-
-    @classmethod
-    def empty(cls, settings: Settings, schema: Schema, state: Nest | None) -> Storage:
-        ring = Ring(settings, schema, state)
-        if settings.alpha is None:
-            return cls(ring, None)
-        return cls(ring, Priorities(ring.table, settings.alpha))
-
-
-def write(settings: Settings, generator: object, seeded: bool, storage: Storage | None) -> Contents:
+def write(settings: Settings, generator: object, seeded: bool, ring: Ring | None) -> Contents:
     """List what is saved, without copying it. The open episode of `add_step` is left out."""
     header: Header = {
         "version": 1,
@@ -49,14 +34,10 @@ def write(settings: Settings, generator: object, seeded: bool, storage: Storage 
         "seeded": seeded,
     }
     contents = Contents(header, {})
-    if storage is None:
+    if ring is None:
         return contents
-    ring, priorities = storage
     table = ring.table
-    schema = ring.schema
-    header["structure"] = {"obs": schema.obs, "action": schema.action, "extras": schema.extras}
-    if ring.state is not None:
-        header["structure"]["state"] = ring.state
+    header["structure"] = ring.schema.structure
     header["bounds"] = table.bounds.tolist()
     header["tails"] = {
         hex(stream): _saved_tails(table, tails)
@@ -65,17 +46,16 @@ def write(settings: Settings, generator: object, seeded: bool, storage: Storage 
     contents.arrays.update(_step_arrays(table))
     for name, store in _stores(ring).items():
         header[f"{name}/used"] = store.used
-        contents.arrays[f"{name}/free"] = store.free
+        contents.arrays[f"{name}/free"] = store.stack[: store.spare]
         contents.arrays.update(_numbered(f"{name}/data", store.data, store.used))
-    if priorities is not None:
-        contents.arrays["priority/0"] = priorities.of_steps().tree.mass[: _written(table)]
-        header["highest_priority"] = priorities.highest
+    if ring.priorities is not None:
+        contents.arrays["priority/0"] = ring.priorities.sampler().masses[: _written(table)]
+        header["highest_priority"] = ring.priorities.highest
     return contents
 
 
-def prepare_file(contents: Contents, storage: Storage) -> None:
+def prepare_file(contents: Contents, ring: Ring) -> None:
     """Turn the result of `write` into what a file holds, or refuse data that none can."""
-    ring = storage.ring
     data = {
         "obs": nest.view(ring.obs.data, slice(ring.obs.used)),
         "action": nest.view(ring.table.action, slice(_written(ring.table))),
@@ -95,48 +75,63 @@ def prepare_file(contents: Contents, storage: Storage) -> None:
         header.update(version=2, text=text)
 
 
-def read(source: Source, settings: Settings, structure: dict[str, Nest]) -> Storage:
-    """Rebuild a buffer's storage, and raise if any row number in it is out of range."""
+def read(source: Contents, settings: Settings, structure: dict[str, Nest]) -> Ring:
+    """Rebuild a buffer's ring, and raise if any row number in it is out of range."""
     header = source.header
-    schema = Schema(structure["obs"], structure["action"], structure["extras"])
-    storage = Storage.empty(settings, schema, structure.get("state"))
-    ring = storage.ring
+    ring = Ring(settings, Schema(**structure))
     table = ring.table
     oldest, end = header["bounds"]
     _expect(0 <= oldest <= end <= min(oldest + table.capacity, 2**62), "its bounds")
     table.bounds[:] = oldest, end
     for name, array in _step_arrays(table).items():
         source.read_into(name, array)
+
     for name, store in _stores(ring).items():
-        _read_store(source, name, store)
-    for stream, saved in header["tails"].items():
-        ring.linker.streams[int(stream, 16)] = _loaded_tails(table, saved)
+        used = header[f"{name}/used"]
+        _expect(0 <= used < 2**31, f"{name}/used")
+        store.extend(used)
+        for entry, array in _numbered(f"{name}/data", store.data, used).items():
+            source.read_into(entry, array)
+        free = source.array(f"{name}/free", np.dtype(np.int32))
+        _expect(_within(free, 0, used) and len(np.unique(free)) == len(free), f"{name}/free")
+        store.release(free)  # their frames were dropped before the save
     for start in range(oldest, end, _STEPS_AT_ONCE):
         _check_steps(ring, np.arange(start, min(start + _STEPS_AT_ONCE, end)))
-    if storage.priorities is not None:
-        _read_priorities(source, table, storage.priorities)
-    return storage
+
+    for stream, saved in header["tails"].items():
+        tails = ring.linker.streams[int(stream, 16)] = new_tails(len(saved))
+        tails["last"], tails["first"], tails["position"] = np.array(saved, np.int64).T
+        _expect(_within(tails["last"], -1, end), "the lanes' last steps")
+        _expect(_within(tails["first"], -1, end), "the episodes' first steps")
+
+    if ring.priorities is not None:
+        mass = np.empty(_written(table))
+        source.read_into("priority/0", mass)
+        dropped = np.arange(max(0, end - table.capacity), oldest) % table.capacity
+        _expect(_within(mass, 0, np.inf) and not mass[dropped].any(), "the priorities")
+        _expect(1 <= header["highest_priority"] < np.inf, "the highest priority")
+        ring.priorities.restore(mass, header["highest_priority"])
+    return ring
 
 
 def _written(table: StepTable) -> int:
+    """Count the rows that have ever held a step."""
     return min(table.end, table.capacity)
 
 
 def _numbered(name: str, data: Nest, rows: int) -> dict[str, np.ndarray]:
+    """View the first rows of each leaf, under the name of its entry."""
     return {f"{name}/{i}": leaf[:rows] for i, leaf in enumerate(nest.leaves(data))}
 
 
 def _step_arrays(table: StepTable) -> dict[str, np.ndarray]:
     rows = _written(table)
-    return {
-        **_numbered("steps", table.steps.view(np.uint8).reshape(table.capacity, -1), rows),
-        **_numbered("action", table.action, rows),
-        **_numbered("extras", table.extras, rows),
-    }
+    steps = _numbered("steps", table.steps.view(np.uint8).reshape(table.capacity, -1), rows)
+    return steps | _numbered("action", table.action, rows) | _numbered("extras", table.extras, rows)
 
 
 def _stores(ring: Ring) -> dict[str, RowStore]:
-    frames = {f"frames/{i}": image.rows for i, image in enumerate(ring.obs.images.values())}
+    frames = {f"frames/{i}": image for i, image in enumerate(ring.obs.images.values())}
     return {"obs": ring.obs, **frames, "state": ring.states}
 
 
@@ -149,25 +144,6 @@ def _saved_tails(table: StepTable, tails: np.ndarray) -> list[list[int]]:
     return np.stack([tails["last"], np.where(began, first, -1), position], 1).tolist()
 
 
-def _loaded_tails(table: StepTable, saved: list[list[int]]) -> np.ndarray:
-    tails = new_tails(len(saved))
-    tails["last"], tails["first"], tails["position"] = np.array(saved, np.int64).T
-    _expect(_within(tails["last"], -1, table.end), "the lanes' last steps")
-    _expect(_within(tails["first"], -1, table.end), "the episodes' first steps")
-    return tails
-
-
-def _read_store(source: Source, name: str, store: RowStore) -> None:
-    used = source.header[f"{name}/used"]
-    _expect(0 <= used < 2**31, f"{name}/used")
-    store.extend(used)
-    for entry, array in _numbered(f"{name}/data", store.data, used).items():
-        source.read_into(entry, array)
-    free = source.array(f"{name}/free", np.dtype(np.int32))
-    _expect(_within(free, 0, used) and len(np.unique(free)) == len(free), f"{name}/free")
-    store.release(free)  # their frames were released before the save
-
-
 def _check_steps(ring: Ring, index: np.ndarray) -> None:
     table = ring.table
     steps = table.steps[index % table.capacity]
@@ -178,19 +154,9 @@ def _check_steps(ring: Ring, index: np.ndarray) -> None:
     _expect(_within(rows, 0, ring.obs.used), "the steps' observations")
     for leaf, frames in ring.obs.images.items():
         handles = nest.leaves(ring.obs.data)[leaf][rows]
-        _expect(_within(handles, 0, frames.rows.used), "the observations' frames")
-        if isinstance(frames, CompressedFrames):
-            _expect(_within(frames.column("key")[handles], 0, frames.rows.used), "the key frames")
-
-
-def _read_priorities(source: Source, table: StepTable, priorities: Priorities) -> None:
-    mass = np.empty(_written(table))
-    source.read_into("priority/0", mass)
-    highest = source.header["highest_priority"]
-    dropped = np.arange(max(0, table.end - table.capacity), table.oldest) % table.capacity
-    _expect(_within(mass, 0, np.inf) and not mass[dropped].any(), "the priorities")
-    _expect(1 <= highest < np.inf, "the highest priority")
-    priorities.restore(mass, highest)
+        _expect(_within(handles, 0, frames.used), "the observations' frames")
+        if frames.compress:
+            _expect(_within(frames.data["key"][handles], 0, frames.used), "the key frames")
 
 
 def _within(values: np.ndarray, low: int, high: float | np.ndarray) -> bool:

@@ -13,14 +13,12 @@ from envtools._data import assembly, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import owned
+from envtools._jit import helper, kernel
 from envtools._table.link import Linker
-from envtools._table.schema import Schema, Step, Steps, check_state
+from envtools._table.schema import EnvSteps, Schema, Step
 from envtools._table.table import STEP, StepTable, locate
-from envtools.buffers import _kernels
-from envtools.buffers._observations import Earlier, Observations, RowStore
-
-# Refusing a capacity now, instead of being killed when the buffer fills hours later.
-
+from envtools.buffers._observations import Observations, RowStore, share_rows
+from envtools.buffers._samplers import Priorities
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ALWAYS_FITS = 2**28  # below this many bytes, the limit is not even looked up
@@ -42,7 +40,10 @@ def memory_limit() -> int | None:
 
 
 def check_capacity(capacity: int, step_bytes: int) -> None:
-    """Raise if `capacity` steps of `step_bytes` each are more than there is memory for."""
+    """Raise if `capacity` steps of `step_bytes` each are more than there is memory for.
+
+    Memory is taken only as rows are written, so the process would be killed hours later.
+    """
     limit = memory_limit()
     if limit is not None and capacity * step_bytes > limit:
         raise MemoryError(
@@ -81,17 +82,15 @@ class Settings(NamedTuple):
 class Ring:
     """Writes steps into a table of fixed size, and drops the oldest to make room.
 
-    An add first evicts, then writes data that nothing refers to, and last links it in. Ctrl-C at
-    any point therefore leaves a ring that can be sampled and saved.
-
-    Attributes:
-        state: The recurrent state's structure, with no rows, or None if chunks carry none.
+    An add first evicts, then writes data that nothing refers to, and last links it in. So between
+    any two statements the ring can be sampled and saved: after Ctrl-C, from a signal handler, or
+    in a child that another thread forked.
     """
 
-    def __init__(self, settings: Settings, schema: Schema, state: Nest | None) -> None:
+    def __init__(self, settings: Settings, schema: Schema) -> None:
         capacity = settings.capacity
         self.schema = schema
-        self.state = state
+        state = schema.state
         self.obs = Observations(schema.obs, settings.frame_stack, settings.compress)
         data_bytes = nest.row_bytes((schema.action, schema.extras)) + self.obs.step_bytes
         check_capacity(capacity, STEP.itemsize + data_bytes)
@@ -108,6 +107,7 @@ class Ring:
             location=locate((action, extras)),
         )
         self.linker = Linker(self.table)
+        self.priorities = None if settings.alpha is None else Priorities(self.table, settings.alpha)
         # For each env of `add_step`: its latest step, and the row of that step's `next_obs`.
         self._latest: dict[int, tuple[int, int]] = {}
         # Likewise for steps that were added together: the first one, and all their rows.
@@ -121,12 +121,12 @@ class Ring:
         previous, obs_row = latest or (-1, -1)
         if previous < oldest or not self.obs.holds(obs_row, step.obs):
             obs_row = self.obs.add_one(step.obs)
-        next_obs_row = self.obs.add_one(step.next_obs, step.obs, obs_row)
+        next_obs_row = self.obs.add_one(step.next_obs, step.obs, (obs_row,))
         self.table.write_step(step)
         self.linker.link_step(env, latest is not None, obs_row, next_obs_row, step)
         self._latest[env] = (index, next_obs_row)
 
-    def add_steps(self, steps: Steps) -> None:
+    def add_steps(self, steps: EnvSteps) -> None:
         """Do `add_step` for each env, all at once where that is quicker."""
         count = len(steps.reward)
         if count < _FEWEST_TOGETHER or count > self.table.capacity or self.obs.images:
@@ -159,7 +159,7 @@ class Ring:
     def add_chunk(self, chunk: Chunk) -> None:
         """Check a chunk against the earlier data, and append as many of its last steps as fit."""
         self.schema.check(chunk)
-        check_state(chunk.state, self.state, "the buffer's earlier data")
+        self.schema.check_state(chunk)
         cells = chunk.valid.ravel().nonzero()[0][-self.table.capacity :]
         if not len(cells):
             return
@@ -168,7 +168,11 @@ class Ring:
         self._make_room(len(cells))
         first_lanes = cells[: cells.searchsorted(chunk.shape[1])]  # those with a step in row 0
         obs_rows, next_obs_rows = self._store_observations(chunk, cells, first_lanes)
-        state_rows = self._store_states(chunk, first_lanes)
+        state_rows = None
+        if chunk.state is not None:
+            state_rows = np.full(chunk.shape[1], -1, np.int64)
+            state_rows[first_lanes] = self.states.claim(len(first_lanes))
+            nest.put(self.states.data, state_rows[first_lanes], nest.take(chunk.state, first_lanes))
         self.table.write_cells(chunk, cells)
         self.linker.link_chunk(chunk, obs_rows, next_obs_rows, state_rows, cells.item(0))
         if assembly.origin_of(chunk).last:
@@ -183,49 +187,34 @@ class Ring:
             return oldest, end
         obs = self.obs
         states = self.states
-        spare_obs, spare_states = _kernels.evict(
+        spare_obs, spare_states = evict(
             table.steps, table.bounds, excess, obs.stack, obs.spare, states.stack, states.spare
         )
         obs.release_pushed(spare_obs)
         states.spare = spare_states
         return oldest + excess, end
 
-    def _store_states(self, chunk: Chunk, lanes: np.ndarray) -> np.ndarray | None:
-        if chunk.state is None:
-            return None
-        rows = np.full(chunk.shape[1], -1, np.int64)
-        rows[lanes] = self.states.claim(len(lanes))
-        nest.put(self.states.data, rows[lanes], nest.take(chunk.state, lanes))
-        return rows
-
     def _store_observations(
         self, chunk: Chunk, cells: np.ndarray, first_lanes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows of each cell's `obs` and `next_obs`.
-
-        Every `next_obs` gets a new row. A step's `obs` gets one only if it is not identical to
-        the `next_obs` of the step before it.
-        """
-        claimed = self.obs.claim(len(cells))
+        """Return the rows in which each cell's `obs` and `next_obs` have been stored."""
+        obs = self.obs
         carried = self._rows_carried_on(chunk, first_lanes)
-        obs_rows = np.empty(chunk.valid.size + len(carried), np.int32)
-        next_obs_rows = np.empty(chunk.valid.size, np.int32)
-        unshared = np.empty_like(cells)
-        count = _kernels.share_rows(
-            cells, claimed, carried, self._cells_apart(chunk), obs_rows, next_obs_rows, unshared
-        )
-        unshared = unshared[:count]
-        own_rows = self.obs.claim(count)
-        obs_rows[unshared] = own_rows
-        self.obs.write(own_rows, nest.take_cells(chunk.obs, unshared))
-        if not self.obs.images:
+        if obs.images:
+            apart = assembly.cells_unlike_next_row(chunk)
+        else:  # comparing small rows would not pay
+            apart = assembly.cells_with_own_next_obs(chunk)
+        obs_rows, next_obs_rows, unshared = share_rows(chunk, cells, carried, apart, obs.claim)
+        obs.write(obs_rows.take(unshared), nest.take_cells(chunk.obs, unshared))
+        if not obs.images:
             source = assembly.numbered_observations(chunk)
-            self.obs.copy_in(claimed, source, source.next_obs.take(cells))
+            obs.copy_in(next_obs_rows.take(cells), source, source.next_obs.take(cells))
             return obs_rows, next_obs_rows
         for start in range(0, len(cells), _STACKS_AT_ONCE):
-            part = cells[start : start + _STACKS_AT_ONCE]
-            earlier = Earlier(obs_rows[part], nest.take_cells(chunk.obs, part))
-            self.obs.write(next_obs_rows[part], assembly.next_obs_at(chunk, part), earlier)
+            some = cells[start : start + _STACKS_AT_ONCE]
+            next_obs = assembly.next_obs_at(chunk, some)
+            before = nest.take_cells(chunk.obs, some)
+            obs.write(next_obs_rows[some], next_obs, before, obs_rows[some].tolist())
         return obs_rows, next_obs_rows
 
     def _rows_carried_on(self, chunk: Chunk, lanes: np.ndarray) -> np.ndarray:
@@ -241,8 +230,32 @@ class Ring:
             rows[lanes] = np.where(changed, -1, stored)
         return rows
 
-    def _cells_apart(self, chunk: Chunk) -> np.ndarray:
-        """The cells above the last row whose `next_obs` is not the next row's `obs`."""
-        if self.obs.images:
-            return assembly.cells_unlike_next_row(chunk)
-        return assembly.cells_with_own_next_obs(chunk)  # comparing small rows would not pay
+
+@kernel
+def evict(
+    steps: np.ndarray, bounds: np.ndarray, count: int,
+    free_obs: np.ndarray, spare_obs: int, free_states: np.ndarray, spare_states: int,
+) -> tuple[int, int]:  # fmt: skip
+    """Drop the oldest `count` steps, and push the rows that only they used onto two stacks.
+
+    `spare_obs` and `spare_states` are the stacks' heights. Returns their new heights.
+    """
+    row = bounds[0] % len(steps)
+    for _ in range(count):
+        step = steps[row]
+        spare_obs = push(free_obs, spare_obs, step.obs)
+        if step.owns_next_obs:
+            spare_obs = push(free_obs, spare_obs, step.next_obs)
+        if step.state >= 0:
+            spare_states = push(free_states, spare_states, step.state)
+        row = row + 1 if row + 1 < len(steps) else 0
+    bounds[0] += count
+    return spare_obs, spare_states
+
+
+@helper
+def push(stack: np.ndarray, height: int, row: int) -> int:
+    if height == len(stack):
+        raise ValueError("the replay buffer was loaded from a damaged file: steps share a row")
+    stack[height] = row
+    return height + 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -12,47 +12,11 @@ from envtools._data.chunk import Chunk
 from envtools._jit import helper, kernel, prefetch_row
 from envtools._table import gather, plans
 from envtools._table.table import StepTable, Table
-from envtools.buffers import _kernels
 
 PRIORITY_FLOOR = 1e-6
 
 WeightScale = Literal["buffer", "batch"]  # where the importance weight that counts as 1 is sought
 Accept = Callable[[np.ndarray], np.ndarray]  # marks the steps, given by index, that may be drawn
-
-
-class SumTree:
-    """A mass for each row, from which rows can be drawn in proportion.
-
-    Attributes:
-        mass: A view of the leaves, for reading.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        widths = [capacity]
-        while len(widths) == 1 or widths[-1] > 1:
-            widths[-1] += -widths[-1] % 8
-            widths.append(widths[-1] // 8)
-        self._starts = np.cumsum([0, *widths])
-        self._sums = np.zeros(self._starts[-1])
-        self._mins = np.zeros(self._starts[-1] - self._starts[1])
-        self.mass = self._sums[:capacity]
-
-    @property
-    def total(self) -> float:
-        return float(self._sums[-1])
-
-    @property
-    def least(self) -> float:
-        """The smallest mass that is not 0."""
-        return float(self._mins[-1])
-
-    def assign(self, rows: np.ndarray, mass: np.ndarray) -> None:
-        assign(self._sums, self._mins, self._starts, rows, mass)
-
-    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        rows = np.empty(count, np.int64)
-        find(self._sums, self._starts, rng.random(count) * self.total, rows)
-        return rows
 
 
 class Uniform:
@@ -62,15 +26,18 @@ class Uniform:
         self._table = table
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Return the indices of `count` steps, with replacement."""
         index = np.empty(count, np.int64)
         # Several times quicker than rng.integers, and biased by less than one part in 10**7.
-        _kernels.spread(rng.random(count), self._table.bounds, index)
+        spread(rng.random(count), self._table.bounds, index)
         return index
 
     def mass(self, index: np.ndarray) -> np.ndarray:
+        """Return numbers in proportion to which these steps are drawn."""
         return np.ones(len(index))
 
     def weight(self, index: np.ndarray, beta: float, scale: WeightScale) -> np.ndarray:
+        """Return the importance weights `(least mass / mass) ** beta`."""
         weight = np.empty(len(index), np.float32)
         weight.fill(1.0)  # in a third of the time of np.ones
         return weight
@@ -96,27 +63,56 @@ class Uniform:
         return rng.choice(index, count, p=mass / mass.sum())
 
 
+@kernel
+def spread(fractions: np.ndarray, bounds: np.ndarray, index: np.ndarray) -> None:
+    """Turn numbers from 0 to 1 into indices within a table's bounds."""
+    for i in range(len(index)):
+        index[i] = bounds[0] + int(fractions[i] * (bounds[1] - bounds[0]))
+
+
 class Proportional(Uniform):
-    """Draws steps in proportion to their masses in a tree."""
+    """Draws steps in proportion to their masses, or uniformly while all of those are 0.
+
+    The masses are the leaves of a sum tree with eight children to a node, which is one cache line
+    of them. The levels lie end to end, leaves first, and level `k` begins at `starts[k]`. `sums`
+    holds them all; `mins` holds the smallest positive leaf below each node above the leaves, or 0
+    for none. The root is the last of each.
+
+    Attributes:
+        masses: A view of the leaves, one for each row of the table, for reading.
+    """
 
     def __init__(self, table: StepTable) -> None:
         super().__init__(table)
-        self.tree = SumTree(table.capacity)
+        widths = [table.capacity]
+        while len(widths) == 1 or widths[-1] > 1:
+            widths[-1] += -widths[-1] % 8
+            widths.append(widths[-1] // 8)
+        self._starts = np.cumsum([0, *widths])
+        self._sums = np.zeros(self._starts[-1])
+        self._mins = np.zeros(self._starts[-1] - self._starts[1])
+        self.masses = self._sums[: table.capacity]
+
+    def assign(self, rows: np.ndarray, mass: np.ndarray) -> None:
+        set_leaves(self._sums, self._mins, self._starts, rows, mass)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        if not self.tree.total:
+        total = self._sums.item(-1)
+        if not total:
             return super().draw(rng, count)
+        rows = np.empty(count, np.int64)
+        find_leaves(self._sums, self._starts, rng.random(count) * total, rows)
         oldest = self._table.bounds.item(0)
-        return (self.tree.draw(rng, count) - oldest) % self._table.capacity + oldest
+        return (rows - oldest) % self._table.capacity + oldest
 
     def mass(self, index: np.ndarray) -> np.ndarray:
-        return self.tree.mass[index % self._table.capacity]
+        return self.masses[index % self._table.capacity]
 
     def weight(self, index: np.ndarray, beta: float, scale: WeightScale) -> np.ndarray:
-        if not self.tree.total:
+        if not self._sums.item(-1):
             return super().weight(index, beta, scale)
         mass = self.mass(index)
-        least = mass.min() if scale == "batch" else self.tree.least
+        least = mass.min() if scale == "batch" else self._mins.item(-1)
         return ((least / mass) ** beta).astype(np.float32)
 
 
@@ -138,15 +134,10 @@ class Priorities:
         self._starts = self._steps if table.states is None else Proportional(table)
         self._seen = [0, 0]  # the table's bounds at the last catching up
 
-    def of_steps(self) -> Proportional:
-        """Return a sampler of all steps."""
+    def sampler(self, *, starts: bool = False) -> Proportional:
+        """Return a sampler of all steps, or of the `starts` of sequences."""
         self._catch_up()
-        return self._steps
-
-    def of_starts(self) -> Proportional:
-        """Return a sampler of the steps at which a sequence may start."""
-        self._catch_up()
-        return self._starts
+        return self._starts if starts else self._steps
 
     def update(self, index: np.ndarray, priority: np.ndarray) -> None:
         self._catch_up()
@@ -161,6 +152,7 @@ class Priorities:
         self._seen = self._table.bounds.tolist()
 
     def _catch_up(self) -> None:
+        """Give dropped steps no mass, and new ones the highest."""
         bounds = self._table.bounds.tolist()
         if bounds == self._seen:
             return
@@ -174,33 +166,19 @@ class Priorities:
 
     def _assign(self, index: np.ndarray, mass: np.ndarray) -> None:
         rows = index % self._table.capacity
-        self._steps.tree.assign(rows, mass)
+        self._steps.assign(rows, mass)
         if self._starts is not self._steps:
-            self._starts.tree.assign(rows, mass * (self._table.steps["state"][rows] >= 0))
+            self._starts.assign(rows, mass * (self._table.steps["state"][rows] >= 0))
 
 
-# Drawing sequences from any table, for `ReplayBuffer` and `Dataset`.
+class Sequences:
+    """A request for sequences, to `ReplayBuffer` or `Dataset`. Making it checks the arguments."""
 
-
-class Sequences(NamedTuple):
-    """The checked arguments of `sample_sequences`."""
-
-    batch_size: int
-    rows: int  # the burn-in and the length together
-    burn_in: int
-    one_episode: bool
-
-    @classmethod
-    def checked(
-        cls, batch_size: int, length: int, burn_in: int, across_episodes: bool
-    ) -> Sequences:
-        burn_in = checks.integer("burn_in", burn_in, low=0)
-        return cls(
-            batch_size=checks.integer("batch_size", batch_size),
-            rows=burn_in + checks.integer("length", length),
-            burn_in=burn_in,
-            one_episode=not checks.flag("across_episodes", across_episodes),
-        )
+    def __init__(self, batch_size: int, length: int, burn_in: int, across_episodes: bool) -> None:
+        self.batch_size = checks.integer("batch_size", batch_size)
+        self.burn_in = checks.integer("burn_in", burn_in, low=0)
+        self.rows = self.burn_in + checks.integer("length", length)
+        self.one_episode = not checks.flag("across_episodes", across_episodes)
 
     def draw(
         self, table: Table, sampler: Uniform, rng: np.random.Generator, owner: str
@@ -240,15 +218,9 @@ class Sequences(NamedTuple):
         return gather.chunk(table, plan, index, weight)
 
 
-# A sum tree with eight children to a node, which is one cache line of them. Compiled.
-#
-# The levels lie end to end, leaves first, and level `k` begins at `starts[k]`. `sums` holds them
-# all; `mins` holds the smallest positive leaf below each node above the leaves, or 0 for none.
-# A node is always summed anew from its children, never adjusted, so rounding cannot build up.
-
-
 @helper
 def refresh(sums: np.ndarray, mins: np.ndarray, starts: np.ndarray, level: int, node: int) -> None:
+    """Sum a node anew from its children. It is never adjusted, so rounding cannot build up."""
     first = starts[level - 1] + 8 * node
     leaves = starts[1]
     total = 0.0
@@ -262,7 +234,7 @@ def refresh(sums: np.ndarray, mins: np.ndarray, starts: np.ndarray, level: int, 
 
 
 @kernel
-def assign(
+def set_leaves(
     sums: np.ndarray, mins: np.ndarray, starts: np.ndarray, rows: np.ndarray, values: np.ndarray
 ) -> None:
     """Set some leaves. Of two values for one row, the later wins."""
@@ -283,7 +255,7 @@ def assign(
 
 
 @kernel
-def find(sums: np.ndarray, starts: np.ndarray, mass: np.ndarray, rows: np.ndarray) -> None:
+def find_leaves(sums: np.ndarray, starts: np.ndarray, mass: np.ndarray, rows: np.ndarray) -> None:
     """Find the leaf at each cumulative `mass`, which is used up. It is never an empty leaf."""
     for i in range(len(rows)):
         rows[i] = 0

@@ -1,67 +1,51 @@
-"""A lock for each buffer, which a fork cannot leave held."""
+"""One lock for each object that threads may share, and a new one in each forked child."""
 
 from __future__ import annotations
 
 import os
 import threading
-import weakref
+
+# How many forks each ancestor of this process had made when it forked the next, and last how many
+# this one has made. Its length tells a child from its parent, at less cost than `os.getpid`, and
+# its numbers tell one child from another in a way that repeats from run to run.
+_forks = [0]
 
 
-class Locked:
-    """A base class for objects that threads may share.
-
-    A fork waits until no other thread is inside one, so that the child's copy is whole.
-    """
-
-    def _make_lock(self) -> None:
-        self._lock = threading.RLock()  # a signal handler may come in while its thread holds it
-        self._change_lock = threading.Lock()
-        with _registry_lock:
-            _registry[id(self)] = self
-
-    def _changing(self) -> threading.Lock:
-        """Return what to hold, inside `_lock`, while steps are added or taken out."""
-        if self._change_lock.locked():
-            raise RuntimeError(
-                "a signal handler cannot change an object that its own thread is changing; "
-                "set a flag in the handler, and act on it in the loop"
-            )
-        return self._change_lock
-
-    def _before_fork(self) -> None:
-        """Run in the parent of a fork."""
-
-    def _after_fork(self) -> None:
-        """Run in the child of a fork."""
-
-
-_registry: weakref.WeakValueDictionary[int, Locked] = weakref.WeakValueDictionary()
-_registry_lock = threading.RLock()
-_held_for_fork: list[Locked] = []
-
-
-def _before_fork() -> None:
-    _registry_lock.acquire()
-    for item in list(_registry.values()):
-        item._lock.acquire()
-        _held_for_fork.append(item)
-        item._before_fork()
-
-
-def _in_parent() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop()._lock.release()
-    _registry_lock.release()
-
-
-def _in_child() -> None:
-    global _registry_lock
-    _registry_lock = threading.RLock()
-    while _held_for_fork:
-        item = _held_for_fork.pop()
-        item._make_lock()
-        item._after_fork()
+def _count_fork() -> None:
+    _forks[-1] += 1
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+    os.register_at_fork(before=_count_fork, after_in_child=lambda: _forks.append(0))
+
+
+class Locked:
+    """A base class whose methods hold `self._lock` while they use the object.
+
+    The lock is re-entrant, so that a signal handler can save in the middle of a call. A fork does
+    not wait for it. Either of them sees the object as Ctrl-C would have left it, so a subclass has
+    one thing to ensure: its data is right between any two statements.
+    """
+
+    def __init__(self) -> None:
+        self._locks = {len(_forks): threading.RLock()}  # by the depth of the process
+        self._forks_at_start = _forks.copy()
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """This process's lock. The parent's may be held by a thread that the child lacks."""
+        depth = len(_forks)
+        if depth not in self._locks:
+            lock = threading.RLock()
+            with lock:
+                if self._locks.setdefault(depth, lock) is lock:  # of two threads, one comes first
+                    *ancestors, start = self._forks_at_start
+                    first, *later = _forks[len(ancestors) : -1]
+                    self._after_fork((first - start, *later))
+        return self._locks[depth]
+
+    def _after_fork(self, child: tuple[int, ...]) -> None:
+        """Run before the object's first use in a forked child.
+
+        `child` is `(2,)` in the second child since the object was made, and `(2, 1)` in its first.
+        """

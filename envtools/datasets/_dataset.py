@@ -19,28 +19,27 @@ from envtools._data.assembly import unread_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
-from envtools._table.mapped import DAMAGED, PART_BITS, Columns, MappedTable, Parts
-from envtools._table.table import Rows
+from envtools._table.table import DAMAGED, PART_BITS, MappedField, MappedTable, Parts
 from envtools.batching._episodes import Range
 from envtools.buffers._ring import check_sample
 from envtools.buffers._samplers import Sequences, Uniform
 from envtools.buffers._threads import Locked
 from envtools.datasets import _folder, _lanes
 from envtools.datasets._folder import Extent, Record, column_path
-from envtools.datasets._layout import EPISODE, EPISODES, STEPS, Layout
+from envtools.datasets._layout import EPISODE, EPISODES, STEPS, FileLayout
 
-# Mapping a file without keeping it open.
-#
-# Python's `mmap` holds a descriptor for each mapping, and a process often gets only 1,024. A
-# dataset of 64 parts with 16 arrays in a step has more files than that, so this calls the C
-# library.
-
-
+_EPISODES_AT_ONCE = 256
+_CHECKED_AT_ONCE = 2**20  # bytes
+_FORKED = 2**32 - 1  # sets the seeds of forked copies apart from those of pickled ones
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def map_file(path: Path, size: int, *, private: bool, scattered: bool) -> np.ndarray:
     """View a file's first `size` bytes, which it must have, until the last view is dropped.
+
+    Python's `mmap` holds a descriptor for each mapping, and a process often gets only 1,024. A
+    dataset of 64 parts with 16 arrays in a step has more files than that, so this calls the C
+    library.
 
     Args:
         private: The view can be written to, which leaves the file as it is.
@@ -50,11 +49,8 @@ def map_file(path: Path, size: int, *, private: bool, scattered: bool) -> np.nda
         if sys.platform == "win32":  # which has no such limit, and no such library
             access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
             return np.frombuffer(mmap.mmap(file.fileno(), size, access=access), np.uint8)
-        protection = mmap.PROT_READ
-        sharing = mmap.MAP_SHARED
-        if private:
-            protection |= mmap.PROT_WRITE
-            sharing = mmap.MAP_PRIVATE
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if private else 0)
+        sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
         address = _libc().mmap(None, size, protection, sharing, file.fileno(), 0)
         if address == _MAP_FAILED:
             number = ctypes.get_errno()
@@ -68,12 +64,8 @@ class _Mapping:
     """The owner of mapped memory. Every array that views the memory refers to it."""
 
     def __init__(self, address: int, size: int, *, writeable: bool) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (size,),
-            "data": (address, not writeable),
-        }
+        data = (address, not writeable)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
         unmap = weakref.finalize(self, _libc().munmap, address, size)
         unmap.atexit = False  # a daemon thread may still be reading
 
@@ -89,28 +81,20 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
-# `Snapshot`: a dataset's files, mapped as they were at one moment.
-
-
-_CHECKED_AT_ONCE = 2**20  # bytes
-
-Mapped = dict[str, np.ndarray]  # a part's columns
-
-
-class Snapshot:
-    """It never changes, whatever writers do later.
+class MappedFolder:
+    """A dataset's files, mapped as they were at one moment. Later writes never change it.
 
     Args:
-        earlier: A snapshot of the same folder. Parts that have not changed keep its mappings.
+        earlier: One of the same folder. Parts that have not changed keep its mappings.
     """
 
     def __init__(
-        self, folder: Path, layout: Layout, records: list[Record], earlier: Snapshot | None
+        self, folder: Path, layout: FileLayout, records: list[Record], earlier: MappedFolder | None
     ) -> None:
         self._folder = folder
         self.layout = layout
         self.records = records
-        self._mapped: list[Mapped] = []
+        self._mapped: list[dict[str, np.ndarray]] = []  # each part's columns
         for number, record in enumerate(records):
             if earlier is not None and earlier.records[number : number + 1] == [record]:
                 self._mapped.append(earlier._mapped[number])
@@ -119,7 +103,14 @@ class Snapshot:
             for column in layout.columns:
                 mapped[column] = self._map(number, column, scattered=column != EPISODES)
             self._mapped.append(mapped)
-        self.table = self._table()
+        files = {name: Parts([part[name] for part in self._mapped]) for name in layout.columns}
+        fields = {
+            field: MappedField(nest.apply(lambda e: functools.partial(e.take, files), encodings))
+            for field, encodings in layout.encodings.items()
+        }
+        self.table = MappedTable(
+            files[STEPS], fields["obs"], fields["action"], fields["extras"], fields.get("state")
+        )
 
     @functools.cached_property
     def episodes(self) -> np.ndarray:
@@ -163,18 +154,6 @@ class Snapshot:
                 f"these files are damaged, as their checksums show: {', '.join(damaged)}"
             )
 
-    def _table(self) -> MappedTable:
-        columns = {name: Parts([part[name] for part in self._mapped]) for name in self._mapped[0]}
-
-        def reader(encodings: object) -> Rows:
-            readers = nest.apply(lambda encoding: encoding.reader(columns), encodings)
-            return Columns(readers) if isinstance(readers, (dict, tuple)) else readers
-
-        fields = {field: reader(each) for field, each in self.layout.encodings.items()}
-        return MappedTable(
-            columns[STEPS], fields["obs"], fields["action"], fields["extras"], fields.get("state")
-        )
-
     def _path(self, number: int, column: str) -> Path:
         return column_path(_folder.part_folder(self._folder, number), column)
 
@@ -195,9 +174,6 @@ class Snapshot:
             values["next"][record.open_steps] = 0
             values["truncated"][[last for _, last, _ in record.running]] = False
         return values
-
-
-_EPISODES_AT_ONCE = 256
 
 
 class Dataset(Locked):
@@ -221,11 +197,9 @@ class Dataset(Locked):
         [2] [4. 3. 3.]
     """
 
-    _seeds: np.random.SeedSequence  # each copy gets a child of these
-
     def __init__(self, path: str | os.PathLike[str], *, seed: int | None = None) -> None:
-        self._start(_folder.checked_path(path), np.random.SeedSequence(checks.seed(seed)))
-        self.refresh()
+        path = _folder.checked_path(path)
+        self._open(path, np.random.SeedSequence(checks.seed(seed)), _folder.read(path))
 
     @property
     def path(self) -> Path:
@@ -234,7 +208,7 @@ class Dataset(Locked):
 
     def __len__(self) -> int:
         """The number of steps."""
-        return 0 if self._snapshot is None else len(self._snapshot.table)
+        return 0 if self._files is None else len(self._files.table)
 
     def __repr__(self) -> str:
         return f"Dataset({str(self._path)!r}, len={len(self)})"
@@ -242,9 +216,9 @@ class Dataset(Locked):
     @property
     def episode_lengths(self) -> np.ndarray:
         """`[E]`: the length of each of `episodes()`, in their order."""
-        if self._snapshot is None:
+        if self._files is None:
             return np.zeros(0, np.int64)
-        return self._snapshot.episodes["length"].copy()
+        return self._files.episodes["length"].copy()
 
     def refresh(self) -> None:
         """Take in what has been flushed since. Iterators that have begun go on as they were."""
@@ -288,7 +262,7 @@ class Dataset(Locked):
         Returns:
             A `[burn_in + length, batch_size]` chunk, with the `index` of its row 0.
         """
-        wanted = Sequences.checked(batch_size, length, burn_in, across_episodes)
+        wanted = Sequences(batch_size, length, burn_in, across_episodes)
         table = self._filled("batch_size times length", wanted.batch_size * wanted.rows).table
         with self._lock:
             index = wanted.draw(table, Uniform(table), self._rng, "the dataset")
@@ -304,14 +278,14 @@ class Dataset(Locked):
             A list of unpadded `[L, 1]` chunks.
         """
         count = checks.integer("count", count)
-        snapshot = self._filled("count", count)
-        if not len(snapshot.whole_episodes):
+        files = self._filled("count", count)
+        if not len(files.whole_episodes):
             raise ValueError(
                 f"the dataset's {len(self)} steps hold no whole episode; add more first"
             )
         with self._lock:
-            chosen = self._rng.choice(snapshot.whole_episodes, count)
-        return list(_episodes(snapshot.table, snapshot.episodes[chosen]))
+            chosen = self._rng.choice(files.whole_episodes, count)
+        return list(_episodes(files.table, files.episodes[chosen]))
 
     def episodes(self) -> Iterator[Chunk]:
         """Go through every step exactly once. An episode is read when it is first used.
@@ -319,57 +293,51 @@ class Dataset(Locked):
         Returns:
             An iterator of unpadded `[L, 1]` chunks. One that is unfinished ends as truncated.
         """
-        snapshot = self._snapshot
-        if snapshot is None:
+        files = self._files
+        if files is None:
             return iter(())
-        return _episodes(snapshot.table, snapshot.episodes)
+        return _episodes(files.table, files.episodes)
 
     def verify(self) -> None:
         """Read all the data. A `ValueError` names each file whose checksum is wrong."""
-        if self._snapshot is not None:
-            self._snapshot.verify()
+        if self._files is not None:
+            self._files.verify()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             seeds = self._seeds.spawn(1)[0]
-        records = [] if self._snapshot is None else self._snapshot.records
+        records = [] if self._files is None else self._files.records
         return {"path": self._path, "seeds": seeds, "records": records}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._start(saved["path"], saved["seeds"])
-        records = saved["records"]
-        self._show(_folder.Contents(_folder.layout_of(self._path, records), records))
+        self._open(**saved)
 
-    def _before_fork(self) -> None:
-        self._seeds_of_child = self._seeds.spawn(1)[0]
-
-    def _after_fork(self) -> None:
-        self._seeds = self._seeds_of_child
+    def _after_fork(self, child: tuple[int, ...]) -> None:
+        key = (*self._seeds.spawn_key, _FORKED, *child)
+        self._seeds = np.random.SeedSequence(self._seeds.entropy, spawn_key=key)
         self._rng = np.random.default_rng(self._seeds)
 
-    def _start(self, path: Path, seeds: np.random.SeedSequence) -> None:
+    def _open(self, path: Path, seeds: np.random.SeedSequence, records: list[Record]) -> None:
+        super().__init__()
         self._path = path
-        self._seeds = seeds
+        self._seeds = seeds  # each copy gets a child of these
         self._rng = np.random.default_rng(seeds)
-        self._snapshot: Snapshot | None = None
-        self._make_lock()
+        self._files: MappedFolder | None = None  # None until the dataset has a part
+        self._show(records)
 
-    def _show(self, contents: _folder.Contents) -> None:
-        layout, records = contents
-        if layout is None:
-            self._snapshot = None
-        else:
-            self._snapshot = Snapshot(self._path, layout, records, self._snapshot)
+    def _show(self, records: list[Record]) -> None:
+        layout = _folder.layout_of(self._path, records)
+        self._files = layout and MappedFolder(self._path, layout, records, self._files)
 
-    def _filled(self, name: str, steps: int) -> Snapshot:
-        """Return the snapshot, if a sample of so many steps can be drawn from it."""
-        snapshot = self._snapshot
-        if snapshot is None or not len(snapshot.table):
+    def _filled(self, name: str, steps: int) -> MappedFolder:
+        """Return the files, if a sample of so many steps can be drawn from it."""
+        files = self._files
+        if files is None or not len(files.table):
             raise ValueError(
                 f"the dataset at {self._path} is empty; flush its writer, and call refresh()"
             )
-        check_sample(name, steps, snapshot.layout.schema.step_bytes)
-        return snapshot
+        check_sample(name, steps, files.layout.schema.step_bytes)
+        return files
 
 
 def _episodes(table: MappedTable, episodes: np.ndarray) -> Iterator[Chunk]:
@@ -380,9 +348,8 @@ def _episodes(table: MappedTable, episodes: np.ndarray) -> Iterator[Chunk]:
             raise ValueError(DAMAGED)
         for first, length, ended, _ in some.tolist():
             steps = Range(table, first, length)
-            yield unread_chunk(steps) if ended else _cut_short(steps.read())
-
-
-def _cut_short(episode: Chunk) -> Chunk:
-    episode.truncated[-1] = True
-    return episode
+            episode = unread_chunk(steps)
+            if not ended:
+                episode = steps.read()
+                episode.truncated[-1] = True
+            yield episode

@@ -1,4 +1,9 @@
-"""A dataset's folder: its manifest, and how writers come by parts of their own without a lock."""
+"""A dataset's folder: its manifest, its parts, and each part's record.
+
+Writers need no lock. Each has a part to itself, which it wins by a rename that only one can make.
+A part's columns only grow, and its record, `part.json`, says how much of each counts. So replacing
+the record is the one act that publishes steps, to readers and across a kill.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +19,15 @@ import numpy as np
 
 from envtools._data import checks, nest
 from envtools._data.saving import check_version
-from envtools.datasets._layout import STEPS, Layout
+from envtools.buffers._archive import replacing
+from envtools.datasets._layout import STEPS, FileLayout
 
-# What `part.json` says: how much of each column counts, and which steps may yet change.
-
-
+VERSION = 1
 RECORD = "part.json"
+FREE = "free"  # an empty file in a part that its writer has closed, so that a later one may go on
+_MANIFEST = "manifest.json"
+_FORMAT = "envtools.dataset"
+_MISSING = "is missing, as from an unfinished copy"
 
 
 class Extent(NamedTuple):
@@ -62,11 +70,8 @@ class Record(NamedTuple):
     open_steps: list[int]
     running: list[list[int]]  # the first step, last step and length of each unended episode
 
-    @classmethod
-    def empty(cls, layout: Layout) -> Record:
-        return cls(layout.to_json(), dict.fromkeys(layout.columns, Extent()), [], [])
-
-    def to_text(self, layout: Layout) -> str:
+    def write(self, part: Path, layout: FileLayout) -> None:
+        """Replace a part's record, and return once that is on the disk."""
         columns = {
             column: {**_description(layout, column), **self.extents[column]._asdict()}
             for column in layout.columns
@@ -77,34 +82,29 @@ class Record(NamedTuple):
             "open_steps": self.open_steps,
             "running": self.running,
         }
-        return json.dumps({**saved, "checksum": _checksum(saved)}) + "\n"
+        _write_json(part / RECORD, {**saved, "checksum": _checksum(saved)})
 
     @classmethod
-    def read(cls, folder: Path) -> Record:
-        path = folder / RECORD
+    def read(cls, part: Path) -> Record:
+        path = part / RECORD
         try:
             saved = json.loads(path.read_bytes())
             if saved.pop("checksum") != _checksum(saved):
                 raise ValueError("it does not match its checksum")
-            extents = {
-                column: Extent(checks.integer("rows", entry["rows"], low=0), entry["checksum"])
-                for column, entry in saved["columns"].items()
-            }
-            record = cls(saved["layout"], extents, saved["open_steps"], saved["running"])
-            for index in record.open_steps + [run[1] for run in record.running]:
-                checks.integer("an open step", index, low=0, high=extents[STEPS].rows - 1)
+            columns = saved["columns"].items()
+            extents = {name: Extent(entry["rows"], entry["checksum"]) for name, entry in columns}
+            return cls(saved["layout"], extents, saved["open_steps"], saved["running"])
         except FileNotFoundError:
-            raise ValueError(f"{path} is missing, as from an unfinished copy") from None
+            raise ValueError(f"{path} {_MISSING}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is damaged or cut short ({error})") from error
-        return record
 
 
 def column_path(folder: Path, column: str) -> Path:
     return folder / f"{column}.bin"
 
 
-def _description(layout: Layout, column: str) -> dict[str, object]:
+def _description(layout: FileLayout, column: str) -> dict[str, object]:
     """Tell NumPy how to open a column."""
     empty = layout.columns[column]
     dtype: object = empty.dtype.str
@@ -122,22 +122,8 @@ def _checksum(saved: object) -> int:
     return zlib.crc32(json.dumps(saved).encode())
 
 
-VERSION = 1
-_FORMAT = "envtools.dataset"
-_MANIFEST = "manifest.json"
-_FREE = "free"  # an empty file in a part whose writer has closed it
-
-
-class Contents(NamedTuple):
-    """All that a dataset held at one moment. Without parts it has no layout yet."""
-
-    layout: Layout | None
-    records: list[Record]
-
-
-def checked_path(path: object) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path must be a str or a Path, got {checks.brief(path)}")
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    checks.instance("path", path, str | os.PathLike, "a str or a Path")
     return Path(path).absolute()  # the program may change its directory later
 
 
@@ -155,37 +141,38 @@ def create(folder: Path) -> None:
         _sync_folder(folder.parent)
 
 
-def read(folder: Path) -> Contents:
-    """Read the manifest and each part's record, and check that the files are all there."""
+def read(folder: Path) -> list[Record]:
+    """Return each part's record, having checked that no part is missing."""
     promised = _read_manifest(folder)
     # Parts appear in order, so one that was listed a moment ago cannot lie past a true gap.
     listed = {path for path in folder.glob("part-*") if path.name[5:].isdigit()}
     parts = [part_folder(folder, number) for number in range(_count_parts(folder))]
     if len(parts) < promised or listed - set(parts):
         raise ValueError(
-            f"{part_folder(folder, len(parts))} is missing, as from an unfinished copy. "
+            f"{part_folder(folder, len(parts))} {_MISSING}. "
             f'If you removed it, number the rest without gaps, and lower "parts" in {_MANIFEST}'
         )
-    records = [Record.read(part) for part in parts]
-    return Contents(layout_of(folder, records), records)
+    return [Record.read(part) for part in parts]
 
 
-def layout_of(folder: Path, records: list[Record]) -> Layout | None:
-    """Return the layout of a dataset's parts, having checked their files against it."""
+def layout_of(folder: Path, records: list[Record]) -> FileLayout | None:
+    """Return the layout of a dataset's parts, if it has any, and check their files against it."""
     if not records:
         return None
-    try:
-        layout = Layout.from_json(records[0].layout)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{part_folder(folder, 0) / RECORD} is damaged ({error})") from error
+    layout = FileLayout.from_json(records[0].layout)
     for number, record in enumerate(records):
         part = part_folder(folder, number)
         if record.layout != records[0].layout or record.extents.keys() != layout.columns.keys():
             raise ValueError(f"{part} has another layout than the dataset's first part")
         for column, empty in layout.columns.items():
-            _check_size(
-                column_path(part, column), record.extents[column].rows * nest.row_bytes(empty)
-            )
+            path = column_path(part, column)
+            needed = record.extents[column].rows * nest.row_bytes(empty)
+            if not path.is_file():
+                raise ValueError(f"{path} {_MISSING}")
+            if path.stat().st_size < needed:
+                raise ValueError(
+                    f"{path} is cut short, as by an unfinished copy: it needs {needed:,} bytes"
+                )
     return layout
 
 
@@ -201,8 +188,7 @@ def _write_manifest(folder: Path) -> None:
     written = None
     # This may replace the higher count of another writer, so look again afterwards.
     while (count := _count_parts(folder)) != written:
-        manifest = {"format": _FORMAT, "version": VERSION, "parts": count}
-        write_whole(folder / _MANIFEST, json.dumps(manifest) + "\n")
+        _write_json(folder / _MANIFEST, {"format": _FORMAT, "version": VERSION, "parts": count})
         written = count
 
 
@@ -226,24 +212,9 @@ def _read_manifest(folder: Path) -> int:
         raise ValueError(
             f"{folder} is not an envtools dataset: its {_MANIFEST} is another program's"
         )
-    version = manifest.get("version")
-    if type(version) is not int or version < 1:
-        raise ValueError(f"{path} is damaged: its version is {version!r}")
+    version = checks.integer(f"the version in {path}", manifest.get("version"))
     check_version(f"the dataset {folder}", version, VERSION)
-    parts = manifest.get("parts", 0)
-    if type(parts) is not int:
-        raise ValueError(f"{path} is damaged: its number of parts is {parts!r}")
-    return parts
-
-
-def _check_size(path: Path, needed: int) -> None:
-    if not path.is_file():
-        raise ValueError(f"{path} is missing, as from an unfinished copy")
-    size = path.stat().st_size
-    if size < needed:
-        raise ValueError(
-            f"{path} is cut short, as by an unfinished copy: it has {size:,} of {needed:,} bytes"
-        )
+    return checks.integer(f'"parts" in {path}', manifest.get("parts", 0), low=0)
 
 
 def take_free_part(folder: Path, count: int) -> Path | None:
@@ -252,7 +223,7 @@ def take_free_part(folder: Path, count: int) -> Path | None:
         part = part_folder(folder, number)
         taken = _hidden(part)
         try:
-            os.rename(part / _FREE, taken)
+            os.rename(part / FREE, taken)
         except FileNotFoundError:
             continue
         taken.unlink()
@@ -260,12 +231,7 @@ def take_free_part(folder: Path, count: int) -> Path | None:
     return None
 
 
-def free_part(part: Path) -> None:
-    """Let a later writer go on in a part, so that many short runs do not make many files."""
-    (part / _FREE).touch()
-
-
-def add_part(folder: Path, number: int, layout: Layout) -> Path | None:
+def add_part(folder: Path, number: int, layout: FileLayout) -> Path | None:
     """Make an empty part, or return None if another writer has just taken that number."""
     part = part_folder(folder, number)
     draft = _hidden(folder)
@@ -273,7 +239,8 @@ def add_part(folder: Path, number: int, layout: Layout) -> Path | None:
     try:
         for column in layout.columns:
             column_path(draft, column).touch()
-        write_whole(draft / RECORD, Record.empty(layout).to_text(layout))
+        extents = dict.fromkeys(layout.columns, Extent())
+        Record(layout.to_json(), extents, [], []).write(draft, layout)
         os.rename(draft, part)  # it cannot replace a folder that has files in it
     except OSError:
         if part.exists():
@@ -286,17 +253,10 @@ def add_part(folder: Path, number: int, layout: Layout) -> Path | None:
     return part
 
 
-def write_whole(path: Path, text: str) -> None:
+def _write_json(path: Path, value: object) -> None:
     """Replace a file at one stroke, and return once that is on the disk."""
-    draft = _hidden(path.parent)
-    try:
-        with open(draft, "x", encoding="ascii") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path, _hidden(path.parent)) as file:
+        file.write(json.dumps(value).encode() + b"\n")
     _sync_folder(path.parent)
 
 

@@ -1,7 +1,12 @@
 """Linking a chunk to the steps of its stream that are on disk already.
 
 The linker edits a lane's latest step and its episode's first. So a writer remembers those two, and
-runs the linker on a small table of them and the new steps.
+runs the linker on a small table of them and the new steps. For a stream of `W` lanes:
+
+    row     0 to W - 1      W to 2W - 1      2W on
+    holds   first steps     latest steps     the chunk's steps
+
+A lane's latest step is open: the file's copy is rewritten once the step after it has come.
 """
 
 from __future__ import annotations
@@ -35,10 +40,10 @@ class Linked(NamedTuple):
     steps: np.ndarray
     edits: Edits
     episodes: np.ndarray  # those that will get no more steps
-    lanes: Lanes
+    lanes: OpenLanes
 
 
-class Lanes(NamedTuple):
+class OpenLanes(NamedTuple):
     """Where each of a stream's `W` lanes stands. It is never changed."""
 
     tails: np.ndarray  # [W], of which all but `first` and `last` count
@@ -46,13 +51,13 @@ class Lanes(NamedTuple):
     where: np.ndarray  # [2, W]: their indices in the part, or -1
 
     @classmethod
-    def empty(cls, width: int) -> Lanes:
+    def empty(cls, width: int) -> OpenLanes:
         return cls(new_tails(width), np.zeros((2, width), STEP), np.full((2, width), -1, np.int64))
 
-    def widened(self, width: int) -> Lanes:
+    def widened(self, width: int) -> OpenLanes:
         if width <= len(self.tails):
             return self
-        wider = Lanes.empty(width)
+        wider = OpenLanes.empty(width)
         for new, old in zip(wider, self, strict=True):
             new[..., : len(self.tails)] = old
         return wider
@@ -118,12 +123,12 @@ class Lanes(NamedTuple):
         edited["next"] = index[settled + edited["next"]] - index[settled]
         edits = Edits(index[settled], _as_stored(self.steps.take(settled)), edited)
         rows = np.stack([tails["first"], tails["last"]])
-        lanes = Lanes(tails, steps.take(rows), np.where(tails["last"] >= 0, index[rows], -1))
+        lanes = OpenLanes(tails, steps.take(rows), np.where(tails["last"] >= 0, index[rows], -1))
         return Linked(_as_stored(steps[kept:-1]), edits, episodes, lanes)
 
 
 def unfinished(running: list[list[int]]) -> np.ndarray:
-    """Turn the result of `Lanes.running` into rows of the episodes' column."""
+    """Turn the result of `OpenLanes.running` into rows of the episodes' column."""
     first, _, length = np.array(running, np.int64).reshape(-1, 3).T
     return _episodes(first, length)
 

@@ -1,48 +1,44 @@
-"""What a dataset's steps look like, and so which columns each of its parts has."""
+"""What a dataset's steps look like, and so which columns each of its parts has.
+
+Each array of a step has an encoding, which keeps it in one or more columns: as it is, as text, or
+as frames. `docs/dataset-format.md` lists the columns.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envtools._data import assembly, checks, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools._table.mapped import Parts, beside
-from envtools._table.schema import Schema, check_state
-from envtools._table.table import NOWHERE, STEP, Rows
+from envtools._table.schema import Schema
+from envtools._table.table import STEP, Parts, beside
 from envtools.buffers import _archive, _frame_codec
 from envtools.buffers._frame_codec import FrameWriter, Stack
 
-# How each array of a step's data is kept in columns: as it is, as text, or as frames.
+STEPS = "steps"
+EPISODES = "episodes"
+EPISODE = np.dtype([("first", "<i8"), ("length", "<i8"), ("ended", "<i4"), ("whole", "<i4")])
 
-
-class Appender(Protocol):
-    """The columns of a part that is being written."""
-
-    def rows(self, column: str) -> int:
-        """Return how many rows a column has."""
-
-    def append(self, column: str, values: np.ndarray) -> None: ...
+NewRows = dict[str, np.ndarray]  # by column
+RowCount = Callable[[str], int]  # how many rows a column has so far
 
 
 class Neighbours(NamedTuple):
     """What new observations may share frames with."""
 
-    lanes: np.ndarray  # of each new observation
-    latest: dict[str, dict[int, Stack]]  # by column and lane
-
-
-def no_rows(dtype: object, *item: int) -> np.ndarray:
-    return np.zeros((0, *item), dtype)  # type: ignore[call-overload]
+    order: np.ndarray  # it puts them in the order of time
+    lanes: np.ndarray  # of each one
+    latest: dict[str, dict[int, Stack]]  # by column and lane; encoding brings it up to date
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Plain:
-    """An array whose rows are stored as they are.
+class Encoding:
+    """How one array is stored. This base class stores its rows as they are.
 
     Attributes:
         column: The name of its file, such as `obs.0`.
@@ -58,44 +54,33 @@ class Plain:
         """Return each column that it needs, with no rows."""
         return {self.column: self.empty}
 
-    def write(self, out: Appender, values: np.ndarray, neighbours: Neighbours | None) -> None:
-        out.append(self.column, values)
+    def encode(self, values: np.ndarray, count: RowCount, near: Neighbours | None) -> NewRows:
+        """Return the rows to append to each column, so as to store `values`."""
+        return {self.column: values}
 
-    def reader(self, columns: Mapping[str, Parts]) -> Rows:
-        return columns[self.column]
+    def take(self, files: Mapping[str, Parts], rows: np.ndarray) -> np.ndarray:
+        """Copy some values back out."""
+        return files[self.column].take(rows)
 
 
-class Text(Plain):
+class TextEncoding(Encoding):
     """Strings. Each is the start and size of its UTF-8 in a column of bytes."""
 
     def columns(self) -> dict[str, np.ndarray]:
-        return {
-            self.column: no_rows("<i8", *self.empty.shape[1:], 2),
-            f"{self.column}.bytes": no_rows("u1"),
-        }
+        spans = np.zeros((*self.empty.shape, 2), "<i8")
+        return {self.column: spans, f"{self.column}.bytes": np.zeros(0, "u1")}
 
-    def write(self, out: Appender, values: np.ndarray, neighbours: Neighbours | None) -> None:
+    def encode(self, values: np.ndarray, count: RowCount, near: Neighbours | None) -> NewRows:
         # A mission is repeated in each step of its episode, so equal strings share their bytes.
         numbers: dict[str, int] = {}
         which = [numbers.setdefault(text, len(numbers)) for text in values.flat]
         encoded = [text.encode(errors="surrogatepass") for text in numbers]
-        spans = _append_bytes(out, f"{self.column}.bytes", encoded)
-        out.append(self.column, spans[which].reshape(*values.shape, 2))
+        data, spans = _end_to_end(encoded, count(f"{self.column}.bytes"))
+        return {self.column: spans[which].reshape(*values.shape, 2), f"{self.column}.bytes": data}
 
-    def reader(self, columns: Mapping[str, Parts]) -> Rows:
-        return _TextReader(columns[self.column], columns[f"{self.column}.bytes"])
-
-
-class _TextReader:
-    location = NOWHERE
-
-    def __init__(self, spans: Parts, data: Parts) -> None:
-        self._spans = spans
-        self._data = data
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        spans = self._spans.take(rows)
-        pieces = _pieces(self._data, rows, spans[..., 0], spans[..., 1])
+    def take(self, files: Mapping[str, Parts], rows: np.ndarray) -> np.ndarray:
+        spans = files[self.column].take(rows)
+        pieces = _pieces(files[f"{self.column}.bytes"], rows, spans)
         try:
             texts = [str(piece.data, "utf-8", "surrogatepass") for piece in pieces]
         except UnicodeDecodeError as error:
@@ -104,7 +89,7 @@ class _TextReader:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Frames(Plain):
+class FrameEncoding(Encoding):
     """An image or a stack of them, as the numbers of its `depth` frames.
 
     A row of the frames' column has a frame's bytes. With `compress` it has the start and size of
@@ -112,91 +97,68 @@ class Frames(Plain):
     """
 
     depth: int
+    frame_bytes: int
     compress: bool
 
-    @property
-    def frame_bytes(self) -> int:
-        return nest.row_bytes(self.empty) // self.depth
-
     def columns(self) -> dict[str, np.ndarray]:
-        result = {self.column: no_rows("<i4", self.depth)}
+        result = {self.column: np.zeros((0, self.depth), "<i4")}
         if self.compress:
-            result[f"{self.column}.frames"] = no_rows("<i8", 3)
-            result[f"{self.column}.bytes"] = no_rows("u1")
+            result[f"{self.column}.frames"] = np.zeros((0, 3), "<i8")
+            result[f"{self.column}.bytes"] = np.zeros(0, "u1")
         else:
-            result[f"{self.column}.frames"] = no_rows("u1", self.frame_bytes)
+            result[f"{self.column}.frames"] = np.zeros((0, self.frame_bytes), "u1")
         return result
 
-    def write(self, out: Appender, values: np.ndarray, neighbours: Neighbours | None) -> None:
-        assert neighbours is not None  # only observations are stored as frames
+    def encode(self, values: np.ndarray, count: RowCount, near: Neighbours | None) -> NewRows:
+        assert near is not None  # only observations are stored as frames
         frames = f"{self.column}.frames"
-        writer = FrameWriter(out.rows(frames), self.depth, self.compress)
-        latest = dict(neighbours.latest.get(self.column, {}))
-        out.append(self.column, writer.add(values, neighbours.lanes, latest))
-        neighbours.latest[self.column] = latest
-        if self.compress:
-            spans = _append_bytes(out, f"{self.column}.bytes", writer.blocks)
-            out.append(frames, np.column_stack([spans, np.array(writer.keys, np.int64)]))
-        else:
+        blocks = f"{self.column}.bytes"
+        writer = FrameWriter(count(frames), self.depth, self.compress)
+        latest = near.latest[self.column] = dict(near.latest.get(self.column, {}))
+        numbers = np.empty((len(values), self.depth), np.int32)
+        stacks = [values[i] for i in near.order.tolist()]
+        numbers[near.order] = writer.add(stacks, near.lanes[near.order], latest)
+        if not self.compress:
             pixels = np.frombuffer(b"".join(writer.blocks), np.uint8)
-            out.append(frames, pixels.reshape(-1, self.frame_bytes))
+            return {self.column: numbers, frames: pixels.reshape(-1, self.frame_bytes)}
+        data, spans = _end_to_end(writer.blocks, count(blocks))
+        return {self.column: numbers, frames: np.column_stack([spans, writer.keys]), blocks: data}
 
-    def reader(self, columns: Mapping[str, Parts]) -> Rows:
-        return _FrameReader(self, columns)
+    def take(self, files: Mapping[str, Parts], rows: np.ndarray) -> np.ndarray:
+        frames = files[f"{self.column}.frames"]
 
+        def blocks_of(needed: np.ndarray) -> list[np.ndarray]:
+            return _pieces(files[f"{self.column}.bytes"], needed, frames.take(needed))
 
-class _FrameReader:
-    location = NOWHERE
-
-    def __init__(self, encoding: Frames, columns: Mapping[str, Parts]) -> None:
-        self._empty = encoding.empty
-        self._frame_bytes = encoding.frame_bytes
-        self._stacks = columns[encoding.column]
-        self._frames = columns[f"{encoding.column}.frames"]
-        self._blocks = columns.get(f"{encoding.column}.bytes")
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        numbers = beside(rows, self._stacks.take(rows)).ravel()
-        found = self._frames.take(numbers)
-        if self._blocks is not None:
+        numbers = beside(rows, files[self.column].take(rows)).ravel()
+        found = frames.take(numbers)
+        if self.compress:
             keys = beside(numbers, found[:, 2])
-            found = _frame_codec.expand(numbers, keys, self._blocks_of, self._frame_bytes)
-        return np.ndarray(rows.shape + self._empty.shape[1:], self._empty.dtype, found)
-
-    def _blocks_of(self, numbers: np.ndarray) -> list[np.ndarray]:
-        assert self._blocks is not None
-        spans = self._frames.take(numbers)
-        return _pieces(self._blocks, numbers, spans[:, 0], spans[:, 1])
+            found = _frame_codec.expand(numbers, keys, blocks_of, self.frame_bytes)
+        return np.ndarray(rows.shape + self.empty.shape[1:], self.empty.dtype, found)
 
 
-def _append_bytes(out: Appender, column: str, pieces: list[bytes]) -> np.ndarray:
-    """Write pieces end to end. Return `[len(pieces), 2]`: the start and size of each."""
+def _end_to_end(pieces: list[bytes], start: int) -> tuple[np.ndarray, np.ndarray]:
+    """Join pieces that will lie from `start` on. Also return each one's start and size."""
     sizes = np.array([len(piece) for piece in pieces], np.int64)
-    starts = out.rows(column) + sizes.cumsum() - sizes
-    out.append(column, np.frombuffer(b"".join(pieces), np.uint8))
-    return np.column_stack([starts, sizes])
+    starts = start + sizes.cumsum() - sizes
+    return np.frombuffer(b"".join(pieces), np.uint8), np.column_stack([starts, sizes])
 
 
-def _pieces(
-    data: Parts, rows: np.ndarray, starts: np.ndarray, sizes: np.ndarray
-) -> list[np.ndarray]:
-    """View the bytes that `rows` refer to."""
-    return list(map(data.span, beside(rows, starts).ravel().tolist(), sizes.ravel().tolist()))
+def _pieces(data: Parts, rows: np.ndarray, spans: np.ndarray) -> list[np.ndarray]:
+    """View the bytes whose starts and sizes, `spans`, were found in `rows`."""
+    starts = beside(rows, spans[..., 0])
+    return list(map(data.span, starts.ravel().tolist(), spans[..., 1].ravel().tolist()))
 
 
-STEPS = "steps"
-EPISODES = "episodes"
-EPISODE = np.dtype([("first", "<i8"), ("length", "<i8"), ("ended", "<i4"), ("whole", "<i4")])
-
-
-class Options(NamedTuple):
+class ImageOptions(NamedTuple):
     """How images are stored."""
 
     frame_stack: int | None
     compress: bool
 
     @classmethod
-    def checked(cls, frame_stack: int | None, compress: bool) -> Options:
+    def checked(cls, frame_stack: int | None, compress: bool) -> ImageOptions:
         if frame_stack is not None:
             frame_stack = checks.integer("frame_stack", frame_stack)
         compress = checks.flag("compress", compress)
@@ -205,49 +167,56 @@ class Options(NamedTuple):
         return cls(frame_stack, compress)
 
 
-class Layout:
+class FileLayout:
     """The structure, shapes and dtypes of the first chunk, and how each array is stored.
 
     Attributes:
         encodings: For "obs", "action", "extras" and any "state", a nest with one for each array.
         columns: Every column of a part, with no rows.
+        names: What a user calls the array that a column holds.
     """
 
-    def __init__(self, structure: dict[str, Nest], options: Options) -> None:
-        _frame_codec.check_options(structure["obs"], *options)
-        self._structure = structure
+    def __init__(self, schema: Schema, options: ImageOptions) -> None:
+        _frame_codec.check_options(schema.obs, *options)
+        self.schema = schema
         self.options = options
-        self.schema = Schema(structure["obs"], structure["action"], structure["extras"])
-        self.encodings = {field: self._encodings(field) for field in structure}
-        self.columns = {STEPS: no_rows(STEP), EPISODES: no_rows(EPISODE)}
-        self.names: dict[str, str] = {}  # what each column holds, for a reader of the files
-        for encoding in self._all_encodings():
+        self.columns = {STEPS: np.zeros(0, STEP), EPISODES: np.zeros(0, EPISODE)}
+        self.names: dict[str, str] = {}
+        self.encodings = {field: self._add_field(field) for field in schema.structure}
+
+    def _add_field(self, field: str) -> object:
+        """Choose an encoding for each array of a field, and add its columns."""
+        empty = self.schema.structure[field]
+        _archive.refuse_unsavable(empty, field)
+        names = enumerate(name for name, _ in nest.named_leaves(empty, field))
+
+        def add(leaf: np.ndarray) -> Encoding:
+            number, name = next(names)
+            column = f"{field}.{number}"
+            encoding = Encoding(column, name, leaf)
+            if leaf.dtype.hasobject:
+                encoding = TextEncoding(column, name, leaf)
+            elif field == "obs" and (depth := _frame_codec.depth_of(leaf, *self.options)):
+                size = nest.row_bytes(leaf) // depth
+                encoding = FrameEncoding(column, name, leaf, depth, size, self.options.compress)
             self.columns |= encoding.columns()
-            self.names[encoding.column] = encoding.name
+            self.names[column] = name
+            return encoding
+
+        return nest.apply(add, empty)
 
     @classmethod
-    def of_chunk(cls, chunk: Chunk, options: Options) -> Layout:
-        schema = Schema.of_chunk(chunk)
-        structure = {"obs": schema.obs, "action": schema.action, "extras": schema.extras}
-        if chunk.state is not None:
-            structure["state"] = nest.take(chunk.state, np.arange(0))
-        for field, empty in structure.items():
-            _archive.refuse_unsavable(empty, field)
-        return cls(structure, options)
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Layout:
+    def from_json(cls, saved: dict[str, Any]) -> FileLayout:
         structure: Any = _archive.decode(saved["structure"])
-        if not structure.keys() <= {"obs", "action", "extras", "state"}:  # they name the files
-            raise ValueError(f"a step has no fields such as {list(structure)}")
-        return cls(structure, Options.checked(saved["frame_stack"], saved["compress"]))
+        options = ImageOptions.checked(saved["frame_stack"], saved["compress"])
+        return cls(Schema(**structure), options)
 
     def to_json(self) -> dict[str, object]:
-        return {"structure": _archive.encode(self._structure), **self.options._asdict()}
+        return {"structure": _archive.encode(self.schema.structure), **self.options._asdict()}
 
-    def check_options(self, asked: Options) -> None:
+    def check_options(self, asked: ImageOptions) -> None:
         """Refuse options that are not this layout's. Those left at their defaults go with any."""
-        for name, value, own in zip(Options._fields, asked, self.options, strict=True):
+        for name, value, own in zip(ImageOptions._fields, asked, self.options, strict=True):
             if value and value != own:
                 raise ValueError(
                     f"{name}={value} differs from the dataset's {name}={own}; leave it out, "
@@ -258,7 +227,7 @@ class Layout:
         """Refuse a chunk that does not fit, and name the field."""
         earlier = "the dataset's earlier data"
         self.schema.check(chunk, earlier)
-        check_state(chunk.state, self._structure.get("state"), earlier)
+        self.schema.check_state(chunk, earlier)
         if self.schema.has_objects:
             cells = np.flatnonzero(chunk.valid)
             _check_text("next_obs", assembly.next_obs_at(chunk, cells))
@@ -266,24 +235,6 @@ class Layout:
                 _check_text(field, nest.take_cells(getattr(chunk, field), cells))
         if chunk.state is not None:
             _check_text("state", chunk.state)
-
-    def _all_encodings(self) -> list[Plain]:
-        return nest.leaves(self.encodings)  # type: ignore[return-value]
-
-    def _encodings(self, field: str) -> object:
-        empty = self._structure[field]
-        names = enumerate(name for name, _ in nest.named_leaves(empty, field))
-
-        def choose(leaf: np.ndarray) -> Plain:
-            number, name = next(names)
-            column = f"{field}.{number}"
-            if leaf.dtype.hasobject:
-                return Text(column, name, leaf)
-            if field == "obs" and (depth := _frame_codec.depth_of(leaf, *self.options)):
-                return Frames(column, name, leaf, depth, self.options.compress)
-            return Plain(column, name, leaf)
-
-        return nest.apply(choose, empty)
 
 
 def _check_text(field: str, data: Nest) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,106 +13,23 @@ from envtools._data import assembly, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools.buffers._frame_codec import Stack
-from envtools.datasets import _folder
-from envtools.datasets._folder import RECORD, Extent, Record, as_bytes, column_path, step_sum
-from envtools.datasets._lanes import Edits, Lanes
-from envtools.datasets._layout import EPISODES, STEPS, Layout, Neighbours
-
-# Writing to a part's columns, in such a way that a failed add leaves no trace.
-
-
-class Files:
-    """A part's open files. They have no buffers, which a forked child could write a second time."""
-
-    def __init__(self, part: Path, layout: Layout) -> None:
-        self.empty = layout.columns
-        self._row_bytes = {column: nest.row_bytes(rows) for column, rows in self.empty.items()}
-        with contextlib.ExitStack() as stack:
-            self._files = {
-                column: stack.enter_context(open(column_path(part, column), "r+b", buffering=0))
-                for column in layout.columns
-            }
-            self.close = stack.pop_all().close
-
-    @property
-    def in_place(self) -> bool:
-        """The files are still at their paths, where another dataset might have been made since."""
-        file = self._files[STEPS]
-        try:
-            return os.path.samestat(os.fstat(file.fileno()), os.stat(file.name))
-        except FileNotFoundError:
-            return False
-
-    def write(self, column: str, row: int, values: np.ndarray) -> None:
-        """Write contiguous rows from `row` on."""
-        file = self._files[column]
-        data = as_bytes(values)
-        with _naming(file.name):
-            file.seek(row * self._row_bytes[column])
-            while data:  # a write may stop short
-                data = data[file.write(data) :]
-
-    def trim(self, extents: dict[str, Extent]) -> None:
-        """Give back the room of all rows that do not count, if that is possible."""
-        for column, file in self._files.items():
-            with contextlib.suppress(OSError):
-                file.truncate(extents[column].rows * self._row_bytes[column])
-
-    def sync(self) -> None:
-        """Return once all that was written is on the disk."""
-        for file in self._files.values():
-            with _naming(file.name):
-                os.fsync(file.fileno())
-
-
-class Draft:
-    """Rows that are written past the end of the columns, and count only once `extents` is kept."""
-
-    def __init__(self, files: Files, extents: dict[str, Extent]) -> None:
-        self._files = files
-        self.extents = dict(extents)
-
-    def rows(self, column: str) -> int:
-        return self.extents[column].rows
-
-    def append(self, column: str, values: np.ndarray) -> None:
-        if len(values):
-            values = np.ascontiguousarray(values, self._files.empty[column].dtype)
-            self._files.write(column, self.rows(column), values)
-            self.extents[column] = self.extents[column].extended(column, values)
-
-    def edit(self, edits: Edits) -> None:
-        """Rewrite open steps. A reader does not trust the file for those, so this does no harm."""
-        where, old, new = edits
-        if not len(where):
-            return
-        order = where.argsort()
-        for group in np.split(order, np.flatnonzero(np.diff(where[order]) != 1) + 1):
-            self._files.write(STEPS, where.item(group[0]), new.take(group))
-        rows, checksum = self.extents[STEPS]
-        checksum += step_sum(where, new) - step_sum(where, old)
-        self.extents[STEPS] = Extent(rows, checksum % 2**64)
-
-
-@contextlib.contextmanager
-def _naming(path: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        error.filename = str(path)
-        raise
-
+from envtools.buffers._observations import share_rows
+from envtools.datasets._folder import FREE, Extent, Record, as_bytes, column_path, step_sum
+from envtools.datasets._lanes import Edits, OpenLanes
+from envtools.datasets._layout import EPISODES, STEPS, Encoding, FileLayout, Neighbours
 
 # A reader maps a part's steps as a private copy, which Linux grants only if it would fit in memory.
 MAX_STEPS = 2**27
 _MAX_FRAMES = 2**30  # they are numbered in 32 bits
 _LOST = "The steps since the last flush are lost"
 
+Extents = dict[str, Extent]  # by column
+
 
 class _Stream(NamedTuple):
     """What the next chunk of a stream may be joined to."""
 
-    lanes: Lanes
+    lanes: OpenLanes
     next_obs: Nest  # [W, ...]: that of each lane's latest step
     stacks: dict[str, dict[int, Stack]]  # by column and lane
 
@@ -121,23 +37,31 @@ class _Stream(NamedTuple):
 class _Progress(NamedTuple):
     """All that has been added. It is replaced whole, so an error or Ctrl-C changes nothing."""
 
-    extents: dict[str, Extent]
+    extents: Extents
     streams: dict[int, _Stream]
 
 
 class PartWriter:
     """An add writes where nothing counts yet. A flush syncs, and then replaces the part's record.
 
+    Rows are appended with a copy of the extents, and count only once that copy is kept.
+
     Attributes:
         closed: It takes no more chunks.
     """
 
-    def __init__(self, part: Path, layout: Layout) -> None:
+    def __init__(self, part: Path, layout: FileLayout) -> None:
         self._part = part
         self.layout = layout
         self._progress = _Progress(Record.read(part).extents, {})
         self._flushed = self._progress
-        self._files = Files(part, layout)
+        self._row_bytes = {column: nest.row_bytes(rows) for column, rows in layout.columns.items()}
+        with contextlib.ExitStack() as stack:
+            self._files = {  # without buffers, which a forked child would write a second time
+                column: stack.enter_context(open(column_path(part, column), "r+b", buffering=0))
+                for column in layout.columns
+            }
+            self._close_files = stack.pop_all().close
         self.closed = False
 
     @property
@@ -151,136 +75,167 @@ class PartWriter:
         try:
             self._progress = self._written(chunk)
         except OSError:
-            self._files.trim(self._progress.extents)  # on a full disk, a flush needs that room
+            # Give back the room of the rows that do not count: on a full disk, a flush needs it.
+            for column, extent in self._progress.extents.items():
+                with contextlib.suppress(OSError):
+                    self._files[column].truncate(extent.rows * self._row_bytes[column])
             raise
 
     def flush(self) -> None:
+        """Make all that has been added count."""
         progress = self._progress
         if progress is self._flushed:
             return
-        if not self._files.in_place:
+        if not self._is_in_place():
             self.abandon()
             raise FileNotFoundError(f"{self._part} was removed or moved while in use. {_LOST}")
         try:
-            self._files.sync()
+            for file in self._files.values():
+                os.fsync(file.fileno())
         except OSError as error:
             self.abandon()  # the system may have dropped the data, and not say so a second time
-            raise OSError(error.errno, f"{error.strerror}. {_LOST}", error.filename) from None
+            raise OSError(error.errno, f"{error.strerror}. {_LOST}", file.name) from None
         lanes = [stream.lanes for stream in progress.streams.values()]
-        record = Record(
-            layout=self.layout.to_json(),
-            extents=progress.extents,
-            open_steps=[index for each in lanes for index in each.open_steps()],
-            running=[run for each in lanes for run in each.running()],
-        )
-        _folder.write_whole(self._part / RECORD, record.to_text(self.layout))
+        open_steps = [index for each in lanes for index in each.open_steps()]
+        running = [run for each in lanes for run in each.running()]
+        record = Record(self.layout.to_json(), progress.extents, open_steps, running)
+        record.write(self._part, self.layout)
         self._flushed = progress
 
     def close(self) -> None:
         """End all streams, flush, and leave the part to a later writer."""
         if self.closed:
             return
-        if not self._files.in_place:
+        if not self._is_in_place():
             self.flush()  # it raises if any step is lost
             self.abandon()
             return
         try:
-            self._end_streams()
+            extents = dict(self._progress.extents)
+            for stream in self._progress.streams.values():
+                self._settle(extents, *stream.lanes.closed())
+            if self._progress.streams:
+                self._progress = _Progress(extents, {})
         finally:
             self.flush()
         self.abandon()
         if not self.is_full:
-            _folder.free_part(self._part)
+            (self._part / FREE).touch()  # so that many short runs do not make many files
 
     def abandon(self) -> None:
         """Leave the part as its last flush did. No writer will go on in it."""
         self.closed = True
-        self._files.close()
+        self._close_files()
+
+    def _is_in_place(self) -> bool:
+        """Tell whether the files are still at their paths. Another dataset may be there by now."""
+        file = self._files[STEPS]
+        try:
+            return os.path.samestat(os.fstat(file.fileno()), os.stat(file.name))
+        except FileNotFoundError:
+            return False
 
     def _written(self, chunk: Chunk) -> _Progress:
+        """Write a chunk's rows, and return the progress with which they would count."""
         origin = assembly.origin_of(chunk)
         cells = np.flatnonzero(chunk.valid)
-        draft = Draft(self._files, self._progress.extents)
+        extents = dict(self._progress.extents)
         stream = self._copy_of_stream(origin.stream, int(origin.lanes.max()) + 1)
-        obs_rows, next_obs_rows = self._write_observations(draft, chunk, cells, stream)
-        state_rows = self._write_states(draft, chunk)
-        self._write(draft, "action", nest.take_cells(chunk.action, cells))
-        self._write(draft, "extras", nest.take_cells(chunk.extras, cells))
+        obs_rows, next_obs_rows = self._append_observations(extents, chunk, cells, stream)
+        self._append_field(extents, "action", nest.take_cells(chunk.action, cells))
+        self._append_field(extents, "extras", nest.take_cells(chunk.extras, cells))
+        state_rows = None
+        if chunk.state is not None and nest.leaves(chunk.state):
+            lanes = np.flatnonzero(chunk.valid[0])
+            state_rows = np.full(chunk.shape[1], -1, np.int64)
+            state_rows[lanes] = extents["state.0"].rows + np.arange(len(lanes))
+            self._append_field(extents, "state", nest.take(chunk.state, lanes))
 
-        linked = stream.lanes.link(chunk, draft.rows(STEPS), obs_rows, next_obs_rows, state_rows)
-        draft.append(STEPS, linked.steps)
-        draft.append(EPISODES, linked.episodes)
-        draft.edit(linked.edits)
+        linked = stream.lanes.link(chunk, extents[STEPS].rows, obs_rows, next_obs_rows, state_rows)
+        self._append(extents, STEPS, linked.steps)
+        self._settle(extents, linked.edits, linked.episodes)
         streams = self._progress.streams | {origin.stream: stream._replace(lanes=linked.lanes)}
         if not linked.lanes.is_open.any():
             del streams[origin.stream]
-        return _Progress(draft.extents, streams)
-
-    def _end_streams(self) -> None:
-        if not self._progress.streams:
-            return
-        draft = Draft(self._files, self._progress.extents)
-        for stream in self._progress.streams.values():
-            edits, episodes = stream.lanes.closed()
-            draft.edit(edits)
-            draft.append(EPISODES, episodes)
-        self._progress = _Progress(draft.extents, {})
+        return _Progress(extents, streams)
 
     def _copy_of_stream(self, key: int, width: int) -> _Stream:
         """Return a stream with at least `width` lanes, whose observations an add may change."""
         stream = self._progress.streams.get(key)
         if stream is None:
-            return _Stream(Lanes.empty(width), nest.allocate(self.layout.schema.obs, width), {})
+            return _Stream(OpenLanes.empty(width), nest.allocate(self.layout.schema.obs, width), {})
         lanes = stream.lanes.widened(width)
         next_obs = nest.allocate(stream.next_obs, len(lanes.tails))
         nest.put(next_obs, slice(len(stream.lanes.tails)), stream.next_obs)
         return _Stream(lanes, next_obs, dict(stream.stacks))
 
-    def _write(
-        self, draft: Draft, field: str, values: Nest, neighbours: Neighbours | None = None
-    ) -> None:
-        encodings = self.layout.encodings[field]
-        nest.apply(lambda each, leaf: each.write(draft, leaf, neighbours), encodings, values)
-
-    def _write_states(self, draft: Draft, chunk: Chunk) -> np.ndarray | None:
-        if chunk.state is None or not nest.leaves(chunk.state):
-            return None
-        lanes = np.flatnonzero(chunk.valid[0])
-        rows = np.full(chunk.shape[1], -1, np.int64)
-        rows[lanes] = draft.rows("state.0") + np.arange(len(lanes))
-        self._write(draft, "state", nest.take(chunk.state, lanes))
-        return rows
-
-    def _write_observations(
-        self, draft: Draft, chunk: Chunk, cells: np.ndarray, stream: _Stream
+    def _append_observations(
+        self, extents: Extents, chunk: Chunk, cells: np.ndarray, stream: _Stream
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows of each cell's `obs` and `next_obs`.
+        """Return the rows at which each cell's `obs` and `next_obs` have been appended."""
+        first_row = end = extents["obs.0"].rows
 
-        Step by step, it writes `next_obs`, and before that `obs` unless the lane has just had it.
-        """
-        width = chunk.shape[1]
-        numbers = assembly.origin_of(chunk).lanes
-        carried_on = stream.lanes.is_open[numbers] & ~nest.differs(
-            nest.take(stream.next_obs, numbers), nest.view(chunk.obs, 0)
-        )
-        is_new = np.concatenate([~carried_on, ~chunk.valid[:-1].ravel()])
-        is_new[assembly.cells_unlike_next_row(chunk) + width] = True
-        is_new = is_new[cells]
-        counts = 1 + is_new
-        place = counts.cumsum() - 1  # of each step's `next_obs` among the new rows
+        def claim(count: int) -> np.ndarray:
+            nonlocal end
+            end += count
+            return np.arange(end - count, end)
 
-        values = nest.allocate(self.layout.schema.obs, int(counts.sum()))
-        nest.put(values, place, assembly.next_obs_at(chunk, cells))
-        nest.put(values, place[is_new] - 1, nest.take_cells(chunk.obs, cells[is_new]))
-        lanes = numbers[cells % width]
-        first_row = draft.rows("obs.0")
-        self._write(draft, "obs", values, Neighbours(lanes.repeat(counts), stream.stacks))
+        lanes = assembly.origin_of(chunk).lanes
+        changed = nest.differs(nest.take(stream.next_obs, lanes), nest.view(chunk.obs, 0))
+        carried = np.where(stream.lanes.is_open[lanes] & ~changed, stream.lanes.next_obs[lanes], -1)
+        apart = assembly.cells_unlike_next_row(chunk)
+        obs_rows, next_obs_rows, unshared = share_rows(chunk, cells, carried, apart, claim)
 
-        next_obs_rows = np.full(chunk.valid.size, -1, np.int32)
-        next_obs_rows[cells] = first_row + place
-        obs_rows = np.concatenate([stream.lanes.next_obs[numbers], next_obs_rows])
-        obs_rows[cells[is_new]] = first_row + place[is_new] - 1
-        latest = next_obs_rows.reshape(chunk.shape).max(axis=0)
+        values = nest.allocate(self.layout.schema.obs, end - first_row)
+        nest.put(values, slice(len(cells)), assembly.next_obs_at(chunk, cells))
+        nest.put(values, slice(len(cells), None), nest.take_cells(chunk.obs, unshared))
+        cell = np.concatenate([cells, unshared])  # of each of the values
+        order = np.concatenate([cells + 0.5, unshared]).argsort()  # `next_obs` comes after `obs`
+        near = Neighbours(order, lanes[cell % len(lanes)], stream.stacks)
+        self._append_field(extents, "obs", values, near)
+
+        latest = np.where(chunk.valid, next_obs_rows.reshape(chunk.shape), -1).max(axis=0)
         stepped = latest >= 0
-        nest.put(stream.next_obs, numbers[stepped], nest.take(values, latest[stepped] - first_row))
+        nest.put(stream.next_obs, lanes[stepped], nest.take(values, latest[stepped] - first_row))
         return obs_rows, next_obs_rows
+
+    def _append_field(
+        self, extents: Extents, field: str, values: Nest, near: Neighbours | None = None
+    ) -> None:
+        def append(encoding: Encoding, leaf: np.ndarray) -> None:
+            new_rows = encoding.encode(leaf, lambda column: extents[column].rows, near)
+            for column, rows in new_rows.items():
+                self._append(extents, column, rows)
+
+        nest.apply(append, self.layout.encodings[field], values)
+
+    def _append(self, extents: Extents, column: str, values: np.ndarray) -> None:
+        if len(values):
+            values = np.ascontiguousarray(values, self.layout.columns[column].dtype)
+            self._write(column, extents[column].rows, values)
+            extents[column] = extents[column].extended(column, values)
+
+    def _settle(self, extents: Extents, edits: Edits, episodes: np.ndarray) -> None:
+        """List finished episodes, and rewrite open steps, for which no reader trusts the file."""
+        self._append(extents, EPISODES, episodes)
+        where, old, new = edits
+        if not len(where):
+            return
+        order = where.argsort()
+        for adjacent in np.split(order, np.flatnonzero(np.diff(where[order]) != 1) + 1):
+            self._write(STEPS, where.item(adjacent[0]), new.take(adjacent))
+        rows, checksum = extents[STEPS]
+        checksum += step_sum(where, new) - step_sum(where, old)
+        extents[STEPS] = Extent(rows, checksum % 2**64)
+
+    def _write(self, column: str, row: int, values: np.ndarray) -> None:
+        """Write contiguous rows from `row` on."""
+        file = self._files[column]
+        data = as_bytes(values)
+        try:
+            file.seek(row * self._row_bytes[column])
+            while data:  # a write may stop short
+                data = data[file.write(data) :]
+        except OSError as error:
+            error.filename = file.name
+            raise

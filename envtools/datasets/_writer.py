@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing.util
 import os
 import threading
@@ -13,9 +12,10 @@ from typing import Any, TypeVar
 from envtools._data import nest
 from envtools._data.assembly import countable_chunk
 from envtools._data.chunk import Chunk
+from envtools._table.schema import Schema
 from envtools.buffers._threads import Locked
 from envtools.datasets import _folder
-from envtools.datasets._layout import Layout, Options
+from envtools.datasets._layout import FileLayout, ImageOptions
 from envtools.datasets._part_writer import PartWriter
 
 SomeWriter = TypeVar("SomeWriter", bound="ChunkWriter")
@@ -54,14 +54,14 @@ class ChunkWriter(Locked):
         frame_stack: int | None = None,
         compress: bool = False,
     ) -> None:
+        super().__init__()
         self._path = _folder.checked_path(path)
-        self._options = Options.checked(frame_stack, compress)
+        self._options = ImageOptions.checked(frame_stack, compress)
         _folder.create(self._path)
         self._read_folder()
         self._part: PartWriter | None = None  # taken when the first chunk comes
         self._closed = False
         self._flushed_at = time.monotonic()
-        self._make_lock()
 
     @property
     def path(self) -> Path:
@@ -78,14 +78,14 @@ class ChunkWriter(Locked):
             chunk: `[T, N]`, of any stream, with the structure, shapes and dtypes of the first.
         """
         chunk = countable_chunk("chunk", chunk)
-        with self._lock, self._changing():
+        with self._lock:
             if self._closed:
                 raise ValueError(
                     "this ChunkWriter is closed. A wrapper hands over its last chunk when it is "
                     "closed, so close the env before the writer"
                 )
             if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
-                self._flush()
+                self.flush()
             if self._part is not None and self._part.is_full:
                 self._part.close()
             if self._part is None or self._part.closed:
@@ -100,15 +100,14 @@ class ChunkWriter(Locked):
         `add` begins with this if the last flush is 10 seconds old. Episodes that are running go on
         afterwards.
         """
-        with self._lock, contextlib.ExitStack() as held:
-            # A signal handler may flush at any time, but must not close in the middle of a flush.
-            if not self._change_lock.locked():
-                held.enter_context(self._changing())
-            self._flush()
+        with self._lock:
+            if self._part is not None and not self._part.closed:
+                self._part.flush()
+            self._flushed_at = time.monotonic()
 
     def close(self) -> None:
         """Flush, and stop. Episodes that are still running stay unfinished."""
-        with self._lock, self._changing():
+        with self._lock:
             if self._part is not None:
                 self._part.close()
             self._closed = True
@@ -125,32 +124,29 @@ class ChunkWriter(Locked):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         ChunkWriter.__init__(self, **saved)
 
-    def _after_fork(self) -> None:
+    def _after_fork(self, child: tuple[int, ...]) -> None:
         if self._part is not None:
             self._part.abandon()  # the parent goes on in it
 
-    def _flush(self) -> None:
-        if self._part is not None and not self._part.closed:
-            self._part.flush()
-        self._flushed_at = time.monotonic()
-
-    def _read_folder(self) -> _folder.Contents:
-        contents = _folder.read(self._path)
-        if contents.layout is not None:
-            contents.layout.check_options(self._options)
-        return contents
+    def _read_folder(self) -> tuple[FileLayout | None, int]:
+        """Return the dataset's layout, which must go with the options, and its number of parts."""
+        records = _folder.read(self._path)
+        layout = _folder.layout_of(self._path, records)
+        if layout is not None:
+            layout.check_options(self._options)
+        return layout, len(records)
 
     def _take_part(self, chunk: Chunk) -> PartWriter:
         """Check a chunk against the dataset as it is now, and get a part to write it to."""
         if not nest.leaves(chunk.obs):
             raise ValueError(f"the chunk's obs must hold at least one array, got {chunk.obs}")
         folder = None
-        while folder is None:
-            known, records = self._read_folder()
-            layout = known or Layout.of_chunk(chunk, self._options)
+        while folder is None:  # another writer may come first
+            known, parts = self._read_folder()
+            layout = known or FileLayout(Schema.of_chunk(chunk), self._options)
             layout.check(chunk)
-            folder = _folder.take_free_part(self._path, len(records))
-            folder = folder or _folder.add_part(self._path, len(records), layout)
+            folder = _folder.take_free_part(self._path, parts)
+            folder = folder or _folder.add_part(self._path, parts, layout)
         part = PartWriter(folder, layout)
         # Unlike atexit, this also runs when a child process ends, and only in this process.
         multiprocessing.util.Finalize(self, _close_part, (part, self._lock), exitpriority=0)

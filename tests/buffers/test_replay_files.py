@@ -76,6 +76,7 @@ def test_structure_and_dtypes_survive(path):
     found = replay.sample_episodes(1)[0].obs
     assert nest.layout(found, 2) == nest.layout(chunk.obs, 2)
     assert_same(tuple(nest.leaves(found)), tuple(nest.leaves(chunk.obs)))
+    assert b"buffers._" not in pickle.dumps(found)
     assert pickle.loads(pickle.dumps(found))[7][1]._fields == Pair._fields
     assert_same_samples(pickle.loads(pickle.dumps(replay)), replay)
 

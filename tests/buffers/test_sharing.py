@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import multiprocessing
+import os
 import pickle
 import sys
 import threading
@@ -74,6 +75,30 @@ def test_forking_and_copying_while_a_thread_adds():
         thread.join()
 
 
+@needs_fork
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_one_thread_copies_while_another_forks():
+    replay = filled(100)
+    stop = threading.Event()
+
+    def keep_copying():
+        while not stop.is_set():
+            copy.copy(replay)
+
+    def fork_often():
+        for _ in range(20):
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
+
+    copier, forker = (threading.Thread(target=f, daemon=True) for f in (keep_copying, fork_often))
+    copier.start()
+    forker.start()
+    forker.join(60)
+    stop.set()
+    assert not forker.is_alive()
+
+
 def at_each_line(call, action):
     """Run `call`, and `action` before each line of envtools that it runs, as a signal might."""
 
@@ -116,21 +141,6 @@ def test_a_save_in_the_middle_of_a_call_is_whole(call, tmp_path, monkeypatch):
 
     at_each_line(calls[call], save_and_check)
     assert len(sizes) > 50 and min(sizes) >= 3
-
-
-@pytest.mark.parametrize("make", [lambda: NStepBuffer(2, 0.5), lambda: filled(3)])
-def test_an_add_in_the_middle_of_an_add_is_refused(make):
-    buffer, refused = make(), []
-    buffer.add(counting(0, 3))
-
-    def add_again():
-        try:
-            buffer.add(counting(10, 13))
-        except RuntimeError as error:
-            refused.append(str(error))
-
-    at_each_line(lambda: buffer.add(counting(0, 3)), add_again)
-    assert len(refused) > 50 and "signal handler" in refused[0]
 
 
 @pytest.mark.parametrize("how", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -308,46 +308,30 @@ def test_a_forgotten_writer_leaves_a_new_dataset_at_its_path_alone(tmp_path, all
         assert files(path) == before
 
 
-def test_a_signal_handler_cannot_close_a_writer_that_is_flushing(tmp_path, monkeypatch):
-    replace_file = os.replace
-
-    def close_first(*paths):
-        monkeypatch.undo()
-        with pytest.raises(RuntimeError, match="signal handler"):
-            writer.close()
-        replace_file(*paths)
-
-    chunks = [numbered(0, 9)[:4], numbered(1, 9)]
-    with ChunkWriter(tmp_path) as writer:
-        writer.add(chunks[0])
-        monkeypatch.setattr(os, "replace", close_first)
-        writer.flush()
-    assert_holds(written(tmp_path, chunks[1:]), chunks)
-
-
 EXIT_DURING_ADD = """
 import sys, threading
-from envtools.datasets import ChunkWriter, _files, _part_writer
+from envtools.datasets import ChunkWriter
+from envtools.datasets._part_writer import PartWriter
 from tests.datasets.helpers import numbered
 
 whole = numbered(0, 8)
 writer = ChunkWriter(sys.argv[1])
 writer.add(whole[:4])
 adding, closing = threading.Event(), threading.Event()
-edit, abandon = _files.Draft.edit, _part_writer.PartWriter.abandon
+edit, abandon = PartWriter._settle, PartWriter.abandon
 
-def edit_late(draft, edits):
+def edit_late(*arguments):
     if threading.current_thread() is thread:
         adding.set()
         closing.wait(0.3)
-    edit(draft, edits)
+    edit(*arguments)
 
 def abandon_late(part):
     closing.set()
     thread.join()
     abandon(part)
 
-_files.Draft.edit, _part_writer.PartWriter.abandon = edit_late, abandon_late
+PartWriter._settle, PartWriter.abandon = edit_late, abandon_late
 thread = threading.Thread(target=writer.add, args=(whole[4:],), daemon=True)
 thread.start()
 adding.wait()
