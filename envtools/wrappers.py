@@ -10,18 +10,16 @@ import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from envtools._data import checks
+from envtools._data import checks, nest
+from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
 from envtools._envs.conversion import Converter, reset_result
 from envtools._envs.decoder import Decoder
 from envtools._envs.info import InfoKeys
 from envtools._envs.spaces import as_gymnasium
-from envtools._recording.chunk_queue import OnChunk
-from envtools._recording.methods import RecordingMethods
 from envtools._recording.observe import ObserveInfo, VectorObserveInfo
-from envtools._recording.open_chunk import with_lane_axis
 from envtools._recording.policy import Arrays
-from envtools._recording.recorder import SingleRecorder, VectorRecorder
+from envtools._recording.recorder import OnChunk, RecordingMethods, SingleRecorder, VectorRecorder
 
 __all__ = ["ObserveInfo", "RecordChunks", "VectorObserveInfo", "VectorRecordChunks"]
 
@@ -67,16 +65,17 @@ class RecordChunks(
         gymnasium.Wrapper.__init__(self, env)
         if isinstance(on_chunk, _Uncopied):  # Gymnasium is making this env again from its spec
             on_chunk = on_chunk.fn
+        converter = Converter(env.observation_space)
         self._recorder = SingleRecorder(
-            Converter(env.observation_space), env.action_space, length, (), info_keys, on_chunk
+            converter, env.action_space, length, (), info_keys, on_chunk, env
         )
+        # Gymnasium keeps these in `env.spec`, so they must be fit to copy and to write as JSON.
+        keys = dict(info_keys) if isinstance(info_keys, Mapping) else self._recorder.info_keys
         RecordConstructorArgs.__init__(
             self,
             length=self._recorder.length,
             on_chunk=None if on_chunk is None else _Uncopied(on_chunk),
-            info_keys=dict(info_keys)
-            if isinstance(info_keys, Mapping)
-            else self._recorder.info_keys,
+            info_keys=keys,
         )
 
     def reset(
@@ -105,17 +104,9 @@ class RecordChunks(
         Returns:
             What the env returned.
         """
-        recorder = self._recorder
-        if recorder.env_was_rebuilt:
-            self._warn_of_unrecorded_step()
-            result = self.env.step(action)
-            recorder.rejoin(result)
-            return result
-        recorder.act(action)
+        self._recorder.act(action)
         result = self.env.step(action)
-        recorder.record(result)
-        if recorder.chunks.has_news:
-            recorder.chunks.deliver()
+        self._recorder.record(result)
         return result
 
     def annotate(
@@ -132,7 +123,7 @@ class RecordChunks(
                 axis is given it.
             next_state: The state that the policy returned, which `Chunk.next_value` needs.
         """
-        super().annotate(extras, with_lane_axis(state), with_lane_axis(next_state))
+        super().annotate(extras, _with_lane_axis(state), _with_lane_axis(next_state))
 
     def close(self) -> None:
         """Flush the open chunk and close the env."""
@@ -179,15 +170,12 @@ class VectorRecordChunks(RecordingMethods, VectorWrapper):
         info_keys: InfoKeys = (),
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
-        if not isinstance(env, VectorEnv):
-            raise TypeError(
-                "env must be a gymnasium.vector.VectorEnv (for a single env, use RecordChunks), "
-                f"got {checks.brief(env)}"
-            )
+        wanted = "a gymnasium.vector.VectorEnv (for a single env, use RecordChunks)"
+        checks.instance("env", env, VectorEnv, wanted)
         VectorWrapper.__init__(self, env)
         decoder = Decoder.for_env(env, autoreset_mode)
         self._recorder = VectorRecorder(
-            decoder, env.single_action_space, length, info_keys, on_chunk
+            decoder, env.single_action_space, length, info_keys, on_chunk, env
         )
         self.metadata = {**env.metadata, "autoreset_mode": decoder.mode}
 
@@ -214,18 +202,9 @@ class VectorRecordChunks(RecordingMethods, VectorWrapper):
         Returns:
             What the env returned.
         """
-        recorder = self._recorder
-        result: tuple[Any, ...]
-        if recorder.env_was_rebuilt:
-            self._warn_of_unrecorded_step()
-            result = self.env.step(actions)
-            recorder.rejoin(result)
-            return result
-        recorder.act(actions)
-        result = self.env.step(actions)
-        recorder.record(result)
-        if recorder.chunks.has_news:
-            recorder.chunks.deliver()
+        self._recorder.act(actions)
+        result: tuple[Any, ...] = self.env.step(actions)
+        self._recorder.record(result)
         return result
 
     def close(self, **kwargs: Any) -> None:
@@ -238,6 +217,16 @@ class VectorRecordChunks(RecordingMethods, VectorWrapper):
             self.flush()
         finally:
             self.env.close(**kwargs)
+
+
+def _with_lane_axis(state: Arrays | None) -> Any:
+    """Give a single env's state its lane axis of 1, unless every array in it has one."""
+    if state is None:
+        return None
+    converted = nest.apply(as_numpy, state)
+    if all(leaf.shape[:1] == (1,) for leaf in nest.leaves(converted)):
+        return converted
+    return nest.apply(lambda leaf: leaf[None], converted)
 
 
 @dataclasses.dataclass(frozen=True)

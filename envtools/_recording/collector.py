@@ -5,16 +5,15 @@ from __future__ import annotations
 import base64
 import math
 import warnings
-import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, overload
+from types import SimpleNamespace
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks
-from envtools._data import chunk as chunk_pickle
 from envtools._data.assembly import checked_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
@@ -24,8 +23,6 @@ from envtools._envs.decoder import Decoder, VectorStep, dialect_of
 from envtools._envs.dialect import EnvInputs, GymnasiumDialect, TrustedDialect
 from envtools._envs.info import InfoKeys
 from envtools._envs.spaces import action_for_env, as_gymnasium
-from envtools._recording import copies
-from envtools._recording.chunk_queue import hands_over_chunks
 from envtools._recording.policy import (
     Arrays,
     Policy,
@@ -35,114 +32,12 @@ from envtools._recording.policy import (
     RecurrentState,
 )
 from envtools._recording.recorder import VectorRecorder
-from envtools._recording.scores import EpisodeScore, ReportedScores, SavedScores, Scores
+from envtools._recording.scores import EpisodeScore, ScoreBoard, ScoreTracker
 from envtools.vector._adapters import as_vector_env, needs_adapter
 from envtools.vector._env import make_vec
 
-# The writer and the reader of `Collector.state_dict`.
-#
-# Version 1 has:
-#
-#     steps      the valid steps taken, those of `held` among them
-#     seed       the collector's seed, or None
-#     finished   [lane, score, length] of each episode that has not been popped
-#     unread     how many such episodes there were, those that were dropped included
-#     recent     the scores that the progress bar averages
-#     held       the chunks that were recorded and not given out, each as the fields of its pickle
-#     retake     the valid steps of such chunks as cannot be written as plain data
-#
-# Within `held`, a container is `[kind, contents]`, and an array `["array", dtype, shape, items]`,
-# whose items are base64 of its bytes, or a list if they are text.
-
-
-_KIND = "Collector"
-_VERSION = 1
-
-
-class CollectorState(NamedTuple):
-    """What a resumed collector takes over."""
-
-    steps: int
-    seed: int | None
-    scores: SavedScores
-    held: list[Chunk]
-
-
-class _NotPlainError(Exception):
-    """A value is of a class that `torch.load` would refuse."""
-
-
-def write(state: CollectorState) -> StateDict:
-    """Return a state as plain data."""
-    held = []
-    retake = 0
-    for chunk in state.held:
-        try:
-            held.append(_encode(chunk_pickle.write(chunk)))
-        except _NotPlainError:
-            retake += int(chunk.valid.sum())
-    return new_state(
-        _KIND,
-        _VERSION,
-        steps=int(state.steps),
-        seed=state.seed,
-        finished=[list(episode) for episode in state.scores.finished],
-        unread=state.scores.unread,
-        recent=state.scores.recent,
-        held=held,
-        retake=retake,
-    )
-
-
-def read(state: object, shape: tuple[int, int]) -> CollectorState:
-    """Read a state for a collector whose chunks are `[length, N]`.
-
-    Held steps that it cannot give out are taken off the count, so that it takes as many again.
-    """
-    with reading(state, _KIND, _VERSION) as saved:
-        steps = checks.integer("steps", saved["steps"], 0) - saved["retake"]
-        held = []
-        for fields in saved["held"]:
-            chunk = checked_chunk("held", Chunk(**chunk_pickle.read(_decode(fields))))
-            if chunk.shape == shape:
-                held.append(chunk)
-            else:
-                steps -= int(chunk.valid.sum())
-        scores = SavedScores(
-            finished=[EpisodeScore(int(i), float(r), int(n)) for i, r, n in saved["finished"]],
-            unread=checks.integer("unread", saved["unread"], 0),
-            recent=[float(score) for score in saved["recent"]],
-        )
-        return CollectorState(max(int(steps), 0), checks.seed(saved["seed"]), scores, held)
-
-
-def _encode(value: Any) -> object:
-    if value is None or type(value) in (bool, int, str):
-        return value
-    if type(value) is dict:
-        return ["dict", [[_encode(key), _encode(item)] for key, item in value.items()]]
-    if type(value) is tuple:
-        return ["tuple", [_encode(item) for item in value]]
-    if type(value) is not np.ndarray:
-        raise _NotPlainError
-    if value.dtype.hasobject:
-        items: object = [_encode(item) for item in value.flat]
-    else:
-        items = base64.b64encode(value.tobytes()).decode()
-    return ["array", value.dtype.str, list(value.shape), items]
-
-
-def _decode(saved: Any) -> Any:
-    if not isinstance(saved, list):
-        return saved
-    if saved[0] == "dict":
-        return {_decode(key): _decode(item) for key, item in saved[1]}
-    if saved[0] == "tuple":
-        return tuple(map(_decode, saved[1]))
-    _, dtype, shape, items = saved
-    if np.dtype(dtype).hasobject:
-        return np.fromiter(map(_decode, items), object).reshape(shape)
-    return np.frombuffer(base64.b64decode(items, validate=True), dtype).reshape(shape).copy()
+_STATE_VERSION = 1
+_TOKEN = "_envtools_token"  # the attribute of an env that holds the token of whoever runs it
 
 
 class Batched(Protocol):
@@ -155,17 +50,12 @@ class Batched(Protocol):
 EnvLike: TypeAlias = str | gymnasium.Env[Any, Any] | VectorEnv | Batched
 _Self = TypeVar("_Self", bound="Collector")
 
-# By an env's id, the collector that last reset it. That keeps the env alive, and so its id unique.
-_RUNNING: weakref.WeakValueDictionary[int, Collector] = weakref.WeakValueDictionary()
-# The envs that a collector has run, of the kind whose pending autoresets outlast a reset.
-_MAY_BE_WAITING: weakref.WeakSet[VectorEnv] = weakref.WeakSet()
-
 
 class Collector:
     """An iterator of `[length, N]` chunks, and a context manager that closes the env.
 
     It steps only while you wait for a chunk, so each chunk comes from the policy as it is now.
-    After an error or Ctrl-C, the rows so far stay for the next `collect` or `flush`.
+    After an error, the rows so far stay for the next `collect` or `flush`.
 
     Args:
         env: An env id, a `gymnasium.Env` or a `VectorEnv` in any autoreset mode, or anything
@@ -203,44 +93,10 @@ class Collector:
         EpisodeScore(lane=0, score=41.0, length=41)
     """
 
-    @overload
     def __init__(
         self,
         env: EnvLike,
-        policy: Policy | None = None,
-        *,
-        length: int,
-        seed: int | None = None,
-        initial_state: None = None,
-        info_keys: InfoKeys = (),
-        total_steps: int | None = None,
-        progress: bool = False,
-        autoreset_mode: AutoresetMode | str | None = None,
-        reset_options: Mapping[str, object] | None = None,
-        scores: Literal["reward", "info"] = "reward",
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        env: EnvLike,
-        policy: RecurrentPolicy,
-        *,
-        length: int,
-        seed: int | None = None,
-        initial_state: Arrays,
-        info_keys: InfoKeys = (),
-        total_steps: int | None = None,
-        progress: bool = False,
-        autoreset_mode: AutoresetMode | str | None = None,
-        reset_options: Mapping[str, object] | None = None,
-        scores: Literal["reward", "info"] = "reward",
-    ) -> None: ...
-
-    def __init__(
-        self,
-        env: EnvLike,
-        policy: Callable[..., Arrays | PolicyOutput] | None = None,
+        policy: Policy | RecurrentPolicy | None = None,
         *,
         length: int,
         seed: int | None = None,
@@ -260,44 +116,47 @@ class Collector:
         self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
         if policy is None and initial_state is not None:
             raise ValueError("initial_state was given without a policy to use it")
-        self._reset_options = _checked_options(reset_options)
+        checks.instance("reset_options", reset_options, Mapping | None, "a dict or None")
+        self._reset_options = None if reset_options is None else dict(reset_options)
+        if reset_options and "reset_mask" in reset_options:
+            raise ValueError("reset_options must not hold 'reset_mask': the Collector picks lanes")
 
         given = env
         if needs_adapter(env, autoreset_mode):
             env = as_vector_env(env, autoreset_mode=autoreset_mode)
             autoreset_mode = None
         self.env = _vectorized(env)
-        self._unwrapped: list[object] = [self.env.unwrapped]
-        if not isinstance(given, str):
-            self._unwrapped.append(getattr(given, "unwrapped", given))
         decoder = Decoder.for_env(self.env, autoreset_mode)
         self._inputs = EnvInputs(dialect_of(self.env))
         self._resets_lanes = decoder.mode is AutoresetMode.DISABLED
         if self._reset_options and not self._resets_lanes:
             self._resets_lanes = _can_replace_autoreset(self.env, decoder)
-        self._ended: np.ndarray | None = None  # the lanes whose episode the last step ended
-        lanes = decoder.num_lanes
         self._action_space = self.env.single_action_space
-        self._recorder = VectorRecorder(decoder, self._action_space, length, info_keys)
-        self._info_keys: InfoKeys = self._recorder.info_keys
-        if isinstance(info_keys, Mapping):
-            self._info_keys = dict(info_keys)
+        self._recorder = VectorRecorder(
+            decoder, self._action_space, length, info_keys, env=self.env
+        )
+
+        # The token is `intact` while the env, the recorder, the recurrent state and the scores
+        # agree. A step that raises leaves it broken, and so does another collector that takes over
+        # the env, as `evaluate` may. The next step then begins with a reset of all lanes.
+        self._token = SimpleNamespace(intact=False)
+        self._token_holders = [self.env.unwrapped, getattr(given, "unwrapped", given)]
+        self._ended: np.ndarray | None = None  # the lanes whose episode the last step ended
+        self._closed = False
+
         if policy is None:
             policy = RandomPolicy(self.env.action_space, self._action_space, seed)
         self._policy: Callable[..., Arrays | PolicyOutput] = policy
+        lanes = decoder.num_lanes
         self._state = None if initial_state is None else RecurrentState(initial_state, lanes)
         self._given_seed = seed
         self._run_seed = seed  # or that of a loaded state, if none was given
         self._reset_seed = None if seed is None else decoder.dialect.seed(seed)
+
         self._earlier_steps = 0
-        self._caught_up = False  # the scores and the state have seen all that the recorder has
-        self._closed = False
-        self._scores: Scores
-        if scores == "info":
-            self._scores = ReportedScores(self.env, decoder, self._total, progress)
-        else:
-            self._scores = Scores(lanes, self._total, progress)
-        self._scores.make_room(length * lanes)
+        self._tracker = ScoreTracker(self.env, decoder, "reports" if scores == "info" else "reward")
+        self._board = ScoreBoard(self._total, progress)
+        self._board.make_room(length * lanes)
 
     @property
     def steps(self) -> int:
@@ -308,7 +167,6 @@ class Collector:
     def steps(self, steps: int) -> None:
         self._earlier_steps = steps - self._recorder.steps
 
-    @hands_over_chunks
     def collect(self, rows: int | None = None) -> Chunk:
         """Run the policy for one chunk.
 
@@ -324,7 +182,6 @@ class Collector:
             raise RuntimeError("this Collector is closed")
         if self._exhausted():
             raise RuntimeError(f"this Collector has taken its total_steps of {self._total}")
-        recorder.finish_if_full()
         while not recorder.chunks:  # rows that are all filler make no chunk
             count = rows - recorder.row
             if self._total is not None:  # without filler, so many rows would reach the total
@@ -333,10 +190,9 @@ class Collector:
                 recorder.flush()
             for _ in range(count):
                 self._step()
-        self._scores.show(self.steps)
-        return recorder.chunks.pop_oldest()
+        self._board.show(self.steps)
+        return recorder.chunks.popleft()
 
-    @hands_over_chunks
     def flush(self) -> Chunk | None:
         """Take the rows that an error or Ctrl-C left behind.
 
@@ -344,7 +200,7 @@ class Collector:
             A `[length, N]` chunk, padded if need be, or None if there are no such rows.
         """
         self._recorder.flush()
-        return self._recorder.chunks.pop_oldest() if self._recorder.chunks else None
+        return self._recorder.chunks.popleft() if self._recorder.chunks else None
 
     def pop_episodes(self) -> list[EpisodeScore]:
         """Take the episodes that have finished since the last call.
@@ -353,20 +209,36 @@ class Collector:
             `(lane, score, length)` for each, oldest first. On `make_atari`, these are whole games
             with their unclipped scores.
         """
-        return self._scores.pop()
+        return self._board.pop()
 
     def state_dict(self) -> StateDict:
         """Describe the run so far, for a checkpoint. The collector stays as it is.
 
         The state has the count of steps, the seed, the scores that have not been popped, and any
-        rows that an error or Ctrl-C left behind. It has nothing of the env or the policy.
+        rows that an error or Ctrl-C left behind. It has nothing of the env or the policy. A signal
+        handler may call this at any time.
 
         Returns:
             Plain data, which `torch.save`, `pickle` and `json` take.
         """
-        held = self._recorder.held_chunks()
-        state = CollectorState(self.steps, self._run_seed, self._scores.saved(), held)
-        return write(state)
+        held = []
+        retake = 0
+        for chunk in self._recorder.held_chunks():
+            try:
+                held.append(_encode(chunk.__getstate__()))
+            except _NotPlainError:
+                retake += int(chunk.valid.sum())
+        return new_state(
+            "Collector",
+            _STATE_VERSION,
+            steps=int(self.steps),  # with those of `held` and `retake`
+            seed=self._run_seed,
+            finished=[list(episode) for episode in self._board.finished],
+            unread=self._board.unread,
+            recent=list(self._board.recent),
+            held=held,  # the chunks that were not given out, each as the fields of its pickle
+            retake=retake,  # the valid steps of such chunks as are not plain data
+        )
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Carry on from a checkpoint, with new episodes in a new stream.
@@ -390,28 +262,39 @@ class Collector:
         """
         if self._closed:
             raise RuntimeError("this Collector is closed")
-        old = self._recorder
-        saved = read(state, (old.length, old.num_lanes))
-        recorder = VectorRecorder(old.decoder, self._action_space, old.length, self._info_keys)
-        for number, chunk in enumerate(saved.held, -len(saved.held)):  # before its own first, 0
-            recorder.chunks.put(number, chunk)
-        self._recorder = recorder
-        self.steps = saved.steps
-        self._scores.restore(saved.scores, saved.steps)
-        self._run_seed = saved.seed if self._given_seed is None else self._given_seed
+        recorder = self._recorder
+        # All is read before anything changes, so that a damaged state leaves no trace.
+        with reading(state, "Collector", _STATE_VERSION) as saved:
+            steps = checks.integer("steps", saved["steps"], 0) - int(saved["retake"])
+            seed = checks.seed(saved["seed"])
+            finished = [EpisodeScore(int(i), float(r), int(n)) for i, r, n in saved["finished"]]
+            unread = checks.integer("unread", saved["unread"], 0)
+            recent = [float(score) for score in saved["recent"]]
+            held = []
+            for fields in saved["held"]:
+                chunk = object.__new__(Chunk)
+                chunk.__setstate__(_decode(fields))
+                chunk = checked_chunk("held", chunk)
+                if chunk.shape == (recorder.length, recorder.num_lanes):
+                    held.append(chunk)
+                else:
+                    steps -= int(chunk.valid.sum())
+        recorder.resume(held)
+        self.steps = max(steps, 0)
+        self._board.restore(finished, unread, recent, self.steps)
+        self._run_seed = seed if self._given_seed is None else self._given_seed
         self._reseed()
 
     def close(self) -> None:
         """Close the env and the progress bar."""
         if not self._closed:
             self._closed = True
-            self._scores.close()
+            self._board.close()
             self.env.close()
 
     def __iter__(self) -> Collector:
         return self
 
-    @hands_over_chunks
     def __next__(self) -> Chunk:
         if self._exhausted():
             raise StopIteration
@@ -426,24 +309,6 @@ class Collector:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def __copy__(self: _Self) -> _Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fingerprint": copies.fingerprint(self.env)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        original = vars(self).pop("_fingerprint", {})
-        for env in self._unwrapped:
-            _RUNNING.setdefault(id(env), self)
-        if not copies.kept_its_state(self.env, original):
-            self._caught_up = False
-            if self._reset_seed is None:  # the env has lost its random numbers too
-                self._reseed()
-
     def _reseed(self) -> None:
         """Give a seeded run random numbers that it has not used, from the coming reset on."""
         if self._run_seed is None:
@@ -454,43 +319,35 @@ class Collector:
         if isinstance(self._policy, RandomPolicy):
             self._policy = RandomPolicy(self.env.action_space, self._action_space, seed)
 
-    def _take_over_env(self) -> None:
-        """Make any other collector of this env reset it before going on, as after `evaluate`."""
-        was_ours = _RUNNING.get(id(self.env.unwrapped)) is self
-        for env in self._unwrapped:
-            other = _RUNNING.get(id(env))
-            if other is not None and other._recorder is not self._recorder:
-                other._recorder.in_sync = False
-            _RUNNING[id(env)] = self
-        decoder = self._recorder.decoder
-        if decoder.waits_despite_reset():
-            if self.env.unwrapped in _MAY_BE_WAITING and not was_ours:
-                decoder.mid_step = True  # so the reset finds out which lanes are
-            _MAY_BE_WAITING.add(self.env.unwrapped)
-
     def _exhausted(self) -> bool:
+        """Tell whether `total_steps` have been taken, and all of them given out."""
         if self._total is None or self.steps < self._total:
             return False
         return self._recorder.row == 0 and not self._recorder.chunks
 
     def _step(self) -> VectorStep:
+        """Record one row, after any reset that it needs."""
         recorder = self._recorder
-        decoder = recorder.decoder
-        if not (recorder.in_sync and self._caught_up):
+        token = self._token
+        if not (recorder.in_sync and token.intact):
+            self._take_over_env()
             self._reset(None)
         elif self._resets_lanes and self._ended is not None:
             self._reset(self._ended)
 
         action, next_state = self._ask_policy()
+        if not token.intact:
+            raise RuntimeError("the policy ran this Collector's env; give it an env of its own")
         env_action = action_for_env(self._action_space, action)
         recorder.act(action, env_action)
-        self._caught_up = False
+        token.intact = False
         step = recorder.record(self.env.step(self._inputs.actions(env_action)))
         self._ended = step.ended
         if self._state is not None and next_state is not None:
-            self._state.advance(next_state)
-        self._scores.step(step, decoder.dialect)
-        self._caught_up = True
+            self._state.current = next_state
+        for episode in self._tracker.step(step):
+            self._board.add(*episode)
+        token.intact = True
         return step
 
     def _ask_policy(self) -> tuple[Nest, Nest | None]:
@@ -501,13 +358,13 @@ class Collector:
         if self._state is None:
             output = self._policy(obs)
         else:
-            state = self._state.entering(recorder.episode_starts)
-            output = self._policy(obs, self._state.for_policy())
+            output = self._policy(obs, self._state.for_policy(recorder.episode_starts))
         if isinstance(output, PolicyOutput):
             extras = output.extras
             returned_state = output.state
             output = output.action
         if self._state is not None:
+            state = self._state.current
             next_state = self._state.checked(returned_state)
         elif returned_state is not None:
             raise ValueError("the policy returned a state; pass initial_state to the Collector")
@@ -525,30 +382,28 @@ class Collector:
             recorder.annotate(extras, state, next_state)
         return action, next_state
 
+    def _take_over_env(self) -> None:
+        """Put our token on the env, and break that of any collector that ran it before."""
+        for env in self._token_holders:
+            attributes = getattr(env, "__dict__", {})  # past any wrapper's `__getattr__`
+            attributes.get(_TOKEN, self._token).intact = False
+            attributes[_TOKEN] = self._token
+        if self._recorder.env_was_rebuilt and self._reset_seed is None:
+            self._reseed()  # such a copy has lost its random numbers too
+
     def _reset(self, mask: np.ndarray | None) -> None:
+        """Reset the lanes of `mask`, or all."""
         # The options reach the sub-envs, and many take any dict to mean more than None does.
         options = None if self._reset_options is None else dict(self._reset_options)
         if mask is not None and not mask.all():
             options = self._inputs.masked(mask, options)
-        self._caught_up = False
-        if mask is None:
-            self._take_over_env()
+        self._token.intact = False
         obs, _ = self._recorder.reset(self.env, self._reset_seed, options)
         self._inputs.follow(obs)
         self._ended = None
         self._reset_seed = None
-        self._scores.restart(self._recorder.episode_starts)
-        self._caught_up = True
-
-
-def _checked_options(options: object) -> dict[str, Any] | None:
-    if options is None:
-        return None
-    if not isinstance(options, Mapping):
-        raise TypeError(f"reset_options must be a dict or None, got {checks.brief(options)}")
-    if "reset_mask" in options:
-        raise ValueError("reset_options must not hold 'reset_mask': the Collector picks the lanes")
-    return dict(options)
+        self._tracker.restart(self._recorder.episode_starts)
+        self._token.intact = True
 
 
 def _can_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
@@ -567,6 +422,7 @@ def _can_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
 
 
 def _vectorized(env: object) -> VectorEnv:
+    """Make an id or a single env into one lane, which the collector resets by itself."""
     if isinstance(env, VectorEnv):
         return env
     if isinstance(env, str):
@@ -576,3 +432,42 @@ def _vectorized(env: object) -> VectorEnv:
         kinds += " (for a class or a function, use make_vec(fn, n))"
     single = as_gymnasium(env, kinds)
     return make_vec(lambda: single, 1, autoreset_mode=AutoresetMode.DISABLED)
+
+
+class _NotPlainError(Exception):
+    """A value is of a class that `torch.load` would refuse."""
+
+
+def _encode(value: Any) -> object:
+    """Write a held chunk's fields as plain data. States are saved, so the format must stay.
+
+    A container is `[kind, contents]`, and an array `["array", dtype, shape, items]`. Its items are
+    base64 of its bytes, or a list if they are objects, such as text.
+    """
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is dict:
+        return ["dict", [[_encode(key), _encode(item)] for key, item in value.items()]]
+    if type(value) is tuple:
+        return ["tuple", [_encode(item) for item in value]]
+    if type(value) is not np.ndarray:
+        raise _NotPlainError
+    if value.dtype.hasobject:
+        items: object = [_encode(item) for item in value.flat]
+    else:
+        items = base64.b64encode(value.tobytes()).decode()
+    return ["array", value.dtype.str, list(value.shape), items]
+
+
+def _decode(saved: Any) -> Any:
+    """Undo `_encode`."""
+    if not isinstance(saved, list):
+        return saved
+    if saved[0] == "dict":
+        return {_decode(key): _decode(item) for key, item in saved[1]}
+    if saved[0] == "tuple":
+        return tuple(map(_decode, saved[1]))
+    _, dtype, shape, items = saved
+    if np.dtype(dtype).hasobject:
+        return np.fromiter(map(_decode, items), object).reshape(shape)
+    return np.frombuffer(base64.b64decode(items, validate=True), dtype).reshape(shape).copy()

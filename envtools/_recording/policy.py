@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
+from envtools._data.saving import StablePickle
 from envtools._data.spec import owned_nest, spec_of
 from envtools._envs.spaces import MASK_KEY, MASKABLE_SPACES, MaskLayout
 
@@ -22,7 +23,7 @@ Arrays: TypeAlias = ArrayLike | Mapping[str, Any] | Sequence[Any]
 
 
 @dataclasses.dataclass
-class PolicyOutput:
+class PolicyOutput(StablePickle):
     """What a policy returns when it has more than actions. Arrays and tensors both work.
 
     Attributes:
@@ -71,7 +72,12 @@ class RandomPolicy:
 
 
 class RecurrentState:
-    """The state of every lane, held as arrays and handed out in `initial_state`'s library."""
+    """The state of every lane, held as arrays and handed out in `initial_state`'s library.
+
+    Attributes:
+        current: `[N, ...]`, the state that the coming step is given. Replace it with a `checked`
+            state once the step has been recorded, so that a step that fails leaves it as it was.
+    """
 
     def __init__(self, initial_state: Arrays, num_lanes: int) -> None:
         for name, leaf in nest.named_leaves(initial_state, "initial_state"):
@@ -82,23 +88,14 @@ class RecurrentState:
                 )
         self._model = initial_state
         self._initial = owned_nest("initial_state", initial_state, ())
-        self._state = nest.apply(lambda x: np.repeat(x[None], num_lanes, axis=0), self._initial)
-        self._spec = spec_of("the policy's state", self._state, (num_lanes,))
+        self.current = nest.apply(lambda x: np.repeat(x[None], num_lanes, axis=0), self._initial)
+        self._spec = spec_of("the policy's state", self.current, (num_lanes,))
 
-    def entering(self, reset: np.ndarray) -> Nest:
-        """Return the state for this step, after setting back the lanes that begin an episode."""
-        if reset.any():
-            nest.put(self._state, reset, self._initial)
-        return self._state
-
-    def for_policy(self) -> Nest:
-        """Return a copy, which the policy may change in place."""
-        return nest.apply(self._handed_out, self._state, self._model)
-
-    @staticmethod
-    def _handed_out(leaf: np.ndarray, model: Any) -> Any:
-        result = arrays.like(leaf.copy(), model)
-        return result.to(model.dtype) if arrays.is_tensor(model) else result
+    def for_policy(self, episode_starts: np.ndarray) -> Nest:
+        """Set back the lanes that begin an episode, and return a copy for the policy to change."""
+        if episode_starts.any():
+            nest.put(self.current, episode_starts, self._initial)
+        return nest.apply(_copy_like, self.current, self._model)
 
     def checked(self, state: Arrays | None) -> Nest:
         """Return a copy of the state that the policy gave back."""
@@ -108,6 +105,7 @@ class RecurrentState:
             )
         return self._spec.copy(state)
 
-    def advance(self, state: Nest) -> None:
-        """Move on to a `checked` state, once its step has been recorded."""
-        self._state = state
+
+def _copy_like(leaf: np.ndarray, model: Any) -> Any:
+    result = arrays.like(leaf.copy(), model)
+    return result.to(model.dtype) if arrays.is_tensor(model) else result  # NumPy has no bfloat16

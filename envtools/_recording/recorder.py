@@ -1,14 +1,19 @@
-"""The recorder: it turns resets and steps into chunks, and never calls an environment."""
+"""The recorder, which turns resets and steps into chunks."""
 
 from __future__ import annotations
 
 import copy
+import itertools
 import os
-from typing import Any
+import warnings
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
+from gymnasium.utils import EzPickle
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks, nest
@@ -16,36 +21,54 @@ from envtools._data.assembly import origin_of
 from envtools._data.boundary import new_stream
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
-from envtools._data.spec import Shape, owned
-from envtools._envs import conversion
-from envtools._envs.conversion import Converter
+from envtools._data.spec import Shape, Spec, owned, spec_of
+from envtools._envs.conversion import Converter, reset_result
 from envtools._envs.decoder import Decoder, OverwriteWatch, VectorStep
 from envtools._envs.dialect import StepResult
 from envtools._envs.info import InfoColumns, InfoKeys, InfoSource
-from envtools._envs.modes import probe_pending_autoreset
-from envtools._envs.spaces import space_spec
-from envtools._recording.chunk_queue import ChunkQueue, OnChunk
-from envtools._recording.open_chunk import Annotation, AnnotationSpec, OpenChunk, annotation_spec
+from envtools._recording.open_chunk import Annotation, OpenChunk
+from envtools._recording.policy import Arrays
+
+OnChunk: TypeAlias = Callable[[Chunk], object]
 
 _ONLY_LANE = np.arange(1)
+# Waiting chunks bring a warning at so many, or so large in all.
+_MANY_CHUNKS = 1024
+_MANY_BYTES = 256 * 2**20
 
 
 class Recorder:
-    """Fills one chunk at a time. A step is `act`, then the env's step, then a subclass's `record`.
+    """Fills one chunk at a time. A subclass adds `record`, and its owner calls the env:
 
-    An exception, Ctrl-C included, may strike between any two statements. Three rules make that
-    harmless:
+        recorder.in_sync = False
+        recorder.restart(env.reset()[0])
+        while ...:
+            recorder.annotate(extras, state, next_state)  # on every step, or on none
+            recorder.act(action)
+            recorder.record(env.step(action))
+            while recorder.chunks:
+                learn(recorder.chunks.popleft())
+
+    An error or Ctrl-C may strike anywhere in that loop. Two rules keep every row right:
 
     - `in_sync` is False from before the env is called until its result has been recorded. Until a
       reset sets it again no step is accepted, so no episode runs across a step that was missed.
-    - One assignment makes a step count, to `OpenChunk.rows`.
-    - One assignment finishes a chunk, to `_open`. All the work before it can be done twice, and
-      `finish_if_full` does it again if need be.
+    - One assignment makes a step count: to `OpenChunk.rows`, or to `_open` if it fills the chunk.
+      A finished chunk leaves only after that, so Ctrl-C may lose it, but cannot give it twice.
+
+    Args:
+        converter: Brings observations to their space.
+        action_space: The space of one lane's action.
+        length: The rows in each chunk.
+        lead: The batch shape in which values arrive: `(N,)`, or `()` from a single env.
+        info_keys: What to record of each step's info.
+        on_chunk: Takes each finished chunk.
+        env: Looked at only to learn whether its copies keep their state.
 
     Attributes:
-        chunks: The finished chunks. Call `finish_if_full` before taking any.
+        chunks: The finished chunks that no `on_chunk` has taken, oldest first.
         in_sync: The recorder knows where every lane is, and the env can be stepped.
-        env_was_rebuilt: It is out of sync only because its env was copied without its state.
+        env_was_rebuilt: This is a copy, whose env came back fresh and has not been reset since.
     """
 
     def __init__(
@@ -56,18 +79,18 @@ class Recorder:
         lead: Shape,
         info_keys: InfoKeys,
         on_chunk: OnChunk | None,
+        env: object,
     ) -> None:
-        """`lead` is the batch shape in which values arrive: `(N,)`, or `()` from a single env."""
+        checks.callable_or_none("on_chunk", on_chunk)
         self.length = length = checks.integer("length", length)
         self.num_lanes = lead[0] if lead else 1
         self.converter = converter
         self.obs_spec = converter.spec(lead)
-        self.action_spec = space_spec("action", action_space, lead)
-        self.chunks = ChunkQueue(on_chunk)
+        self.action_spec = spec_of("action", action_space, lead)
+        self.chunks: deque[Chunk] = deque()
         self.in_sync = False
         self.env_was_rebuilt = False
         self._open = OpenChunk(
-            number=0,
             position=np.zeros(self.num_lanes, np.int64),
             obs=self.obs_spec.zeros(length, *lead),
             action=self.action_spec.zeros(length, *lead),
@@ -76,17 +99,33 @@ class Recorder:
         )
         self.info_keys = self._open.info.keys
         self._lead = lead
+        self._on_chunk = on_chunk
+        self._copies_rebuild_env = _holds_ezpickle(env)
         self._streams: dict[int, int] = {}  # by process id, as a fork goes its own way
-        self._annotation_spec: AnnotationSpec | None = None
+        self._annotation_specs: dict[str, Spec] = {}  # of the parts that the first step had
         self._annotation: Annotation | None = None  # for the open row
+
+        arrays = nest.leaves((self._open.obs, self._open.action, self._open.reward))
+        size = sum(leaf.nbytes for leaf in arrays)
+        self._chunk_bytes = size + size // length  # with the observations after its last row
+        self._warn_at = max(2, min(_MANY_CHUNKS, _MANY_BYTES // self._chunk_bytes))
         # glibc keeps freed memory for reuse only up to twice the largest block yet freed. Without
         # this one, which is never touched, each new chunk would be faulted in page by page.
-        arrays = nest.leaves((self._open.obs, self._open.action, self._open.reward))
-        np.empty(min(2 * sum(leaf.nbytes for leaf in arrays), 30 * 2**20), np.uint8)
+        np.empty(min(2 * size, 30 * 2**20), np.uint8)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         # A copied env goes its own way, so its chunks must never be joined to the original's.
-        self.__dict__.update(state, _streams={})
+        vars(self).update(state, _streams={})
+        if self._copies_rebuild_env:
+            self.in_sync = False
+            self.env_was_rebuilt = True
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Recorder:
+        """Leave `on_chunk` behind: a copied env's steps are imagined, as in a tree search."""
+        state = copy.deepcopy({**vars(self), "_on_chunk": None, "chunks": None}, memo)
+        twin = object.__new__(type(self))
+        twin.__setstate__({**state, "chunks": self.chunks.copy()})
+        return twin
 
     @property
     def row(self) -> int:
@@ -110,28 +149,54 @@ class Recorder:
         return self._open.reset[self._open.rows]
 
     def annotate(self, extras: object, state: object, next_state: object) -> None:
-        """Check and copy the policy's outputs for the coming step."""
-        spec = self._annotation_spec or AnnotationSpec()
-        if self._open.rows == 0 and self._open.number == 0:
-            spec = annotation_spec(extras, state, next_state, self._lead, self.info_keys)
-        annotation = spec.copy(extras, state, next_state)
-        self._annotation_spec = spec
-        self._annotation = annotation
+        """Check and copy the policy's outputs for the coming step.
+
+        The first step's annotation fixes the parts, shapes and dtypes of all later ones.
+        """
+        if isinstance(extras, (dict, Mapping)) and not extras:
+            extras = None
+        specs = self._annotation_specs
+        if self._open.rows == 0 and not self._open.position.any():
+            specs = self._first_annotation_specs(extras, state, next_state)
+        self._annotation = Annotation(
+            _copy_part("extras", specs, extras),
+            _copy_part("state", specs, state),
+            _copy_part("next_state", specs, next_state),
+        )
+        self._annotation_specs = specs
+
+    def _first_annotation_specs(
+        self, extras: Any, state: object, next_state: object
+    ) -> dict[str, Spec]:
+        checks.instance("extras", extras, Mapping | None, "a dict")
+        if shared := [key for key in extras or () if key in self.info_keys]:
+            raise ValueError(f"extras and info_keys both have {shared}; rename the extras")
+        if state is None and next_state is not None:
+            raise ValueError("next_state was given without state; pass both, or state alone")
+        specs = {}
+        if extras is not None:
+            specs["extras"] = spec_of("extras", extras, self._lead)
+        for name, value in (("state", state), ("next_state", next_state)):
+            if value is not None:  # the two are alike, and have a lane axis even in a single env
+                specs[name] = spec_of(name, state, (self.num_lanes,))
+        return specs
 
     def act(self, action: object) -> None:
         """Check and copy the action, just before the env gets it and may change it."""
+        if self.env_was_rebuilt:
+            raise ResetNeeded(
+                "this is a copy of an env that pickles only its constructor's arguments, as those "
+                "of MuJoCo, Box2D and ALE do, so it has lost its state; call reset() on it first"
+            )
         if not self.in_sync:
             raise ResetNeeded(
                 "call reset() before the first step, after a single env's episode has ended, and "
                 "after a call that raised"
             )
-        if self._open.rows == self._open.limit:  # a flush was interrupted
-            self.finish_if_full()
-        if self._annotation is None and self._annotation_spec is not None:
-            self._annotation_spec.copy(None, None, None)  # raises if annotate() was forgotten
+        if self._annotation is None and self._annotation_specs:
+            self.annotate(None, None, None)  # this raises, and names what was forgotten
         chunk = self._open
         self.action_spec.write(chunk.action, chunk.rows, action)
-        chunk.touched = chunk.rows
         self.in_sync = False
 
     def restart(
@@ -144,7 +209,6 @@ class Recorder:
             mask: The lanes that have been reset, or None for all.
             filler: The lanes that will spend the coming step on a reset all the same.
         """
-        self.finish_if_full()
         chunk = self._open
         row = chunk.rows
         chunk.clear_open_row()
@@ -163,39 +227,42 @@ class Recorder:
         self.env_was_rebuilt = False
         self.in_sync = True
 
-    def lose_env(self) -> None:
-        """Take note that the env is a copy which is not where the original was."""
-        if self.in_sync:
-            self.in_sync = False
-            self.env_was_rebuilt = True
+    def flush(self) -> None:
+        """Finish the open chunk early, if it has any rows. Its open row moves to the next one."""
+        chunk = self._open
+        rows = chunk.rows
+        if rows == 0:
+            return
+        chunk.clear_open_row()
+        following = chunk.following(rows)
+        nest.put(following.obs, (0, ...), nest.view(chunk.obs, (rows, ...)))
+        # Between SB3's `step_async` and `step_wait`, the open row has its action already.
+        nest.put(following.action, (0, ...), nest.view(chunk.action, (rows, ...)))
+        self._finish(rows, following, in_sync=self.in_sync)
 
     def held_chunks(self) -> list[Chunk]:
-        """Return all rows that nobody has taken, as if the stream ended here. They stay, too."""
-        self.finish_if_full()
-        chunks = self.chunks.peek()
+        """Return all rows that nobody has taken, as if the stream ended here.
+
+        This changes nothing, so a signal handler may call it in the middle of any other method.
+        """
+        chunks = list(self.chunks)
         if self._open.rows > 0:
             rest = copy.deepcopy(self._open)
-            rest.end_early()
-            if (chunk := rest.to_chunk(self._stream())) is not None:
+            rest.clear_open_row()
+            chunk = rest.to_chunk(rest.rows, rest.obs_at(rest.rows), self._stream())
+            if chunk is not None:
                 chunks.append(chunk)
         if chunks:
             chunks[-1] = chunks[-1]._with(_origin=origin_of(chunks[-1])._replace(last=True))
         return chunks
 
-    def flush(self) -> None:
-        """Finish the open chunk early, if it has any rows."""
-        if 0 < self._open.rows < self._open.limit:
-            self._open.end_early()
-        self.finish_if_full()
-
-    def finish_if_full(self) -> None:
-        """Queue the open chunk and open the next, if it has reached its limit."""
-        full = self._open
-        if full.rows == full.limit:
-            chunk = full.to_chunk(self._stream())
-            if chunk is not None:
-                self.chunks.put(full.number, chunk)
-            self._open = full.following()
+    def resume(self, held: list[Chunk]) -> None:
+        """Forget all that was recorded, and begin a new stream behind an earlier `held_chunks`."""
+        self.in_sync = False
+        self._open = self._open.following(0)
+        self._open.position[:] = 0
+        self._streams = {}
+        self.chunks = deque(held)
 
     def _stream(self) -> int:
         process = os.getpid()
@@ -203,73 +270,75 @@ class Recorder:
             self._streams = {process: new_stream()}
         return self._streams[process]
 
-    def _commit(self, next_obs: object, any_ended: bool) -> None:
+    def _commit(self, next_obs: object, *, any_ended: bool, in_sync: bool) -> None:
         """Complete the open row, whose reward and flags have been written."""
         chunk = self._open
-        if chunk.touched != chunk.rows:  # the action was written to a chunk that has left since
-            chunk.touched = chunk.rows  # so that the next reset clears this row
-            raise RuntimeError(
-                "flush() was called in the middle of a step, which could not be recorded. Flush "
-                "between steps: in a signal handler, set a flag, and act on it in the loop"
-            )
         rows = chunk.rows + 1
         if self._annotation is not None:
-            chunk.annotate(self._annotation, any_ended=any_ended)
+            extras_spec = self._annotation_specs.get("extras")
+            chunk.annotate(self._annotation, extras_spec, any_ended=any_ended)
             self._annotation = None
-        if rows < chunk.limit:
+        if rows < self.length:
             self.obs_spec.write(chunk.obs, rows, next_obs)
             chunk.rows = rows
+            self.in_sync = in_sync
         else:
-            chunk.following_obs = nest.apply(np.empty_like, chunk.obs)
-            self.obs_spec.write(chunk.following_obs, 0, next_obs)
-            chunk.rows = rows
-            self.finish_if_full()
+            following = chunk.following(rows)
+            self.obs_spec.write(following.obs, 0, next_obs)
+            self._finish(rows, following, in_sync=in_sync)
+
+    def _finish(self, rows: int, following: OpenChunk, *, in_sync: bool) -> None:
+        """Close the open chunk after so many rows, go on with `following`, and hand it over."""
+        # Out of sync, as `to_chunk` pads over the action of a step that may be under way.
+        self.in_sync = False
+        chunk = self._open.to_chunk(rows, following.obs_at(0), self._stream())
+        self._open = following
+        self.in_sync = in_sync
+        if chunk is None:
+            return
+        if self._on_chunk is not None:
+            try:
+                self._on_chunk(chunk)
+            except Exception:
+                self.chunks.append(chunk)
+                raise
+            return
+        self.chunks.append(chunk)
+        if (count := len(self.chunks)) == self._warn_at:
+            self._warn_at *= 2
+            warnings.warn(
+                f"{count} recorded chunks (about {count * self._chunk_bytes / 2**20:.0f} MiB) are "
+                "waiting, and none will be dropped; call pop_chunks() now and then, or pass "
+                "on_chunk",
+                RuntimeWarning,
+                stacklevel=5,
+            )
 
 
 class SingleRecorder(Recorder):
     """Records one env, which never resets by itself."""
 
-    def rejoin(self, result: tuple[Any, ...]) -> None:
-        """Begin a new episode from the result of a step that was not recorded."""
-        obs, _, terminated, truncated, _ = result
-        self.env_was_rebuilt = False
-        if not (terminated or truncated):
-            self.restart(obs)
-
     def record(self, result: tuple[Any, ...]) -> None:
         """Record what the env's `step` returned."""
-        try:
-            obs, reward, terminated, truncated, info = result
-        except (TypeError, ValueError):
-            raise conversion.step_error(result, 0) from None
+        obs, reward, terminated, truncated, info = self.converter.step(result, 0)
         chunk = self._open
         row = chunk.rows
-        if type(reward) is not float and type(reward) not in conversion.PLAIN_REWARDS:
-            reward = conversion.reward(reward, 0)
         chunk.reward[row] = reward
         if self.info_keys:
             chunk.info.write(row, chunk.valid[row], [InfoSource([info or {}], _ONLY_LANE)])
-        if terminated or truncated:
-            conversion.check_ending(terminated, truncated, 0)
-            if obs is None:
-                obs = self.converter.stand_in(terminated, 0)
-            chunk.terminated[row] = bool(terminated)
-            chunk.truncated[row] = bool(truncated)
+        ended = terminated or truncated
+        if ended:
+            chunk.terminated[row] = terminated
+            chunk.truncated[row] = truncated
             final_obs = self.obs_spec.zeros(1)
             self.obs_spec.write(final_obs, 0, obs)
             chunk.successors.keep(row, _ONLY_LANE, final_obs)
             chunk.reset[row + 1] = True
-            self._commit(obs, True)
-        else:
-            self._commit(obs, False)
-            self.in_sync = True
-
-
-# Recording decoded vector steps.
+        self._commit(obs, any_ended=ended, in_sync=not ended)
 
 
 class VectorRecorder(Recorder):
-    """Records a vector env of any dialect, in any autoreset mode."""
+    """Records a vector env of any dialect, in any autoreset mode, as its decoder reads it."""
 
     def __init__(
         self,
@@ -278,9 +347,10 @@ class VectorRecorder(Recorder):
         length: int,
         info_keys: InfoKeys = (),
         on_chunk: OnChunk | None = None,
+        env: object = None,
     ) -> None:
         lead = (decoder.num_lanes,)
-        super().__init__(decoder.converter, action_space, length, lead, info_keys, on_chunk)
+        super().__init__(decoder.converter, action_space, length, lead, info_keys, on_chunk, env)
         self.decoder = decoder
         self._overwrites = OverwriteWatch(self.obs)
         decoder.dialect.check_setup(decoder.mode, self.info_keys)
@@ -301,18 +371,10 @@ class VectorRecorder(Recorder):
             mask = checks.flags("reset_mask", options["reset_mask"], (self.num_lanes,)).copy()
             if not self.in_sync and not mask.all():
                 raise ResetNeeded("call reset() on all lanes before resetting some of them")
-        self.finish_if_full()
-        if not self.in_sync and self.decoder.mid_step and self.decoder.waits_despite_reset():
-            self.decoder.waiting = probe_pending_autoreset(env)
-        was_in_sync = self.in_sync
-        self.in_sync = False
-        try:
-            result = env.reset(seed=seed, options=options)
-        except (TypeError, ValueError, AssertionError):
-            # A mask with no lane in it cannot have moved one.
-            self.in_sync = was_in_sync and mask is not None and not mask.any()
-            raise
-        conversion.reset_result(result, None)
+        if mask is None or mask.any():  # an env that refuses an empty mask has moved no lane
+            self.in_sync = False
+        result = env.reset(seed=seed, options=options)
+        reset_result(result, None)
         obs = self.obs_spec.convert(result[0])
         if mask is not None and not self.decoder.dialect.is_trusted:
             # Gymnasium's native CartPole, for one, ignores the mask and resets every lane.
@@ -324,9 +386,10 @@ class VectorRecorder(Recorder):
 
     def act(self, action: object, env_action: object = None) -> None:
         """Check and copy `action`. The env is about to get it, or `env_action` in its place."""
-        if self.in_sync:
-            self.decoder.before_step(action if env_action is None else env_action)
         Recorder.act(self, action)
+        self.in_sync = True  # if the decoder refuses the step, nothing has moved
+        self.decoder.before_step(action if env_action is None else env_action)
+        self.in_sync = False
 
     def record(self, result: StepResult) -> VectorStep:
         """Record what the env's `step` returned, and return it decoded."""
@@ -340,24 +403,87 @@ class VectorRecorder(Recorder):
             chunk.terminated[row] = step.terminated
             chunk.truncated[row] = step.truncated
         if step.final_obs is not None:
+            lanes = step.ended_lanes
             if self._overwrites.suspects and self.decoder.dialect.may_overwrite_final_obs:
-                self._check_final_obs(step.ended_lanes, step.final_obs, step.obs)
-            chunk.successors.keep(row, step.ended_lanes, step.final_obs)
+                after = nest.take(self.obs_spec.convert(step.obs), lanes)
+                self._overwrites.check(nest.take(self.obs, lanes), step.final_obs, after)
+            chunk.successors.keep(row, lanes, step.final_obs)
         if step.restarted is not None:
             chunk.reset[row + 1] = step.restarted
         if step.waiting is not None:  # filler follows, unless a reset comes first
             chunk.valid[row + 1] = ~step.waiting
-        self._commit(step.obs, step.ended is not None)
-        self.in_sync = True
+        self._commit(step.obs, any_ended=step.ended is not None, in_sync=True)
         return step
 
-    def rejoin(self, result: StepResult) -> None:
-        """Begin new episodes from the result of a step that was not recorded."""
-        self.env_was_rebuilt = False
-        step = self.decoder.decode(result)
-        next_step = self.decoder.mode is AutoresetMode.NEXT_STEP
-        self.restart(step.obs, filler=step.waiting if next_step else None)
 
-    def _check_final_obs(self, lanes: np.ndarray, final_obs: Nest, next_obs: object) -> None:
-        after = nest.take(self.obs_spec.convert(next_obs), lanes)
-        self._overwrites.check(nest.take(self.obs, lanes), final_obs, after)
+class RecordingMethods:
+    """The public methods of every recording wrapper.
+
+    A wrapper keeps all of its state in `_recorder`. So a shallow copy, which steps the same env,
+    shares the recording too, and the recorder alone decides what a deep copy keeps.
+    """
+
+    _recorder: Recorder
+
+    def annotate(
+        self,
+        extras: Mapping[str, object] | None = None,
+        state: Arrays | None = None,
+        next_state: Arrays | None = None,
+    ) -> None:
+        """Attach the policy's outputs to the coming step. Do it for every step, or for none.
+
+        Args:
+            extras: `[N, ...]` values such as log-probabilities. The keys, shapes and dtypes stay
+                those of the first step.
+            state: `[N, ...]`, the recurrent state that the policy was given.
+            next_state: `[N, ...]`, the state that it returned, which `Chunk.next_value` needs.
+        """
+        self._recorder.annotate(extras, state, next_state)
+
+    def pop_chunks(self) -> list[Chunk]:
+        """Take the finished chunks that no `on_chunk` has taken.
+
+        Returns:
+            The `[length, N]` chunks, oldest first. The wrapper forgets them.
+        """
+        chunks = list(self._recorder.chunks)
+        self._recorder.chunks.clear()
+        return chunks
+
+    def flush(self) -> None:
+        """Finish the open chunk now, padded to `length`. Episodes carry on in the next one."""
+        self._recorder.flush()
+
+
+def _copy_part(name: str, specs: dict[str, Spec], value: object) -> Nest | None:
+    """Copy one part of an annotation, which must be there just if it has a spec."""
+    spec = specs.get(name)
+    if (spec is None) != (value is None):
+        earlier = "none" if spec is None else nest.describe(spec.zeros(), 0)
+        raise ValueError(
+            f"{name} must be given on every step or on none: earlier steps had {earlier}, "
+            f"got {checks.brief(value)}"
+        )
+    return None if spec is None else spec.copy(value)
+
+
+def _holds_ezpickle(env: object) -> bool:
+    """Tell whether this env, or one inside it, is made anew by a copy or a pickle.
+
+    Gymnasium's `EzPickle` saves only the constructor's arguments, so a step of such a copy does not
+    follow from the last observation that was recorded.
+    """
+    parts = [env]
+    seen = set()
+    while parts:
+        part = parts.pop()
+        if getattr(type(part), "__getstate__", None) is EzPickle.__getstate__:
+            return True
+        if id(part) not in seen:
+            seen.add(id(part))
+            # A wrapper holds an env, and a vector env a list of them. Whatever can step is one.
+            for value in getattr(part, "__dict__", {}).values():
+                members = value if isinstance(value, (list, tuple)) else [value]
+                parts += itertools.takewhile(lambda item: hasattr(type(item), "step"), members)
+    return False

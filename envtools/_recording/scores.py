@@ -1,19 +1,23 @@
-"""Episode scores and lengths: summing them step by step, and showing them."""
+"""Episodes' scores: a tracker that finds them in the steps, and a board that keeps them."""
 
 from __future__ import annotations
 
 import warnings
 from collections import deque
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envtools._data.arrays import as_numpy
+from envtools._data.saving import PublicName
 from envtools._envs import modes
 from envtools._envs.decoder import Decoder, VectorStep
 from envtools._envs.dialect import Dialect
+
+_KEY = "episode"  # of the info in which an env reports a score
+_MAX_LIVES = 100  # a lane with more endings than this and no report is not going to give one
 
 
 class EpisodeScore(NamedTuple):
@@ -29,154 +33,122 @@ class EpisodeScore(NamedTuple):
     score: float
     length: int
 
-
-class SavedScores(NamedTuple):
-    """All that a `ScoreBoard` remembers."""
-
-    finished: list[EpisodeScore]
-    unread: int
-    recent: list[float]
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles of 0.2.0 name this module, so the class must stay in it.
+        return PublicName("envtools:EpisodeScore"), tuple(self)
 
 
-class ScoreBoard:
-    """The latest finished episodes, and a progress bar with their mean score if asked for."""
+class ScoreTracker:
+    """Follows the steps of a vector env, and tells which episodes they finish.
 
-    def __init__(self, total_steps: int | None, progress: bool, unit: str = "step") -> None:
-        self._finished: deque[tuple[int, float, int]] = deque(maxlen=10_000)
-        self._recent: deque[float] = deque(maxlen=100)
-        self._unread = 0
-        self._total = total_steps
-        self._bar = None
-        if progress:
-            from tqdm.auto import tqdm
+    Summing the rewards is wrong under wrappers that scale them, or that end an episode at each lost
+    life. A *reporter* inside those wrappers, such as `RecordEpisodeStatistics` or SB3's `Monitor`,
+    knows better, and *reports* the whole game in `info["episode"]`:
 
-            self._bar = tqdm(total=total_steps, unit=unit, unit_scale=unit == "step")
+        ending     life    life    game over
+        report     -       -       r=70, l=300    ->  one episode, with a score of 70
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_bar": None}  # it holds a stream, and belongs to the original
+    So an ending with no report is a lost life if the lane has a reporter, and otherwise an episode.
 
-    def make_room(self, episodes: int) -> None:
-        """Keep at least so many, so that whoever pops after each chunk loses none."""
-        if episodes > (self._finished.maxlen or 0):
-            self._finished = deque(self._finished, episodes)
+    Args:
+        env: The env, which is asked which of its lanes have a reporter.
+        decoder: Its decoder.
+        source: `"reward"` sums the rewards, and reads no report. `"auto"` prefers reports. `"info"`
+            does too, and takes every lane to have a reporter, as it may be one that we cannot see.
+            `"reports"` never sums, so an ending with no report has no score.
 
-    def add(self, lane: int, score: float, length: int) -> None:
-        """Take note of a finished episode."""
-        self._finished.append((lane, score, length))
-        self._recent.append(score)
-        self._unread += 1
+    Attributes:
+        has_reporter: For each lane, whether it is known to have one. A first report shows that.
+        unreported: For each lane, the endings since its last report. Where no reporter is known,
+            they are episodes for as long as none shows itself. `step` never returns those.
+    """
 
-    def pop(self) -> list[EpisodeScore]:
-        """Return the episodes that were added since the last call."""
-        episodes = [EpisodeScore(*row) for row in self._finished]
-        if self._unread > len(episodes):
-            warnings.warn(
-                f"only the latest {len(episodes)} of {self._unread} finished episodes were kept; "
-                "call pop_episodes() more often to see them all",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        self._finished.clear()
-        self._unread = 0
-        return episodes
-
-    def saved(self) -> SavedScores:
-        """Return a copy of what the board remembers."""
-        finished = [EpisodeScore(*row) for row in self._finished]
-        return SavedScores(finished, self._unread, list(self._recent))
-
-    def restore(self, saved: SavedScores, steps: int) -> None:
-        """Go back to what was remembered after so many steps."""
-        self.make_room(len(saved.finished))
-        self._finished = deque(saved.finished, self._finished.maxlen)
-        self._recent = deque(saved.recent, self._recent.maxlen)
-        self._unread = saved.unread
-        if self._bar is not None:  # its rate must not count the earlier steps as just taken
-            self._bar.initial = min(steps, self._total or steps)
-            self._bar.last_print_n = self._bar.initial
-            self._bar.n = self._bar.initial
-
-    def show(self, steps: int) -> None:
-        """Bring the progress bar, if there is one, to so many steps."""
-        if self._bar is None:
-            return
-        if recent := self._recent:
-            self._bar.set_postfix_str(f"score={sum(recent) / len(recent):.1f}", refresh=False)
-        self._bar.update(min(steps, self._total or steps) - self._bar.n)
-        if self._total is not None and steps >= self._total:
-            self._bar.close()
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
-class Scores(ScoreBoard):
-    """A board that sums each lane's rewards by itself."""
-
-    def __init__(
-        self, num_lanes: int, total_steps: int | None = None, progress: bool = False
-    ) -> None:
-        super().__init__(total_steps, progress)
-        self.make_room(num_lanes)
-        self._score = np.zeros(num_lanes)
-        self._began = np.zeros(num_lanes, np.int64)
+    def __init__(self, env: VectorEnv, decoder: Decoder, source: str) -> None:
+        lanes = decoder.num_lanes
+        self._decoder = decoder
+        self._source = "reward" if decoder.dialect.knows_true_scores else source
+        self.has_reporter = [self._source == "info"] * lanes
+        if self._source in ("auto", "reports"):
+            self.has_reporter = lanes_with_reporter(env)
+        self.unreported: list[list[EpisodeScore]] = [[] for _ in range(lanes)]
+        self._sum = np.zeros(lanes)  # of each lane's rewards since its last ending
+        self._began = np.zeros(lanes, np.int64)  # the clock at that ending
         self._clock = 0
+        self._warned = False
 
-    def step(self, step: VectorStep, dialect: Dialect) -> bool:
-        """Count one step of every lane. Tell whether that finished any episode."""
-        reward, ended = dialect.scored(step)
-        self._score += reward
-        self._clock += 1
-        if ended is not None or step.ended is not None:
-            lanes = [] if ended is None else ended.nonzero()[0].tolist()
-            self._finish(step, dialect, lanes)
-            for lane in lanes:
-                self._score[lane] = 0.0
-                self._began[lane] = self._clock
-        if step.filler is not None:
-            self.restart(step.filler)
-        return ended is not None
-
-    def restart(self, lanes: np.ndarray) -> None:
-        """Count from now in `lanes`, a mask or an index."""
-        self._score[lanes] = 0.0
+    def restart(self, lanes: np.ndarray | int) -> None:
+        """Count from here in `lanes`, a mask or an index."""
+        self._sum[lanes] = 0.0
         self._began[lanes] = self._clock
 
-    def _finish(self, step: VectorStep, dialect: Dialect, scored: list[int]) -> None:
-        """Add the episodes that a step has finished. The sums of the `scored` lanes are final."""
-        for lane in scored:
-            self.add(lane, self._score.item(lane), self._length(lane))
+    def step(self, step: VectorStep) -> list[EpisodeScore]:
+        """Count one step of every lane, and return the episodes whose score it settles."""
+        reward, ended = self._decoder.dialect.scored(step)
+        self._sum += reward
+        self._clock += 1
+        episodes = []
+        if ended is not None:
+            infos = None if self._source == "reward" else self._decoder.lane_infos(step)
+            for lane in ended.nonzero()[0].tolist():
+                length = self._clock - self._began.item(lane)
+                summed = EpisodeScore(lane, self._sum.item(lane), length)
+                self.restart(lane)
+                if infos is None:
+                    episodes.append(summed)
+                    continue
+                report = infos[lane].get(_KEY)
+                if isinstance(report, Mapping) and "r" in report:  # or it means something else
+                    episodes += self._with_report(summed, report)
+                else:
+                    episodes += self._without_report(summed, step.truncated.item(lane))
+        if step.filler is not None:
+            self.restart(step.filler)
+        return episodes
 
-    def _length(self, lane: int) -> int:
-        return self._clock - self._began.item(lane)
+    def _with_report(self, summed: EpisodeScore, report: Mapping[str, Any]) -> list[EpisodeScore]:
+        """Settle an ending by its report, which may leave out the length."""
+        lane = summed.lane
+        score = float(as_numpy(report["r"]).item())
+        length = int(as_numpy(report.get("l", 0)).item())
+        # A report that goes back no further than the last ending shows that to have been no life.
+        earlier = self.unreported[lane] if length == summed.length else []
+        if earlier:
+            self._warn(lane)
+        self.unreported[lane] = []
+        self.has_reporter[lane] = True
+        return [*earlier, EpisodeScore(lane, score, length or summed.length)]
 
+    def _without_report(self, summed: EpisodeScore, truncated: bool) -> list[EpisodeScore]:
+        """Hold back an ending that may be a lost life, unless no report can be coming."""
+        lane = summed.lane
+        if self._source == "reports":
+            if truncated or not self.has_reporter[lane]:
+                self._warn(lane)
+            return []
+        lives = self.unreported[lane]
+        lives.append(summed)
+        if not self.has_reporter[lane] or not (truncated or len(lives) > _MAX_LIVES):
+            return []
+        self._warn(lane)
+        self.unreported[lane] = []
+        if truncated:  # a time limit outside the reporter has ended the whole game
+            score = sum(life.score for life in lives)
+            return [EpisodeScore(lane, score, sum(life.length for life in lives))]
+        self.has_reporter[lane] = False
+        return lives
 
-# Scores that an env reports by itself, as `info["episode"]`.
-
-
-_KEY = "episode"
-
-
-class Report(NamedTuple):
-    """What an env says of the episode that has just ended. It may leave out the length."""
-
-    score: float
-    length: int | None
-
-
-def read_reports(decoder: Decoder, step: VectorStep) -> dict[int, Report]:
-    """Return the report of each lane that has ended with one."""
-    infos = decoder.lane_infos(step)
-    reports = {}
-    for lane in step.ended_lanes.tolist():
-        episode = infos[lane].get(_KEY)
-        if isinstance(episode, Mapping) and "r" in episode:  # otherwise it means something else
-            length = None
-            if "l" in episode:
-                length = int(as_numpy(episode["l"]).item())
-            reports[lane] = Report(float(as_numpy(episode["r"]).item()), length)
-    return reports
+    def _warn(self, lane: int) -> None:
+        if self._warned:
+            return
+        self._warned = True
+        outcome = "it has no score" if self._source == "reports" else "its rewards were summed"
+        warnings.warn(
+            f"an episode ended in lane {lane} with no info['episode'], so {outcome}; wrap each env "
+            "in gymnasium.wrappers.RecordEpisodeStatistics, outside whatever ends its episodes, "
+            "or pass scores='reward'",
+            RuntimeWarning,
+            stacklevel=6,
+        )
 
 
 def lanes_with_reporter(env: VectorEnv) -> list[bool]:
@@ -199,37 +171,102 @@ def lanes_with(env: VectorEnv, attribute: str) -> list[bool]:
     return [answer is True for answer in answers]
 
 
-class ReportedScores(Scores):
-    """A board of the episodes that the env reports. An ending with no report is a lost life."""
+class ScoreBoard:
+    """The latest finished episodes, and a progress bar with their mean score if asked for.
 
-    def __init__(
-        self, env: VectorEnv, decoder: Decoder, total_steps: int | None, progress: bool
-    ) -> None:
-        super().__init__(decoder.num_lanes, total_steps, progress)
-        self._decoder = decoder
-        self._has_reporter = lanes_with_reporter(env)
-        self._warned = False
+    Attributes:
+        finished: `(lane, score, length)` of the latest episodes that have not been popped.
+        unread: How many such episodes there are, with those that `finished` has dropped.
+        recent: The scores that the bar averages.
+    """
 
-    def _finish(self, step: VectorStep, dialect: Dialect, scored: list[int]) -> None:
-        reports = read_reports(self._decoder, step)
-        for lane in step.ended_lanes.tolist():
-            if lane in reports:
-                score, length = reports[lane]
-                self._has_reporter[lane] = True
-                self.add(lane, score, length or self._length(lane))
-            elif dialect.knows_true_scores:
-                if lane in scored:
-                    self.add(lane, self._score.item(lane), self._length(lane))
-            elif step.truncated[lane] or not self._has_reporter[lane]:
-                self._warn(lane)
+    def __init__(self, total: int | None, progress: bool, unit: str = "step") -> None:
+        self.finished: deque[tuple[int, float, int]] = deque(maxlen=10_000)
+        self.unread = 0
+        self.recent: deque[float] = deque(maxlen=100)
+        self._total = total
+        self._bar = None
+        if progress:
+            from tqdm.auto import tqdm
 
-    def _warn(self, lane: int) -> None:
-        if not self._warned:
-            self._warned = True
+            self._bar = tqdm(total=total, unit=unit, unit_scale=unit == "step")
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_bar": None}  # it holds a stream, and belongs to the original
+
+    def make_room(self, episodes: int) -> None:
+        """Keep at least so many, so that whoever pops after each chunk loses none."""
+        if episodes > (self.finished.maxlen or 0):
+            self.finished = deque(self.finished, episodes)
+
+    def add(self, lane: int, score: float, length: int) -> None:
+        """Take note of a finished episode."""
+        self.finished.append((lane, score, length))
+        self.recent.append(score)
+        self.unread += 1
+
+    def pop(self) -> list[EpisodeScore]:
+        """Return the episodes that were added since the last call."""
+        episodes = [EpisodeScore(*row) for row in self.finished]
+        if self.unread > len(episodes):
             warnings.warn(
-                f"scores is 'info', but an episode ended in lane {lane} with no info['episode'], "
-                "so it has no score; wrap each env in gymnasium.wrappers.RecordEpisodeStatistics, "
-                "outside its time limit, or pass scores='reward'",
+                f"only the latest {len(episodes)} of {self.unread} finished episodes were kept; "
+                "call pop_episodes() more often to see them all",
                 RuntimeWarning,
-                stacklevel=7,
+                stacklevel=3,
             )
+        self.finished.clear()
+        self.unread = 0
+        return episodes
+
+    def restore(
+        self, finished: list[EpisodeScore], unread: int, recent: list[float], steps: int
+    ) -> None:
+        """Go back to the attributes that a board had after so many steps."""
+        self.make_room(len(finished))
+        self.finished = deque(finished, self.finished.maxlen)
+        self.unread = unread
+        self.recent = deque(recent, self.recent.maxlen)
+        if self._bar is not None:  # its rate must not count the earlier steps as just taken
+            self._bar.initial = min(steps, self._total or steps)
+            self._bar.last_print_n = self._bar.initial
+            self._bar.n = self._bar.initial
+
+    def show(self, done: int) -> None:
+        """Bring the progress bar, if there is one, to so many units."""
+        if self._bar is None:
+            return
+        if recent := self.recent:
+            self._bar.set_postfix_str(f"score={sum(recent) / len(recent):.1f}", refresh=False)
+        self._bar.update(min(done, self._total or done) - self._bar.n)
+        if self._total is not None and done >= self._total:
+            self._bar.close()
+
+    def close(self) -> None:
+        """Close the progress bar, if there is one."""
+        if self._bar is not None:
+            self._bar.close()
+
+
+class Scores(ScoreBoard):
+    """A board that sums each lane's rewards by itself."""
+
+    def __init__(self, num_lanes: int) -> None:
+        super().__init__(None, False)
+        self._score = np.zeros(num_lanes)
+        self._length = np.zeros(num_lanes, int)
+
+    def step(self, step: VectorStep, dialect: Dialect) -> bool:
+        reward, ended = dialect.scored(step)
+        self._score += reward
+        self._length += 1
+        if ended is not None:
+            for lane in ended.nonzero()[0].tolist():
+                self.add(lane, self._score.item(lane), self._length.item(lane))
+            self.restart(ended)
+        if step.filler is not None:
+            self.restart(step.filler)
+        return ended is not None
+
+    def restart(self, lanes: np.ndarray) -> None:
+        self._score[lanes] = self._length[lanes] = 0

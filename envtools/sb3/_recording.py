@@ -1,4 +1,4 @@
-"""Recording chunks from an SB3 `VecEnv`."""
+"""Reading an SB3 `VecEnv`: as chunks, or as a Gymnasium vector env."""
 
 from __future__ import annotations
 
@@ -12,9 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from envtools._envs.dialect import SB3Dialect
 from envtools._envs.info import InfoKeys
-from envtools._recording.chunk_queue import OnChunk
-from envtools._recording.methods import RecordingMethods
-from envtools._recording.recorder import VectorRecorder
+from envtools._recording.recorder import OnChunk, RecordingMethods, VectorRecorder
 from envtools.sb3._steps import chosen_space, convert_inside, require_vec_env, vec_env_decoder
 from envtools.vector._adapters import VecEnvAdapter
 
@@ -54,23 +52,20 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
         require_vec_env(venv)
         VecEnvWrapper.__init__(self, venv)
         decoder = vec_env_decoder(venv)
-        self._recorder = VectorRecorder(decoder, chosen_space(venv), length, info_keys, on_chunk)
+        self._recorder = VectorRecorder(
+            decoder, chosen_space(venv), length, info_keys, on_chunk, venv
+        )
         convert_inside(venv, allow_loss=False)
         self._awaited = False  # `step_async` has begun a step for which nobody has waited yet
 
     def __getstate__(self) -> dict[str, object]:
         # SB3's table of the class's members cannot be copied, so it is made again.
-        state = super().__getstate__()
-        del state["class_attributes"]
-        return state
+        return {**vars(self), "class_attributes": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__({**state, "class_attributes": dict(inspect.getmembers(type(self)))})
-
-    def _lose_env(self) -> None:
-        if self._awaited:  # the step under way will be taken by the rebuilt env
-            self._recorder.in_sync = True
-        super()._lose_env()
+        vars(self).update(state, class_attributes=dict(inspect.getmembers(type(self))))
+        if self._recorder.env_was_rebuilt:  # a step under way would not follow from its action
+            self._awaited = False
 
     def reset(self) -> VecEnvObs:
         """Reset all envs. Episodes that were still running are recorded as truncated.
@@ -90,8 +85,7 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
         Args:
             actions: `[N, ...]`, one for each env.
         """
-        if not self._recorder.env_was_rebuilt:
-            self._recorder.act(actions)
+        self._recorder.act(actions)
         self.venv.step_async(actions)
         self._awaited = True
 
@@ -104,15 +98,8 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
         if not self._awaited:  # a DummyVecEnv would take another step
             raise ResetNeeded("call step_async() first, and reset() after a call that raised")
         self._awaited = False
-        if self._recorder.env_was_rebuilt:
-            self._warn_of_unrecorded_step()
-            result = self.venv.step_wait()
-            self._recorder.rejoin(result)
-            return result
         result = self.venv.step_wait()
         self._recorder.record(result)
-        if self._recorder.chunks.has_news:
-            self._recorder.chunks.deliver()
         return result
 
     def close(self) -> None:
@@ -121,9 +108,6 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
             self.flush()
         finally:
             self.venv.close()
-
-
-# An SB3 `VecEnv` as a Gymnasium vector env.
 
 
 def from_vec_env(venv: VecEnv) -> VectorEnv:

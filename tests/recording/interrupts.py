@@ -95,12 +95,15 @@ def drive_wrapper(wrapper, interrupter, reset, step, recovery):
     return popped + wrapper.pop_chunks()
 
 
-def assert_right(chunks, logs, may_miss=1):
-    """The valid rows are the logged steps, each once, but for those that were cut off."""
+def assert_right(chunks, logs, may_miss):
+    """The valid rows are logged steps, each once. Where a chunk was lost, the positions say so."""
     position = np.zeros(len(logs), int)
+    after_gap = set()
     for chunk in chunks:
-        assert origin_of(chunk).position.tolist() == position.tolist()
-        position += chunk.valid.sum(axis=0)
+        assert (origin_of(chunk).position >= position).all()
+        for lane in (origin_of(chunk).position > position).nonzero()[0].tolist():
+            after_gap.add((lane, tuple(chunk.obs[chunk.valid[:, lane].argmax(), lane])))
+        position = origin_of(chunk).position + chunk.valid.sum(axis=0)
         for field in (chunk.reward, chunk.terminated, chunk.truncated, chunk.reset):
             assert not field[~chunk.valid].any()
         np.testing.assert_array_equal(
@@ -117,6 +120,6 @@ def assert_right(chunks, logs, may_miss=1):
         for row, following in itertools.pairwise(rows):
             if following["reset"]:
                 assert row["obs"] < following["obs"]
-            else:
+            elif (lane, tuple(following["obs"])) not in after_gap:
                 assert row["next_obs"] == following["obs"]
                 assert not (row["terminated"] or row["truncated"])

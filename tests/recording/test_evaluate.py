@@ -240,6 +240,14 @@ def test_a_collector_whose_env_was_evaluated_records_no_false_step(through):
     assert (chunk.next_obs - chunk.obs == [0, 1]).all()
 
 
+def test_a_policy_cannot_evaluate_on_the_env_that_it_is_acting_in():
+    env = ScriptedEnv(9)
+    collector = Collector(env, lambda obs: evaluate(env, None, episodes=1) and [0], length=2)
+    with pytest.raises(RuntimeError, match="an env of its own"):
+        collector.collect()
+    assert collector.flush() is None
+
+
 def test_observations_do_not_pile_up():
     space = gymnasium.spaces.Box(0, 1, (100_000,), np.uint8)
     env = gymnasium.wrappers.TransformObservation(ScriptedEnv(500), lambda _: space.low, space)

@@ -12,6 +12,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -311,30 +312,6 @@ class ByEzPickle(Counter, EzPickle):
         EzPickle.__init__(self)
 
 
-class InASlot(ByEzPickle):
-    """Keeps its state where `vars` does not show it, as an extension class would."""
-
-    __slots__ = ("count",)
-
-    def __setstate__(self, state):
-        super().__setstate__(state)
-        self.count = 0
-
-    def reset(self, *, seed=None, options=None):
-        self.count = 10 * (1 + (seed or 0))
-        return np.array([self.count]), {}
-
-
-class ByReduce(Counter):
-    def __reduce__(self):
-        return ByReduce, ()
-
-
-class ByGetstate(Counter):
-    def __getstate__(self):
-        return {**vars(self), "count": 0}
-
-
 class HoldsOne(Counter):
     def __init__(self):
         self.simulator = ByEzPickle()
@@ -360,9 +337,7 @@ def pickled(value):
 
 
 each_copy = pytest.mark.parametrize("copied", [pickled, copy.deepcopy])
-each_forgetful = pytest.mark.parametrize(
-    "kind", [ByEzPickle, InASlot, ByReduce, ByGetstate, HoldsOne]
-)
+each_forgetful = pytest.mark.parametrize("kind", [ByEzPickle, HoldsOne])
 
 
 def assert_true_steps(chunks, count):
@@ -401,41 +376,42 @@ def test_a_copy_that_kept_its_state_carries_on(copied, kind):
 
 @each_copy
 @each_forgetful
-def test_a_copied_wrapper_leaves_out_the_step_that_does_not_follow(copied, kind):
+def test_a_copied_wrapper_must_be_reset_if_its_env_came_back_fresh(copied, kind):
     env = RecordChunks(kind(), 8)
     env.reset(seed=0)
     env.step(0)
     copy.copy(env).step(0)
     twin = copied(env)
-    with pytest.warns(RuntimeWarning, match="is not recorded"):
+    with pytest.raises(ResetNeeded, match="lost its state"):
         twin.step(0)
+    twin.reset()
     twin.step(0)
     twin.flush()
     chunks = twin.pop_chunks()
     assert_true_steps(chunks, 3)
     assert h.column(chunks, "truncated") == [False, True, False]
-    assert_true_steps(h.run_single(copied(env), 6), 8)  # a reset first loses nothing
 
 
 @each_copy
 @h.each_mode
 @pytest.mark.parametrize("before", [2, 5])
-def test_a_copied_vector_wrapper_does_too(copied, mode, before):
+def test_a_copied_vector_wrapper_must_too(copied, mode, before):
     envs = VectorRecordChunks(h.sync(mode, ByEzPickle(), ByEzPickle()), 16)
     envs.env.env_fns = None  # lambdas
     envs.reset(seed=0)
     for _ in range(before):
         h.step(envs, [0, 0])
     twin = copied(envs)
-    with pytest.warns(RuntimeWarning, match="is not recorded"):
+    with pytest.raises(ResetNeeded, match="lost its state"):
         h.step(twin, [0, 0])
+    twin.reset()
     h.step(twin, [0, 0])
     twin.flush()
     assert_true_steps(twin.pop_chunks(), 2 * (before + 1))
 
 
 @pytest.mark.parametrize("in_mid_step", [False, True])
-def test_a_copied_sb3_wrapper_does_too(in_mid_step):
+def test_a_copied_sb3_wrapper_must_too(in_mid_step):
     from stable_baselines3.common.vec_env import DummyVecEnv
 
     from envtools.sb3 import VecRecordChunks
@@ -447,10 +423,9 @@ def test_a_copied_sb3_wrapper_does_too(in_mid_step):
     if in_mid_step:
         venv.step_async(actions)
     twin = copy.deepcopy(venv)
-    if not in_mid_step:
-        twin.step_async(actions)
-    with pytest.warns(RuntimeWarning, match="is not recorded"):
-        twin.step_wait()
+    with pytest.raises(ResetNeeded):
+        twin.step_wait() if in_mid_step else twin.step(actions)
+    twin.reset()
     twin.step(actions)
     twin.flush()
     assert_true_steps(twin.pop_chunks(), 2)

@@ -115,9 +115,21 @@ def test_ctrl_c_at_each_line():
         venv = DummyVecEnv([lambda env=env: env for env in inner])
         venv = VecRecordChunks(venv, 2, info_keys=["step"])
         chunks = drive_wrapper(venv, interrupter, venv.reset, lambda: venv.step(ZEROS), "step")
-        assert_right(chunks, [env.log for env in inner])
+        assert_right(chunks, [env.log for env in inner], may_miss=3)
 
     at_every_line(trial)
+
+
+def test_a_flush_while_a_step_is_awaited_loses_nothing():
+    inner = h.logged([9])
+    venv = VecRecordChunks(DummyVecEnv([lambda: inner]), 4)
+    venv.reset()
+    venv.step(np.array([0]))
+    venv.step_async(np.array([1]))
+    venv.flush()
+    venv.step_wait()
+    venv.close()
+    h.assert_matches_logs(venv.pop_chunks(), [inner.log])
 
 
 def test_a_step_that_failed_cannot_be_awaited_again():

@@ -17,9 +17,9 @@ def takes_nothing() -> int:
 
 def recording() -> None:
     Collector("CartPole-v1", takes_nothing, length=8)  # error: arg-type
-    Collector("CartPole-v1", "random", length=8)  # error: call-overload
-    Collector("CartPole-v1", lenght=8)  # error: call-overload
-    Collector(4, length=8)  # error: call-overload
+    Collector("CartPole-v1", "random", length=8)  # error: arg-type
+    Collector("CartPole-v1", lenght=8)  # error: call-arg
+    Collector(4, length=8)  # error: arg-type
     make_vec("CartPole-v1", "4")  # error: arg-type
     make_vec(gym.make("CartPole-v1"), 4)  # error: arg-type
     RecordChunks(gym.make("CartPole-v1"), 8, on_chunk=takes_nothing)  # error: arg-type
