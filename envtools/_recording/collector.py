@@ -19,8 +19,8 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.saving import StateDict, new_state, reading
 from envtools._envs import modes
-from envtools._envs.decoder import Decoder, VectorStep, dialect_of
-from envtools._envs.dialect import EnvInputs, GymnasiumDialect, TrustedDialect
+from envtools._envs.decoder import Decoder, dialect_of
+from envtools._envs.dialect import EnvInputs, GymnasiumDialect, TrustedDialect, VectorStep
 from envtools._envs.info import InfoKeys
 from envtools._envs.spaces import action_for_env, as_gymnasium
 from envtools._recording.policy import (

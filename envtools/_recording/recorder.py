@@ -23,8 +23,8 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import Shape, Spec, owned, spec_of
 from envtools._envs.conversion import Converter, reset_result
-from envtools._envs.decoder import Decoder, OverwriteWatch, VectorStep
-from envtools._envs.dialect import StepResult
+from envtools._envs.decoder import Decoder, OverwriteWatch
+from envtools._envs.dialect import StepResult, VectorStep
 from envtools._envs.info import InfoColumns, InfoKeys, InfoSource
 from envtools._recording.open_chunk import Annotation, OpenChunk
 from envtools._recording.policy import Arrays
@@ -35,6 +35,10 @@ _ONLY_LANE = np.arange(1)
 # Waiting chunks bring a warning at so many, or so large in all.
 _MANY_CHUNKS = 1024
 _MANY_BYTES = 256 * 2**20
+
+
+class _Chunks(deque[Chunk]):
+    pop_oldest = deque.popleft
 
 
 class Recorder:
@@ -87,7 +91,7 @@ class Recorder:
         self.converter = converter
         self.obs_spec = converter.spec(lead)
         self.action_spec = spec_of("action", action_space, lead)
-        self.chunks: deque[Chunk] = deque()
+        self.chunks = _Chunks()
         self.in_sync = False
         self.env_was_rebuilt = False
         self._open = OpenChunk(
@@ -262,7 +266,7 @@ class Recorder:
         self._open = self._open.following(0)
         self._open.position[:] = 0
         self._streams = {}
-        self.chunks = deque(held)
+        self.chunks = _Chunks(held)
 
     def _stream(self) -> int:
         process = os.getpid()

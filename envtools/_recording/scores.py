@@ -13,8 +13,8 @@ from gymnasium.vector import VectorEnv
 from envtools._data.arrays import as_numpy
 from envtools._data.saving import PublicName
 from envtools._envs import modes
-from envtools._envs.decoder import Decoder, VectorStep
-from envtools._envs.dialect import Dialect
+from envtools._envs.decoder import Decoder
+from envtools._envs.dialect import Dialect, VectorStep
 
 _KEY = "episode"  # of the info in which an env reports a score
 _MAX_LIVES = 100  # a lane with more endings than this and no report is not going to give one
