@@ -12,7 +12,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from envtools._data import checks, nest
 from envtools._data.arrays import as_numpy
-from envtools._data.chunk import Chunk
 from envtools._envs.conversion import Converter, reset_result
 from envtools._envs.decoder import Decoder
 from envtools._envs.info import InfoKeys
@@ -125,13 +124,6 @@ class RecordChunks(
         """
         super().annotate(extras, _with_lane_axis(state), _with_lane_axis(next_state))
 
-    def close(self) -> None:
-        """Flush the open chunk and close the env."""
-        try:
-            self.flush()
-        finally:
-            self.env.close()
-
 
 class VectorRecordChunks(RecordingMethods, VectorWrapper):
     """Record a vector env as `[length, num_envs]` chunks, in any autoreset mode.
@@ -207,17 +199,6 @@ class VectorRecordChunks(RecordingMethods, VectorWrapper):
         self._recorder.record(result)
         return result
 
-    def close(self, **kwargs: Any) -> None:
-        """Flush the open chunk and close the env.
-
-        Args:
-            **kwargs: Passed to the env.
-        """
-        try:
-            self.flush()
-        finally:
-            self.env.close(**kwargs)
-
 
 def _with_lane_axis(state: Arrays | None) -> Any:
     """Give a single env's state its lane axis of 1, unless every array in it has one."""
@@ -237,9 +218,6 @@ class _Uncopied:
     """
 
     fn: OnChunk
-
-    def __call__(self, chunk: Chunk) -> object:
-        return self.fn(chunk)
 
     def __deepcopy__(self, memo: dict[int, object]) -> _Uncopied:
         return self

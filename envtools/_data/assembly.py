@@ -152,11 +152,6 @@ def map_arrays(chunk: Chunk[Any], fn: Callable[[Any], object]) -> Chunk[Any]:
     return chunk._with(**changes)
 
 
-def nbytes(chunk: Chunk) -> int:
-    """Return about how much memory a chunk's arrays take."""
-    return sum(leaf.nbytes for leaf in nest.leaves((chunk._rows(), chunk._successors)))
-
-
 def numpy_chunk(name: str, value: object) -> Chunk:
     """Check that an argument is a chunk, and return it with arrays in place of any tensors."""
     if not isinstance(value, Chunk):

@@ -549,13 +549,3 @@ def _selection(key: object, rows: int, num_lanes: int) -> tuple[int, int, np.nda
             f"got {checks.brief(key)}"
         )
     return start, stop, lanes
-
-
-write = Chunk.__getstate__
-
-
-def read(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return a chunk's fields, from its pickle."""
-    chunk = object.__new__(Chunk)
-    chunk.__setstate__(saved)
-    return vars(chunk)

@@ -459,6 +459,17 @@ class RecordingMethods:
         """Finish the open chunk now, padded to `length`. Episodes carry on in the next one."""
         self._recorder.flush()
 
+    def close(self, **kwargs: Any) -> None:
+        """Flush the open chunk and close the env.
+
+        Args:
+            **kwargs: Passed to the env.
+        """
+        try:
+            self.flush()
+        finally:
+            super().close(**kwargs)  # type: ignore[misc]  # the wrapper's other base has it
+
 
 def _copy_part(name: str, specs: dict[str, Spec], value: object) -> Nest | None:
     """Copy one part of an annotation, which must be there just if it has a spec."""

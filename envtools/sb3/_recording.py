@@ -102,13 +102,6 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
         self._recorder.record(result)
         return result
 
-    def close(self) -> None:
-        """Flush the open chunk and close the envs."""
-        try:
-            self.flush()
-        finally:
-            self.venv.close()
-
 
 def from_vec_env(venv: VecEnv) -> VectorEnv:
     """Present an SB3 `VecEnv` as a same-step `gymnasium.vector.VectorEnv`.
