@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks import harness
 
 ROOT = Path(__file__).parent.parent
-RELEASE = "0113e40"  # 0.1.0
+RELEASE = "a5621a5"  # 0.2.0
 RENAMED = "envtools_release"
 FLOOR = 0.9
 TABLES = ("returns", "recording", "nstep", "replay", "replay_atari", "batching", "vector")
@@ -42,11 +42,6 @@ PEERS = (
     "tianshou",
     "torchrl",
 )
-# What the benchmarks import and 0.1.0 lacks. Only rows that are not raced here need it.
-NEWER = {
-    "envtools.datasets": MagicMock(),
-    "envtools._processes.cores": SimpleNamespace(usable_cores=lambda: 1),
-}
 
 
 class Work(NamedTuple):
@@ -83,8 +78,6 @@ def load(name, package):
         top = target.partition(".")[0]
         if top in PEERS:
             return MagicMock()
-        if target in NEWER:
-            return NEWER[target]
         if target == "benchmarks.harness":
             return PASSIVE_HARNESS
         if top in ("benchmarks", "examples"):
@@ -127,7 +120,7 @@ def race_table(table, rounds):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.release", description=__doc__)
-    parser.add_argument("commit", nargs="?", default=RELEASE, help="by default, that of 0.1.0")
+    parser.add_argument("commit", nargs="?", default=RELEASE, help="by default, that of 0.2.0")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--rounds", type=int, help="turns for each row, in place of its own")
     args = parser.parse_args()
