@@ -15,13 +15,13 @@ from envtools import NStepBuffer, Steps, returns
 from envtools.testing import (
     _cases,
     _faults,
-    _imitation,
     check_gae,
     check_nstep,
     check_nstep_buffer,
     check_returns,
     reference,
 )
+from envtools.testing import _faults as _imitation
 from tests.testing import right, wrong, wrong_buffers, wrong_gae, wrong_returns
 
 ROOT = Path(__file__).parents[2]
