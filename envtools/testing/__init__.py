@@ -2,8 +2,8 @@
 
 from envtools.testing import reference
 from envtools.testing._agent import check_agent
-from envtools.testing._buffers import check_replay
-from envtools.testing._checks import check_gae, check_nstep, check_nstep_buffer, check_returns
+from envtools.testing._buffers import check_nstep_buffer, check_replay
+from envtools.testing._checks import check_gae, check_nstep, check_returns
 from envtools.testing._chunk_rules import assert_chunk
 from envtools.testing._scripted import ProbeEnv, ScriptedEnv
 from envtools.testing._vector_env import VectorEnvReport, check_vector_env

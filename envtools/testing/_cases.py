@@ -1,4 +1,8 @@
-"""The inputs on which a user's function is tried, and smaller versions of them."""
+"""The inputs on which a user's code is tried, and smaller versions of them.
+
+A case is spelled with a letter for each row: `.` goes on, `x` is terminated, `c` is truncated (cut)
+and `b` has both flags. So `..x.c.` is two whole episodes and the start of a third.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,8 @@ from envtools.testing import reference
 Selection = slice | list[int] | np.ndarray
 Estimator = Literal["returns", "nstep", "gae"]
 
-USUAL = {"returns": 0, "nstep": 3, "gae": 0.75}  # n or lam; plain returns have neither
+_USUAL = {"returns": 0, "nstep": 3, "gae": 0.75}  # n or lam; plain returns have neither
 ARRAYS = ("reward", "value", "next_value", "terminated", "truncated")
-# A lane is spelled with a letter for each row: it goes on, terminated, truncated (cut), or both.
-_LETTERS = ".xcb"
 _NAMED = {
     "one long episode": "............",
     "an episode of one step": "x....",
@@ -36,7 +38,12 @@ _NAMED = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
-    """`[T, N]` arrays, with `n` for n-step returns, `lam` for GAE, or neither for plain returns."""
+    """`[T, N]` arrays, with `n` for n-step returns, `lam` for GAE, or neither for plain returns.
+
+    Attributes:
+        name: What the case is there to test, if a failure should mention it.
+        capacity: That of the replay buffer to which these steps were added, or 0.
+    """
 
     reward: np.ndarray
     value: np.ndarray
@@ -47,6 +54,7 @@ class Case:
     n: int | None
     lam: float | None
     name: str = ""
+    capacity: int = 0
 
     def __post_init__(self) -> None:
         # Within an episode, a right function may read either of two names for the same value.
@@ -72,16 +80,13 @@ class Case:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The estimator's arguments other than arrays."""
         settings = {"gamma": self.gamma, "n": self.n, "lam": self.lam}
         return {name: value for name, value in settings.items() if value is not None}
 
-    @property
-    def inputs(self) -> dict[str, np.ndarray]:
-        """The arrays from which n-step targets follow."""
-        return {name: getattr(self, name) for name in ARRAYS if name != "value"}
-
     @functools.cached_property
     def expected(self) -> np.ndarray:
+        """The right result, from `reference`. Plain returns are n-step returns with no limit."""
         steps = Steps(self.reward, terminated=self.terminated, truncated=self.truncated)
         given = {"next_value": self.next_value, **self.settings}
         if self.estimator == "gae":
@@ -100,15 +105,17 @@ class Case:
             return ~(np.abs(a - b) <= self.tolerance)
 
     def but(self, **changes: Any) -> Case:
+        """Return a changed copy, which has no name."""
         return dataclasses.replace(self, name="", **changes)
 
     def part(self, rows: Selection = slice(None), lanes: Selection = slice(None)) -> Case:
+        """Return some of the rows or lanes."""
         return self.but(**{name: getattr(self, name)[rows][:, lanes] for name in ARRAYS})
 
     def smaller(self) -> Iterator[Case]:
         """Yield this case with fewer rows or lanes, a smaller `n`, or one flag less."""
         rows, lanes = self.reward.shape
-        if rows > 8:
+        if rows > 8:  # big cuts first, so that a long case shrinks in few calls
             for count in (rows // 2, rows // 8):
                 yield from (self.part(slice(count, None)), self.part(slice(-count)))
         if lanes > 1:
@@ -127,7 +134,10 @@ class Case:
 
 
 def spelled(lanes: Sequence[str], setting: float, estimator: Estimator, name: str = "") -> Case:
-    """Make a case with round numbers, chosen so that every term of a sum can be told apart."""
+    """Make a case with round numbers, chosen so that every term of a sum can be told apart.
+
+    `setting` is `n` or `lam`, whichever the estimator has.
+    """
     letters = np.array([list(lane) for lane in lanes]).T
     row, lane = np.indices(letters.shape)
     return Case(
@@ -144,10 +154,11 @@ def spelled(lanes: Sequence[str], setting: float, estimator: Estimator, name: st
 
 
 def _patterns(rows: int) -> list[str]:
-    return ["".join(letters) for letters in itertools.product(_LETTERS, repeat=rows)]
+    return ["".join(letters) for letters in itertools.product(".xcb", repeat=rows)]
 
 
 def _random(estimator: Estimator, count: int, lanes: Sequence[int], seed: int) -> Iterator[Case]:
+    """Yield cases with other numbers and settings. The first is long, to show a fixed horizon."""
     rng = np.random.default_rng(seed)
     for number in range(count):
         shape = (130 if number == 0 else int(rng.integers(2, 25)), int(rng.choice(lanes)))
@@ -166,24 +177,20 @@ def one_lane(estimator: Estimator, seed: int, follow: bool = False) -> tuple[Cas
 
     With `follow`, patterns have up to three rows, and then enough for a buffer to give them out.
     """
-    return tuple(_one_lane(estimator, seed, follow))
-
-
-def _one_lane(estimator: Estimator, seed: int, follow: bool) -> Iterator[Case]:
-    usual = USUAL[estimator]
+    usual = _USUAL[estimator]
     settings = {"returns": [usual], "nstep": [1, 2, usual], "gae": [usual, 1.0, 0.0]}[estimator]
+    cases = []
     for rows in range(1, 4 if follow else 5):
         for setting in settings if rows < 4 else (usual,):
-            for pattern in _patterns(rows):
-                yield spelled([pattern + "." * int(setting * follow)], setting, estimator)
-    for name, pattern in _NAMED.items():
-        yield spelled([pattern], usual, estimator, name)
-    yield from _random(estimator, 35, [1], seed)
+            tail = "." * int(setting * follow)
+            cases += [spelled([pattern + tail], setting, estimator) for pattern in _patterns(rows)]
+    cases += [spelled([pattern], usual, estimator, name) for name, pattern in _NAMED.items()]
+    return (*cases, *_random(estimator, 35, [1], seed))
 
 
 def several_lanes(estimator: Estimator, seed: int) -> Iterator[Case]:
     """Yield cases in which each lane ends beside lanes that do not, square ones among them."""
-    usual = USUAL[estimator]
+    usual = _USUAL[estimator]
     for rows in (1, 2, 3):
         for pattern in _patterns(min(rows, 2)):
             lanes = [pattern.ljust(rows, "."), "." * rows]

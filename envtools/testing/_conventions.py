@@ -1,13 +1,21 @@
-"""How a user's function wants its data laid out, and which cases that layout can hold."""
+"""How people lay out their data: the names that they use, their arguments, and their transitions.
+
+The checks take code as it stands, so they must work out what each argument and field means. That
+meaning is its *role*, such as `reward` or `next_obs`.
+
+- `match` and `Signature` find the roles of names, and call a function by role.
+- `Layout` turns a case into the arguments of a function for returns.
+- `read_transitions` turns whatever a buffer gives out into columns by role.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from inspect import Parameter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +23,8 @@ from envtools._data import checks
 from envtools._data.arrays import as_numpy
 from envtools.testing._cases import Case, Estimator
 
-# The names that people give to the arguments and fields of return code and buffers.
-
-
 # Names are compared in lower case, without underscores and without a plural's or a batch's suffix.
-_USUAL = {
+_SPELLINGS = {
     "reward": "reward rew r rt return",
     "value": "value val v vt valuepred vpred statevalue",
     "next_value": "nextvalue nextval nextv vnext valuenext vtp1 nextstatevalue vt",
@@ -57,6 +62,7 @@ _USUAL = {
 
 
 def _plain(name: str) -> str:
+    """Spell a name as in `_SPELLINGS`."""
     name = name.lower().removesuffix("_batch").removesuffix("_buf")
     if name.endswith("_") and name != "lambda_":  # `state_` is the next state
         name += "'"
@@ -70,7 +76,7 @@ def match(names: Iterable[str], roles: Iterable[str]) -> dict[str, str]:
     found = {role: role for role in roles if role in free}
     free = [name for name in free if name not in found]
     for role in roles:
-        for usual in _USUAL[role].split():
+        for usual in _SPELLINGS[role].split():
             spellings = (usual, usual + "s", usual + "es")
             fitting = [name for name in free if _plain(name) in spellings]
             if fitting and role not in found:
@@ -80,7 +86,12 @@ def match(names: Iterable[str], roles: Iterable[str]) -> dict[str, str]:
 
 
 class Signature:
-    """The parameters of a user's function or class, for calling it by what they mean."""
+    """The parameters of a user's function or class, for calling it by what they mean.
+
+    Attributes:
+        names: Its parameters, in order, apart from `*args` and `**kwargs`.
+        required: Those of them that have no default.
+    """
 
     def __init__(self, fn: Callable[..., object]) -> None:
         self._fn = fn
@@ -119,6 +130,7 @@ def _parameters(fn: Callable[..., object]) -> list[Parameter]:
 
 
 def _inherited(kind: type) -> list[Parameter]:
+    """Return the parameters that a class's `**kwargs` can reach in its bases."""
     parameters = []
     for base in kind.__mro__[1:-1]:
         if "__init__" in vars(base):
@@ -139,7 +151,6 @@ WORDS = {
     "last_value": "the one value after the last row",
     "torch": "tensors",
 }
-BUFFER_WORDS = ("done", "masks")
 MERGED_FLAG = "One flag for both kinds of ending cannot express a time limit"
 _SETTINGS = {"gae": ["gamma", "lam"], "nstep": ["gamma", "n"], "returns": ["gamma"]}
 _ENDINGS = {"terminated", "truncated", "done", "mask", "discount", "episode_start"}
@@ -149,17 +160,15 @@ def parse(convention: Convention, known: Collection[str]) -> set[str]:
     """Return the words of a convention, or raise an error that lists those that work."""
     if convention is None:
         return set()
-    listed = ", ".join(map(repr, known))
-    problem = f"convention must be None, or one or a tuple of {listed}, got {convention!r}"
+    wanted = f"None, or one or a tuple of {', '.join(map(repr, known))}"
+    checks.instance("convention", convention, (str, list, tuple, set, frozenset), wanted)
     words = [convention] if isinstance(convention, str) else convention
-    if not isinstance(words, (list, tuple, set, frozenset)):
-        raise TypeError(problem)
     by_stem = {_stem(word): word for word in known}
-    if not all(isinstance(word, str) and _stem(word) in by_stem for word in words):
-        raise ValueError(problem)
+    understood = all(isinstance(word, str) and _stem(word) in by_stem for word in words)
+    checks.holds("convention", convention, understood, wanted)
     words = [by_stem[_stem(word)] for word in words]
     if len({"done", "masks", "discounts"}.intersection(words)) > 1:
-        raise ValueError(f"{problem}, which names two forms of the same flag. Keep one")
+        raise ValueError(f"convention={convention!r} names two forms of the same flag. Keep one")
     return set(words)
 
 
@@ -225,9 +234,8 @@ class Layout:
         if estimator == "returns":  # plain Monte Carlo code takes no values
             optional.update(values)
 
-        wanted = f"fn must be a function that takes the keywords {', '.join(usual)}"
-        if not callable(fn):
-            raise TypeError(f"{wanted}, got {checks.brief(fn)}")
+        wanted = f"a function that takes the keywords {', '.join(usual)}"
+        checks.function("fn", fn, wanted)
         self._signature = Signature(fn)
         roles = [*usual, *extra_flags, *extra_values]
         self._found = match(self._signature.names, roles)
@@ -239,8 +247,8 @@ class Layout:
         if problems:
             words = ", ".join(f"{word!r} ({meaning})" for word, meaning in WORDS.items())
             raise TypeError(
-                f"{wanted}, but {' and '.join(problems)}. A lambda can rename them. For another "
-                f"layout, pass one_episode=True or a convention: {words}, or a tuple of these"
+                f"fn must be {wanted}, but {' and '.join(problems)}. A lambda can rename them. For "
+                f"another layout, pass one_episode=True or a convention: {words}, or a tuple"
             )
         self._takes_flags = bool(_ENDINGS & self._found.keys())
         self._takes_values = bool({"value", "next_value", "last_value"} & self._found.keys())
@@ -275,6 +283,7 @@ class Layout:
         return roles, ["value"] * ("value" not in roles and "last_value" in self._words)
 
     def _limitation(self) -> str:
+        """A time limit takes two flags to tell it from a termination, and a value of its own."""
         taken = self._found.keys()
         if not self._takes_values:
             return "A function that takes no value cannot bootstrap at a time limit"
@@ -306,7 +315,7 @@ class Layout:
             return case.but(next_value=np.where(case.terminated, 0, case.next_value))
         return case
 
-    def arrays(self, case: Case) -> dict[str, np.ndarray]:
+    def _arrays(self, case: Case) -> dict[str, np.ndarray]:
         """Return the arrays that the function takes, by role. A `last_` one has a single row."""
         arrays = {"reward": case.reward, "value": case.value, "next_value": case.next_value}
         if "T+1" in self._words:
@@ -316,6 +325,7 @@ class Layout:
         return {role: x for role, x in arrays.items() if role in self._found}
 
     def _flags(self, case: Case) -> dict[str, np.ndarray]:
+        """Return the case's endings in every form that a function may take."""
         ended = case.ended
         terminated = case.terminated
         cut = case.truncated & ~terminated
@@ -324,7 +334,7 @@ class Layout:
             flags["truncated"] = cut
         flags["last_done"] = ended[-1:]
         flags["last_mask"] = (~ended[-1:]).astype(np.float32)
-        if "starts" in self._words:
+        if "starts" in self._words:  # row 0 starts an episode, and each flag moves down a row
             first = np.ones_like(ended[:1])
             rows = len(ended) + self._found.keys().isdisjoint({"last_done", "last_mask"})
             ended = np.concatenate([first, ended])[:rows]
@@ -337,9 +347,9 @@ class Layout:
         return flags
 
     def shown(self, case: Case) -> dict[str, np.ndarray]:
-        """Return `arrays` under the function's own names, with each `last_` one in row `T`."""
+        """Return the arrays under the function's own names, with each `last_` one in row `T`."""
         columns = {}
-        for role, x in self.arrays(case).items():
+        for role, x in self._arrays(case).items():
             if role.startswith("last_"):
                 x = np.concatenate([np.full(case.reward.shape, None), x.astype(object)])
             columns[self._found[role]] = x
@@ -348,11 +358,14 @@ class Layout:
     def call(self, case: Case, batched: bool) -> tuple[object, str]:
         """Run the function. Return its result, and a complaint if it changed an input."""
         originals = {}
-        for role, x in self.arrays(case).items():
+        given = {}
+        for role, x in self._arrays(case).items():
             if not batched:
                 x = x[:, 0]
-            originals[role] = x[0] if role.startswith("last_") else x
-        given = {role: self._argument(role, x) for role, x in originals.items()}
+            if role.startswith("last_"):
+                x = x[0]
+            originals[role] = x
+            given[role] = _tensor(role, x) if "torch" in self._words else x.copy()
         result = self._signature.call(self._found, given | case.settings)
         for role, argument in given.items():
             after = np.asarray(argument)
@@ -360,72 +373,62 @@ class Layout:
                 return result, f"It changed {self._found[role]} to {after.tolist()}."
         return result, ""
 
-    def _argument(self, role: str, x: np.ndarray) -> object:
-        if "torch" not in self._words:
-            return x.copy()
-        if role not in ("terminated", "truncated"):  # torch refuses `1 - done` on bools
-            x = x.astype(np.float32)
-        return importlib.import_module("torch").tensor(x)
+
+def _tensor(role: str, x: np.ndarray) -> object:
+    if role not in ("terminated", "truncated"):  # torch refuses `1 - done` on bools
+        x = x.astype(np.float32)
+    return importlib.import_module("torch").tensor(x)
 
 
-# Reading what a user's replay buffer returns from `sample`, in whatever form.
+# A column has an item for each transition: a tuple in the two of observations, and else a number.
+# The tuple is empty where the buffer gave None. A column with no known name is keyed by its place.
+Columns = dict[str | int, list[Any]]
 
-
-Columns = dict[str, np.ndarray]  # [B, 2] observations, and [B] numbers
-
-_BASIC = ("obs", "action", "reward", "next_obs")
-_FLAG_FIELDS = ("done", "terminated", "truncated", "mask", "discount", "n")
+FIELDS = ("obs", "action", "reward", "next_obs")
+END_FIELDS = ("done", "terminated", "truncated", "mask", "discount", "n")
 
 
 class UnreadableError(Exception):
-    """A sample is in no known form."""
+    """A buffer gave something that cannot be read as transitions. The message says why."""
 
 
-class Sampled(NamedTuple):
-    """One sampled transition, whose target is `reward + discount * V(next_obs)`."""
+def read_transitions(batch: object, source: str) -> Columns:
+    """Return the columns of whatever a buffer gave out, which has observations of two numbers.
 
-    obs: tuple[float, ...]
-    action: float
-    reward: float
-    discount: float
-    next_obs: tuple[float, ...]
-
-
-def columns(batch: object) -> Columns:
-    """Return a batch's columns by role. Further ones without a name are "0", "1" and so on."""
+    Args:
+        batch: A tuple, dict or object of columns, or a list of rows in any of those forms. Either
+            may come first in a tuple, before its indices or weights.
+        source: The name of the method that gave it, for the error.
+    """
     try:
-        found = _columns(batch)
-        if len({len(x) for x in found.values()}) > 1 or not len(found["obs"]):
+        fields = _fields(batch)
+        columns = {key: _column(key, field) for key, field in fields.items()}
+        if "obs" not in columns:
+            columns = _by_width(columns)
+        for key in columns.keys() - {"obs", "next_obs"}:
+            columns[key] = [number for (number,) in columns[key]]
+        if len(set(map(len, columns.values()))) > 1 or not columns["obs"]:
             raise ValueError("the columns are empty or unequal")
     except (IndexError, KeyError, TypeError, ValueError):
         raise UnreadableError(
-            f"sample returned {checks.brief(batch)}. It must give obs, action, reward, next_obs "
+            f"{source} returned {checks.brief(batch)}. It must give obs, action, reward, next_obs "
             "and a done, mask or discount: as a tuple, dict or object of batches, or as rows."
         ) from None
-    return found
+    return columns
 
 
-def _columns(batch: Any) -> Columns:
-    named = _named(batch)
-    if named:
-        return {role: _column(role, x) for role, x in named.items()}
+def _fields(batch: Any) -> dict[Any, Any]:
+    """Take a batch apart into its fields, by role if it names them, and else by place."""
+    if named := _named(batch):
+        return named
     items = list(batch.values() if isinstance(batch, Mapping) else batch)
-    if _is_record(items[0]):
-        if not all(map(_is_record, items)):  # a batch, and then its indices or weights
-            return _columns(items[0])
-        rows = [_named(item) or {str(i): x for i, x in enumerate(item)} for item in items]
-        joined = {key: [row[key] for row in rows] for key in rows[0]}
-        return _columns(joined)
-    if isinstance(items[0], (list, tuple)) and _is_record(items[0][0]):
-        return _columns(items[0])
-
-    # Without names, observations are known by their width, and the rest by the usual order.
-    arrays = [_array(item) for item in items if item is not None]
-    wide = [x for x in arrays if x.size == 2 * len(x)]
-    narrow = [x.ravel() for x in arrays if x.size == len(x)]
-    found: Columns = {"obs": wide[0].reshape(-1, 2), "next_obs": wide[1].reshape(-1, 2)}
-    found |= {"action": narrow[0], "reward": narrow[1]}
-    return found | {str(place): x for place, x in enumerate(narrow[2:])}
+    first = items[0]
+    if _is_record(items[-1]) and (len(items) == 1 or _is_record(first)):  # a list of rows
+        rows = [_named(item) or dict(enumerate(item)) for item in items]
+        return {key: [row[key] for row in rows] for key in rows[0]}
+    if _is_record(first) or (isinstance(first, (list, tuple)) and _is_record(first[0])):
+        return _fields(first)  # the rest are its indices or weights
+    return {place: item for place, item in enumerate(items) if item is not None}
 
 
 def _named(item: Any) -> dict[str, object]:
@@ -436,7 +439,7 @@ def _named(item: Any) -> dict[str, object]:
         return {}
     keyed = hasattr(item, "keys")
     found = _roles(tuple(item.keys() if keyed else getattr(item, "_fields", None) or dir(item)))
-    if not all(role in found for role in _BASIC):
+    if not all(role in found for role in FIELDS):
         return {}
     fields = {role: item[name] if keyed else getattr(item, name) for role, name in found.items()}
     return {role: x for role, x in fields.items() if x is not None or role == "next_obs"}
@@ -445,85 +448,42 @@ def _named(item: Any) -> dict[str, object]:
 @functools.lru_cache(maxsize=16)  # every row of every sample asks
 def _roles(names: tuple[object, ...]) -> dict[str, str]:
     public = [name for name in names if isinstance(name, str) and not name.startswith("_")]
-    return match(public, _BASIC + _FLAG_FIELDS)
+    return match(public, FIELDS + END_FIELDS)
 
 
 def _is_record(item: object) -> bool:
-    """Say whether this holds a transition's several fields, and not one field of many."""
+    """Say whether this holds several fields, which differ in size, and not one field of many."""
     if isinstance(item, (list, tuple)) and not _named(item):
         if any(isinstance(x, (list, tuple)) and _is_record(x) for x in item):
             return False
-        return len({_array(x).size for x in item if x is not None}) > 1
+        return len({len(numbers_in(x)) for x in item if x is not None}) > 1
     return not hasattr(item, "shape") and bool(_named(item))
 
 
-def _array(value: object) -> np.ndarray:
+def numbers_in(value: object) -> tuple[float, ...]:
+    """Return the numbers in a scalar, array, tensor or list of them, or none for None."""
+    if value is None:
+        return ()
+    if isinstance(value, (int, float)):
+        return (value,)
     if isinstance(value, (list, tuple)):
-        # None may stand for the observation after a termination.
-        rows = [np.full(2, np.nan) if x is None else _array(x).ravel() for x in value]
-        return np.array(rows)
-    return np.atleast_1d(as_numpy(value)).astype(np.float64)
+        return tuple(number for item in value for number in numbers_in(item))
+    return tuple(as_numpy(value).astype(np.float64).ravel().tolist())
 
 
-def _column(role: str, value: object) -> np.ndarray:
-    array = _array(value)
-    return array.reshape(-1, 2) if role.endswith("obs") else array.ravel()
+def _column(key: str | int, field: object) -> list[tuple[float, ...]]:
+    """Return the numbers of each transition in one field."""
+    if isinstance(field, (list, tuple)):
+        return [numbers_in(item) for item in field]
+    array = np.atleast_1d(as_numpy(field)).astype(np.float64)
+    shape = (len(array), -1) if isinstance(key, int) else (-1, 2 if key.endswith("obs") else 1)
+    return list(map(tuple, array.reshape(shape).tolist()))
 
 
-def meanings(sample: Columns) -> dict[str, str]:
-    """Map each role to the column that has it, judging by a sample in which no episode ends."""
-    for role, ended in (("done", 1), ("terminated", 1), ("mask", 0)):
-        if role in sample and (sample[role] == ended).all():
-            raise UnreadableError(
-                f"The sampled {role} is {ended} in mid-episode, so it looks inverted. A done is 1 "
-                "where an episode ends, and a mask is 0 there."
-            )
-    steps = sample["next_obs"][:, 1] - sample["obs"][:, 1]
-    roles = {
-        role: role for role in _FLAG_FIELDS if role in sample and role not in ("mask", "discount")
-    }
-    for name, column in sample.items():
-        if name in _BASIC or name in roles:
-            continue
-        # Most rows decide, since a faulty buffer spoils some.
-        usual = np.median(column)
-        first = not roles.keys() & {"done", "terminated", "mask", "discount"}
-        if usual == 0 and name.isdigit():
-            roles.setdefault("truncated" if "done" in roles else "done", name)
-        elif usual == 1 and (first or not name.isdigit()):
-            roles.setdefault("mask", name)
-        elif 0 < usual < 1 and (first or not name.isdigit() or _is_a_power(column, steps)):
-            roles.setdefault("discount", name)
-        elif name.isdigit() and usual > 1 and np.array_equal(column, steps):
-            roles.setdefault("n", name)
-    return roles
-
-
-def _is_a_power(column: np.ndarray, steps: np.ndarray) -> bool:
-    """Tell discounts from importance weights, which differ among windows of one length."""
-    usual = np.sort(steps)[len(steps) // 2]
-    return len(set(column[steps == usual])) == 1
-
-
-def sampled_rows(
-    sample: Columns, roles: Mapping[str, str], gamma: float, n: int, keeps_both_flags: bool
-) -> Iterator[Sampled]:
-    """Yield each row, with the discount that a learner would make of its columns."""
-    given = {role: sample[name] for role, name in roles.items()}
-    discount = given.get("discount", gamma ** given.get("n", np.full(len(sample["obs"]), n)))
-    if "terminated" in given:
-        discount = discount * (1 - given["terminated"])
-    elif "mask" in given:
-        discount = discount * given["mask"]
-    elif "done" in given:
-        ended = given["done"]
-        # Two flags without names are as `add` took them.
-        if "truncated" in given and not (keeps_both_flags and roles["done"].isdigit()):
-            ended = ended * (1 - given["truncated"])
-        discount = discount * (1 - ended)
-    elif "discount" not in given:  # a next_obs of None is the only mark of a termination
-        discount = discount * ~np.isnan(sample["next_obs"][:, 0])
-    arrays = (sample["obs"], sample["action"], sample["reward"], discount, sample["next_obs"])
-    lists = (np.nan_to_num(x, nan=-1).tolist() for x in arrays)
-    for obs, action, reward, weight, next_obs in zip(*lists, strict=True):
-        yield Sampled(tuple(obs), action, reward, weight, tuple(next_obs))
+def _by_width(columns: Columns) -> Columns:
+    """Name columns that have no names: observations by their width, then the usual order."""
+    wide = [key for key, column in columns.items() if len(column[0]) in (0, 2)]
+    narrow = [key for key, column in columns.items() if len(column[0]) == 1]
+    keys = {"obs": wide[0], "action": narrow[0], "reward": narrow[1], "next_obs": wide[1]}
+    named: Columns = {role: columns[key] for role, key in keys.items()}
+    return named | {key: columns[key] for key in narrow[2:]}

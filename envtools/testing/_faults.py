@@ -1,16 +1,30 @@
-"""The known faults: their names and their cures."""
+"""The known faults, and what code that has them would return.
+
+A fault has a name and a cure. A slip is one exact way to commit it: flags are "shifted by a step"
+whether they are read a row early or a row late. `imitate` works out the numbers that a set of slips
+would give, and a fault is named only if those are the user's numbers.
+
+To teach the checks a new fault, add a `Slip` to the fitting list below, and a wrong implementation
+to the tests.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from envtools.testing._cases import Case
+from envtools.testing._cases import ARRAYS, Case
+
+# The value of an observation of zeros, as in a slot that was never written. It is not 0, so that a
+# bootstrap from there shows.
+EMPTY_VALUE = -1000.0
 
 
 class Fault(NamedTuple):
+    """What a failed check says is wrong, and how to put it right."""
+
     name: str
     cure: str
 
@@ -86,236 +100,308 @@ IGNORES_LAM = Fault("lam is ignored", "Use the lam that is passed in, and not a 
 LAST_FIRST = Fault("the rows are in reverse order", "After a backward loop, reverse the list.")
 UNDISCOUNTED = Fault("the rewards are not discounted", "Weigh the reward of row t + i by gamma**i.")
 FROM_START = Fault("the discount counts from row 0, not from each row", UNDISCOUNTED.cure)
+MIXED = Fault(
+    "a row's fields come from different steps", "Write and read every field at the same index."
+)
 
-
-# What a function with known faults would return. A slip is one form of a fault.
-
-
-_MOVED_REWARDS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "next reward": lambda reward: np.concatenate([reward[1:], 0 * reward[:1]]),
-    "previous reward": lambda reward: np.concatenate([0 * reward[:1], reward[:-1]]),
-    "next reward, wrapped": lambda reward: np.roll(reward, -1),
-    "previous reward, wrapped": lambda reward: np.roll(reward, 1),
+# Faults that only a replay buffer can have.
+UNWRITTEN = Fault("a slot that was never written is sampled", "Draw only from the filled slots.")
+WRITE_HEAD = Fault(
+    "a window runs past the write head",
+    "The slot after the newest step is empty, or holds the oldest. Stop there, or skip such rows.",
+)
+WRAP = Fault(
+    "a window breaks where the ring wraps", "Slot 0 follows the last: take indices modulo capacity."
+)
+RESET_OBS = Fault(
+    "a time limit's next_obs is the next episode's first",
+    "Keep the final observation: the next slot holds the one after the reset.",
+)
+STALE_FLAG = Fault(
+    "a slot keeps the flag of the step that it held before", "Write every field on every add."
+)
+NEVER_DRAWN = Fault(
+    "a stored step is never sampled", "Draw from every filled slot, before and after a wrap."
+)
+# A replay buffer has no `next_value`, so it is told of these faults in its own terms.
+_FOR_REPLAY = {
+    TIME_LIMIT: TIME_LIMIT._replace(
+        cure="Stop a window at either flag, but let only terminated clear its discount or set done."
+    ),
+    GAMMA_N: GAMMA_N._replace(cure=f"{_POWER} So return each row's discount, not only its done."),
+    LAST_ROW: LAST_ROW._replace(
+        cure="The episode goes on after the newest step, so a window that stops there bootstraps."
+    ),
+    WRONG_VALUE: Fault("next_obs is the wrong step's", "Give next_obs of the window's last step."),
 }
-# Where two slips explain the same numbers, the earlier is named, so the narrower comes first.
-_SHARED = {
-    "cut wins": BOTH,
-    "both is neither": BOTH,
-    "cut is final": TIME_LIMIT,
-    "end is not final": TERMINAL,
-    "past cuts": CROSSES,
-    "past ends": CROSSES,
-    "own value at cuts": OWN_VALUE,
-    "zero at cuts": ZEROED,
-    "zero where truncated, afterwards": ZEROED,
-    "backwards": REVERSE,
-    "open end is final": LAST_ROW,
-    "last is final": LAST_ROW,
-    "next episode's value": WRONG_VALUE,
-    "own value": WRONG_VALUE,
-    "blank tail": TAIL,
-    "blank first row": FIRST_ROW,
-    "power less": GAMMA_OFF,
-    **{f"{way} {edge}": SHIFTED for way in ("late", "early") for edge in ("clear", "wrap", "edge")},
-    "late set": SHIFTED,
-    "inverted": INVERTED,
-    "inverted done": INVERTED,
-    **dict.fromkeys(_MOVED_REWARDS, SHIFTED_REWARDS),
-    "last row first": LAST_FIRST,
-    "standardised": NORMALISED,
-    "standardised as a sample": NORMALISED,
-    "centred": NORMALISED,
-    "scaled": NORMALISED,
-}
-SLIPS = {
-    "nstep": {
-        **_SHARED,
-        "past ends, but no value": CROSSES,
-        "no value past the data": LAST_ROW,
-        "long": TOO_LONG,
-        "short": TOO_SHORT,
-        "no limit": IGNORES_N,
-        "one step": IGNORES_N,
-        "power 1": GAMMA_ONCE,
-        "power n": GAMMA_N,
-        "power more": GAMMA_OFF,
-        "first row's value": WRONG_VALUE,
-        "no discount": UNDISCOUNTED,
-    },
-    "gae": {
-        **_SHARED,
-        "zero at cuts, afterwards": ZEROED,
-        "blank last row": TAIL,
-        "gamma alone": DECAY,
-        "lam alone": DECAY,
-        "plus value": TARGET,
-    },
-    "returns": {
-        **_SHARED,
-        "zero at cuts, afterwards": ZEROED,
-        "blank last row": TAIL,
-        "no discount": UNDISCOUNTED,
-        "discount from the start": FROM_START,
-    },
-}
-# A few rows can match these by chance, so they are named only if every row does.
-EVERYWHERE_ONLY = {"plus value", "inverted", "inverted done"}
 
 
-class _Rows(NamedTuple):
-    """What the function makes of each row."""
+class _Lane(NamedTuple):
+    """What an estimator makes of one lane. `imitate` starts from the truth, and slips change it."""
 
-    after: list[float]  # the value that it would bootstrap from
-    final: list[bool]  # it adds no value
-    stops: list[bool]  # it sums no later row
-    blank: list[bool]  # it leaves 0
+    # The `[T]` arrays of the case.
+    reward: np.ndarray
+    value: np.ndarray
+    next_value: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    # What it does at each row.
+    final: np.ndarray  # it adds no value
+    stops: np.ndarray  # it sums no later row
+    blank: np.ndarray  # it leaves 0 as the result
+    # How it sums.
+    gamma: float  # the discount on a value
+    decay: float  # the discount from one reward to the next
+    lam: float
+    n: int
+    case: Case
+    power: Callable[[int], int] = lambda k: k  # of gamma on the value, after k rewards
+    backwards: bool = False  # later rows weigh more
+    first_value: bool = False  # a window bootstraps from its first row
+    any_final: bool = False  # a final row anywhere in a window takes its value away
+    afterwards: tuple[Callable[[np.ndarray], np.ndarray], ...] = ()  # done to the whole result
+
+    def then(self, change: Callable[[np.ndarray], np.ndarray]) -> _Lane:
+        """Return a lane that also does this to its result."""
+        return self._replace(afterwards=(*self.afterwards, change))
 
 
-def imitate(case: Case, slips: Collection[str], later: np.ndarray | None = None) -> np.ndarray:
-    """Return what a function with these slips gives for one lane, with NaN where that may vary.
+class Slip(NamedTuple):
+    """One exact form of a fault.
 
-    With `later`, a recursion takes the next row's result from there, in place of its own.
+    Attributes:
+        everywhere: Name it only if it explains every row, since a few can match it by chance.
     """
-    for slip, move in _MOVED_REWARDS.items():
-        if slip in slips:
-            case = case.but(reward=move(case.reward))
-    rows = _rows(case, slips)
-    if case.n is None:
-        result = np.array(_recursion(case, slips, rows, later))
-    else:
-        result = np.array(_windows(case, slips, rows))
-    if "zero at cuts, afterwards" in slips:
-        result[(case.truncated & ~case.terminated)[:, 0]] = 0
-    if "zero where truncated, afterwards" in slips:
-        result[case.truncated[:, 0]] = 0
-    if "discount from the start" in slips:
-        result *= case.gamma ** np.arange(len(result))
-    if "last row first" in slips:
-        result = result[::-1]
-    return _normalised(result, slips)[:, None]
+
+    fault: Fault
+    change: Callable[[_Lane], _Lane]
+    everywhere: bool = False
 
 
-def _rows(case: Case, slips: Collection[str]) -> _Rows:
-    flags = (_shifted(x[:, 0].tolist(), slips) for x in (case.terminated, case.truncated))
-    value = case.value[:, 0].tolist()
-    after = case.next_value[:, 0].tolist()
-    if "next episode's value" in slips:
-        after[:-1] = value[1:]
-    rows = _Rows(after, [], [], [])
-    past_ends = "past ends" in slips or "past ends, but no value" in slips
-    for t, (terminated, truncated) in enumerate(zip(*flags, strict=True)):
-        if "inverted" in slips:
-            terminated = not terminated
-        elif "inverted done" in slips:
-            terminated = not (terminated or truncated)
-            truncated = False
-        if terminated and truncated and "both is neither" in slips:
-            terminated = truncated = False
-        final = terminated and "end is not final" not in slips
-        if truncated:
-            final = "cut is final" in slips or (final and "cut wins" not in slips)
-        if "own value" in slips or (truncated and "own value at cuts" in slips):
-            after[t] = value[t]
-        blank = truncated and "zero at cuts" in slips
-        if "blank tail" in slips:
-            blank |= case.steps_left[t] <= (case.n or 1)
-        rows.final.append(final)
-        rows.stops.append(
-            not past_ends and (terminated or (truncated and "past cuts" not in slips))
-        )
-        rows.blank.append(blank)
-    if "last is final" in slips or ("open end is final" in slips and not rows.stops[-1]):
-        rows.final[-1] = True
-    rows.blank[0] |= "blank first row" in slips
-    rows.blank[-1] |= "blank last row" in slips
-    return rows
+def _sets(fault: Fault, **fields: Any) -> Slip:
+    """Return a slip that gives some fields of the lane fixed values."""
+    return Slip(fault, lambda x: x._replace(**fields))
 
 
-def _shifted(flags: list[bool], slips: Collection[str]) -> list[bool]:
-    for way, _, edge in (slip.partition(" ") for slip in slips):
-        if way == "late":
-            first = {"clear": False, "set": True, "wrap": flags[-1], "edge": flags[0]}[edge]
-            return [first, *flags[:-1]]
-        if way == "early":
-            return [*flags[1:], {"clear": False, "wrap": flags[0], "edge": flags[-1]}[edge]]
-    return flags
+def _moves_flags(move: Callable[[np.ndarray], np.ndarray]) -> Slip:
+    return Slip(SHIFTED, lambda x: x._replace(final=move(x.final), stops=move(x.stops)))
 
 
-def _windows(case: Case, slips: Collection[str], rows: _Rows) -> list[float]:
-    reward = case.reward[:, 0].tolist()
-    gamma = case.gamma
-    n = case.n or 0
-    size = n + ("long" in slips) - ("short" in slips)
-    if "no limit" in slips:
-        size = len(reward)
-    elif "one step" in slips:
-        size = 1
-    if not size:
-        return [np.nan] * len(reward)
-    decay = 1.0 if "no discount" in slips else gamma
-    result = []
-    for first in range(len(reward)):
+def _with(array: np.ndarray, rows: Any, value: Any) -> np.ndarray:
+    """Return a copy with `value` in these rows."""
+    array = array.copy()
+    array[rows] = value
+    return array
+
+
+def _misses_both_flags(x: _Lane) -> _Lane:
+    """Go on where both flags are set, as `terminated + truncated == 1` does."""
+    both = x.terminated & x.truncated
+    return x._replace(final=x.final & ~both, stops=x.stops & ~both)
+
+
+def _takes_values(x: _Lane, rows: Any, values: np.ndarray) -> _Lane:
+    """Bootstrap from other `[T]` values at these rows."""
+    return x._replace(next_value=_with(x.next_value, rows, values[rows]))
+
+
+def _next_rows_value(x: _Lane) -> np.ndarray:
+    return np.append(x.value[1:], x.next_value[-1])
+
+
+def _runs_on(x: _Lane, empty_value: float) -> _Lane:
+    """Let windows pass the last row: into padding, or a ring's empty slots and oldest steps."""
+    return x._replace(
+        reward=_slots(x, x.reward, 0),
+        next_value=_slots(x, x.next_value, empty_value),
+        final=_slots(x, x.final, False),
+        stops=_slots(x, x.stops, False),
+    )
+
+
+def _slots(x: _Lane, column: np.ndarray, empty: float) -> np.ndarray:
+    """Return a column, and after it what a reader would find who went on past its last row."""
+    capacity = x.case.capacity or len(column) + x.n
+    padding = np.full(max(capacity - len(column), 0), empty, column.dtype)
+    return np.concatenate([column, padding, column[-capacity:]])
+
+
+def _reads_past_the_head(x: _Lane) -> _Lane:
+    """Take the newest step's `next_obs` from the slot after it."""
+    return _takes_values(x, -1, _slots(x, x.value, EMPTY_VALUE)[1 : len(x.value) + 1])
+
+
+def _stops_at_the_wrap(x: _Lane) -> _Lane:
+    last_slot = slice(x.case.capacity - 1, None, x.case.capacity)
+    return x._replace(stops=_with(x.stops, last_slot, True))
+
+
+def _keeps_old_flags(x: _Lane) -> _Lane:
+    """Set a slot's flag, and never clear it."""
+    final = x.final.copy()
+    for t in range(x.case.capacity, len(final)):
+        final[t] |= final[t - x.case.capacity]
+    return x._replace(final=final, stops=x.stops | final)
+
+
+def _standardised(result: np.ndarray, ddof: int) -> np.ndarray:
+    if result.std() < 0.1:  # the function's epsilon decides
+        return np.full_like(result, np.nan)
+    return (result - result.mean()) / result.std(ddof=ddof)
+
+
+# Where two slips explain the same numbers, the earlier is named, so the narrower comes first.
+# Several slips take effect in this order too.
+_ANY = [
+    Slip(BOTH, lambda x: x._replace(final=x.final & ~x.truncated)),
+    Slip(BOTH, _misses_both_flags),
+    Slip(TIME_LIMIT, lambda x: x._replace(final=x.final | x.truncated)),
+    Slip(TERMINAL, lambda x: x._replace(final=x.final & ~x.terminated)),
+    Slip(CROSSES, lambda x: x._replace(stops=x.terminated)),
+    Slip(CROSSES, lambda x: x._replace(stops=np.zeros_like(x.stops))),
+    Slip(OWN_VALUE, lambda x: _takes_values(x, x.truncated, x.value)),
+    _sets(REVERSE, backwards=True),
+    Slip(LAST_ROW, lambda x: x._replace(final=_with(x.final, -1, x.final[-1] | ~x.stops[-1]))),
+    Slip(LAST_ROW, lambda x: x._replace(final=_with(x.final, -1, True))),
+    Slip(WRONG_VALUE, lambda x: x._replace(next_value=x.value)),
+    _sets(GAMMA_OFF, power=lambda k: k - 1),
+    _moves_flags(lambda flags: np.append(False, flags[:-1])),
+    _moves_flags(lambda flags: np.append(True, flags[:-1])),
+    _moves_flags(lambda flags: np.append(flags[-1], flags[:-1])),
+    _moves_flags(lambda flags: np.append(flags[1:], False)),
+    _moves_flags(lambda flags: np.append(flags[1:], flags[-1])),
+    _moves_flags(lambda flags: np.append(flags[1:], flags[0])),
+    *(_sets(IGNORES_GAMMA, gamma=usual, decay=usual) for usual in (0.99, 0.95, 0.9)),
+]
+_RETURNS_AND_GAE = [
+    Slip(ZEROED, lambda x: x.then(lambda result: result * (x.terminated | ~x.truncated))),
+    Slip(TAIL, lambda x: x._replace(blank=_with(x.blank, -1, True))),
+]
+_NOT_REPLAY = [
+    Slip(ZEROED, lambda x: x._replace(blank=x.truncated)),
+    Slip(ZEROED, lambda x: x.then(lambda result: result * ~x.truncated)),
+    Slip(WRONG_VALUE, lambda x: x._replace(next_value=_next_rows_value(x))),
+    Slip(TAIL, lambda x: x._replace(blank=x.blank | (x.case.steps_left <= (x.case.n or 1)))),
+    Slip(FIRST_ROW, lambda x: x._replace(blank=_with(x.blank, 0, True))),
+    Slip(INVERTED, lambda x: x._replace(final=~x.final, stops=~x.final | x.truncated), True),
+    Slip(INVERTED, lambda x: x._replace(final=~x.stops, stops=~x.stops), True),
+    Slip(SHIFTED_REWARDS, lambda x: x._replace(reward=np.append(x.reward[1:], 0))),
+    Slip(SHIFTED_REWARDS, lambda x: x._replace(reward=np.append(0, x.reward[:-1]))),
+    Slip(SHIFTED_REWARDS, lambda x: x._replace(reward=np.append(x.reward[-1], x.reward[:-1]))),
+    Slip(LAST_FIRST, lambda x: x.then(np.flip)),
+    Slip(NORMALISED, lambda x: x.then(lambda result: _standardised(result, ddof=0))),
+    Slip(NORMALISED, lambda x: x.then(lambda result: _standardised(result, ddof=1))),
+    Slip(NORMALISED, lambda x: x.then(lambda result: result - result.mean())),
+]
+_WINDOWS = [
+    Slip(CROSSES, lambda x: x._replace(stops=np.zeros_like(x.stops), any_final=True)),
+    Slip(TOO_LONG, lambda x: x._replace(n=x.n + 1)),
+    Slip(IGNORES_N, lambda x: x._replace(n=len(x.reward))),
+    _sets(IGNORES_N, n=1),
+    _sets(GAMMA_ONCE, power=lambda k: 1),
+    Slip(GAMMA_N, lambda x: x._replace(power=lambda k: x.case.n)),
+    _sets(GAMMA_OFF, power=lambda k: k + 1),
+    _sets(WRONG_VALUE, first_value=True),
+    _sets(UNDISCOUNTED, decay=1.0),
+]
+_NSTEP = [
+    Slip(TOO_SHORT, lambda x: x._replace(n=(x.case.n or 1) - 1)),
+    Slip(LAST_ROW, lambda x: _runs_on(x, 0.0)),
+]
+_RETURNS = [
+    _sets(UNDISCOUNTED, gamma=1.0, decay=1.0),
+    Slip(FROM_START, lambda x: x.then(lambda result: result * x.gamma ** np.arange(len(result)))),
+]
+_GAE = [
+    _sets(DECAY, lam=1.0),
+    _sets(DECAY, decay=1.0),
+    *(_sets(IGNORES_LAM, lam=usual) for usual in (0.95, 0.97, 0.9)),
+    Slip(TARGET, lambda x: x.then(lambda result: result + x.value), True),
+]
+_RING = [
+    Slip(RESET_OBS, lambda x: _takes_values(x, x.truncated & ~x.terminated, _next_rows_value(x))),
+    Slip(STALE_FLAG, _keeps_old_flags),
+    Slip(WRAP, _stops_at_the_wrap),
+    # A window stays at 1, since an empty one would explain any buffer that has only n=1.
+    Slip(TOO_SHORT, lambda x: x._replace(n=max(x.n - 1, 1))),
+    Slip(WRITE_HEAD, _reads_past_the_head),
+    Slip(WRITE_HEAD, lambda x: _runs_on(x, EMPTY_VALUE)),
+]
+SLIPS = {
+    "returns": _ANY + _NOT_REPLAY + _RETURNS_AND_GAE + _RETURNS,
+    "gae": _ANY + _NOT_REPLAY + _RETURNS_AND_GAE + _GAE,
+    "nstep": _ANY + _NOT_REPLAY + _WINDOWS + _NSTEP,
+    "replay": [
+        x._replace(fault=_FOR_REPLAY.get(x.fault, x.fault)) for x in _ANY + _WINDOWS + _RING
+    ],
+}
+
+
+def imitate(case: Case, slips: Iterable[Slip], later: np.ndarray | None = None) -> np.ndarray:
+    """Return the `[T, 1]` result of code with these slips, with NaN where that may vary.
+
+    Args:
+        case: A case of one lane.
+        slips: Some of `SLIPS`, in its order. With none, the result is right.
+        later: A `[T, 1]` result from which a recursion takes the next row's, in place of its own.
+            Each row can then be judged alone.
+    """
+    lane = _Lane(
+        **{name: getattr(case, name)[:, 0] for name in ARRAYS},
+        final=case.terminated[:, 0],
+        stops=case.ended[:, 0],
+        blank=np.zeros(len(case.reward), bool),
+        gamma=case.gamma,
+        decay=case.gamma,
+        lam=1.0 if case.lam is None else case.lam,
+        n=case.n or 0,
+        case=case,
+    )
+    for slip in slips:
+        lane = slip.change(lane)
+    result = _windows(lane) if case.n else _recursion(lane, later)
+    for change in lane.afterwards:
+        result = change(result)
+    return result[:, None]
+
+
+def _windows(x: _Lane) -> np.ndarray:
+    """G[t] = r[t] + decay * r[t + 1] + ... + gamma**k * next_value[t + k - 1], for k <= n rows."""
+    if not x.n:  # there is no telling what code makes of an empty window
+        return np.full(len(x.blank), np.nan)
+    reward = x.reward.tolist()
+    result = np.zeros(len(x.blank))
+    for first in np.flatnonzero(~x.blank).tolist():
         last = first
-        while last + 1 < min(first + size, len(reward)) and not rows.stops[last]:
+        while last + 1 < min(first + x.n, len(reward)) and not x.stops[last]:
             last += 1
         window = reward[first : last + 1]
-        if "backwards" in slips:
+        if x.backwards:
             window.reverse()
-        total = sum(decay**i * r for i, r in enumerate(window))
-        power = len(window) + ("power more" in slips) - ("power less" in slips)
-        if "power 1" in slips:
-            power = 1
-        elif "power n" in slips:
-            power = n
-        lost = "no value past the data" in slips and len(window) < size and not rows.stops[last]
-        heeded = first if "past ends, but no value" in slips else last
-        if not lost and not any(rows.final[heeded : last + 1]):
-            total += gamma**power * rows.after[first if "first row's value" in slips else last]
-        result.append(0.0 if rows.blank[first] else total)
+        total = sum(x.decay**i * r for i, r in enumerate(window))
+        if not (x.final[first : last + 1].any() if x.any_final else x.final[last]):
+            value = x.next_value.item(first if x.first_value else last)
+            total += x.gamma ** x.power(len(window)) * value
+        result[first] = total
     return result
 
 
-def _recursion(
-    case: Case, slips: Collection[str], rows: _Rows, later: np.ndarray | None
-) -> list[float]:
-    """Run GAE's recursion, or that of plain returns."""
-    reward = case.reward[:, 0].tolist()
-    value = case.value[:, 0].tolist()
-    gamma = 1.0 if "no discount" in slips else case.gamma
-    decay = 1.0 if "lam alone" in slips else gamma
-    if case.lam is not None and "gamma alone" not in slips:
-        decay *= case.lam
-    order = range(len(reward))[:: 1 if "backwards" in slips else -1]
-    result = [0.0] * len(reward)
+def _recursion(x: _Lane, later: np.ndarray | None) -> np.ndarray:
+    """A[t] = delta[t] + decay * lam * A[t + 1] for GAE, or G[t] = r[t] + decay * G[t + 1]."""
+    result = np.zeros(len(x.reward))
+    order = range(len(result))[:: 1 if x.backwards else -1]
+    carries = result if later is None else np.where(np.isnan(later), 0, later)[:, 0]
     carry = 0.0
     for t in order:
-        bootstrap = 0.0 if rows.final[t] else rows.after[t]
-        if "power less" not in slips:
-            bootstrap *= gamma
-        if rows.stops[t]:
-            carry = 0.0
-        if case.lam is not None:
-            carry = reward[t] + bootstrap - value[t] + decay * carry
-        elif rows.stops[t] or t == order[0]:
-            carry = reward[t] + bootstrap
+        one_step = x.reward.item(t)
+        if not x.final[t]:
+            one_step += x.gamma ** x.power(1) * x.next_value.item(t)
+        goes_on = t != order[0] and not x.stops[t]
+        if x.blank[t]:
+            result[t] = 0
+        elif x.case.lam is not None:
+            result[t] = one_step - x.value.item(t) + (x.decay * x.lam * carry if goes_on else 0)
         else:
-            carry = reward[t] + decay * carry
-        if rows.blank[t]:
-            carry = 0.0
-        added = value[t] * ("plus value" in slips)
-        result[t] = carry + added
-        if later is not None:
-            carry = float(np.nan_to_num(later[t, 0])) - added
-    return result
-
-
-def _normalised(result: np.ndarray, slips: Collection[str]) -> np.ndarray:
-    sample = "standardised as a sample" in slips
-    standardised = sample or "standardised" in slips
-    if standardised or "scaled" in slips:
-        if result.std() < 0.1:  # the function's epsilon decides
-            return np.full_like(result, np.nan)
-        result = result / result.std(ddof=int(sample))
-    if standardised or "centred" in slips:
-        result = result - result.mean()
+            result[t] = x.reward.item(t) + x.decay * carry if goes_on else one_step
+        carry = carries.item(t)
     return result

@@ -279,41 +279,41 @@ class StopsWhenFull(Rows):
             super().push(*step)
 
 
-@pytest.mark.parametrize(
-    ("make_buffer", "faults"),
-    [
-        (StoresDone, ["time limit is treated"]),
-        (StopsWhenFull, ["never sampled"]),
-        (ring(stops=past_the_head), ["write head"]),
-        (ring(stops=past_the_head, discount=merged), ["write head", "time limit is treated"]),
-        (ring(stops=lambda self, i: self.terminated[i] or self.newest(i)), ["crosses"]),
-        (ring(stops=lambda self, i: Ring.stops(self, i) or i == self.size - 1), ["wraps"]),
-        (ring(filled=lambda self: self.size), ["never written"]),
-        (ring(filled=lambda self: self.count % self.size or self.size), ["never sampled"]),
-        (ring(discount=lambda self, k, i: self.gamma**k), ["terminal state"]),
-        (ring(discount=lambda self, k, i: Ring.discount(self, self.n, i)), ["gamma**n where"]),
-        (ring(discount=lambda self, k, i: Ring.discount(self, 1, i)), ["gamma where"]),
-        (ring(discount=lambda self, k, i: Ring.discount(self, k + 1, i)), ["off by one"]),
-        (ring(after=from_the_next_slot), ["next episode's first"]),
-        (ring(after=next_slot_unless_cut), ["write head"]),
-        (ring(after=lambda self, i: self.obs[i]), ["wrong step's"]),
-        (ring(row=lambda self, i: (self.obs[i], 0, *Ring.row(self, i)[2:])), ["different steps"]),
-        (ring(add=keeps_old_flags), ["keeps the flag"]),
-        (StoresTheFlagLate, ["shifted"]),
-        (lambda capacity, n, gamma: Ring(2, capacity, n + 1, gamma), ["too long"]),
-        (type("Wrong", (Streamed,), {"window": Clears}), ["dropped tail"]),
-        (type("Wrong", (Streamed,), {"window": NeverClears}), ["crosses"]),
-        (
-            functools.partial(sb3.ReplayBuffer, handle_timeout_termination=False),
-            ["time limit is treated"],
-        ),
-    ],
-)
+WRONG_REPLAYS = [
+    (StoresDone, ["time limit is treated"]),
+    (StopsWhenFull, ["never sampled"]),
+    (ring(stops=past_the_head), ["write head"]),
+    (ring(stops=past_the_head, discount=merged), ["write head", "time limit is treated"]),
+    (ring(stops=lambda self, i: self.terminated[i] or self.newest(i)), ["crosses"]),
+    (ring(stops=lambda self, i: Ring.stops(self, i) or i == self.size - 1), ["wraps"]),
+    (ring(filled=lambda self: self.size), ["never written"]),
+    (ring(filled=lambda self: self.count % self.size or self.size), ["never sampled"]),
+    (ring(discount=lambda self, k, i: self.gamma**k), ["terminal state"]),
+    (ring(discount=lambda self, k, i: Ring.discount(self, self.n, i)), ["gamma**n where"]),
+    (ring(discount=lambda self, k, i: Ring.discount(self, 1, i)), ["gamma where"]),
+    (ring(discount=lambda self, k, i: Ring.discount(self, k + 1, i)), ["off by one"]),
+    (ring(after=from_the_next_slot), ["next episode's first"]),
+    (ring(after=next_slot_unless_cut), ["write head"]),
+    (ring(after=lambda self, i: self.obs[i]), ["wrong step's"]),
+    (ring(row=lambda self, i: (self.obs[i], 0, *Ring.row(self, i)[2:])), ["different steps"]),
+    (ring(add=keeps_old_flags), ["keeps the flag"]),
+    (StoresTheFlagLate, ["shifted"]),
+    (lambda capacity, n, gamma: Ring(2, capacity, n + 1, gamma), ["too long"]),
+    (type("Wrong", (Streamed,), {"window": Clears}), ["dropped tail"]),
+    (type("Wrong", (Streamed,), {"window": NeverClears}), ["crosses"]),
+    (
+        functools.partial(sb3.ReplayBuffer, handle_timeout_termination=False),
+        ["time limit is treated"],
+    ),
+]
+
+
+@pytest.mark.parametrize(("make_buffer", "faults"), WRONG_REPLAYS)
 def test_a_wrong_buffer_is_named(make_buffer, faults):
     with pytest.raises(AssertionError) as caught:
         check_replay(make_buffer)
     names = str(caught.value).splitlines()[0].split("; and ")
-    assert len(names) == len(faults) == str(caught.value).count(" shows after "), caught.value
+    assert len(names) == len(faults) == str(caught.value).count(" has capacity=16, "), caught.value
     assert all(any(fault in name for name in names) for fault in faults), caught.value
 
 
@@ -353,6 +353,25 @@ def test_rewards_that_are_stored_as_integers_fail():
 
     with pytest.raises(AssertionError, match="Integers is wrong"):
         check_replay(Integers)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda s, a, r, s2, done: (s, a, 2 * r, s2, done),
+        lambda s, a, r, s2, done: (s, a, r, s2 + 0.5, done),
+        lambda s, a, r, s2, done: (s / 255, a, r, s2, done),
+        lambda s, a, r, s2, done: (s, a, r, s2 * (not done), False),
+    ],
+    ids=["reward", "next_obs", "obs", "zeros in place of a flag"],
+)
+def test_an_unknown_fault_fails_without_a_name(row):
+    class Odd(Rows):
+        def push(self, *step):
+            super().push(*row(*step))
+
+    with pytest.raises(AssertionError, match="Odd is wrong: the fault is not a known one"):
+        check_replay(Odd)
 
 
 def test_an_inverted_flag_is_not_taken_for_other_faults():

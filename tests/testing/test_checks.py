@@ -21,8 +21,8 @@ from envtools.testing import (
     check_returns,
     reference,
 )
-from envtools.testing import _faults as _imitation
 from tests.testing import right, wrong, wrong_buffers, wrong_gae, wrong_returns
+from tests.testing.test_check_replay import WRONG_REPLAYS
 
 ROOT = Path(__file__).parents[2]
 NAMES = {
@@ -58,6 +58,7 @@ NAMES = {
     "first row": "the first row is skipped",
     "rewards": "the rewards are shifted by a step",
     "inverted": "the flags are inverted",
+    "mixed": "a row's fields come from different steps",
 }
 
 
@@ -124,13 +125,15 @@ def test_wrong_code_is_caught_and_named(check, fn, faults):
 
 def test_every_name_has_a_wrong_implementation():
     known = {x.name for x in vars(_faults).values() if isinstance(x, _faults.Fault)}
-    assert known == {NAMES[fault] for *_, faults in wrong.WRONG for fault in faults}
+    known -= {NAMES[fault] for *_, faults in wrong.WRONG for fault in faults}
+    for name in known:
+        assert any(part in name for _, parts in WRONG_REPLAYS for part in parts), name
 
 
 @pytest.mark.parametrize("estimator", ["returns", "nstep", "gae"])
 def test_the_imitation_without_slips_is_the_reference(estimator):
     for case in _cases.one_lane(estimator, seed=1):
-        np.testing.assert_allclose(_imitation.imitate(case, ()), case.expected, atol=1e-9)
+        np.testing.assert_allclose(_faults.imitate(case, ()), case.expected, atol=1e-9)
 
 
 @pytest.mark.parametrize(

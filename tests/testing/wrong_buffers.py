@@ -173,7 +173,7 @@ class Averages(Deque):
         return super().total(rewards) / len(rewards)
 
 
-@wrong("buffer")
+@wrong("buffer", "mixed")
 class KeepsTheLastAction(Deque):
     def pop(self):
         action = self.steps[-1][1]

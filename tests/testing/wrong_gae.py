@@ -51,7 +51,7 @@ def gae_reads_the_next_flags(reward, value, next_value, terminated, truncated, g
     return right.gae_float32(reward, value, next_value, *flags, gamma, lam)
 
 
-@wrong("gae", "shifted", "time limit", "wrong row")
+@wrong("gae")
 def gae_cleanrl_on_other_flags(reward, value, next_value, terminated, truncated, gamma, lam):
     """CleanRL's `dones[t + 1]` is the flag of step t."""
     done = terminated | truncated
@@ -218,7 +218,7 @@ def gae_forgets_next_done_and_gamma(terminated, **rest):
     return gae_decays_by_lam(terminated=np.append(terminated[:-1], False), **rest)
 
 
-@wrong("gae", "time limit")
+@wrong("gae")
 def gae_of_done_with_scaled_rewards(reward, **rest):
     return gae_as_in_cleanrl(reward=0.1 * reward, **rest)
 

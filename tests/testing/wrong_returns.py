@@ -40,7 +40,7 @@ def nstep_ignores_truncated(reward, next_value, terminated, truncated, gamma, n)
     return right.nstep_matrix(reward, next_value, terminated, terminated, gamma, n)
 
 
-@wrong("nstep", "crosses")
+@wrong("nstep")
 def nstep_masks_only_the_next_reward(reward, next_value, terminated, truncated, gamma, n):
     done, out = terminated | truncated, reward.astype(float)
     for t in range(len(reward)):
