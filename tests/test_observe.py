@@ -194,6 +194,17 @@ def test_none_may_end_a_terminated_episode(space):
     assert next_obs["t"].ravel().tolist() == [1, 2, 3]
 
 
+def test_a_vector_reward_passes_on_to_be_scalarised():
+    reward = np.ones(2)
+
+    def edit(t, result):
+        return (result[0], reward, False, False, {"t": t}) if t else (result[0], {"t": t})
+
+    env = ObserveInfo(Three(edit=edit), "t")
+    env.reset()
+    assert env.step(0)[1] is reward
+
+
 def test_four_values_are_refused_by_name():
     env = Three(edit=lambda t, result: result[:4] if t else (result[0], {"t": t}))
     with pytest.raises(ValueError, match="must return five values"):

@@ -20,8 +20,8 @@ from envtools._data import checks, nest
 from envtools._data.arrays import as_numpy
 from envtools._data.spec import ARRAY_SPACES, ArraySpec, DictSpec, Shape, Spec, leaf_spec, spec_of
 
-PLAIN_REWARDS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
-IMMUTABLE = PLAIN_REWARDS | {str, type(None), np.bool_}  # types that an info needs no copy of
+_PLAIN_REWARDS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
+IMMUTABLE = _PLAIN_REWARDS | {str, type(None), np.bool_}  # types that an info needs no copy of
 _BOOL = np.dtype(bool)
 
 
@@ -73,8 +73,8 @@ class Converter:
             obs, value, terminated, truncated, info = result
         except (TypeError, ValueError):
             raise step_error(result, lane) from None
-        if type(value) not in PLAIN_REWARDS and not any_reward:
-            value = reward(value, lane)
+        if type(value) not in _PLAIN_REWARDS and not any_reward:
+            value = _reward(value, lane)
         if not (terminated or truncated):
             return obs, value, False, False, info
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
@@ -197,7 +197,7 @@ def flags(name: str, value: object, shape: Shape) -> np.ndarray:
     return checks.flags(name, array, shape)
 
 
-def reward(value: object, lane: int | None) -> float:
+def _reward(value: object, lane: int | None) -> float:
     """Return the reward of one lane as a number."""
     array = _numbers(value)
     if array is not None and array.size == 1:
@@ -227,7 +227,7 @@ def rewards(value: Any, shape: Shape) -> np.ndarray:
         return array.reshape(shape)
     items = value if array is None else array.tolist()
     if isinstance(items, (list, tuple, np.ndarray)) and len(items) == shape[0]:
-        return np.array([reward(item, lane) for lane, item in enumerate(items)])
+        return np.array([_reward(item, lane) for lane, item in enumerate(items)])
     raise ConversionError(
         f"the env's reward must have shape {shape}, one number for each lane, "
         f"got {checks.brief(value)}",
@@ -321,8 +321,3 @@ def _blank(space: spaces.Space[Any]) -> Any:
     space = deepcopy(space)  # the env may draw from its own
     space.seed(0)
     return space.sample()
-
-
-def check_ending(terminated: Any, truncated: Any, lane: int) -> None:
-    """Raise if a flag is true only as any container with items is."""
-    Converter(spaces.Discrete(1)).step((0, 0.0, terminated, truncated, {}), lane)

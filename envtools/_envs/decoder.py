@@ -73,7 +73,6 @@ class Decoder:
         self.num_lanes = int(num_lanes)
         self.waiting: np.ndarray | None = None
         self.stand_in: Nest | None = None
-        self.mid_step = False
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._doubts_mode = not self._same_step and not dialect.is_trusted
         self._keeps_pending = mode is AutoresetMode.NEXT_STEP and dialect.keeps_pending_autoreset()

@@ -174,6 +174,3 @@ class MaskOptions(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)  # sub-environments in other processes get a plain dict
-
-
-probe_pending_autoreset = pending_autoresets

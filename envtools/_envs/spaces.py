@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from envtools._data import arrays, checks, nest
+from envtools._data.spec import spec_of
 
 MASK_KEY = "action_mask"
 MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -143,7 +144,5 @@ def as_gymnasium(env: Any, accepted: str) -> gymnasium.Env[Any, Any]:
 def _ignore_seed(seed: int | None = None) -> None:
     """Do what the `seed` of an old `gym.Env` did unless it was overridden."""
 
-
-from envtools._data.spec import ARRAY_SPACES, spec_of  # noqa: E402, F401
 
 space_spec = spec_of

@@ -138,7 +138,7 @@ def test_the_rest_is_refused_by_name(entrance, message):
         entrance(lambda: Three(edit=REFUSED[message]))
 
 
-@pytest.mark.parametrize("entrance", [record_chunks, collector, vector, next_step, bridge])
+@pytest.mark.parametrize("entrance", RECORDERS)
 @pytest.mark.parametrize("flag", [[False], (np.False_,), {"red": False, "blue": True}])
 @pytest.mark.parametrize(("index", "name"), [(2, "terminated"), (3, "truncated")])
 def test_a_container_of_false_flags_ends_no_episode(entrance, flag, index, name):
