@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -219,8 +220,8 @@ class Observations(RowStore):
             return leaf if frames is None else np.zeros((0, frames.depth), np.int32)
 
         self._frames = nest.apply(frames_for, empty)
-        leaves = enumerate(nest.leaves(self._frames))
-        self.images = {i: frames for i, frames in leaves if isinstance(frames, FrameStore)}
+        stores: list[Any] = nest.leaves(self._frames)
+        self.images: dict[int, FrameStore] = {i: each for i, each in enumerate(stores) if each}
         super().__init__(nest.apply(as_stored, empty, self._frames), 0)
         self._plain = type(empty) is np.ndarray and not (self.images or empty.dtype.hasobject)
         self.step_bytes = nest.row_bytes(self.data)

@@ -312,22 +312,22 @@ class Dataset(Locked):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._open(**saved)
 
-    def _after_fork(self, child: tuple[int, ...]) -> None:
-        key = (*self._seeds.spawn_key, _FORKED, *child)
-        self._seeds = np.random.SeedSequence(self._seeds.entropy, spawn_key=key)
-        self._rng = np.random.default_rng(self._seeds)
-
     def _open(self, path: Path, seeds: np.random.SeedSequence, records: list[Record]) -> None:
         super().__init__()
         self._path = path
-        self._seeds = seeds  # each copy gets a child of these
+        self._seeds: np.random.SeedSequence = seeds  # each copy gets a child of these
         self._rng = np.random.default_rng(seeds)
         self._files: MappedFolder | None = None  # None until the dataset has a part
         self._show(records)
 
     def _show(self, records: list[Record]) -> None:
         layout = _folder.layout_of(self._path, records)
-        self._files = layout and MappedFolder(self._path, layout, records, self._files)
+        self._files = MappedFolder(self._path, layout, records, self._files) if layout else None
+
+    def _after_fork(self, child: tuple[int, ...]) -> None:
+        key = (*self._seeds.spawn_key, _FORKED, *child)
+        self._seeds = np.random.SeedSequence(self._seeds.entropy, spawn_key=key)
+        self._rng = np.random.default_rng(self._seeds)
 
     def _filled(self, name: str, steps: int) -> MappedFolder:
         """Return the files, if a sample of so many steps can be drawn from it."""

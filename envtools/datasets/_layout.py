@@ -101,7 +101,7 @@ class FrameEncoding(Encoding):
     compress: bool
 
     def columns(self) -> dict[str, np.ndarray]:
-        result = {self.column: np.zeros((0, self.depth), "<i4")}
+        result: NewRows = {self.column: np.zeros((0, self.depth), "<i4")}
         if self.compress:
             result[f"{self.column}.frames"] = np.zeros((0, 3), "<i8")
             result[f"{self.column}.bytes"] = np.zeros(0, "u1")
