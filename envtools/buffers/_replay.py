@@ -6,6 +6,7 @@ import multiprocessing.context
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, SupportsFloat, TypeVar
 
 import numpy as np
@@ -405,12 +406,10 @@ class ReplayBuffer(Locked, StablePickle):
         return ring
 
     # For `sb3` and docs/architecture.md, until they use `_table`.
-    ring = property(lambda self: self._ring)
-    _storage = property(lambda self: self)
+    def _filled(self) -> SimpleNamespace:
+        return SimpleNamespace(ring=self._ring_for("", 0))
 
-    def _filled(self) -> Any:
-        self._ring_for("", 0)
-        return self
+    _storage = property(_filled)
 
 
 def _generator(seed: int | None) -> np.random.Generator:
