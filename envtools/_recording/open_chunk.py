@@ -38,6 +38,7 @@ class OpenChunk:
     Attributes:
         position: `[N]`, each lane's valid steps in the chunks before this one.
         rows: How many rows are complete, which is also the index of the open row.
+        touched: The last row to which the outcome of a step was written, in whole or in part.
         successors: The `next_obs` of the cells where that is not the next row's `obs`.
     """
 
@@ -48,6 +49,7 @@ class OpenChunk:
         num_lanes = len(position)
         self.position = position
         self.rows = 0
+        self.touched = -1
         self.obs = obs
         self.action = action
         self.reward = reward
@@ -85,6 +87,8 @@ class OpenChunk:
     def clear_open_row(self) -> None:
         """Undo whatever a failed step wrote that the next step might not overwrite."""
         row = self.rows
+        if self.touched < row:  # as at nearly every reset
+            return
         self.terminated[row] = False
         self.truncated[row] = False
         self.reset[row + 1] = False

@@ -326,7 +326,7 @@ class SingleRecorder(Recorder):
         """Record what the env's `step` returned."""
         obs, reward, terminated, truncated, info = self.converter.step(result, 0)
         chunk = self._open
-        row = chunk.rows
+        row = chunk.touched = chunk.rows
         chunk.reward[row] = reward
         if self.info_keys:
             chunk.info.write(row, chunk.valid[row], [InfoSource([info or {}], _ONLY_LANE)])
@@ -399,7 +399,7 @@ class VectorRecorder(Recorder):
         """Record what the env's `step` returned, and return it decoded."""
         step = self.decoder.decode(result)
         chunk = self._open
-        row = chunk.rows
+        row = chunk.touched = chunk.rows
         chunk.reward[row] = step.reward
         if self.info_keys:
             chunk.info.write(row, chunk.valid[row], self.decoder.info_sources(step, self.info_keys))
