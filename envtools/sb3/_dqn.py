@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, cast
+import warnings
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+import sb3_contrib
+import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.type_aliases import RolloutReturn
 from torch.nn import functional
 
 from envtools._data import checks
 from envtools._data.nest import Nest
-from envtools.sb3._constructors import StockDQN, StockQRDQN, constructor
 from envtools.sb3._direct.dqn import DirectQLearning
 from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._off_policy import ReplayMixin
-from envtools.sb3._replay_grid import PrioritizedSamples
 from envtools.sb3._shortcuts import batched_optimizers
-from envtools.sb3.buffers import NStepReplayBuffer
+from envtools.sb3.buffers import NStepReplayBuffer, PrioritizedSamples
+
+Model = TypeVar("Model", bound="_PrioritizedQLearning")
 
 
 class _RowErrors(NamedTuple):
@@ -28,24 +32,18 @@ class _RowErrors(NamedTuple):
 class _PrioritizedQLearning(ReplayMixin):
     """The keywords and the update of prioritized replay. A subclass supplies each row's loss."""
 
-    prioritized: bool
-    priority_alpha: float
-    priority_beta: float
-
-    if not TYPE_CHECKING:  # which sees the constructors in `_constructors`
-
-        def __init__(
-            self,
-            *args: object,
-            prioritized: bool = False,
-            priority_alpha: float = 0.6,
-            priority_beta: float = 0.4,
-            **kwargs: object,
-        ) -> None:
-            self.prioritized = checks.flag("prioritized", prioritized)
-            self.priority_alpha = checks.real("priority_alpha", priority_alpha)
-            self.priority_beta = checks.real("priority_beta", priority_beta)
-            super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        *args: Any,
+        prioritized: bool = False,
+        priority_alpha: float = 0.6,
+        priority_beta: float = 0.4,
+        **kwargs: Any,
+    ) -> None:
+        self.prioritized = checks.flag("prioritized", prioritized)
+        self.priority_alpha = checks.real("priority_alpha", priority_alpha)
+        self.priority_beta = checks.real("priority_beta", priority_beta)
+        super().__init__(*args, **kwargs)
 
     def _alpha(self) -> float | None:
         return self.priority_alpha if self.prioritized else None
@@ -55,6 +53,35 @@ class _PrioritizedQLearning(ReplayMixin):
         if self.prioritized and (buffer := self._our_buffer()):
             remaining = min(max(self._current_progress_remaining, 0.0), 1.0)
             buffer._beta = 1 - (1 - self.priority_beta) * remaining
+
+    # A subclass's own `train` may sample and never set a priority. It runs between two rollouts,
+    # or after the last one, so those are the times at which to look.
+
+    def learn(self: Model, total_timesteps: int, *args: Any, **kwargs: Any) -> Model:
+        """Do as SB3 does."""
+        if buffer := self._our_buffer():
+            buffer._updated = True  # whoever samples before the first rollout is not `train`
+        super().learn(total_timesteps, *args, **kwargs)
+        self._warn_of_unused_priorities()
+        return self
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
+        """Do as `ReplayMixin` does."""
+        self._warn_of_unused_priorities()
+        result = super().collect_rollouts(*args, **kwargs)
+        if buffer := self._our_buffer():
+            buffer._sampled = buffer._updated = False
+        return result
+
+    def _warn_of_unused_priorities(self) -> None:
+        buffer = self._our_buffer()
+        if self.prioritized and buffer and buffer._sampled and not buffer._updated:
+            warnings.warn(
+                f"prioritized=True has no effect, as {type(self).__name__}.train never updates the "
+                "priorities. Multiply each row's loss by batch.weights, and call "
+                "self.replay_buffer.update_priorities(batch.indices, td_error.abs())",
+                stacklevel=2,
+            )
 
     def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
         raise NotImplementedError
@@ -103,7 +130,7 @@ def _target(batch: PrioritizedSamples, next_value: torch.Tensor) -> torch.Tensor
     return batch.rewards + batch.discounts * (1 - batch.dones) * next_value
 
 
-class DQN(DirectSwitch, _PrioritizedQLearning, StockDQN):
+class DQN(DirectSwitch, _PrioritizedQLearning, sb3.DQN):
     """SB3's `DQN` on the envtools replay buffer, with prioritized replay. See `ReplayMixin`.
 
     It takes all the arguments of SB3's `DQN`, and these keywords.
@@ -116,9 +143,6 @@ class DQN(DirectSwitch, _PrioritizedQLearning, StockDQN):
     """
 
     _views: DirectQLearning | None = None  # while the model is on the direct path
-
-    if not TYPE_CHECKING:
-        __init__ = constructor(StockDQN, DirectSwitch, _PrioritizedQLearning)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_views"]
@@ -167,7 +191,7 @@ class DQN(DirectSwitch, _PrioritizedQLearning, StockDQN):
         return _RowErrors(functional.huber_loss(taken, target, reduction="none"), target - taken)
 
 
-class QRDQN(_PrioritizedQLearning, StockQRDQN):
+class QRDQN(_PrioritizedQLearning, sb3_contrib.QRDQN):
     """sb3-contrib's `QRDQN` on the envtools replay buffer. See `ReplayMixin`.
 
     It takes all the arguments of sb3-contrib's `QRDQN`, and these keywords.
@@ -177,9 +201,6 @@ class QRDQN(_PrioritizedQLearning, StockQRDQN):
         priority_alpha (float): As for `DQN`.
         priority_beta (float): As for `DQN`.
     """
-
-    if not TYPE_CHECKING:
-        __init__ = constructor(StockQRDQN, _PrioritizedQLearning)
 
     def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
         # The networks give [B, quantiles, actions].

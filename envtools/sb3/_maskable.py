@@ -2,88 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
-import torch
-from gymnasium import spaces
+import sb3_contrib
 from numpy.typing import ArrayLike
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._envs import modes
-from envtools.sb3._constructors import StockMaskablePPO
-from envtools.sb3._maskable_policies import (
+from envtools._envs.spaces import MaskLayout
+from envtools.sb3._on_policy import ChunkMixin, MaskSource
+from envtools.sb3._recurrent import RecurrentPPO
+from envtools.sb3._rollout_buffers import MaskedDictSequenceBuffer, MaskedSequenceBuffer
+from envtools.sb3._to_vec_env import GymnasiumVecEnv
+from envtools.sb3.policies import (
     MaskableCnnLstmPolicy,
     MaskableLstmPolicy,
     MaskableMultiInputLstmPolicy,
     Masks,
-    mask_width,
 )
-from envtools.sb3._on_policy import ChunkMixin, Locals
-from envtools.sb3._recurrent import RecurrentPPO
-from envtools.sb3._rollout_buffers import MaskedDictSequenceBuffer, MaskedSequenceBuffer, Unpadded
-from envtools.sb3._to_vec_env import GymnasiumVecEnv
 
 Model = TypeVar("Model", bound="MaskableRecurrentPPO")
 State: TypeAlias = tuple[np.ndarray, ...]
 
 
-def _mask_source(env: VecEnv) -> Callable[[], ArrayLike]:
-    """Return a function that gives the current masks of all the envs, `[N, width]`."""
-    base = env.unwrapped
-    if isinstance(base, GymnasiumVecEnv):
-        for layer in modes.layers(base.vector_env):
-            if hasattr(layer, "action_masks"):  # a vector env may answer for all its envs
-                return layer.action_masks
-    if not is_masking_supported(env):
-        raise ValueError(
-            "Environment does not support action masking. Give each env an action_masks() "
-            "method, as sb3-contrib's ActionMasker does, or pass use_masking=False"
-        )
-    return partial(get_action_masks, env)
-
-
 class _MaskMixin(ChunkMixin):
     """Asks the envs for their masks before each step, for the policy, the buffer and the chunk."""
 
-    def _first_locals(self, env: VecEnv, use_masking: bool = True) -> Locals:
-        names = super()._first_locals(env)
-        names.update(use_masking=use_masking, action_masks=None)
-        if use_masking:
-            names["get_action_masks"] = _mask_source(env)
-        return names
-
-    def _policy_options(self, names: Locals) -> dict[str, object]:
-        if names["use_masking"]:
-            names["action_masks"] = np.array(names["get_action_masks"]())
-        return {"action_masks": names["action_masks"]}
-
-    def _store(self, names: Locals, **more: object) -> None:
-        super()._store(names, action_masks=names["action_masks"], **more)
-
-    def _chunk_extras(self, names: Locals) -> dict[str, torch.Tensor]:
-        extras = super()._chunk_extras(names)
-        if names["use_masking"]:
-            extras["action_mask"] = torch.from_numpy(names["action_masks"].astype(bool))
-        return extras
+    def _begin_rollout(
+        self, env: VecEnv, callback: BaseCallback, use_masking: bool = True
+    ) -> MaskSource | None:
+        super()._begin_rollout(env, callback)
+        callback.update_locals({"use_masking": use_masking, "action_masks": None})
+        if not use_masking:
+            return None
+        if isinstance(env.unwrapped, GymnasiumVecEnv):
+            for layer in modes.layers(env.unwrapped.vector_env):
+                if hasattr(layer, "action_masks"):  # a vector env may answer for all its envs
+                    return layer.action_masks
+        if not is_masking_supported(env):
+            raise ValueError(
+                "Environment does not support action masking. Give each env an action_masks() "
+                "method, as sb3-contrib's ActionMasker does, or pass use_masking=False"
+            )
+        return partial(get_action_masks, env)
 
 
-class MaskablePPO(_MaskMixin, StockMaskablePPO):
+class MaskablePPO(_MaskMixin, sb3_contrib.MaskablePPO):
     """sb3-contrib's `MaskablePPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""
 
-    _stands_in_for = StockMaskablePPO
-
-
-class _Evaluation(NamedTuple):
-    """A loop that calls `predict` with one array of episode starts, and never with a state."""
-
-    episode_start: np.ndarray
-    state: State
+    _stands_in_for = sb3_contrib.MaskablePPO
 
 
 class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
@@ -109,22 +82,18 @@ class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
     }
     policy: MaskableLstmPolicy
     _plain_policy = MaskableLstmPolicy
-    _evaluation: _Evaluation | None = None
+    _buffer_classes = (MaskedSequenceBuffer, MaskedDictSequenceBuffer)
+    # For a loop that passes `predict` no state: its array of episode starts, and its state.
+    _evaluation: tuple[object, State | None] = (None, None)
 
     def _setup_model(self) -> None:
-        mask_width(self.action_space)  # refuses a space that has no masks
+        MaskLayout(self.action_space)  # refuses a space that has no masks
         if not issubclass(self.policy_class, MaskableLstmPolicy):
             raise ValueError(
                 f"policy must be one of {list(self.policy_aliases)}, or a subclass of one in "
                 f"MaskableRecurrentPPO.policy_aliases, got {self.policy_class.__name__}"
             )
         super()._setup_model()
-        self.rollout_buffer.reset()  # makes room for the masks
-
-    def _buffer_class(self) -> type[Unpadded]:
-        if isinstance(self.observation_space, spaces.Dict):
-            return MaskedDictSequenceBuffer
-        return MaskedSequenceBuffer
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_evaluation"]
@@ -135,34 +104,12 @@ class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
         callback: MaybeCallback = None,
         log_interval: int = 1,
         tb_log_name: str = "MaskableRecurrentPPO",
-        reset_num_timesteps: bool = True,
-        use_masking: bool = True,
-        progress_bar: bool = False,
+        *args: Any,
+        **kwargs: Any,
     ) -> Model:
-        """Train, with the arguments of `MaskablePPO.learn`.
-
-        Args:
-            total_timesteps: The env steps to train for.
-            callback: SB3 callbacks.
-            log_interval: The rollouts between logs.
-            tb_log_name: The run's name in TensorBoard.
-            reset_num_timesteps: Reset the envs, and count steps from 0.
-            use_masking: If False, every action is allowed, and the envs need no masks.
-            progress_bar: Show one.
-
-        Returns:
-            The model.
-        """
-        return StockMaskablePPO.learn(  # type: ignore[type-var]
-            self,
-            total_timesteps,
-            callback,
-            log_interval,
-            tb_log_name,
-            reset_num_timesteps,
-            use_masking,
-            progress_bar,
-        )
+        """Train, with the arguments of `MaskablePPO.learn`, which include `use_masking`."""
+        learn: Any = sb3_contrib.MaskablePPO.learn
+        return learn(self, total_timesteps, callback, log_interval, tb_log_name, *args, **kwargs)
 
     def predict(
         self,
@@ -189,15 +136,16 @@ class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
         Returns:
             The actions, and the state for the next call.
         """
-        ongoing = self._evaluation
-        carries = state is None and action_masks is not None
-        if carries and ongoing is not None and ongoing.episode_start is episode_start:
-            state = ongoing.state
+        known_starts, carried = self._evaluation
+        is_array = isinstance(episode_start, np.ndarray)
+        carries = state is None and action_masks is not None and is_array
+        if carries and episode_start is known_starts:
+            state = carried
         elif carries:
             carries = bool(np.all(episode_start))
         result: tuple[np.ndarray, Any] = self.policy.predict(
             observation, state, episode_start, deterministic, action_masks=action_masks
         )
-        if carries and isinstance(episode_start, np.ndarray):
-            self._evaluation = _Evaluation(episode_start, result[1])
+        if carries:
+            self._evaluation = (episode_start, result[1])
         return result

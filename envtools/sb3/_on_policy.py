@@ -2,37 +2,48 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
+import sb3_contrib
+import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
-from envtools._envs.dialect import delivered_space
+from envtools._envs.dialect import delivered_space, keeps_filler
 from envtools._recording.recorder import VectorRecorder
-from envtools.sb3._constructors import Env, File, StockA2C, StockPPO, StockTRPO, constructor
+from envtools.sb3._direct.actor_critic import ActorCritic
 from envtools.sb3._direct.eligibility import DirectSwitch
-from envtools.sb3._direct.on_policy import DirectOnPolicy
-from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware
+from envtools.sb3._direct.on_policy import add_row, has_known_add
+from envtools.sb3._direct.on_policy_updates import update_a2c, update_ppo
+from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware, rebuilt
 from envtools.sb3._shortcuts import act, batched_optimizers, quick_log_probs
-from envtools.sb3._steps import chosen_space, convert_inside, keeps_filler, vec_env_decoder
-from envtools.sb3._to_vec_env import needs_bridge, to_vec_env_with_filler
-
-Locals: TypeAlias = dict[str, Any]
-"""The variables of the rollout loop. Callbacks know them by the names that SB3 gives them."""
+from envtools.sb3._steps import chosen_space, convert_inside, vec_env_decoder
+from envtools.sb3._to_vec_env import AnyEnv, bridge, needs_bridge
 
 Model = TypeVar("Model", bound="ChunkMixin")
+MaskSource: TypeAlias = Callable[[], ArrayLike]  # gives the present masks, `[N, width]`
+
+
+@dataclasses.dataclass
+class RolloutStep:
+    """What the policy chose on one step. Callbacks find each field among their locals."""
+
+    actions: np.ndarray  # [N, ...], before any clipping
+    values: torch.Tensor  # [N, 1]
+    log_probs: torch.Tensor  # [N]
 
 
 class ChunkMixin(OnPolicyAlgorithm):
@@ -58,28 +69,21 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     _stands_in_for: ClassVar[type[OnPolicyAlgorithm]] = OnPolicyAlgorithm  # whose loop ours is
     _recorder: VectorRecorder | None = None
-    _recorded: tuple[Any, ...] = ()  # the `_position` at which the recorder stands
+    _recorded: tuple[Any, ...] = ()  # the env, obs and episode starts at which it stands
 
     if TYPE_CHECKING:  # SB3's own methods, which take a vector env because they call `_wrap_env`
 
-        def set_env(self, env: Env, force_reset: bool = True) -> None: ...
+        def __init__(self, policy: Any, env: AnyEnv | str, *args: Any, **kwargs: Any) -> None: ...
+
+        def set_env(self, env: AnyEnv, force_reset: bool = True) -> None: ...
 
         @classmethod
-        def load(
-            cls: type[Model],
-            path: File,
-            env: Env | None = None,
-            device: torch.device | str = "auto",
-            custom_objects: dict[str, Any] | None = None,
-            print_system_info: bool = False,
-            force_reset: bool = True,
-            **kwargs: object,
-        ) -> Model: ...
+        def load(cls: type[Model], *args: Any, **kwargs: Any) -> Model: ...
 
     @staticmethod
-    def _wrap_env(env: Env, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+    def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         if needs_bridge(env):
-            env = to_vec_env_with_filler(env)
+            env = bridge(env, allows_filler=True)
         env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         convert_inside(env, allow_loss=True)
         return env
@@ -94,27 +98,27 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     def _prepare_buffer(self, env: VecEnv) -> None:
         """Fit the rollout buffer to the env, which may have changed since the last `learn`."""
-        buffer = self.rollout_buffer
         has_filler = keeps_filler(env)
-        if has_filler and (obstacle := self._obstacle_to_filler()):
-            raise ValueError(
-                f"{obstacle} cannot leave out the filler steps of this next-step env; "
-                "drop it, or use envtools.make_vec"
-            )
-        if has_filler:  # only the instance changes, so a saved model names no class of envtools
-            buffer.__class__ = FILLER_AWARE.get(type(buffer), type(buffer))
-        if isinstance(buffer, FillerAware):
-            buffer.expects_filler = has_filler
+        if has_filler:
+            # `rollout_buffer_class` stays SB3's, so a saved model names no class of envtools.
+            if kind := FILLER_AWARE.get(type(self.rollout_buffer)):
+                self.rollout_buffer = rebuilt(self.rollout_buffer, kind)
+            if obstacle := self._obstacle_to_filler():
+                raise ValueError(
+                    f"{obstacle} cannot leave out the filler steps of this next-step env; "
+                    "drop it, or use envtools.make_vec"
+                )
+        if isinstance(self.rollout_buffer, FillerAware):
+            self.rollout_buffer.expects_filler = has_filler
         if self._vec_normalize_env is not None:  # normalised integers must keep their fractions
-            buffer.observation_space = delivered_space(env)
+            self.rollout_buffer.observation_space = delivered_space(env)
 
     def _obstacle_to_filler(self) -> str | None:
         """Name the user's choice, if there is one, under which filler would be trained on."""
         if self._has_other_loop():
             return f"the collect_rollouts of {type(self).__name__}"
-        kind = type(self.rollout_buffer)
-        if kind not in FILLER_AWARE and not issubclass(kind, FillerAware):
-            return f"rollout_buffer_class={kind.__name__}"
+        if not isinstance(self.rollout_buffer, FillerAware):
+            return f"rollout_buffer_class={type(self.rollout_buffer).__name__}"
         return None
 
     def _has_other_loop(self) -> bool:
@@ -154,117 +158,116 @@ class ChunkMixin(OnPolicyAlgorithm):
                 env, callback, rollout_buffer, n_rollout_steps, *args, **kwargs
             )
         assert self._last_obs is not None, "No previous observation was provided"
-        names = self._first_locals(env, *args, **kwargs)
-        names.update(callback=callback, rollout_buffer=rollout_buffer)
-        names.update(n_rollout_steps=n_rollout_steps)
-        self._set_acting_mode()
+        mask_source = self._begin_rollout(env, callback, *args, **kwargs)
         rollout_buffer.reset()
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
-
         recorder = self._recorder_for(env, n_rollout_steps)
-        self._recorded = ()  # a rollout that is left unfinished is not carried on
-        extras: list[dict[str, torch.Tensor]] = []
+
+        # Callbacks read the variables of SB3's loop by name, so ours are shown under those names.
+        shown: dict[str, Any] = {"self": self, "env": env, "callback": callback}
+        shown.update(rollout_buffer=rollout_buffer, n_rollout_steps=n_rollout_steps)
+        extras: list[dict[str, torch.Tensor]] = []  # for each row of the chunk
         while not recorder.chunks:
             if len(extras) == n_rollout_steps:  # rows that are all filler make no chunk
                 extras.clear()
                 rollout_buffer.reset()
-            if not self._step(env, recorder, callback, names):
-                return False
-            extras.append(self._chunk_extras(names))
-        self._recorded = self._position(env)
+            row = len(extras)
+            if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
+                self.policy.reset_noise(env.num_envs)
+            masks = {} if mask_source is None else {"action_masks": np.array(mask_source())}
+            obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+            step = self._act(obs_tensor, recorder, **masks)
+            clipped_actions = self._bounded(step.actions)
+            recorder.act(step.actions)
 
-        chunk = self.last_chunk = recorder.chunks.pop_oldest()
+            try:
+                new_obs, rewards, dones, infos = env.step(clipped_actions)
+                filler = recorder.decoder.waiting  # the envs for which this step is filler, or None
+                self.num_timesteps += env.num_envs - (0 if filler is None else int(filler.sum()))
+                shown.update(vars(step), **masks, n_steps=row, obs_tensor=obs_tensor)
+                shown.update(clipped_actions=clipped_actions, new_obs=new_obs, rewards=rewards)
+                shown.update(dones=dones, infos=infos)
+                callback.update_locals(shown)
+                go_on = callback.on_step()
+                self._update_info_buffer(infos, dones)
+                decoded = recorder.record((new_obs, rewards, dones, infos))  # with callbacks' edits
+
+                # SB3's buffer takes every ending for a termination, so the reward at a time limit
+                # gets the bootstrap: reward += gamma * V(final observation).
+                if go_on and decoded.ended is not None:
+                    if rewards.dtype.kind != "f":  # integers would round it away
+                        rewards = shown["rewards"] = rewards.astype(np.float32)
+                    for lane in decoded.truncated.nonzero()[0].tolist():
+                        final, _ = self.policy.obs_to_tensor(infos[lane]["terminal_observation"])
+                        value = self._values(final, step, lane)[0]
+                        rewards[lane] += (self.gamma * value).item()
+                        shown.update(vars(step), terminal_obs=final, terminal_value=value)
+                if isinstance(self.action_space, spaces.Discrete):
+                    step.actions = step.actions.reshape(-1, 1)
+                if go_on:
+                    self._store(rollout_buffer, step, rewards, **masks)
+            except BaseException:
+                self._last_obs = None  # the env has moved on, so a later learn() must reset it
+                raise
+            # A filler row and the row after it both count as starts, which isolates the filler.
+            self._advance(step, new_obs, dones if filler is None else dones | filler)
+            if not go_on:
+                return False
+            # SB3's inner loop over the envs leaves these behind, and callbacks do read them.
+            shown.update(idx=len(dones) - 1, done=dones[-1], done_=dones[-1])
+            extras.append({"value": step.values, "log_prob": step.log_probs})
+            if masks:
+                extras[-1]["action_mask"] = torch.from_numpy(masks["action_masks"].astype(bool))
+
+        self._recorded = (env, self._last_obs, self._last_episode_starts)
+        chunk = self.last_chunk = recorder.chunks.popleft()
         for key in extras[0]:
-            chunk.extras[key] = as_numpy(torch.stack([row[key] for row in extras]))
+            chunk.extras[key] = as_numpy(torch.stack([each[key] for each in extras]))
         for key in ("value", "log_prob"):  # a policy may give them as columns
             chunk.extras[key] = np.reshape(chunk.extras[key], chunk.shape)
         if isinstance(rollout_buffer, FillerAware):
             rollout_buffer.valid = chunk.valid
-        values = self._last_values(names)
-        rollout_buffer.compute_returns_and_advantage(last_values=values, dones=names["dones"])
+        values = self._values(obs_as_tensor(new_obs, self.device), step)  # type: ignore[arg-type]
+        rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
         if self._stands_in_for is OnPolicyAlgorithm:  # sb3-contrib's loops do not renew the locals
-            callback.update_locals({**names, "n_steps": n_rollout_steps, "values": values})
+            shown.update(actions=step.actions, n_steps=n_rollout_steps, values=values)
+            callback.update_locals(shown)
         callback.update_locals({"chunk": chunk})
         callback.on_rollout_end()
         return True
 
-    def _set_acting_mode(self) -> None:
-        self.policy.set_training_mode(False)
-
-    def _first_locals(self, env: VecEnv) -> Locals:
-        """Begin the locals of a rollout. This gets the further arguments of `collect_rollouts`."""
-        return {"self": self, "env": env}
-
-    def _position(self, env: VecEnv) -> tuple[Any, ...]:
-        # VecFrameStack resets into the array that it last returned, but SB3 renews the starts.
-        return env, self._last_obs, self._last_episode_starts
-
     def _recorder_for(self, env: VecEnv, length: int) -> VectorRecorder:
         """Return the recorder, or begin a new stream if the env has been reset or replaced."""
-        recorder = self._recorder
-        unmoved = self._recorded and all(map(operator.is_, self._recorded, self._position(env)))
-        if recorder and recorder.length == length and unmoved:
-            return recorder
+        # VecFrameStack resets into the array that it last returned, but SB3 renews the starts.
+        position = (env, self._last_obs, self._last_episode_starts)
+        unmoved = self._recorded and all(map(operator.is_, self._recorded, position))
+        self._recorded = ()  # a rollout that is left unfinished is not carried on
+        if self._recorder and self._recorder.length == length and unmoved:
+            return self._recorder
         decoder = vec_env_decoder(env)
         decoder.converter.allows_loss = True
-        recorder = self._recorder = VectorRecorder(decoder, chosen_space(env), length)
+        self._recorder = VectorRecorder(decoder, chosen_space(env), length)
         starts = np.asarray(self._last_episode_starts, bool)
-        recorder.restart(self._last_obs, starts, filler=decoder.waiting)
-        return recorder
+        self._recorder.restart(self._last_obs, starts, filler=decoder.waiting)
+        return self._recorder
 
-    def _step(
-        self, env: VecEnv, recorder: VectorRecorder, callback: BaseCallback, names: Locals
-    ) -> bool:
-        """Take one step in every env. Return False if a callback stopped the run."""
-        row = recorder.row
-        if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
-            self.policy.reset_noise(env.num_envs)
-        obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-        chosen, values, log_probs = self._act_without_grad(obs_tensor, recorder, names)
-        actions = as_numpy(chosen)
-        sent = self._bounded(actions)
-        recorder.act(actions)
+    # The rest is what masks, memory and the direct path change in the loop.
 
-        try:
-            new_obs, rewards, dones, infos = env.step(sent)
-            filler = recorder.decoder.waiting
-            self.num_timesteps += env.num_envs - (0 if filler is None else int(filler.sum()))
-            names.update(n_steps=row, obs_tensor=obs_tensor, actions=actions, clipped_actions=sent)
-            names.update(values=values, log_probs=log_probs, new_obs=new_obs, rewards=rewards)
-            names.update(dones=dones, infos=infos)
-            callback.update_locals(names)
-            go_on = callback.on_step()
-            self._update_info_buffer(infos, dones)
-            step = recorder.record((new_obs, rewards, dones, infos))  # as callbacks left them
-            if go_on:
-                if step.ended is not None:
-                    self._add_time_out_bonus(step.truncated, names)
-                self._store(names)
-            self._advance(names)
-        except BaseException:
-            self._last_obs = None  # the env has moved on, so a later learn() must reset it
-            raise
-        if filler is not None:
-            self._last_episode_starts = dones | filler  # a new episode follows filler
-        return go_on
+    def _begin_rollout(self, env: VecEnv, callback: BaseCallback) -> MaskSource | None:
+        """Ready the policy to act, and return the source of masks, if the algorithm uses them.
 
-    def _act_without_grad(
-        self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
-    ) -> tuple[torch.Tensor, ...]:
+        An override also gets any further arguments of `collect_rollouts`.
+        """
+        self.policy.set_training_mode(False)
+        return None
+
+    def _act(self, obs: Any, recorder: VectorRecorder, **masks: np.ndarray) -> RolloutStep:
+        """Run the policy on `_last_obs`, which `obs` holds as tensors."""
         with torch.no_grad():
-            return self._act(obs, recorder, names)
-
-    def _act(
-        self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
-    ) -> tuple[torch.Tensor, ...]:
-        """Return actions, values and log-probabilities. A subclass may annotate the step too."""
-        return act(self, obs, **self._policy_options(names))
-
-    def _policy_options(self, names: Locals) -> dict[str, object]:
-        """Return the keywords that the policy needs to act on the coming step."""
-        return {}
+            actions, values, log_probs = act(self, obs, **masks)
+        return RolloutStep(as_numpy(actions), values, log_probs)
 
     def _bounded(self, actions: np.ndarray) -> np.ndarray:
         """Return the actions as the env gets them, which for a Box is within its bounds."""
@@ -274,57 +277,88 @@ class ChunkMixin(OnPolicyAlgorithm):
             return self.policy.unscale_action(actions)
         return actions.clip(self.action_space.low, self.action_space.high)
 
-    def _final_value(self, obs: PyTorchObs, lane: int, names: Locals) -> torch.Tensor:
-        """Return the value, `[1, 1]`, of the observation on which one env's episode was cut."""
+    def _values(self, obs: Any, step: RolloutStep, lane: int | None = None) -> torch.Tensor:
+        """Value what follows `step`: all envs' observations, or the final one of `lane` alone."""
         with torch.no_grad():
             return self.policy.predict_values(obs)
 
-    def _last_values(self, names: Locals) -> torch.Tensor:
-        """Return the values, `[N, 1]`, of the observations that follow the rollout."""
-        with torch.no_grad():
-            return self.policy.predict_values(obs_as_tensor(names["new_obs"], self.device))
+    def _store(self, buffer: Any, step: RolloutStep, rewards: np.ndarray, **more: Any) -> None:
+        """Add the step to the buffer, with `more` of what that buffer takes."""
+        obs, starts = self._last_obs, self._last_episode_starts
+        buffer.add(obs, step.actions, rewards, starts, step.values, step.log_probs, **more)
 
-    def _add_time_out_bonus(self, truncated: np.ndarray, names: Locals) -> None:
-        """Add a truncated episode's bootstrap to its reward, in place, as SB3 does."""
-        if names["rewards"].dtype.kind != "f":  # integers would round the bonus away
-            names["rewards"] = names["rewards"].astype(np.float32)
-        for lane in truncated.nonzero()[0].tolist():
-            obs, _ = self.policy.obs_to_tensor(names["infos"][lane]["terminal_observation"])
-            value = self._final_value(obs, lane, names)[0]
-            names["rewards"][lane] += (self.gamma * value).item()
-            names.update(terminal_obs=obs, terminal_value=value)
-
-    def _store(self, names: Locals, **more: object) -> None:
-        """Add the step to the buffer. A subclass passes on what else its buffer takes."""
-        if isinstance(self.action_space, spaces.Discrete):
-            names["actions"] = names["actions"].reshape(-1, 1)
-        add = self._add_method(names["rollout_buffer"])
-        add(
-            self._last_obs,
-            names["actions"],
-            names["rewards"],
-            self._last_episode_starts,
-            names["values"],
-            names["log_probs"],
-            **more,
-        )
-
-    def _add_method(self, buffer: RolloutBuffer) -> Callable[..., None]:
-        return buffer.add
-
-    def _advance(self, names: Locals) -> None:
+    def _advance(self, step: RolloutStep, obs: Any, starts: np.ndarray) -> None:
         """Make the step's outcome the start of the next."""
-        dones = names["dones"]
-        self._last_obs = names["new_obs"]
-        self._last_episode_starts = dones
-        names.update(idx=len(dones) - 1, done=dones[-1])  # SB3's loop over envs leaves these
-
-    def _chunk_extras(self, names: Locals) -> dict[str, torch.Tensor]:
-        """Return the step's row, `[N, ...]`, of each of the chunk's extras."""
-        return {"value": names["values"], "log_prob": names["log_probs"]}
+        self._last_obs = obs
+        self._last_episode_starts = starts
 
 
-class A2C(DirectOnPolicy, ChunkMixin, StockA2C):
+class _DirectOnPolicy(DirectSwitch, ChunkMixin):
+    """Sends the acting and training of PPO and A2C down the direct path, if the gate allows."""
+
+    _network: ActorCritic | None = None  # None on the ordinary path
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_network"]
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._network = None  # so each `learn` begins by asking the gate
+        return super()._setup_learn(*args, **kwargs)
+
+    def _choose_path(self) -> ActorCritic | None:
+        """Ask the gate, and return the network if the direct path is open."""
+        if not self.update_path().direct:
+            self._network = None
+        elif self._network is None or not self._network.is_current(self.policy, self.n_envs):
+            self._network = ActorCritic(self.policy, self.n_envs)
+        return self._network
+
+    def _acting_network(self) -> ActorCritic | None:
+        """Return the network. The gate is too slow for every step, so ask only after a change."""
+        network = self._network
+        if network is None or (self.direct and network.is_current(self.policy, self.n_envs)):
+            return network
+        return self._choose_path()
+
+    def _begin_rollout(self, env: VecEnv, callback: BaseCallback) -> None:
+        if network := self._acting_network() or self._choose_path():
+            network.set_training_mode(False)
+        else:
+            super()._begin_rollout(env, callback)
+
+    def _act(self, obs: Any, recorder: VectorRecorder, **masks: np.ndarray) -> RolloutStep:
+        network = self._acting_network()
+        if network and (outputs := network.act(self._last_obs)):  # type: ignore[arg-type]
+            actions, values, log_probs = outputs
+            return RolloutStep(actions.numpy(), values, log_probs)
+        return super()._act(obs, recorder, **masks)
+
+    def _values(self, obs: Any, step: RolloutStep, lane: int | None = None) -> torch.Tensor:
+        if network := self._acting_network():
+            return network.values(obs)
+        return super()._values(obs, step, lane)
+
+    def _store(self, buffer: Any, step: RolloutStep, rewards: np.ndarray, **more: Any) -> None:
+        if self._network and has_known_add(buffer):
+            obs: Any = self._last_obs
+            starts: Any = self._last_episode_starts
+            add_row(buffer, obs, step.actions, rewards, starts, step.values, step.log_probs)
+        else:
+            super()._store(buffer, step, rewards, **more)
+
+    def train(self) -> None:
+        """Do as SB3 does."""
+        network = self._choose_path()
+        if network is None:
+            super().train()
+        elif isinstance(self, sb3.PPO):
+            update_ppo(self, network)
+        else:
+            assert isinstance(self, sb3.A2C)
+            update_a2c(self, network)
+
+
+class A2C(_DirectOnPolicy, sb3.A2C):
     """SB3's `A2C`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.
@@ -333,11 +367,8 @@ class A2C(DirectOnPolicy, ChunkMixin, StockA2C):
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
-    if not TYPE_CHECKING:
-        __init__ = constructor(StockA2C, DirectSwitch)
 
-
-class PPO(DirectOnPolicy, ChunkMixin, StockPPO):
+class PPO(_DirectOnPolicy, sb3.PPO):
     """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.
@@ -346,9 +377,6 @@ class PPO(DirectOnPolicy, ChunkMixin, StockPPO):
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
-    if not TYPE_CHECKING:
-        __init__ = constructor(StockPPO, DirectSwitch)
 
-
-class TRPO(ChunkMixin, StockTRPO):
+class TRPO(ChunkMixin, sb3_contrib.TRPO):
     """sb3-contrib's `TRPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""

@@ -2,39 +2,62 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, ClassVar
 
 import numpy as np
+import sb3_contrib
 import torch
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
-from stable_baselines3.common.type_aliases import PyTorchObs
-from stable_baselines3.common.utils import explained_variance, obs_as_tensor
+from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from envtools._data import nest
 from envtools._data.arrays import as_numpy
+from envtools._envs.dialect import keeps_filler
 from envtools._recording.recorder import VectorRecorder
-from envtools.sb3._constructors import StockRecurrentPPO
 from envtools.sb3._direct.methods import NAMES
-from envtools.sb3._on_policy import ChunkMixin, Locals
-from envtools.sb3._rollout_buffers import DictSequenceBuffer, PieceStates, SequenceBuffer, Unpadded
-from envtools.sb3._steps import keeps_filler
+from envtools.sb3._on_policy import ChunkMixin, RolloutStep
+from envtools.sb3._rollout_buffers import (
+    DictSequenceBuffer,
+    PieceStates,
+    SequenceBuffer,
+    Unpadded,
+    rebuilt,
+)
 
 _LIBRARIES = ("envtools", "sb3_contrib", "stable_baselines3", "torch")
 _stock_process_sequence = RecurrentActorCriticPolicy._process_sequence
 
 
 def _process_sequence(features: torch.Tensor, states: Any, starts: torch.Tensor, lstm: Any) -> Any:
-    """Stand in for the policy's method of this name, which loops over time at any reset."""
+    """Stand in for the policy's method of this name, which loops over time at any reset.
+
+    Args:
+        features: `[B, features]`: one step of each env, or a minibatch of sequences.
+        states: The hidden and cell states at their starts, each `[layers, sequences, units]`.
+        starts: `[B]`, 1 where an episode begins.
+        lstm: The module to run.
+    """
     if isinstance(states, PieceStates):
         return states.pieces.run(lstm, features, states), None  # training has no use for the state
-    if not _is_plain_lstm(lstm):
+    is_plain = type(lstm) is torch.nn.LSTM and not _runs_own_code(lstm)
+    if not is_plain or lstm.proj_size or (lstm.dropout and lstm.training):
         return _stock_process_sequence(features, states, starts, lstm)
-    if len(features) != states[0].shape[1]:
-        return _process_padded(features, states, starts, lstm)
+
+    sequences = states[0].shape[1]
+    if len(features) != sequences:
+        # Padded sequences. If episodes start only where they do, clear those states here, and
+        # sb3-contrib then needs just one call of the LSTM.
+        flags = starts.reshape(sequences, -1)
+        if not flags[:, 1:].any():
+            states = tuple(part * (1.0 - flags[:, :1]) for part in states)
+            starts = torch.zeros_like(starts)
+        return _stock_process_sequence(features, states, starts, lstm)
+
     # One step of each env. The cell function spares the fused kernel's set-up.
     keep = (1.0 - starts).reshape(-1, 1)  # `predict` may be given a single flag
     hidden = []
@@ -45,22 +68,6 @@ def _process_sequence(features: torch.Tensor, states: Any, starts: torch.Tensor,
         hidden.append(features)
         cell.append(memory)
     return features, (torch.stack(hidden), torch.stack(cell))
-
-
-def _process_padded(features: torch.Tensor, states: Any, starts: torch.Tensor, lstm: Any) -> Any:
-    """Run equal sequences. If episodes start only where they do, one call of the LSTM is enough."""
-    flags = starts.reshape(states[0].shape[1], -1)
-    if not flags[:, 1:].any():
-        states = tuple(part * (1.0 - flags[:, :1]) for part in states)
-        starts = torch.zeros_like(starts)
-    return _stock_process_sequence(features, states, starts, lstm)
-
-
-def _is_plain_lstm(lstm: torch.nn.Module) -> bool:
-    """Tell whether a module does just what torch's LSTM cells do."""
-    if type(lstm) is not torch.nn.LSTM or _runs_own_code(lstm):
-        return False
-    return not lstm.proj_size and not (lstm.dropout and lstm.training)
 
 
 def _runs_own_code(module: torch.nn.Module) -> bool:
@@ -80,25 +87,32 @@ def _depends_on_padding(module: torch.nn.Module) -> bool:
     return isinstance(module, (_BatchNorm, _DropoutNd, torch.nn.RReLU))
 
 
-class RecurrentPPO(ChunkMixin, StockRecurrentPPO):
+@dataclasses.dataclass
+class RecurrentStep(RolloutStep):
+    """Also what went into the LSTMs and came out, under sb3-contrib's names."""
+
+    episode_starts: torch.Tensor  # [N]
+    lstm_states: Any  # the actor's and the critic's, after the step
+
+
+class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
     """sb3-contrib's `RecurrentPPO`, quicker, with Gymnasium vector envs and `last_chunk`."""
 
     policy: RecurrentActorCriticPolicy
     _last_lstm_states: Any
-    _stands_in_for = StockRecurrentPPO
+    _stands_in_for = sb3_contrib.RecurrentPPO
     _plain_policy: ClassVar[type[RecurrentActorCriticPolicy]] = RecurrentActorCriticPolicy
+    # For plain observations, and for Dict ones.
+    _buffer_classes: ClassVar[tuple[type[Unpadded], ...]] = (SequenceBuffer, DictSequenceBuffer)
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        # Only the instances change, so a saved model names no class of envtools.
-        self.rollout_buffer.__class__ = self._buffer_class()
+        plain, for_dicts = self._buffer_classes
+        kind = for_dicts if isinstance(self.observation_space, spaces.Dict) else plain
+        self.rollout_buffer = rebuilt(self.rollout_buffer, kind)
+        # The policy keeps its class, which may be the user's, and which a saved model names.
         if self._is_fused():
             self.policy._process_sequence = _process_sequence  # type: ignore[assignment]
-
-    def _buffer_class(self) -> type[Unpadded]:
-        if isinstance(self.observation_space, spaces.Dict):
-            return DictSequenceBuffer
-        return SequenceBuffer
 
     def _is_fused(self) -> bool:
         """Tell whether the policy leaves it to us how the LSTM is run."""
@@ -123,7 +137,7 @@ class RecurrentPPO(ChunkMixin, StockRecurrentPPO):
         """Tell whether training might go otherwise than on stock if minibatches lost padding."""
         inherited = super(ChunkMixin, type(self)).train
         own_train = type(self).train is not RecurrentPPO.train
-        if own_train or inherited is not StockRecurrentPPO.train or not self._is_fused():
+        if own_train or inherited is not sb3_contrib.RecurrentPPO.train or not self._is_fused():
             return True
         return any(map(_depends_on_padding, self.policy.modules()))
 
@@ -136,13 +150,11 @@ class RecurrentPPO(ChunkMixin, StockRecurrentPPO):
             explained = explained_variance(buffer.values[real, 0], buffer.returns[real, 0])
             self.logger.record("train/explained_variance", explained)
 
-    def _act(
-        self, obs: PyTorchObs, recorder: VectorRecorder, names: Locals
-    ) -> tuple[torch.Tensor, ...]:
+    def _act(self, obs: Any, recorder: VectorRecorder, **masks: np.ndarray) -> RecurrentStep:
         before = self._last_lstm_states
         starts = torch.tensor(self._last_episode_starts, dtype=torch.float32, device=self.device)
-        *outputs, after = self.policy(obs, before, starts, **self._policy_options(names))
-        names.update(episode_starts=starts, lstm_states=after)
+        with torch.no_grad():
+            actions, values, log_probs, after = self.policy(obs, before, starts, **masks)
 
         def lanes_first(state: torch.Tensor) -> np.ndarray:
             return as_numpy(state).swapaxes(0, 1)
@@ -152,30 +164,27 @@ class RecurrentPPO(ChunkMixin, StockRecurrentPPO):
         if reset.any():  # a chunk holds the state that the policy really started from
             state = nest.apply(lambda x: np.where(reset[:, None, None], 0, x), state)
         recorder.annotate(None, state, nest.apply(lanes_first, after))
-        return tuple(outputs)
+        return RecurrentStep(as_numpy(actions), values, log_probs, starts, after)
 
     def _bounded(self, actions: np.ndarray) -> np.ndarray:
         if isinstance(self.action_space, spaces.Box):  # sb3-contrib clips even squashed actions
             return actions.clip(self.action_space.low, self.action_space.high)
         return actions
 
-    def _final_value(self, obs: PyTorchObs, lane: int, names: Locals) -> torch.Tensor:
-        state = tuple(x[:, lane : lane + 1].contiguous() for x in names["lstm_states"].vf)
-        names["terminal_lstm_state"] = state
+    def _values(self, obs: Any, step: Any, lane: int | None = None) -> torch.Tensor:
+        state = step.lstm_states.vf
+        starts = self._last_episode_starts
+        if lane is not None:  # a final observation belongs to the episode that the state is from
+            state = tuple(x[:, lane : lane + 1].contiguous() for x in state)
+            step.terminal_lstm_state = state  # for callbacks
+            starts = np.zeros(1)
+        flags = torch.tensor(starts, dtype=torch.float32, device=self.device)
         with torch.no_grad():
-            running = torch.zeros(1, device=self.device)
-            return self.policy.predict_values(obs, state, running)  # type: ignore[arg-type]
+            return self.policy.predict_values(obs, state, flags)
 
-    def _last_values(self, names: Locals) -> torch.Tensor:
-        obs: Any = obs_as_tensor(names["new_obs"], self.device)
-        starts = torch.tensor(names["dones"], dtype=torch.float32, device=self.device)
-        with torch.no_grad():
-            return self.policy.predict_values(obs, names["lstm_states"].vf, starts)
+    def _store(self, buffer: Any, step: Any, rewards: np.ndarray, **more: Any) -> None:
+        super()._store(buffer, step, rewards, lstm_states=self._last_lstm_states, **more)
 
-    def _store(self, names: Locals, **more: object) -> None:
-        super()._store(names, lstm_states=self._last_lstm_states, **more)
-
-    def _advance(self, names: Locals) -> None:
-        super()._advance(names)
-        self._last_lstm_states = names["lstm_states"]
-        names["done_"] = names.pop("done")  # as sb3-contrib spells it
+    def _advance(self, step: Any, obs: Any, starts: np.ndarray) -> None:
+        super()._advance(step, obs, starts)
+        self._last_lstm_states = step.lstm_states

@@ -1,4 +1,8 @@
-"""SB3's rollout buffers, made to leave the filler steps of a next-step env out of training."""
+"""Subclasses of SB3's rollout buffers, which change only the minibatches.
+
+All of them leave the filler steps of a next-step env out of training. The recurrent ones also do
+without padding, and may hold action masks.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,17 @@ from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamp
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from envtools._data import nest
-from envtools.sb3._maskable_policies import MaskedStates, mask_width
+from envtools._envs.spaces import MaskLayout
 from envtools.torch._fused import Pieces
 
 _TRAINED_ON = ("observations", "actions", "values", "log_probs", "advantages", "returns")
+
+
+def rebuilt(buffer: Any, kind: type[RolloutBuffer]) -> RolloutBuffer:
+    """Return an empty buffer of a subclass, with the settings of one that SB3 has built."""
+    names = ["buffer_size", "observation_space", "action_space", "device", "gae_lambda", "gamma"]
+    names += ["n_envs", "hidden_state_shape"]  # only a recurrent buffer has the last
+    return kind(**{name: getattr(buffer, name) for name in names if hasattr(buffer, name)})
 
 
 class FillerAware(RolloutBuffer):
@@ -52,15 +63,13 @@ class FillerAware(RolloutBuffer):
 class RealRowsBuffer(FillerAware):
     """Gives shuffled minibatches of the real steps."""
 
-    _trained_on: tuple[str, ...] = _TRAINED_ON
-
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
         real = self.real_rows()
         if real.all():
             yield from super().get(batch_size)
             return
         if not self.generator_ready:
-            for name in self._trained_on:
+            for name in vars(self).keys() & {*_TRAINED_ON, "action_masks"}:
                 flat = nest.apply(self.swap_and_flatten, getattr(self, name))
                 setattr(self, name, nest.take(flat, np.flatnonzero(real)))
             self.generator_ready = True
@@ -74,15 +83,15 @@ class RealRowsBuffer(FillerAware):
 
 
 class _DictBuffer(RealRowsBuffer, DictRolloutBuffer):
-    pass
+    """The same for Dict observations."""
 
 
 class _MaskableBuffer(RealRowsBuffer, MaskableRolloutBuffer):
-    _trained_on = (*_TRAINED_ON, "action_masks")
+    """The same, with action masks."""
 
 
 class _MaskableDictBuffer(RealRowsBuffer, MaskableDictRolloutBuffer):
-    _trained_on = (*_TRAINED_ON, "action_masks")
+    """The same, with both."""
 
 
 FILLER_AWARE: dict[type[RolloutBuffer], type[FillerAware]] = {
@@ -91,11 +100,6 @@ FILLER_AWARE: dict[type[RolloutBuffer], type[FillerAware]] = {
     MaskableRolloutBuffer: _MaskableBuffer,
     MaskableDictRolloutBuffer: _MaskableDictBuffer,
 }
-
-
-# sb3-contrib's recurrent rollout buffers, with unpadded minibatches, and with action masks.
-#
-# The minibatches hold the same rows as sb3-contrib's, and start from the same stored states.
 
 
 class PieceStates(tuple[torch.Tensor, ...]):
@@ -107,8 +111,19 @@ class PieceStates(tuple[torch.Tensor, ...]):
     pieces: Pieces
 
 
+class MaskedStates(RNNStates):
+    """A minibatch's LSTM states, with its masks.
+
+    sb3-contrib's `train` has no place for masks, but hands the states to the policy untouched.
+    """
+
+    action_masks: torch.Tensor
+
+
 class Unpadded(FillerAware):
     """Gives each minibatch as its real rows alone, cut into pieces at episode starts.
+
+    The minibatches hold the same rows as sb3-contrib's, and start from the same stored states.
 
     Attributes:
         padded: Give sb3-contrib's own minibatches instead.
@@ -120,6 +135,7 @@ class Unpadded(FillerAware):
         return (batch for batch in super().get(batch_size) if batch is not None)
 
     def _get_samples(self, rows: np.ndarray, new_env: Any = None, env: Any = None) -> Any:  # type: ignore[override]
+        """Return the minibatch of these rows of the flattened buffer, or None if all are filler."""
         if self.padded:
             return self._completed(super()._get_samples(rows, new_env), rows)
         rows = rows[self.real_rows()[rows]]
@@ -127,13 +143,8 @@ class Unpadded(FillerAware):
             return None
         if len(rows) == 1:
             rows = rows.repeat(2)  # the deviation of one advantage is NaN, and that of twins is 0
-        return self._completed(self._in_pieces(rows, new_env), rows)
 
-    def _completed(self, batch: Any, rows: np.ndarray) -> RecurrentRolloutBufferSamples:
-        """Add to a minibatch whatever else a subclass holds for its rows."""
-        return batch
-
-    def _in_pieces(self, rows: np.ndarray, new_env: np.ndarray) -> RecurrentRolloutBufferSamples:
+        # A piece begins with an episode, with an env's rows, or after a gap that filler has left.
         resets = self.episode_starts[rows, 0]
         starts = (resets > 0) | (new_env[rows, 0] > 0) | (np.diff(rows, prepend=-2) != 1)
         pieces = Pieces(starts, self.device)
@@ -149,7 +160,7 @@ class Unpadded(FillerAware):
             states.pieces = pieces
             return states
 
-        return RecurrentRolloutBufferSamples(
+        batch = RecurrentRolloutBufferSamples(
             observations=nest.apply(tensor, nest.take(self.observations, rows)),
             actions=tensor(self.actions[rows].astype(np.float32)),
             old_values=tensor(self.values[rows, 0]),
@@ -163,6 +174,11 @@ class Unpadded(FillerAware):
             episode_starts=tensor(resets),
             mask=torch.ones(len(rows), device=self.device),
         )
+        return self._completed(batch, rows)
+
+    def _completed(self, batch: Any, rows: np.ndarray) -> RecurrentRolloutBufferSamples:
+        """Add to a minibatch whatever else a subclass holds for its rows."""
+        return batch
 
 
 class _Masked(Unpadded):
@@ -170,7 +186,7 @@ class _Masked(Unpadded):
 
     def reset(self) -> None:
         super().reset()
-        shape = (self.buffer_size, self.n_envs, mask_width(self.action_space))
+        shape = (self.buffer_size, self.n_envs, MaskLayout(self.action_space).size)
         self.action_masks = np.ones(shape, np.float32)
 
     def add(self, *args: Any, action_masks: np.ndarray | None = None, **kwargs: Any) -> None:

@@ -1,22 +1,17 @@
-"""Changes to a model that last for one call, and leave no trace."""
+"""Savings inside SB3's own acting and training. Each lasts for one call, and leaves no trace."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Iterator
 
-import sb3_contrib
-import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from torch.distributions import Categorical, Normal
-from torch.nn.modules import module as torch_modules
 
 from envtools.sb3._direct.methods import changed_method
 
@@ -32,24 +27,22 @@ def batched_optimizers(model: BaseAlgorithm) -> Iterator[None]:
     would not hold is left as it is.
     """
     changed = []
-    if model.device.type == "cpu":
-        state_dict_names, _ = model._get_torch_save_params()
-        for name in state_dict_names:
-            optimizer = recursive_getattr(model, name)
-            if option := _OPTION.get(type(optimizer)):
-                for group in filter(_is_undecided, optimizer.param_groups):
-                    if all(_is_plain(optimizer, parameter) for parameter in group["params"]):
-                        group[option] = True
-                        changed.append((group, option))
+    names = model._get_torch_save_params()[0] if model.device.type == "cpu" else []
+    for name in names:  # of the policy and the optimizers
+        optimizer = recursive_getattr(model, name)
+        if option := _OPTION.get(type(optimizer)):
+            for group in optimizer.param_groups:
+                was_told = group["foreach"] is not None or group.get("fused") is not None
+                if was_told or group["differentiable"]:
+                    continue
+                if all(_is_plain(optimizer, parameter) for parameter in group["params"]):
+                    group[option] = True
+                    changed.append((group, option))
     try:
         yield
     finally:
         for group, option in changed:
             group[option] = None
-
-
-def _is_undecided(group: dict[str, object]) -> bool:
-    return group["foreach"] is None and group.get("fused") is None and not group["differentiable"]
 
 
 def _is_plain(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> bool:
@@ -76,83 +69,6 @@ def temporarily(target: object, **values: object) -> Iterator[None]:
         for name in values:
             del attributes[name]
         attributes.update(before)
-
-
-# Leaves out the gradients of the critic's weights in the actor's loss.
-#
-# SAC and its kin pass the actor's actions through the critic, so `backward` also works out a
-# gradient for each weight of the critic. The critic's next `zero_grad` throws those away unread.
-
-
-_STOCK_TRAINS = (sb3.SAC.train, sb3.TD3.train, sb3_contrib.TQC.train, sb3_contrib.CrossQ.train)
-_OPTIMIZERS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
-_STOCK_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
-
-
-def lean_actor_loss(
-    model: OffPolicyAlgorithm, train: Callable[..., None]
-) -> contextlib.AbstractContextManager[None]:
-    """Keep the critic's weights out of the graph of the actor's loss, where nobody can tell.
-
-    Args:
-        model: The model that is about to train.
-        train: The algorithm's own `train`, which is about to run.
-    """
-    if getattr(train, "__func__", None) not in _STOCK_TRAINS:
-        return contextlib.nullcontext()
-    if not type(model).train.__module__.startswith("envtools."):  # it may go on to read gradients
-        return contextlib.nullcontext()
-    actor_optimizer = cast(torch.optim.Optimizer, model.actor.optimizer)
-    critic = model.critic  # type: ignore[attr-defined]
-    if not _is_stock(critic) or type(actor_optimizer) not in _OPTIMIZERS:
-        return contextlib.nullcontext()
-    weights = _trained_by(critic.optimizer)
-    if weights & _trained_by(actor_optimizer) or _is_watched(critic, weights):
-        return contextlib.nullcontext()
-    names = [name for name in ("forward", "q1_forward") if hasattr(type(critic), name)]
-    return temporarily(critic, **{name: _lean(getattr(critic, name), weights) for name in names})
-
-
-def _lean(forward: Callable[..., object], weights: set[torch.Tensor]) -> Callable[..., object]:
-    def lean_forward(obs: object, actions: torch.Tensor) -> object:
-        if not actions.requires_grad:  # not the actor's, so this is the critic's own loss
-            return forward(obs, actions)
-        try:
-            for weight in weights:
-                weight.requires_grad = False
-            return forward(obs, actions)
-        finally:
-            for weight in weights:
-                weight.requires_grad = True
-
-    return lean_forward
-
-
-def _trained_by(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:
-    groups = optimizer.param_groups
-    return {weight for group in groups for weight in group["params"] if weight.requires_grad}
-
-
-def _is_stock(critic: torch.nn.Module) -> bool:
-    return (
-        type(critic).__module__.startswith(_STOCK_PACKAGES)
-        and not vars(critic).keys() & {"forward", "q1_forward"}
-        and type(critic.optimizer) in _OPTIMIZERS
-    )
-
-
-def _is_watched(critic: torch.nn.Module, weights: set[torch.Tensor]) -> bool:
-    """Tell whether a hook could see the gradients, or act on them."""
-    hooks: list[object] = [
-        torch_modules._global_forward_hooks,
-        torch_modules._global_backward_hooks,
-    ]
-    for module in critic.modules():
-        hooks += [module._forward_pre_hooks, module._forward_hooks]
-        hooks += [module._backward_pre_hooks, module._backward_hooks]
-    for weight in weights:
-        hooks += [weight._backward_hooks, weight._post_accumulate_grad_hooks]
-    return any(hooks)
 
 
 # Cheaper distributions for an on-policy model that acts and trains through its torch policy.

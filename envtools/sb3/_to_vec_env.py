@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import gymnasium
 import numpy as np
@@ -23,10 +23,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from envtools._data import checks, nest
 from envtools._data.nest import Nest
 from envtools._envs import conversion, modes
-from envtools._envs import modes as resets
 from envtools._envs.decoder import Decoder, VectorStep
+from envtools._envs.dialect import probe_reset_mask
 from envtools._envs.info import Info, split_infos
-from envtools._recording.scores import Scores
+from envtools._recording.scores import Scores, lanes_with_reporter
 from envtools.sb3._steps import shifted, zero_based
 from envtools.vector._adapters import as_vector_env, is_foreign, needs_adapter
 from envtools.vector._block import LaneOptions
@@ -36,56 +36,25 @@ if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
 
-# Reaching single envs inside a Gymnasium vector env.
-#
-# What runs in a worker is a lambda or an inner function. Those are pickled by value, so the worker
-# need not import this package, and torch with it.
-
-
-Env = gymnasium.Env[Any, Any]
+Env: TypeAlias = gymnasium.Env[Any, Any]
+AnyEnv: TypeAlias = Env | VectorEnv | VecEnv  # what the algorithms take
 Result = TypeVar("Result")
-
-
-def can_apply(base: VectorEnv) -> bool:
-    """Tell whether a function can be run on single envs of `base`."""
-    return isinstance(base, (SyncVectorEnv, BlockVectorEnv))
+_OPEN_KINDS = (SyncVectorEnv, BlockVectorEnv)  # whose single envs `apply` can reach
+_PROBED_FAULTS = {
+    "refused": "does not take a reset_mask",
+    "resets every lane": "ignores reset_mask",
+}
 
 
 def apply(base: Any, lanes: list[int], function: Callable[[Env], Result]) -> list[Result]:
-    """Run `function` on the envs in `lanes`, wherever they live."""
+    """Run `function` on the envs in `lanes`, wherever they live.
+
+    Pass a lambda or an inner function. Those are pickled by value, so a worker need not import
+    this package, and torch with it.
+    """
     if isinstance(base, SyncVectorEnv):
         return [function(base.envs[lane]) for lane in lanes]
     return base._call_some(lanes, function, (), {})
-
-
-def call(base: Any, lanes: list[int], name: str, /, *args: object, **kwargs: object) -> list[Any]:
-    """Call a method of the envs in `lanes`, and of no others."""
-    if can_apply(base):
-        return apply(base, lanes, lambda env: env.get_wrapper_attr(name)(*args, **kwargs))
-    if not hasattr(base, "call"):
-        raise AttributeError(f"{base} has no separate envs on which to call {name!r}")
-    if sorted(lanes) != list(range(base.num_envs)):
-        raise NotImplementedError(
-            f"{base} can call {name!r} only on all of its envs, not on {lanes}; use make_vec"
-        )
-    results = base.call(name, *args, **kwargs)
-    return [results[lane] for lane in lanes]
-
-
-def get_attr(base: VectorEnv, lanes: list[int], name: str) -> list[Any]:
-    """Read an attribute of the envs in `lanes`. A method stays bound to the live env."""
-
-    def read(env: Env) -> list[object]:
-        value = env.get_wrapper_attr(name)
-        if inspect.ismethod(value) and isinstance(value.__self__, gymnasium.Env):
-            return []  # pickling it would ship a copy of the whole env
-        return [value]
-
-    def method_of(lane: int, /, *args: object, **kwargs: object) -> object:
-        return call(base, [lane], name, *args, **kwargs)[0]
-
-    pairs = zip(lanes, apply(base, lanes, read), strict=True)
-    return [found[0] if found else functools.partial(method_of, lane) for lane, found in pairs]
 
 
 def is_wrapped(base: VectorEnv, lanes: list[int], wrapper_class: type) -> list[bool]:
@@ -101,35 +70,6 @@ def is_wrapped(base: VectorEnv, lanes: list[int], wrapper_class: type) -> list[b
         return False
 
     return apply(base, lanes, has_wrapper)
-
-
-def reset_each(
-    envs: VectorEnv, seed: int | None, options: Sequence[dict[str, Any]]
-) -> tuple[object, object]:
-    """Reset every env once, each with options of its own."""
-    base = modes.layers(envs)[-1]
-    each: Any = LaneOptions(enumerate(options))
-    if isinstance(base, BlockVectorEnv):
-        return envs.reset(seed=seed, options=each)
-    if isinstance(base, SyncVectorEnv):
-        singles = base.envs
-        base.envs = [_WithOptions(env, each[lane]) for lane, env in enumerate(singles)]
-        try:
-            return envs.reset(seed=seed)
-        finally:
-            base.envs = singles
-    if all(data_equivalence(other, options[0], exact=True) for other in options):
-        return envs.reset(seed=seed, options=options[0])
-    # Without shared memory, it has no observations to return for envs that were never reset.
-    if isinstance(base, AsyncVectorEnv) and base.shared_memory:
-        infos = []
-        for lane, mask in enumerate(np.eye(envs.num_envs, dtype=bool)):
-            obs, info = envs.reset(seed=seed, options={**options[lane], "reset_mask": mask})
-            infos.append(split_infos(info, envs.num_envs)[lane])
-        return obs, infos
-    raise ValueError(
-        f"{base} takes one options dict for all envs, got {options}; use envtools.make_vec"
-    )
 
 
 class _WithOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -156,74 +96,47 @@ def to_vec_env(envs: object, *, autoreset_mode: AutoresetMode | str | None = Non
     Returns:
         The `VecEnv`. Closing it closes `envs`.
     """
+    return bridge(envs, autoreset_mode, allows_filler=False)
+
+
+def bridge(
+    envs: Any, autoreset_mode: AutoresetMode | str | None = None, *, allows_filler: bool
+) -> VecEnv:
+    """Do `to_vec_env`. If filler is allowed, a next-step env keeps it unless masks surely work."""
     if needs_adapter(envs, autoreset_mode):
         envs = as_vector_env(envs, autoreset_mode=autoreset_mode)
         autoreset_mode = None
-    if not isinstance(envs, VectorEnv):
-        raise TypeError(f"envs must be a gymnasium.vector.VectorEnv, got {checks.brief(envs)}")
+    checks.instance("envs", envs, VectorEnv, "a gymnasium.vector.VectorEnv")
     decoder = Decoder.for_env(envs, autoreset_mode)
-    bridge = GymnasiumVecEnv(envs, decoder, keeps_filler=False)
-    if decoder.mode is not AutoresetMode.SAME_STEP:
-        fault = _known_mask_fault(envs, decoder)
-        if fault is None and not decoder.dialect.is_trusted:
-            fault = _probed_mask_fault(envs, decoder)
-        if fault:
-            raise ValueError(
-                f"{envs} is in {decoder.mode} and {fault}, so it cannot give SB3 a real step from "
-                "every env. Pass a next-step env straight to envtools.sb3.PPO, A2C or "
-                "RecurrentPPO, which leave the filler steps out, or build it with envtools.make_vec"
-            )
-    return bridge
+    dialect = decoder.dialect
+
+    fault = None  # why finished envs cannot be reset with a mask
+    if decoder.mode is AutoresetMode.NEXT_STEP:
+        for wrapper in modes.layers(envs):
+            if isinstance(wrapper, (NormalizeObservation, NormalizeReward)) and envs.num_envs > 1:
+                fault = f"has {type(wrapper).__name__}, which cannot reset only some of the envs"
+        if dialect.keeps_pending_autoreset():
+            fault = "resets a finished env again after a reset_mask, as shared_memory is off"
+        if allows_filler and (fault or not dialect.is_trusted):
+            return GymnasiumVecEnv(envs, decoder, keeps_filler=True)
+
+    venv = GymnasiumVecEnv(envs, decoder, keeps_filler=False)
+    if decoder.mode is not AutoresetMode.SAME_STEP and not fault and not dialect.is_trusted:
+        action = deepcopy(envs.action_space).sample()  # from a copy, to leave its generator alone
+        outcome = probe_reset_mask(dialect, decoder.converter.spec((envs.num_envs,)), [action])
+        fault = _PROBED_FAULTS.get(outcome)
+    if fault:
+        raise ValueError(
+            f"{envs} is in {decoder.mode} and {fault}, so it cannot give SB3 a real step from "
+            "every env. Pass a next-step env straight to envtools.sb3.PPO, A2C or "
+            "RecurrentPPO, which leave the filler steps out, or build it with envtools.make_vec"
+        )
+    return venv
 
 
 def needs_bridge(env: object) -> TypeIs[VectorEnv]:
     """Tell whether `env` is a vector env of a kind that SB3 does not take."""
     return not isinstance(env, VecEnv) and (isinstance(env, VectorEnv) or is_foreign(env))
-
-
-def to_vec_env_with_filler(envs: Any) -> VecEnv:
-    """Do `to_vec_env`, but let a next-step env keep its filler unless masks are known to work."""
-    if needs_adapter(envs):
-        envs = as_vector_env(envs)
-    decoder = Decoder.for_env(envs)
-    known_to_work = decoder.dialect.is_trusted and not _known_mask_fault(envs, decoder)
-    if decoder.mode is AutoresetMode.NEXT_STEP and not known_to_work:
-        return GymnasiumVecEnv(envs, decoder, keeps_filler=True)
-    return to_vec_env(envs)
-
-
-def _known_mask_fault(envs: VectorEnv, decoder: Decoder) -> str | None:
-    if decoder.mode is not AutoresetMode.NEXT_STEP:
-        return None
-    if decoder.dialect.keeps_pending_autoreset():
-        return "resets a finished env again after a reset_mask, as shared_memory is off"
-    for wrapper in modes.layers(envs):
-        if isinstance(wrapper, (NormalizeObservation, NormalizeReward)) and envs.num_envs > 1:
-            return f"has {type(wrapper).__name__}, which cannot reset only some of the envs"
-    return None
-
-
-def _probed_mask_fault(envs: VectorEnv, decoder: Decoder) -> str | None:
-    """Try a mask on an env of an unknown kind: take one step, and reset only its first lane."""
-    if envs.num_envs == 1:
-        return None
-    spec = decoder.converter.spec((envs.num_envs,))
-    envs.reset()
-    before = spec.copy(envs.step(deepcopy(envs.action_space).sample())[0])
-    try:
-        after, _ = envs.reset(options=resets.MaskOptions(np.arange(envs.num_envs) == 0))
-    except Exception as error:
-        return f"does not take a reset_mask ({error!r})"
-    return "ignores reset_mask" if nest.differs(before, spec.convert(after))[1:].any() else None
-
-
-def _warn_of_shift(name: str, own: gymnasium.Space[Any], shown: gymnasium.Space[Any]) -> None:
-    warnings.warn(
-        f"SB3 counts from 0, so the model sees the {name} space {own} as {shown}, and so does its "
-        "predict(). Evaluate on an env from to_vec_env, which translates; on any other, subtract "
-        "the space's start from observations and add it to actions",
-        stacklevel=4,
-    )
 
 
 class GymnasiumVecEnv(VecEnv):
@@ -258,20 +171,24 @@ class GymnasiumVecEnv(VecEnv):
         self.metadata.pop("autoreset_mode", None)  # that of `envs` does not hold for a VecEnv
         self._shift_obs = self.observation_space != self._space
         self._shift_actions = self.action_space != envs.single_action_space
-        if self._shift_obs:
-            _warn_of_shift("observation", self._space, self.observation_space)
-        if self._shift_actions:
-            _warn_of_shift("action", envs.single_action_space, self.action_space)
+        for name, own, shown in (
+            ("observation", self._space, self.observation_space),
+            ("action", envs.single_action_space, self.action_space),
+        ):
+            if shown != own:
+                warnings.warn(
+                    f"SB3 counts from 0, so the model sees the {name} space {own} as {shown}, and "
+                    "so does its predict(). Evaluate on an env from to_vec_env, which translates; "
+                    "on any other, subtract the space's start from observations and add it to "
+                    "actions",
+                    stacklevel=4,
+                )
         decoder.converter.allows_loss = True
         self._obs_spec = decoder.converter.spec((count,))
         self._scores = Scores(count)
         self._started = time.time()
         # An env that reports its own episodes may end some learning episodes without one.
-        self._reports_episodes = self._ask_all("has_wrapper_attr", "get_episode_rewards")
-        if all(self._ask_all("has_wrapper_attr", "_stats_key")):  # RecordEpisodeStatistics
-            keys = self._ask_all("get_wrapper_attr", "_stats_key")
-            pairs = zip(self._reports_episodes, keys, strict=True)
-            self._reports_episodes = [monitored or key == "episode" for monitored, key in pairs]
+        self._reports_episodes = lanes_with_reporter(envs)
 
     @property
     def pending(self) -> np.ndarray | None:
@@ -282,10 +199,8 @@ class GymnasiumVecEnv(VecEnv):
         seed = checks.seed(self._seeds[0])
         if seed is not None:
             seed = self._decoder.dialect.seed(seed)
-        if len(self._options) != self.num_envs:
-            raise ValueError(
-                f"options must be one dict, or a list of {self.num_envs}, got {self._options}"
-            )
+        is_one_each = len(self._options) == self.num_envs
+        checks.holds("options", self._options, is_one_each, f"a dict, or a list of {self.num_envs}")
         obs, info = conversion.reset_result(self._reset_all(seed), None)
         self._reset_seeds()
         self._reset_options()
@@ -295,10 +210,32 @@ class GymnasiumVecEnv(VecEnv):
         return self._presented(self._obs_spec.copy(obs))
 
     def _reset_all(self, seed: int | None) -> tuple[object, object]:
-        first = self._options[0]
-        if not any(self._options) or all(options is first for options in self._options):
-            return self.vector_env.reset(seed=seed, options=first or None)
-        return reset_each(self.vector_env, seed, self._options)
+        """Reset every env once, each with its own options. Gymnasium has just one dict for all."""
+        envs, base, options = self.vector_env, self._base, self._options
+        if not any(options) or all(each is options[0] for each in options):
+            return envs.reset(seed=seed, options=options[0] or None)
+        each: Any = LaneOptions(enumerate(options))
+        if isinstance(base, BlockVectorEnv):
+            return envs.reset(seed=seed, options=each)
+        if isinstance(base, SyncVectorEnv):
+            singles = base.envs
+            base.envs = [_WithOptions(env, each[lane]) for lane, env in enumerate(singles)]
+            try:
+                return envs.reset(seed=seed)
+            finally:
+                base.envs = singles
+        if all(data_equivalence(other, options[0], exact=True) for other in options):
+            return envs.reset(seed=seed, options=options[0])
+        # Without shared memory, it has no observations to return for envs that were never reset.
+        if isinstance(base, AsyncVectorEnv) and base.shared_memory:
+            infos = []
+            for lane, mask in enumerate(np.eye(envs.num_envs, dtype=bool)):
+                obs, info = envs.reset(seed=seed, options={**options[lane], "reset_mask": mask})
+                infos.append(split_infos(info, envs.num_envs)[lane])
+            return obs, infos
+        raise ValueError(
+            f"{base} takes one options dict for all envs, got {options}; use envtools.make_vec"
+        )
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions: Any = np.array(actions)  # a copy, as vector wrappers may write into it
@@ -318,21 +255,24 @@ class GymnasiumVecEnv(VecEnv):
         for info, limit in zip(infos, (dones & ~step.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = limit
         self._add_statistics(infos, step)
-        if step.ended is not None:
-            self._add_terminal_observations(infos, step, obs)
-            if step.waiting is None:
-                self._note_reset_infos(step.info, step.ended)
-            elif not self.keeps_filler:
-                obs = self._reset_some(step.waiting)
-        return self._presented(obs), reward, dones, infos
+        if step.ended is None:
+            return self._presented(obs), reward, dones, infos
 
-    def _add_terminal_observations(
-        self, infos: list[dict[str, Any]], step: VectorStep, obs: Nest
-    ) -> None:
+        # Unless the env is same-step, `obs` still shows the finished envs' final observations.
         final_obs = nest.take(obs, step.ended_lanes) if step.final_obs is None else step.final_obs
         final_obs = self._presented(final_obs)
         for i, lane in enumerate(step.ended_lanes.tolist()):
             infos[lane]["terminal_observation"] = nest.apply(operator.itemgetter(i), final_obs)
+        if step.waiting is None:  # the env has reset them
+            self._note_reset_infos(step.info, step.ended)
+        elif not self.keeps_filler:
+            mask = step.waiting
+            options = None if mask.all() else modes.MaskOptions(mask.copy())
+            first_obs, reset_info = self.vector_env.reset(options=options)
+            self._decoder.after_reset(reset_info, mask)
+            self._note_reset_infos(reset_info, mask)
+            obs = self._obs_spec.copy(first_obs)
+        return self._presented(obs), reward, dones, infos
 
     def _add_statistics(self, infos: list[dict[str, Any]], step: VectorStep) -> None:
         if self._scores.step(step, self._decoder.dialect):
@@ -340,13 +280,6 @@ class GymnasiumVecEnv(VecEnv):
             for lane, score, length in self._scores.pop():
                 if not self._reports_episodes[lane]:
                     infos[lane].setdefault("episode", {"r": score, "l": length, "t": elapsed})
-
-    def _reset_some(self, mask: np.ndarray) -> Nest:
-        options = None if mask.all() else resets.MaskOptions(mask.copy())
-        obs, info = self.vector_env.reset(options=options)
-        self._decoder.after_reset(info, mask)
-        self._note_reset_infos(info, mask)
-        return self._obs_spec.copy(obs)
 
     def _note_reset_infos(self, info: Info, mask: np.ndarray) -> None:
         infos = self._decoder.split(info)
@@ -374,15 +307,26 @@ class GymnasiumVecEnv(VecEnv):
         return all(self._ask_all("has_wrapper_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if can_apply(self._base):
-            return get_attr(self._base, self._lanes(indices), attr_name)
+        lanes = self._lanes(indices)
+        if isinstance(self._base, _OPEN_KINDS):
+            # Pickling a method would ship a copy of its env, so that is called where it lives.
+            def read(env: Env) -> list[object]:
+                value = env.get_wrapper_attr(attr_name)
+                is_method = inspect.ismethod(value) and isinstance(value.__self__, gymnasium.Env)
+                return [] if is_method else [value]
+
+            def method(lane: int, /, *args: Any, **kwargs: Any) -> object:
+                return self.env_method(attr_name, *args, indices=lane, **kwargs)[0]
+
+            pairs = zip(lanes, apply(self._base, lanes, read), strict=True)
+            return [found[0] if found else functools.partial(method, lane) for lane, found in pairs]
         if attr_name == "render_mode" or not hasattr(self._base, "call"):
             values = [getattr(self._base, attr_name)] * self.num_envs
         elif self.has_attr(attr_name):  # an error ends Async's workers
             values = list(self._ask_all("get_wrapper_attr", attr_name))
         else:
             raise AttributeError(f"the envs in {self.vector_env} have no attribute {attr_name!r}")
-        return [values[lane] for lane in self._get_indices(indices)]
+        return [values[lane] for lane in lanes]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         if indices is None and not hasattr(self._base, "call"):
@@ -391,25 +335,30 @@ class GymnasiumVecEnv(VecEnv):
             self.env_method("set_wrapper_attr", attr_name, value, indices=indices)
 
     def env_method(
-        self,
-        method_name: str,
-        *method_args: Any,
-        indices: VecEnvIndices = None,
-        **method_kwargs: Any,
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
+        base = self._base
         lanes = self._lanes(indices)
-        return call(self._base, lanes, method_name, *method_args, **method_kwargs)
+        if isinstance(base, _OPEN_KINDS):
+            return apply(
+                base, lanes, lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs)
+            )
+        if not hasattr(base, "call"):
+            raise AttributeError(f"{base} has no separate envs on which to call {method_name!r}")
+        if sorted(lanes) != list(range(self.num_envs)):
+            raise NotImplementedError(
+                f"{base} can call {method_name!r} only on all of its envs, not on {lanes}; "
+                "use make_vec"
+            )
+        results = base.call(method_name, *args, **kwargs)
+        return [results[lane] for lane in lanes]
 
-    def env_is_wrapped(
-        self,
-        wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]],
-        indices: VecEnvIndices = None,
-    ) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         # SB3 asks about Monitor to learn whether info["episode"] can be trusted, and here it can.
         lanes = self._lanes(indices)
         if wrapper_class is Monitor:
             return [True] * len(lanes)
-        if can_apply(self._base):
+        if isinstance(self._base, _OPEN_KINDS):
             return is_wrapped(self._base, lanes, wrapper_class)
         names = self._ask_all("__str__")
         return [f"<{wrapper_class.__name__}<" in str(names[lane]) for lane in lanes]

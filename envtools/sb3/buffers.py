@@ -6,6 +6,7 @@ SB3 saves a model's `replay_buffer_class` by its module's name, so this module i
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,39 +15,62 @@ import torch
 from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike
 from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from envtools._data import checks, nest
-from envtools._data.boundary import new_stream
+from envtools._data import arrays, checks, nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.saving import check_version
 from envtools._data.transitions import Transitions
 from envtools._envs.dialect import Infos, flags, for_each_lane
 from envtools._table.schema import Steps
+from envtools._table.table import StepTable
 from envtools.buffers import ReplayBuffer
-from envtools.sb3._replay_grid import GridBuffer, Samples, as_samples
 
-__all__ = ["NStepReplayBuffer"]
+__all__ = ["NStepReplayBuffer", "PrioritizedDictSamples", "PrioritizedSamples"]
 
-_PICKLE_VERSION = 1
-_OWN_ATTRIBUTES = (
-    "replay",
-    "n_steps",
-    "gamma",
-    "_beta",
-    "_stream",
-    "_rows",
-    "_last",
-    "_first_row",
-    "_goes_on",
-    "_draws_as_stock",
-    "_sampled",
-    "_updated",
-)
+_PICKLE_VERSION = 2
+_NUMBER = np.zeros((), np.float32)
+Samples = ReplayBufferSamples | DictReplayBufferSamples
 
 
-class NStepReplayBuffer(GridBuffer):
+class _Prioritized:
+    """Attributes beside a named tuple's fields, so that it still unpacks as SB3's does."""
+
+    weights: torch.Tensor  # [B, 1]: what to multiply each row's loss by
+    indices: np.ndarray  # [B]: for `update_priorities`
+
+    def _replace(self, **fields: object) -> Any:
+        changed = super()._replace(**fields)  # type: ignore[misc]
+        vars(changed).update(vars(self))
+        return changed
+
+
+class PrioritizedSamples(_Prioritized, ReplayBufferSamples):
+    """SB3's samples, with `weights` and `indices`."""
+
+
+class PrioritizedDictSamples(_Prioritized, DictReplayBufferSamples):
+    """SB3's samples of Dict observations, with `weights` and `indices`."""
+
+
+class _Field(property):
+    """One of SB3's attributes, worked out when it is read. A write reaches the buffer or raises."""
+
+    def __set__(self, buffer: object, value: object) -> None:
+        present = self.__get__(buffer)
+        if not np.isscalar(present):
+            for array in nest.leaves(present):
+                array[...] = value
+        elif value != present:
+            raise AttributeError(
+                f"pos and full follow from the steps held, so neither can be set to {value}; "
+                "call add() or reset()"
+            )
+
+
+class NStepReplayBuffer(buffers.NStepReplayBuffer):
     """A `replay_buffer_class` for any off-policy SB3 algorithm, set by `replay_buffer_kwargs`.
 
     Where an observation is not its env's last `next_obs`, the env was reset, and windows end there.
@@ -74,6 +98,8 @@ class NStepReplayBuffer(GridBuffer):
         replay: The `envtools.ReplayBuffer` that holds the steps, in SB3's shapes and scaling.
     """
 
+    optimize_memory_usage: Any  # a bool, or None if the buffer's file did not say
+
     def __init__(
         self,
         buffer_size: int,
@@ -98,11 +124,10 @@ class NStepReplayBuffer(GridBuffer):
             )
         self.n_steps = checks.integer("n_steps", n_steps)
         self.gamma = checks.real("gamma", gamma)
-        self.n_envs = n_envs
-        self.buffer_size = max(checks.integer("buffer_size", buffer_size) // n_envs, 1)
+        rows = max(checks.integer("buffer_size", buffer_size) // n_envs, 1)
         self._start_with(
             ReplayBuffer(
-                self.buffer_size * n_envs,
+                rows * n_envs,
                 gamma=gamma,
                 n=n_steps,
                 alpha=_alpha,
@@ -111,20 +136,20 @@ class NStepReplayBuffer(GridBuffer):
                 seed=_seed_from_numpy() if seed is None else seed,
             )
         )
+        self.n_envs = n_envs  # `pos` needs these two, and SB3 sets it before them
+        self.buffer_size = rows
         # SB3's own ReplayBuffer.__init__ would allocate its arrays.
-        buffers.BaseBuffer.__init__(
-            self, self.buffer_size, observation_space, action_space, device, n_envs
-        )
-        self.optimize_memory_usage = optimize_memory_usage
+        buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = bool(optimize_memory_usage)
         self.handle_timeout_termination = handle_timeout_termination
         self._draws_as_stock = seed is None and _alpha is None
         self._beta = 0.4
-        self._stream = new_stream()  # this and the next are only for 0.1.0 to find in a pickle
-        self._rows = 0
 
     def _start_with(self, replay: ReplayBuffer) -> None:
         self.replay = replay
-        self._first_row = 0
+        self._first_row = 0  # where the first step lies, after `_copy_steps` not always 0
+        # For each row of the table, whether `add` was told that the episode goes on. The table
+        # marks the step before a reset as truncated all the same, and SB3 does not.
         self._goes_on = np.zeros(replay.capacity, bool)
         # A model clears these two, to find out whether its `train` uses the priorities.
         self._sampled = False
@@ -171,13 +196,8 @@ class NStepReplayBuffer(GridBuffer):
 
     def _note_newest(self, goes_on: np.ndarray) -> None:
         """Record for the steps that were just added whether their episodes go on."""
-        table = self.replay._filled().ring.table
-        capacity = len(self._goes_on)
-        first = (table.end - len(goes_on)) % capacity
-        if first + len(goes_on) <= capacity:
-            self._goes_on[first : first + len(goes_on)] = goes_on
-        else:
-            self._goes_on.put(np.arange(first, first + len(goes_on)), goes_on, mode="wrap")
+        end = self._bounds()[1]
+        self._goes_on[np.arange(end - len(goes_on), end) % len(self._goes_on)] = goes_on
 
     def _copy_steps(self, stock: buffers.ReplayBuffer) -> None:
         """Add all that one of SB3's own buffers holds, oldest first."""
@@ -221,8 +241,7 @@ class NStepReplayBuffer(GridBuffer):
             chunk = dataclasses.replace(chunk, terminated=chunk.terminated | chunk.truncated)
         self.replay.add(dataclasses.replace(chunk, state=None))
         ended = (chunk.terminated | chunk.truncated)[chunk.valid]
-        if len(ended):
-            self._note_newest(~ended[-self.replay.capacity :])
+        self._note_newest(~ended[-self.replay.capacity :])
 
     def sample(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None
@@ -257,22 +276,19 @@ class NStepReplayBuffer(GridBuffer):
     def _sample_arrays(self, batch_size: int, env: VecNormalize | None = None) -> Transitions:
         """Do `sample`, and leave the result as NumPy arrays."""
         self._sampled = True
-        if not self._draws_as_stock:
-            return self._windows(batch_size, env, None)
-        return self._windows(
-            batch_size, env, lambda count: self._draw_steps(self._draw_rows(count))
-        )
+        return self._windows(batch_size, env, self._draw_steps if self._draws_as_stock else None)
 
     def _get_samples(  # type: ignore[override]
         self, batch_inds: np.ndarray, env: VecNormalize | None = None
     ) -> Samples:
         """SB3's way to read given rows, each at a random env."""
         rows = np.arange(self.size())[batch_inds]
-        return self._as_samples(self._windows(len(rows), env, lambda _: self._draw_steps(rows)))
+        return self._as_samples(self._windows(len(rows), env, lambda _: self._draw_envs(rows)))
 
     def _windows(
         self, count: int, env: VecNormalize | None, choose: Callable[[int], np.ndarray] | None
     ) -> Transitions:
+        """Read normalised windows, from the steps that `choose` gives or from `replay`'s draw."""
         each_reward = env.normalize_reward if env is not None and env.norm_reward else None
         batch = self.replay._sample(
             count, self.n_steps, self.gamma, self._beta, each_reward, choose
@@ -284,47 +300,51 @@ class NStepReplayBuffer(GridBuffer):
         )
 
     def _as_samples(self, batch: Transitions) -> Samples:
-        return as_samples(batch, self.gamma, self.device, prioritized=self.replay.alpha is not None)
+        """Turn a batch into tensors. SB3 keeps `dones` apart from `discounts`."""
+        dones = (batch.discount == 0).astype(np.float32)[:, None]
+        discounts = (self.gamma**batch.num_steps).astype(np.float32)[:, None]
+        columns = (batch.obs, batch.action, batch.next_obs, dones, batch.reward[:, None], discounts)
+        fields = nest.apply(lambda array: torch.from_numpy(array).to(self.device), columns)
+        is_dict = isinstance(batch.obs, dict)
+        if self.replay.alpha is None:
+            return DictReplayBufferSamples(*fields) if is_dict else ReplayBufferSamples(*fields)
+        samples = PrioritizedDictSamples(*fields) if is_dict else PrioritizedSamples(*fields)
+        samples.weights = torch.as_tensor(batch.weight, device=self.device)[:, None]
+        samples.indices = np.asarray(batch.index)
+        return samples
 
     def reset(self) -> None:
         """Empty the buffer."""
         self._start_with(ReplayBuffer(**self.replay._settings._asdict(), seed=_seed_from_numpy()))
 
     def __getstate__(self) -> dict[str, Any]:
-        # Version 1 has the attributes of SB3's base class and of any subclass, and these.
-        saved = {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
-        saved.update(version=_PICKLE_VERSION, replay=self.replay, n_steps=self.n_steps)
-        saved.update(gamma=self.gamma, _beta=self._beta, _stream=self._stream, _rows=self._rows)
-        # These three are optional: 0.1.0 neither writes nor needs them.
-        saved.update(_first_row=self._first_row, _draws_as_stock=self._draws_as_stock)
-        saved.update(_goes_on=np.packbits(self._goes_on[: len(self.replay)]))
+        # The format is the attributes, a subclass's too, with `_goes_on` as bits.
+        saved = {**vars(self), "version": _PICKLE_VERSION, "_last": None}
+        saved["_goes_on"] = np.packbits(self._goes_on[: len(self.replay)])
         return saved
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         check_version("this replay buffer", saved["version"], _PICKLE_VERSION)
-        for key in saved.keys() - {"version", *_OWN_ATTRIBUTES}:
-            setattr(self, key, saved[key])
         self._start_with(saved["replay"])
-        self.n_steps = saved["n_steps"]
-        self.gamma = saved["gamma"]
-        self._beta = saved["_beta"]
-        self._stream = saved["_stream"]
-        self._rows = saved["_rows"]
-        self._first_row = saved.get("_first_row", 0)
-        self._draws_as_stock = saved.get("_draws_as_stock", False)
+        self._draws_as_stock = False
+        # Format 1 also has `_stream` and `_rows`, which mean nothing. As 0.1.0 wrote it, it lacks
+        # `_draws_as_stock`, `_first_row` and `_goes_on`.
+        for key in saved.keys() - {"version", "_goes_on", "_stream", "_rows"}:
+            setattr(self, key, saved[key])
         if "_goes_on" in saved:
             held = len(self.replay)
             self._goes_on[:held] = np.unpackbits(saved["_goes_on"], count=held)
         else:
             self.optimize_memory_usage = None  # 0.1.0 saved False, whatever it was given
 
-    def _as_stored(self, obs: object, count: int) -> Nest:
+    def _as_stored(self, obs: Any, count: int) -> Nest:
+        """Give `count` observations the shapes and dtypes that they have in SB3's buffers."""
         space = self.observation_space
         shape: Any = self.obs_shape
         if not isinstance(space, spaces.Dict):
             return _shaped("obs", obs, (count,), shape, space.dtype)
-        if not isinstance(obs, dict) or obs.keys() != space.keys():
-            raise ValueError(f"obs must be a dict of {list(space)}, got {checks.brief(obs)}")
+        has_keys = isinstance(obs, dict) and obs.keys() == space.keys()
+        checks.holds("obs", obs, has_keys, "a dict with the keys of the observation space")
         return {
             key: _shaped(f"obs[{key!r}]", obs[key], (count,), shape[key], part.dtype)
             for key, part in space.items()
@@ -334,6 +354,153 @@ class NStepReplayBuffer(GridBuffer):
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
         stored = _shaped("action", action, lead, self.action_space.shape or (1,), dtype)
         return stored.reshape(*lead, self.action_dim)
+
+    # SB3 lays its buffer out as a ring of rows, with a cell for each env. Our steps arrive env by
+    # env and row by row, so a step's cell follows from its index in the table:
+    #
+    #            env 0   env 1
+    #     row 0    6       7       <- the newest row, which has replaced steps 0 and 1
+    #     row 1    2       3       <- pos
+    #     row 2    4       5
+    #
+    # Prefilled steps need not fill whole rows. It is the first row that is left short, so that each
+    # later `add` fills one row, with every env in its own column.
+
+    def _bounds(self) -> tuple[int, int, int]:
+        """Return the index of the oldest step, that of the next one, and the rows ever written."""
+        table = self.replay._table
+        oldest, end = (0, 0) if table is None else table.bounds.tolist()
+        return oldest, end, self._first_row + math.ceil(end / self.n_envs)
+
+    def _step_at(self, cells: np.ndarray) -> np.ndarray:
+        """Return the index of the step in each flat cell. An empty cell's is below the oldest."""
+        _, end, rows_written = self._bounds()
+        steps_ago = (rows_written * self.n_envs - 1 - cells) % (self.buffer_size * self.n_envs)
+        return end - 1 - steps_ago
+
+    def _draw_steps(self, count: int) -> np.ndarray:
+        """Draw steps' indices, using NumPy's global generator exactly as SB3's `sample` does."""
+        size = self.buffer_size
+        if self.optimize_memory_usage and self.full and size > 1:
+            # SB3 has overwritten the oldest row's observations, so it passes over that row.
+            return self._draw_envs((np.random.randint(1, size, count) + self.pos) % size)
+        return self._draw_envs(np.random.randint(0, self.size(), count))
+
+    def _draw_envs(self, rows: np.ndarray) -> np.ndarray:
+        """Choose an env in each of `rows` as SB3 does, and return those steps' indices."""
+        cells = rows
+        if self.n_envs > 1:  # a draw from one choice takes nothing from the generator
+            cells = rows * self.n_envs + np.random.randint(0, self.n_envs, len(rows))
+        index = self._step_at(cells)
+        oldest, end, rows_written = self._bounds()
+        if end - oldest < min(rows_written, self.buffer_size) * self.n_envs:
+            # Drawing again from all steps for an empty cell leaves every step equally likely.
+            empty = index < oldest
+            index[empty] = np.random.randint(oldest, end, empty.sum())
+        return index
+
+    def size(self) -> int:
+        """Count the rows.
+
+        Returns:
+            How many steps are held for each env.
+        """
+        return min(self._bounds()[2], self.buffer_size)
+
+    @_Field
+    def pos(self) -> int:
+        """The row that the next `add` fills."""
+        return self._bounds()[2] % self.buffer_size
+
+    @_Field
+    def full(self) -> bool:
+        """Whether every row has been filled."""
+        return self.size() == self.buffer_size
+
+    @_Field
+    def observations(self) -> Nest:
+        """`[buffer_size, n_envs, ...]`, or a dict of such. A read-only copy."""
+        obs = self._observations("obs")
+        table = self.replay._table
+        if self.optimize_memory_usage and table is not None and len(self.replay):
+            # SB3 keeps the newest `next_obs` in the row that comes next.
+            newest = np.arange(table.end - self.n_envs, table.end).clip(table.oldest)
+            nest.put(obs, self.pos, table.obs.take(table.field("next_obs", newest)))
+        return _read_only(obs)
+
+    @_Field
+    def next_observations(self) -> Nest:
+        """`[buffer_size, n_envs, ...]`, or a dict of such. A read-only copy."""
+        return _read_only(self._observations("next_obs"))
+
+    @_Field
+    def actions(self) -> Nest:
+        """`[buffer_size, n_envs, action_dim]`."""
+        dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        return self._column(lambda table: np.asarray(table.action), (self.action_dim,), dtype)
+
+    @_Field
+    def rewards(self) -> Nest:
+        """`[buffer_size, n_envs]`, of single steps."""
+        return self._column(lambda table: table.steps["reward"], (), np.float32)
+
+    @_Field
+    def dones(self) -> Nest:
+        """`[buffer_size, n_envs]`: 1 where an episode ended in either way. A read-only copy."""
+        terminated = self._laid_out(lambda table, index: table.field("terminated", index))
+        dones = terminated + self.timeouts
+        # To save memory, a stock model marks the newest row as done before it resets its envs. That
+        # write may be lost, since `add` sees the reset, but it must not raise.
+        return _read_only(dones) if self.optimize_memory_usage is False else dones
+
+    @_Field
+    def timeouts(self) -> Nest:
+        """`[buffer_size, n_envs]`: 1 where a time limit ended an episode. A read-only copy."""
+
+        def timed_out(table: StepTable, index: np.ndarray) -> np.ndarray:
+            ended = table.field("truncated", index) & ~self._goes_on[index % table.capacity]
+            return ended & ~table.field("terminated", index)
+
+        return _read_only(self._laid_out(timed_out))
+
+    def _observations(self, field: str) -> Nest:
+        space: Any = self.observation_space
+        item: Any = self.obs_shape
+        if isinstance(item, dict):
+            blank: Nest = {key: np.zeros(item[key], space[key].dtype) for key in item}
+        else:
+            blank = np.zeros(item, space.dtype)
+        return self._laid_out(lambda table, index: table.obs.take(table.field(field, index)), blank)
+
+    def _column(
+        self, of: Callable[[StepTable], np.ndarray], item: tuple[int, ...], dtype: DTypeLike | None
+    ) -> Nest:
+        """Show a column of the table: itself if it lies in SB3's order, or a read-only copy."""
+        table = self.replay._table
+        _, end, rows_written = self._bounds()
+        is_in_order = end == rows_written * self.n_envs
+        if table is not None and is_in_order and table.capacity == self.buffer_size * self.n_envs:
+            return of(table).reshape(self.buffer_size, self.n_envs, *item)
+        blank = np.zeros(item, dtype)
+        return _read_only(self._laid_out(lambda t, index: of(t)[index % t.capacity], blank))
+
+    def _laid_out(self, read: Callable[[StepTable, np.ndarray], Nest], like: Nest = _NUMBER) -> Any:
+        """Put what `read` gives for each step into its cell. `like` is an example of one cell."""
+        lead = (self.buffer_size, self.n_envs)
+        grid = nest.apply(lambda cell: np.zeros(lead + cell.shape, cell.dtype), like)
+        with self.replay._lock:
+            if (table := self.replay._table) is not None:
+                index = self._step_at(np.arange(self.size() * self.n_envs))
+                cells = np.flatnonzero(index >= table.oldest)
+                nest.put(nest.apply(arrays.cells, grid), cells, read(table, index[cells]))
+        return grid
+
+
+def _read_only(copy: Nest) -> Nest:
+    """Make a write to a copy raise, since it would not reach the buffer."""
+    for array in nest.leaves(copy):
+        array.flags.writeable = False
+    return copy
 
 
 def _seed_from_numpy() -> int:

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from envtools.testing import ScriptedEnv
 
@@ -101,3 +102,14 @@ def tiny(kind, env, policy="MlpPolicy", policy_kwargs=(), **options):
         defaults |= {"batch_size": 8, "n_critic_updates": 2, "cg_max_steps": 3}
     policy_kwargs = {"net_arch": [8], **dict(policy_kwargs)}
     return kind(policy, env, policy_kwargs=policy_kwargs, **{**defaults, **options})
+
+
+class Centring(FlattenExtractor):
+    """Keeps a running mean of the rows that it is trained on."""
+
+    mean = 0.0
+
+    def forward(self, obs):
+        if self.training:
+            self.mean = 0.5 * (self.mean + obs.mean(0))
+        return obs - self.mean

@@ -9,7 +9,7 @@ import sb3_contrib
 import torch
 from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -17,7 +17,6 @@ from envtools import make_vec
 from envtools.sb3 import MaskablePPO, MaskableRecurrentPPO, RecurrentPPO, to_vec_env
 from tests.sb3.on_helpers import (
     MIXED,
-    MODES,
     VECTOR,
     Masked,
     Noise,
@@ -45,19 +44,13 @@ def recurrent(env, kind=MaskableRecurrentPPO, policy="MlpLstmPolicy", **options)
     return tiny(kind, env, policy, {"lstm_hidden_size": 4}, **options)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_maskable_ppo_equals_stock_in_every_autoreset_mode(mode):
-    model = tiny(MaskablePPO, SyncVectorEnv([Masked] * 2, autoreset_mode=mode)).learn(32)
-    assert_same_weights(model, tiny(sb3_contrib.MaskablePPO, DummyVecEnv([Masked] * 2)).learn(32))
-    chunk = model.last_chunk
-    assert np.take_along_axis(chunk.extras["action_mask"], chunk.action[..., None], -1).all()
-
-
 @pytest.mark.parametrize("make", [AsyncVectorEnv, partial(make_vec, num_envs=2, workers=1)])
 def test_masks_come_from_other_processes(make):
     envs = make([Masked] * 2)
     model = tiny(MaskablePPO, envs).learn(16)
     envs.close()
+    chunk = model.last_chunk
+    assert np.take_along_axis(chunk.extras["action_mask"], chunk.action[..., None], -1).all()
     assert_same_weights(model, tiny(sb3_contrib.MaskablePPO, DummyVecEnv([Masked] * 2)).learn(16))
 
 

@@ -190,7 +190,7 @@ def test_a_file_keeps_its_way_with_time_limits_and_warns_of_other_n_steps(saver,
 def test_a_later_format_is_refused():
     state = build(scripted()).replay_buffer.__getstate__()
     with pytest.raises(ValueError, match="upgrade envtools"):
-        NStepReplayBuffer.__new__(NStepReplayBuffer).__setstate__(state | {"version": 2})
+        NStepReplayBuffer.__new__(NStepReplayBuffer).__setstate__(state | {"version": 3})
 
 
 @pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 cannot unpickle NumPy 2's arrays")

@@ -125,14 +125,10 @@ def test_buffer_keywords_may_repeat_the_model():
 
 @pytest.mark.parametrize("kind", [None, NStepReplayBuffer])
 @pytest.mark.parametrize(("n_steps", "gamma"), [(2, 0.5), (3, 0.25)])
-def test_buffer_keywords_that_contradict_the_model_warn_and_run_as_on_stock(kind, n_steps, gamma):
-    def run(algorithm):
-        options = {"replay_buffer_kwargs": {"n_steps": n_steps, "gamma": gamma}}
-        return build(scripted(), algorithm, n_steps=3, replay_buffer_class=kind, **options).learn(5)
-
-    with pytest.warns(UserWarning, match="on the model alone"):
-        ours = run(DQN)
-    assert windows(ours) == windows(run(sb3.DQN))
+def test_buffer_keywords_that_contradict_the_model_are_refused(kind, n_steps, gamma):
+    keywords = {"n_steps": n_steps, "gamma": gamma}
+    with pytest.raises(ValueError, match="on the model alone"):
+        build(scripted(), n_steps=3, replay_buffer_class=kind, replay_buffer_kwargs=keywords)
 
 
 def test_a_contradiction_that_stock_refuses_is_refused():

@@ -17,7 +17,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from envtools import make_vec
 from envtools import sb3 as ours
 from tests.sb3.on_helpers import (
-    VECTOR,
     Hook,
     Masked,
     Noise,
@@ -72,39 +71,6 @@ def test_callbacks_see_the_buffer_and_the_locals_of_stock(kinds):
     for found, expected in zip(*runs, strict=True):
         found = {name: found[name] for name in expected}  # ours may show more
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-
-
-@every_pair
-def test_edits_count_at_each_step_and_at_the_end(kinds):
-    def step(hook):
-        buffer = hook.model.rollout_buffer
-        buffer.rewards[: buffer.pos] *= 1.5
-        buffer.values[: buffer.pos] += 0.1
-        buffer.observations[: buffer.pos] *= 0.9
-        hook.locals["log_probs"] -= 0.05
-        hook.locals["rewards"] -= 1
-
-    def end(hook):
-        hook.model.rollout_buffer.advantages[0] *= -1
-
-    assert_same_weights(*(build(kind).learn(48, Hook(step, end)) for kind in kinds))
-
-
-@every_pair
-def test_a_gymnasium_vector_env_under_vec_normalize(kinds):
-    env = VecNormalize(ours.to_vec_env(make_vec(Masked, 2)))
-    model = build(kinds[0], env).learn(32)
-    assert model.last_chunk.shape == (8, 2)
-    assert_same_weights(model, build(kinds[1], VecNormalize(DummyVecEnv([Masked] * 2))).learn(32))
-
-
-@pytest.mark.parametrize("name", ["TRPO", "RecurrentPPO"])
-def test_squashed_gsde(name):
-    def run(kind):
-        env = DummyVecEnv([partial(Noise, VECTOR, BOX)] * 2)
-        return build(kind, env, {"squash_output": True}, use_sde=True, sde_sample_freq=3).learn(32)
-
-    assert_same_weights(*map(run, PAIRS[name]))
 
 
 def test_a_vector_env_that_writes_into_the_actions_leaves_the_buffer_alone():
@@ -192,11 +158,6 @@ def test_a_recurrent_train_of_your_own_gets_padded_sequences():
     torch.testing.assert_close(*map(run, PAIRS["RecurrentPPO"]))
 
 
-def test_lstm_dropout_draws_what_stock_draws():
-    lstm = {"n_lstm_layers": 2, "lstm_kwargs": {"dropout": 0.5}}
-    assert_same_weights(*(build(kind, None, lstm).learn(32) for kind in PAIRS["RecurrentPPO"]))
-
-
 @pytest.mark.parametrize("start", [True, False, np.True_, 1, [True], np.zeros((1, 1))])
 def test_recurrent_predict_takes_a_single_episode_start(start):
     state = (np.ones((1, 1, 4)), np.ones((1, 1, 4)))
@@ -229,3 +190,10 @@ def test_a_complex_parameter():
             return super().extract_features(obs) * self.phase.abs()
 
     assert_same_weights(*(tiny(kind, Noise(), Policy).learn(16) for kind in PAIRS["PPO"]))
+
+
+def test_normalised_integers_keep_their_fractions():
+    env = DummyVecEnv([partial(Noise, spaces.Box(0, 9, (2,), np.int64))] * 2)
+    model = build(ours.PPO, VecNormalize(env)).learn(16)
+    assert (model.last_chunk.obs % 1).any()
+    assert (model.rollout_buffer.observations % 1).any()

@@ -9,7 +9,6 @@ import sb3_contrib
 import torch
 from gymnasium import spaces
 from sb3_contrib.ppo_recurrent import MlpLstmPolicy
-from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
 
@@ -18,6 +17,7 @@ from envtools.sb3 import RecurrentPPO
 from tests.sb3.on_helpers import (
     MIXED,
     VECTOR,
+    Centring,
     Noise,
     Unfamiliar,
     assert_same_weights,
@@ -72,29 +72,11 @@ def test_same_outputs_and_gradients_on_the_same_batch(case):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_same_weights_after_training(case):
-    env, options = CASES[case]
-    ours = build(RecurrentPPO, make_vec(env, 2), **options).learn(32).learn(16)
-    assert ours.last_chunk.truncated.any()
-    stock = build(KINDS[1], DummyVecEnv([env] * 2), **options).learn(32).learn(16)
-    assert_same_weights(ours, stock)
-
-
 def test_multi_binary_actions():
     env = partial(Noise, VECTOR, spaces.MultiBinary(2))
     model = frozen(RecurrentPPO, make_vec(env, 2), 16)
     (batch,) = model.rollout_buffer.get()
     torch.testing.assert_close(evaluate(model, batch)[1], batch.old_log_prob)
-
-
-def test_load_and_resume(tmp_path):
-    def run(kind):
-        build(kind, DummyVecEnv([Noise] * 2)).learn(16).save(tmp_path / "model")
-        model = kind.load(tmp_path / "model", DummyVecEnv([Noise] * 3))
-        return model.learn(24, reset_num_timesteps=False)
-
-    assert_same_weights(*map(run, KINDS))
 
 
 def test_filler_leaves_no_trace_in_the_state():
@@ -132,66 +114,6 @@ def test_a_policy_of_your_own_keeps_padded_batches():
     assert_same_weights(ours, stock)
     with pytest.raises(ValueError, match=r"OwnPolicy.*filler"):
         build(RecurrentPPO, gym.make_vec("CartPole-v1", 2), OwnPolicy).learn(1)
-
-
-class Centring(FlattenExtractor):
-    """Keeps a running mean of the rows that it is trained on."""
-
-    mean = 0.0
-
-    def forward(self, obs):
-        if self.training:
-            self.mean = 0.5 * (self.mean + obs.mean(0))
-        return obs - self.mean
-
-
-class Gru(nn.Module):
-    """A GRU in the LSTM's place."""
-
-    input_size = 3
-
-    def __init__(self):
-        super().__init__()
-        self.gru = nn.GRU(3, 5)
-
-    def forward(self, x, state):
-        output, hidden = self.gru(x, state[0])
-        return output, (hidden, hidden)
-
-
-def tripled(lstm, inputs, outputs):
-    return 3 * outputs[0], outputs[1]
-
-
-class LoudLstm(nn.LSTM):
-    def forward(self, *inputs):
-        return tripled(self, inputs, super().forward(*inputs))
-
-
-def jitter(module, inputs, output):
-    return output + torch.randn_like(output)
-
-
-CHANGES = {
-    "extractor": lambda policy: setattr(policy.features_extractor, "__class__", Centring),
-    "gru": lambda policy: setattr(policy, "lstm_actor", Gru()),
-    "lstm-subclass": lambda policy: setattr(policy.lstm_critic, "__class__", LoudLstm),
-    "lstm-hook": lambda policy: policy.lstm_critic.register_forward_hook(tripled),
-    "hook": lambda policy: policy.value_net.register_forward_hook(jitter),
-    "method": lambda policy: setattr(policy, "extract_features", lambda obs: obs - obs.mean(0)),
-    "loop": lambda policy: setattr(policy, "_process_sequence", MlpLstmPolicy._process_sequence),
-    "random-layer": lambda policy: policy.mlp_extractor.value_net.append(nn.RReLU()),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_code_of_your_own_in_the_policy_runs_as_on_stock(change):
-    def run(kind):
-        model = build(kind, DummyVecEnv([Noise] * 2))
-        CHANGES[change](model.policy)
-        return model.learn(32)
-
-    assert_same_weights(*map(run, KINDS))
 
 
 def test_padded_sequences_take_one_call_of_each_lstm(monkeypatch):

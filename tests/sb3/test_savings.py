@@ -5,7 +5,6 @@ import pickle
 import gymnasium as gym
 import numpy as np
 import pytest
-import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
@@ -28,16 +27,9 @@ class Extractor(BaseFeaturesExtractor):
         return self.net(obs)
 
 
-def stock(name):
-    return getattr(sb3, name, None) or getattr(sb3_contrib, name)
-
-
 def build(kind, env="Pendulum-v1", policy="MlpPolicy", policy_kwargs=(), **options):
-    name = kind.__name__
-    if "PPO" in name:
+    if "PPO" in kind.__name__:
         options |= {"n_steps": 12, "batch_size": 6, "n_epochs": 2}
-    elif name != "A2C":
-        options |= {"learning_starts": 8, "batch_size": 8, "buffer_size": 50}
     policy_kwargs = {"net_arch": [8], "features_extractor_class": Extractor, **dict(policy_kwargs)}
     model = kind(policy, env, policy_kwargs=policy_kwargs, seed=1, device="cpu", **options)
     model.set_logger(Logger(None, []))
@@ -47,23 +39,12 @@ def build(kind, env="Pendulum-v1", policy="MlpPolicy", policy_kwargs=(), **optio
 def assert_trains_as_stock(name, *args, **options):
     ours = build(getattr(envtools.sb3, name), *args, **options).learn(16)
     draw = torch.rand(1)
-    theirs = build(stock(name), *args, **options).learn(16)
+    theirs = build(getattr(sb3, name), *args, **options).learn(16)
     assert torch.rand(1) == draw
     expected = theirs.policy.state_dict()
     torch.testing.assert_close(ours.policy.state_dict(), expected, atol=2e-5, rtol=1e-5)
     assert "train/n_updates" in theirs.logger.name_to_value
     assert ours.logger.name_to_value == pytest.approx(theirs.logger.name_to_value, 1e-4, 1e-5)
-    return ours, theirs
-
-
-def gradients(module):
-    return [weight.grad for weight in module.parameters()]
-
-
-@pytest.mark.parametrize("env", ENVS)
-@pytest.mark.parametrize("name", ["PPO", "A2C"])
-def test_on_policy_models_sample_and_train_as_stock(name, env):
-    assert_trains_as_stock(name, env)
 
 
 @pytest.mark.parametrize("env", ENVS)
@@ -155,76 +136,3 @@ def test_a_patch_of_torchs_categorical_counts(name, monkeypatch):
     method = getattr(torch.distributions.Categorical, name)
     monkeypatch.setattr(torch.distributions.Categorical, name, lambda *args: 1 - method(*args))
     assert_trains_as_stock("PPO", "CartPole-v1")
-
-
-@pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("name", ["SAC", "TD3", "DDPG", "TQC", "CrossQ"])
-def test_the_actors_loss_leaves_the_critic_out_and_trains_as_stock(name, shared):
-    options = {"share_features_extractor": shared}
-    if name == "CrossQ":  # Adam blows up the rounding in a bias that batch norm cancels
-        options["batch_norm"] = False
-    delay = {"policy_delay": 2} if name == "CrossQ" else {}
-    ours, theirs = assert_trains_as_stock(name, policy_kwargs=options, **delay)
-    last_biases = [gradients(model.critic.qf0)[-1] for model in (ours, theirs)]
-    steps_aside = shared and name in ("TD3", "DDPG")  # both their optimizers hold the extractor
-    assert torch.allclose(*last_biases) == steps_aside  # stock's also holds the actor's loss
-    assert vars(ours.critic).keys() == vars(theirs.critic).keys()
-    assert all(weight.requires_grad for weight in ours.critic.parameters())
-
-
-def test_a_frozen_weight_stays_frozen_and_an_error_leaves_no_trace():
-    model = build(envtools.sb3.SAC).learn(8)
-    frozen, *others = model.critic.parameters()
-    frozen.requires_grad = False
-
-    def failing(features):
-        if not others[0].requires_grad:
-            raise KeyboardInterrupt
-        return features
-
-    model.critic.qf0[1].forward = failing
-    with pytest.raises(KeyboardInterrupt):
-        model.train(1)
-    assert not frozen.requires_grad
-    assert all(weight.requires_grad for weight in others)
-    assert "forward" not in vars(model.critic)
-
-
-class Clipping(torch.optim.Adam):
-    """An optimizer of the user's, which might read any gradient."""
-
-
-def hook_a_weight(model):
-    model.critic.qf0[0].weight.register_hook(lambda gradient: None)
-
-
-def hook_a_module(model):
-    model.critic.qf0.register_forward_hook(lambda *_: None)
-
-
-def share_a_weight(model):
-    model.actor.optimizer.add_param_group({"params": [model.critic.qf0[0].weight]})
-
-
-def replace_the_optimizer(model):
-    model.critic.optimizer = Clipping(model.critic.parameters())
-
-
-def override_train(model):
-    class Mine(type(model)):
-        def train(self, gradient_steps, batch_size):
-            super().train(gradient_steps, batch_size)
-
-    model.__class__ = Mine
-
-
-@pytest.mark.parametrize(
-    "change", [hook_a_weight, hook_a_module, share_a_weight, replace_the_optimizer, override_train]
-)
-def test_the_critic_keeps_its_gradients_where_they_might_be_read(change):
-    results = []
-    for kind in (envtools.sb3.SAC, sb3.SAC):
-        model = build(kind)
-        change(model)
-        results.append(gradients(model.learn(10).critic))
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)

@@ -7,11 +7,12 @@ nothing about a model, and takes some tens of microseconds.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sized
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3 import DQN
 from stable_baselines3.common import distributions
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
@@ -22,7 +23,6 @@ from torch.nn.modules import module as torch_modules
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from envtools._data import checks
-from envtools.sb3._constructors import StockDQN
 from envtools.sb3._direct.methods import changed_method
 from envtools.sb3._direct.mlp import LAYER_TYPES
 from envtools.sb3._direct.optimizer import unsupported
@@ -122,11 +122,9 @@ class DirectSwitch:
 
     direct: bool = True
 
-    if not TYPE_CHECKING:  # which sees the constructors in `_constructors`
-
-        def __init__(self, *args: object, direct: bool = True, **kwargs: object) -> None:
-            self.direct = checks.flag("direct", direct)
-            super().__init__(*args, **kwargs)
+    def __init__(self, *args: Any, direct: bool = True, **kwargs: Any) -> None:
+        self.direct = checks.flag("direct", direct)
+        super().__init__(*args, **kwargs)
 
     def update_path(self) -> UpdatePath:
         """Say whether the model, as it is now, takes the direct path, and why.
@@ -201,7 +199,7 @@ def _check(model: Any) -> None:
     _check_torch_modes()
     _check_settings(model)
     policy = getattr(model, "policy", None)
-    if isinstance(model, StockDQN):
+    if isinstance(model, DQN):
         parts = _q_learning_parts(model, policy)
         rows = model.batch_size
     else:
