@@ -98,7 +98,7 @@ class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_evaluation"]
 
-    def learn(  # type: ignore[override]
+    def learn(
         self: Model,
         total_timesteps: int,
         callback: MaybeCallback = None,

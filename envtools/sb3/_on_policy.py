@@ -177,7 +177,7 @@ class ChunkMixin(OnPolicyAlgorithm):
             if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
                 self.policy.reset_noise(env.num_envs)
             masks = {} if mask_source is None else {"action_masks": np.array(mask_source())}
-            obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+            obs_tensor = obs_as_tensor(self._last_obs, self.device)
             step = self._act(obs_tensor, recorder, **masks)
             clipped_actions = self._bounded(step.actions)
             recorder.act(step.actions)

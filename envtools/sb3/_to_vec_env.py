@@ -108,7 +108,7 @@ def bridge(
         autoreset_mode = None
     checks.instance("envs", envs, VectorEnv, "a gymnasium.vector.VectorEnv")
     decoder = Decoder.for_env(envs, autoreset_mode)
-    dialect = decoder.dialect
+    dialect: Any = decoder.dialect  # a Gymnasium one, as `envs` is
 
     fault = None  # why finished envs cannot be reset with a mask
     if decoder.mode is AutoresetMode.NEXT_STEP:
