@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import enum
+import graphlib
 import importlib
 import inspect
 import re
@@ -24,11 +25,11 @@ PROTOCOLS = {"__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
 # Each row, with its parts in order and the other packages that it and the rows below may import.
 LAYERS = [
-    (["_data"], ["numpy"]),
+    (["_data"], ["numpy", "gymnasium"]),
     (["_jit", "returns"], ["numba", "llvmlite"]),
     (
         ["_envs", "_processes", "vector", "_recording", "wrappers"],
-        ["gymnasium", "cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
+        ["cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
     ),
     (["_table", "buffers", "batching", "_normalize", "datasets"], ["lz4"]),
     (["parallel"], ["ray", "torch"]),  # torch, to unpickle tensors that were published
@@ -157,6 +158,19 @@ def test_each_part_imports_only_from_the_layers_above_it():
         not in allowed[name.split(".")[1]]
     ]
     assert not wrong
+
+
+def test_no_modules_import_each_other_in_a_circle_even_lazily_or_for_types():
+    graph = {name: set() for name in MODULES}
+    for name, path in MODULES.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module in MODULES:
+                parts = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[name] |= {part if part in MODULES else node.module for part in parts}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" is imported by ".join(error.args[1]))
 
 
 if __name__ == "__main__":

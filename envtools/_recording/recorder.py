@@ -37,10 +37,6 @@ _MANY_CHUNKS = 1024
 _MANY_BYTES = 256 * 2**20
 
 
-class _Chunks(deque[Chunk]):
-    pop_oldest = deque.popleft
-
-
 class Recorder:
     """Fills one chunk at a time. A subclass adds `record`, and its owner calls the env:
 
@@ -91,7 +87,7 @@ class Recorder:
         self.converter = converter
         self.obs_spec = converter.spec(lead)
         self.action_spec = spec_of("action", action_space, lead)
-        self.chunks = _Chunks()
+        self.chunks: deque[Chunk] = deque()
         self.in_sync = False
         self.env_was_rebuilt = False
         self._open = OpenChunk(
@@ -266,7 +262,7 @@ class Recorder:
         self._open = self._open.following(0)
         self._open.position[:] = 0
         self._streams = {}
-        self.chunks = _Chunks(held)
+        self.chunks = deque(held)
 
     def _stream(self) -> int:
         process = os.getpid()

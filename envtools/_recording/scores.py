@@ -14,7 +14,7 @@ from envtools._data.arrays import as_numpy
 from envtools._data.saving import PublicName
 from envtools._envs import modes
 from envtools._envs.decoder import Decoder
-from envtools._envs.dialect import Dialect, VectorStep
+from envtools._envs.dialect import VectorStep
 
 _KEY = "episode"  # of the info in which an env reports a score
 _MAX_LIVES = 100  # a lane with more endings than this and no report is not going to give one
@@ -246,27 +246,3 @@ class ScoreBoard:
         """Close the progress bar, if there is one."""
         if self._bar is not None:
             self._bar.close()
-
-
-class Scores(ScoreBoard):
-    """A board that sums each lane's rewards by itself."""
-
-    def __init__(self, num_lanes: int) -> None:
-        super().__init__(None, False)
-        self._score = np.zeros(num_lanes)
-        self._length = np.zeros(num_lanes, int)
-
-    def step(self, step: VectorStep, dialect: Dialect) -> bool:
-        reward, ended = dialect.scored(step)
-        self._score += reward
-        self._length += 1
-        if ended is not None:
-            for lane in ended.nonzero()[0].tolist():
-                self.add(lane, self._score.item(lane), self._length.item(lane))
-            self.restart(ended)
-        if step.filler is not None:
-            self.restart(step.filler)
-        return ended is not None
-
-    def restart(self, lanes: np.ndarray) -> None:
-        self._score[lanes] = self._length[lanes] = 0

@@ -26,7 +26,7 @@ from envtools._envs import conversion, modes
 from envtools._envs.decoder import Decoder, VectorStep
 from envtools._envs.dialect import probe_reset_mask
 from envtools._envs.info import Info, split_infos
-from envtools._recording.scores import Scores, lanes_with_reporter
+from envtools._recording.scores import ScoreTracker, lanes_with_reporter
 from envtools.sb3._steps import shifted, zero_based
 from envtools.vector._adapters import as_vector_env, is_foreign, needs_adapter
 from envtools.vector._block import LaneOptions
@@ -185,7 +185,7 @@ class GymnasiumVecEnv(VecEnv):
                 )
         decoder.converter.allows_loss = True
         self._obs_spec = decoder.converter.spec((count,))
-        self._scores = Scores(count)
+        self._scores = ScoreTracker(envs, decoder, "reward")
         self._started = time.time()
         # An env that reports its own episodes may end some learning episodes without one.
         self._reports_episodes = lanes_with_reporter(envs)
@@ -275,11 +275,11 @@ class GymnasiumVecEnv(VecEnv):
         return self._presented(obs), reward, dones, infos
 
     def _add_statistics(self, infos: list[dict[str, Any]], step: VectorStep) -> None:
-        if self._scores.step(step, self._decoder.dialect):
-            elapsed = round(time.time() - self._started, 6)
-            for lane, score, length in self._scores.pop():
-                if not self._reports_episodes[lane]:
-                    infos[lane].setdefault("episode", {"r": score, "l": length, "t": elapsed})
+        """Report each finished episode as `Monitor` would, unless its env does so itself."""
+        for lane, score, length in self._scores.step(step):
+            if not self._reports_episodes[lane]:
+                elapsed = round(time.time() - self._started, 6)
+                infos[lane].setdefault("episode", {"r": score, "l": length, "t": elapsed})
 
     def _note_reset_infos(self, info: Info, mask: np.ndarray) -> None:
         infos = self._decoder.split(info)

@@ -24,7 +24,7 @@ from envtools._data.nest import Nest
 from envtools._data.saving import check_version
 from envtools._data.transitions import Transitions
 from envtools._envs.dialect import Infos, flags, for_each_lane
-from envtools._table.schema import Steps
+from envtools._table.schema import EnvSteps
 from envtools._table.table import StepTable
 from envtools.buffers import ReplayBuffer
 
@@ -189,7 +189,9 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         if not self.handle_timeout_termination:
             terminated |= truncated
         reset = self._starts(obs, count)
-        self.replay._add_steps(Steps(obs, action, reward, next_obs, terminated, truncated, reset))
+        self.replay._add_steps(
+            EnvSteps(obs, action, reward, next_obs, terminated, truncated, reset)
+        )
         ended = terminated | truncated
         self._note_newest(~ended)
         self._last = nest.apply(np.ndarray.copy, next_obs), ended
