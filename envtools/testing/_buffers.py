@@ -12,7 +12,7 @@ import contextlib
 import functools
 import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -58,8 +58,10 @@ class _Step(NamedTuple):
     def by_role(self) -> dict[str, Any]:
         """Return all that a buffer may take of this step, with new arrays as observations."""
         done = self.terminated or self.truncated
-        values = {**self._asdict(), "done": done, "mask": 1.0 - done}
-        return values | {key: np.array(values[key], np.float32) for key in ("obs", "next_obs")}
+        values = dict(zip(self._fields, self, strict=True), done=done, mask=1.0 - done)
+        values["obs"] = np.array(self.obs, np.float32)
+        values["next_obs"] = np.array(self.next_obs, np.float32)
+        return values
 
 
 class Transition(NamedTuple):
@@ -83,14 +85,13 @@ def _steps(case: Case) -> list[_Step]:
     return steps
 
 
-def _settled(case: Case, wait: int) -> int:
-    """Count the rows of the episodes that ended at least `wait` steps ago."""
-    ends = np.flatnonzero(case.ended[: max(len(case.reward) - wait, 0)])
-    return int(ends[-1]) + 1 if len(ends) else 0
+def _settled(steps: Sequence[_Step]) -> int:
+    """Count the rows of the episodes that have ended."""
+    return max((t + 1 for t, x in enumerate(steps) if x.terminated or x.truncated), default=0)
 
 
 def _judge(
-    case: Case, steps: Sequence[_Step], transitions: Iterable[Transition], due: Iterable[int]
+    case: Case, steps: Sequence[_Step], transitions: Iterable[Transition], due: Container[int]
 ) -> Trial:
     """Work out the target of each transition. The rows in `due` must be among them."""
     row_of: dict[tuple[float, ...], int] = {step.obs: t for t, step in enumerate(steps)}
@@ -120,10 +121,8 @@ def _judge(
         if row not in given or case.differs(target, case.expected[row]):  # keep a wrong version
             actual[row] = target
             given[row] = x
-    trial.missing = np.ones(actual.shape, bool)
-    trial.missing[list(given)] = False
-    trial.excused = trial.missing.copy()
-    trial.excused[list(due)] = False
+    trial.missing = np.array([[t not in given] for t in range(len(steps))])
+    trial.excused = np.array([[t not in given and t not in due] for t in range(len(steps))])
     return trial
 
 
@@ -173,43 +172,51 @@ def _stream(make_buffer: Callable[..., Any], words: set[str], case: Case) -> Tri
     flags = ["mask" if "masks" in words else "done"] if words else ["terminated", "truncated"]
     n = case.n or 1
     steps = _steps(case)
-    transitions: list[Transition] = []
+    rows = []
     try:
         buffer = make_buffer(**case.settings)
         add = getattr(buffer, "add_step", buffer)
         for t, step in enumerate(steps):
             values = step.by_role()
-            out = add(*(values[role] for role in (*_conventions.FIELDS, *flags)))
-            if out is not None:
-                transitions += _given_out(out, flags[0] if words else None, case.gamma**n)
+            rows += _rows_given(add(*[values[role] for role in (*_conventions.FIELDS, *flags)]))
             after = tuple(values["obs"].tolist()), tuple(values["next_obs"].tolist())
             if after != (step.obs, step.next_obs):
                 complaint = f"At row {t} it changed obs or next_obs."
                 return Trial(case, complaint=complaint, fault=_faults.IN_PLACE)
+        with _conventions.readable("add_step", rows):
+            transitions = _streamed(rows, flags[0] if words else None, case.gamma**n)
     except UnreadableError as error:
         return Trial(case, complaint=str(error))
     except Exception as error:
         return Trial(case, complaint=f"It raised {error!r}.", error=error)
     # A buffer may wait for the episode's end, and may then give out just one step at a time.
-    return _judge(case, steps, transitions, range(min(_settled(case, 0), len(steps) - n)))
+    return _judge(case, steps, transitions, range(min(_settled(steps), len(steps) - n)))
 
 
-def _given_out(out: Any, flag: str | None, full_discount: float) -> Iterable[Transition]:
-    """Read what `add_step` returned. In a tuple, a discount comes fourth, and a flag fifth."""
-    if not isinstance(out, Transitions):
-        # A named tuple may call its discount anything, so it goes by place unless it says so.
-        out = [x[:] if isinstance(x, tuple) and not hasattr(x, "discount") else x for x in out]
-    if not len(out):
+def _rows_given(out: Any) -> list[dict[Any, tuple[float, ...]]]:
+    """Read what `add_step` returned, at once, since the buffer may reuse its arrays."""
+    if isinstance(out, Transitions):
+        out = zip(*(getattr(out, name) for name in Transition._fields), strict=True)
+    items = [] if out is None else list(out)  # a generator runs here, and its errors are its own
+    if not items:
         return []
-    columns = _conventions.read_transitions(out, "add_step")
-    discount = columns.get("discount") or columns.get(3)
-    if not discount and flag and (flags := columns.get(flag) or columns.get(4)):
-        discount = [full_discount * (x if flag == "mask" else 1 - x) for x in flags]
-    if not discount:
-        wanted = f"a list of ({', '.join(Transition._fields)})"
-        raise UnreadableError(f"It returned {checks.brief(out)}, not {wanted}.")
-    columns["discount"] = discount
-    return map(Transition, *(columns[name] for name in Transition._fields))
+    with _conventions.readable("add_step", out):
+        # A named tuple may call its discount anything, so it goes by place unless it says so.
+        items = [x[:] if isinstance(x, tuple) and not hasattr(x, "discount") else x for x in items]
+        return list(map(_conventions.read_row, items))
+
+
+def _streamed(rows: list[Any], flag: str | None, full_discount: float) -> list[Transition]:
+    """Make transitions of the rows. In a tuple, a discount comes fourth, and a flag fifth."""
+    if not rows:
+        return []
+    columns = _conventions.join_rows(rows)
+    if 3 in columns:
+        columns["discount"] = columns[3]
+    elif flag and "discount" not in columns:
+        flags = columns.get(flag) or columns[4]
+        columns["discount"] = [full_discount * (x if flag == "mask" else 1 - x) for x in flags]
+    return list(map(Transition, *(columns[name] for name in Transition._fields)))
 
 
 def check_replay(
@@ -299,10 +306,10 @@ def _calibrate(driver: _Driver) -> _Reading:
     # The episode ends, since a buffer may wait for that.
     for step in _steps(_replay_case("." * (_CAPACITY - 3) + "x", 1, _GAMMA)):
         driver.add(step)
-    sample = driver.sampler()
-    joined = sample()
+    samples = driver.samples()
+    joined = next(samples)
     while len(joined["obs"]) < _DRAWS:
-        for key, column in sample().items():
+        for key, column in next(samples).items():
             joined[key] += column
     joined["next_obs"] = [x or (0, 0) for x in joined["next_obs"]]
     columns = {key: np.array(column, float) for key, column in joined.items()}
@@ -372,7 +379,8 @@ def _watch(driver: _Driver, reading: _Reading) -> Iterator[Trial]:
         # Any buffer must give the recent rows of episodes that are well over. Proving a loss is
         # slow, and a few are evidence enough.
         oldest = 0 if count <= _CAPACITY * 3 // 4 else count - _CAPACITY // 2
-        due = set(range(oldest, _settled(case, reading.n))) - lost if len(lost) < 4 else set()
+        settled = _settled(steps[: count - reading.n])
+        due = set(range(oldest, settled)) - lost if len(lost) < 4 else set()
         transitions = _draw(driver, reading, {steps[t].obs for t in due})
         trial = _judge(case, steps[:count], sorted(transitions), due)
         lost |= due.difference(trial.given or ())
@@ -381,11 +389,11 @@ def _watch(driver: _Driver, reading: _Reading) -> Iterator[Trial]:
 
 def _draw(driver: _Driver, reading: _Reading, due: set[tuple[int, int]]) -> set[Transition]:
     """Sample for a while, and for longer if an observation in `due` has not come out."""
-    sample = driver.sampler()
+    samples = driver.samples()
     transitions: set[Transition] = set()
     drawn = 0
     while drawn < _DRAWS or (due and drawn < _MOST_DRAWS):
-        columns = sample()
+        columns = next(samples)
         drawn += len(columns["obs"])
         due = due.difference(columns["obs"])
         for values in set(zip(*columns.values(), strict=True)):
@@ -517,24 +525,28 @@ class _Driver:
         else:
             self._adder.call(self._add_roles, values)
 
-    def sampler(self) -> Callable[[], Columns]:
-        """Return a function that draws the largest batch that the buffer now allows."""
+    def samples(self) -> Iterator[Columns]:
+        """Yield batches without end, of the largest size that the buffer allows."""
         # One that draws without replacement refuses more than it holds, or gives nothing.
         sizes = [128, 8, 4, 2]
         if isinstance(self.buffer, Sized) and len(self.buffer):
             sizes.insert(1, len(self.buffer))
         for size in sizes:
-            try:
-                self._sample(size)
-            except Exception:
-                continue
-            return functools.partial(self._sample, size)
-        return functools.partial(self._sample, 1)
+            with contextlib.suppress(Exception):
+                batch = self._sample(size)
+                break
+        else:
+            size = 1
+            batch = self._sample(size)
+        while True:
+            yield batch
+            batch = self._sample(size)
 
     def _sample(self, size: int) -> Columns:
         values = {"batch_size": size, "device": "cpu", **self._settings}
         batch = self._sampler.call(self._sample_roles, values)
-        return _conventions.read_transitions(batch, "sample")
+        with _conventions.readable("sample", batch):
+            return _conventions.read_batch(batch)
 
 
 def _bind(name: str, signature: Signature, roles: Sequence[str]) -> dict[str, str]:

@@ -5,15 +5,16 @@ meaning is its *role*, such as `reward` or `next_obs`.
 
 - `match` and `Signature` find the roles of names, and call a function by role.
 - `Layout` turns a case into the arguments of a function for returns.
-- `read_transitions` turns whatever a buffer gives out into columns by role.
+- `read_batch`, or `read_row` and `join_rows`, turn what a buffer gives out into columns by role.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from inspect import Parameter
 from typing import Any
 
@@ -392,51 +393,52 @@ class UnreadableError(Exception):
     """A buffer gave something that cannot be read as transitions. The message says why."""
 
 
-def read_transitions(batch: object, source: str) -> Columns:
-    """Return the columns of whatever a buffer gave out, which has observations of two numbers.
-
-    Args:
-        batch: A tuple, dict or object of columns, or a list of rows in any of those forms. Either
-            may come first in a tuple, before its indices or weights.
-        source: The name of the method that gave it, for the error.
-    """
+@contextlib.contextmanager
+def readable(source: str, batch: object) -> Iterator[None]:
+    """Turn a failure to read `batch` into an error that says what the method `source` must give."""
     try:
-        fields = _fields(batch)
-        columns = {key: _column(key, field) for key, field in fields.items()}
-        if "obs" not in columns:
-            columns = _by_width(columns)
-        for key in columns.keys() - {"obs", "next_obs"}:
-            columns[key] = [number for (number,) in columns[key]]
-        if len(set(map(len, columns.values()))) > 1 or not columns["obs"]:
-            raise ValueError("the columns are empty or unequal")
+        yield
     except (IndexError, KeyError, TypeError, ValueError):
         raise UnreadableError(
             f"{source} returned {checks.brief(batch)}. It must give obs, action, reward, next_obs "
-            "and a done, mask or discount: as a tuple, dict or object of batches, or as rows."
+            "and a done, mask or discount, in one of the forms that the check's docstring lists."
         ) from None
-    return columns
 
 
-def _fields(batch: Any) -> dict[Any, Any]:
-    """Take a batch apart into its fields, by role if it names them, and else by place."""
-    if named := _named(batch):
-        return named
-    items = list(batch.values() if isinstance(batch, Mapping) else batch)
-    first = items[0]
-    if _is_record(items[-1]) and (len(items) == 1 or _is_record(first)):  # a list of rows
-        rows = [_named(item) or dict(enumerate(item)) for item in items]
-        return {key: [row[key] for row in rows] for key in rows[0]}
-    if _is_record(first) or (isinstance(first, (list, tuple)) and _is_record(first[0])):
-        return _fields(first)  # the rest are its indices or weights
-    return {place: item for place, item in enumerate(items) if item is not None}
+def read_batch(batch: Any) -> Columns:
+    """Return the columns of a sample, whose observations have two numbers each.
+
+    It is a tuple, dict or object of columns, or a list of rows in any of those forms. Either may
+    come first in a tuple, before its indices or weights.
+    """
+    fields: dict[Any, Any] = _named(batch)
+    if not fields:
+        items = list(batch.values() if isinstance(batch, Mapping) else batch)
+        first = items[0]
+        if _is_record(first) and _is_record(items[-1]):
+            return join_rows([read_row(item) for item in items])
+        if _is_record(first) or (isinstance(first, (list, tuple)) and _is_record(first[0])):
+            return read_batch(first)
+        fields = {place: item for place, item in enumerate(items) if item is not None}
+    return _by_role({key: _column(key, field) for key, field in fields.items()})
+
+
+def read_row(item: Any) -> dict[Any, tuple[float, ...]]:
+    """Copy the numbers out of one transition, by role if it names its fields, and else by place."""
+    return {key: _numbers(x) for key, x in _named(item).items() or enumerate(item)}
+
+
+def join_rows(rows: list[dict[Any, tuple[float, ...]]]) -> Columns:
+    """Return the columns of some results of `read_row`."""
+    return _by_role({key: [row[key] for row in rows] for key in rows[0]})
 
 
 def _named(item: Any) -> dict[str, object]:
     """Return the fields by role, or {} if their names do not cover a transition."""
-    if isinstance(item, np.ndarray) and item.dtype.names:
-        item = {name: item[name] for name in item.dtype.names}
-    if isinstance(item, np.ndarray) or type(item) in (list, tuple):
+    if type(item) in (list, tuple):
         return {}
+    if isinstance(item, np.ndarray):  # only a structured one has names
+        item = {name: item[name] for name in item.dtype.names or ()}
     keyed = hasattr(item, "keys")
     found = _roles(tuple(item.keys() if keyed else getattr(item, "_fields", None) or dir(item)))
     if not all(role in found for role in FIELDS):
@@ -456,34 +458,41 @@ def _is_record(item: object) -> bool:
     if isinstance(item, (list, tuple)) and not _named(item):
         if any(isinstance(x, (list, tuple)) and _is_record(x) for x in item):
             return False
-        return len({len(numbers_in(x)) for x in item if x is not None}) > 1
+        return len({len(_numbers(x)) for x in item if x is not None}) > 1
     return not hasattr(item, "shape") and bool(_named(item))
 
 
-def numbers_in(value: object) -> tuple[float, ...]:
+def _numbers(value: object) -> tuple[float, ...]:
     """Return the numbers in a scalar, array, tensor or list of them, or none for None."""
     if value is None:
         return ()
     if isinstance(value, (int, float)):
         return (value,)
     if isinstance(value, (list, tuple)):
-        return tuple(number for item in value for number in numbers_in(item))
-    return tuple(as_numpy(value).astype(np.float64).ravel().tolist())
+        return tuple(number for item in value for number in _numbers(item))
+    return tuple(map(float, as_numpy(value).ravel().tolist()))
 
 
 def _column(key: str | int, field: object) -> list[tuple[float, ...]]:
     """Return the numbers of each transition in one field."""
     if isinstance(field, (list, tuple)):
-        return [numbers_in(item) for item in field]
+        return [_numbers(item) for item in field]
     array = np.atleast_1d(as_numpy(field)).astype(np.float64)
     shape = (len(array), -1) if isinstance(key, int) else (-1, 2 if key.endswith("obs") else 1)
     return list(map(tuple, array.reshape(shape).tolist()))
 
 
-def _by_width(columns: Columns) -> Columns:
-    """Name columns that have no names: observations by their width, then the usual order."""
-    wide = [key for key, column in columns.items() if len(column[0]) in (0, 2)]
-    narrow = [key for key, column in columns.items() if len(column[0]) == 1]
-    keys = {"obs": wide[0], "action": narrow[0], "reward": narrow[1], "next_obs": wide[1]}
-    named: Columns = {role: columns[key] for role, key in keys.items()}
-    return named | {key: columns[key] for key in narrow[2:]}
+def _by_role(fields: dict[Any, list[tuple[float, ...]]]) -> Columns:
+    """Name the fields that every transition has, and unpack those that are one number."""
+    if "obs" not in fields:  # observations are known by their width, and the rest by their order
+        wide = [key for key, field in fields.items() if len(field[0]) in (0, 2)]
+        narrow = [key for key, field in fields.items() if len(field[0]) == 1]
+        keys = {"obs": wide[0], "action": narrow[0], "reward": narrow[1], "next_obs": wide[1]}
+        further = {key: fields[key] for key in narrow[2:]}
+        fields = {role: fields[key] for role, key in keys.items()} | further
+    if len(set(map(len, fields.values()))) > 1 or not fields["obs"]:
+        raise ValueError("the columns are empty or unequal")
+    return {
+        key: field if key in ("obs", "next_obs") else [number for (number,) in field]
+        for key, field in fields.items()
+    }

@@ -299,7 +299,7 @@ _WINDOWS = [
     Slip(IGNORES_N, lambda x: x._replace(n=len(x.reward))),
     _sets(IGNORES_N, n=1),
     _sets(GAMMA_ONCE, power=lambda k: 1),
-    Slip(GAMMA_N, lambda x: x._replace(power=lambda k: x.case.n)),
+    Slip(GAMMA_N, lambda x: x._replace(power=lambda k: x.case.n or 1)),
     _sets(GAMMA_OFF, power=lambda k: k + 1),
     _sets(WRONG_VALUE, first_value=True),
     _sets(UNDISCOUNTED, decay=1.0),
@@ -318,7 +318,9 @@ _GAE = [
     *(_sets(IGNORES_LAM, lam=usual) for usual in (0.95, 0.97, 0.9)),
     Slip(TARGET, lambda x: x.then(lambda result: result + x.value), True),
 ]
-_RING = [
+_REPLAY = [
+    *_ANY,
+    *_WINDOWS,
     Slip(RESET_OBS, lambda x: _takes_values(x, x.truncated & ~x.terminated, _next_rows_value(x))),
     Slip(STALE_FLAG, _keeps_old_flags),
     Slip(WRAP, _stops_at_the_wrap),
@@ -331,9 +333,7 @@ SLIPS = {
     "returns": _ANY + _NOT_REPLAY + _RETURNS_AND_GAE + _RETURNS,
     "gae": _ANY + _NOT_REPLAY + _RETURNS_AND_GAE + _GAE,
     "nstep": _ANY + _NOT_REPLAY + _WINDOWS + _NSTEP,
-    "replay": [
-        x._replace(fault=_FOR_REPLAY.get(x.fault, x.fault)) for x in _ANY + _WINDOWS + _RING
-    ],
+    "replay": [x._replace(fault=_FOR_REPLAY.get(x.fault, x.fault)) for x in _REPLAY],
 }
 
 

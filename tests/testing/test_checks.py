@@ -185,6 +185,24 @@ def test_a_fault_without_a_name_is_shown_beside_a_named_one():
     )
 
 
+@pytest.mark.parametrize("out", [(np.ones(2), 1, 1.0, 0.5, np.ones(2)), [(1, 2)], [{"obs": 1}]])
+def test_transitions_in_no_known_form_are_reported(out):
+    assert "It must give obs, action" in failure("buffer", lambda n, gamma: lambda *step: out)
+
+
+def test_a_buffer_may_reuse_the_arrays_that_it_gave_out():
+    class Reuses(wrong_buffers.Deque):
+        given = ()
+
+        def add_step(self, *step):
+            for obs, *_ in self.given:
+                obs[:] = 0
+            self.given = [(obs.copy(), *rest) for obs, *rest in super().add_step(*step)]
+            return self.given
+
+    check_nstep_buffer(Reuses)
+
+
 def test_a_fault_that_only_long_data_shows_is_shrunk():
     def capped(n, **rest):
         return right.nstep_list(n=min(n, 5), **rest)
