@@ -60,9 +60,6 @@ class EnvSteps(NamedTuple):
         )
 
 
-Steps = EnvSteps
-
-
 class Schema:
     """The structure, shapes and dtypes of a table's first step, which all others must have.
 
