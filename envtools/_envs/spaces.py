@@ -11,7 +11,6 @@ import numpy as np
 from gymnasium import spaces
 
 from envtools._data import arrays, checks, nest
-from envtools._data.spec import spec_of
 
 MASK_KEY = "action_mask"
 MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -143,6 +142,3 @@ def as_gymnasium(env: Any, accepted: str) -> gymnasium.Env[Any, Any]:
 
 def _ignore_seed(seed: int | None = None) -> None:
     """Do what the `seed` of an old `gym.Env` did unless it was overridden."""
-
-
-space_spec = spec_of

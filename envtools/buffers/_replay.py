@@ -6,7 +6,6 @@ import multiprocessing.context
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, SupportsFloat, TypeVar
 
 import numpy as np
@@ -404,12 +403,6 @@ class ReplayBuffer(Locked, StablePickle):
             raise ValueError("the replay buffer is empty; add steps first, and check len(replay)")
         check_sample(name, steps, ring.schema.step_bytes)
         return ring
-
-    # For `sb3` and docs/architecture.md, until they use `_table`.
-    def _filled(self) -> SimpleNamespace:
-        return SimpleNamespace(ring=self._ring_for("", 0))
-
-    _storage = property(_filled)
 
 
 def _generator(seed: int | None) -> np.random.Generator:

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks, nest
 from envtools._data.nest import Nest
+from envtools._data.spec import spec_of
 from envtools._envs import modes
 from envtools._envs.decoder import Decoder, dialect_of
 from envtools._envs.dialect import (
@@ -23,7 +24,6 @@ from envtools._envs.dialect import (
     without_tensors,
 )
 from envtools._envs.info import Info
-from envtools._envs.spaces import space_spec
 from envtools.vector._adapters import as_vector_env, is_foreign
 
 __tracebackhide__ = __unittest = True
@@ -165,8 +165,8 @@ class _Player:
         self._inputs = EnvInputs(dialect_of(envs))
         self._seed = seed
         self._max_steps = max_steps
-        self._obs = space_spec("obs", envs.single_observation_space, (envs.num_envs,))
-        self._action = space_spec("action", envs.single_action_space, (envs.num_envs,))
+        self._obs = spec_of("obs", envs.single_observation_space, (envs.num_envs,))
+        self._action = spec_of("action", envs.single_action_space, (envs.num_envs,))
         self._space = copy.deepcopy(envs.action_space)
         self._space.seed(seed)
         self._returned: dict[str, tuple[Any, Any]] = {}

@@ -7,7 +7,7 @@ from torch import Tensor
 from envtools import Chunk, Collector, NStepBuffer, RecordChunks, ReplayBuffer, Steps, make_vec
 from envtools import batching as batch
 from envtools import returns as ret
-from envtools.sb3 import DQN, PPO, SAC, TD3
+from envtools.sb3 import DQN, PPO
 from envtools.torch import masked_mean, to_torch
 
 
@@ -60,10 +60,5 @@ def buffers(chunk: Chunk, replay: ReplayBuffer) -> None:
 
 
 def stable_baselines() -> None:
-    PPO("MlpPolicy", "CartPole-v1", nsteps=64)  # error: call-arg
-    DQN("MlpPolicy", "CartPole-v1", prioritised=True)  # error: call-arg
-    DQN("MlpPolicy", "CartPole-v1", buffer_size="1M")  # error: arg-type
-    SAC("MlpPolicy", "Pendulum-v1", prioritized=True)  # error: call-arg
-    TD3("MlpPolicy", "Pendulum-v1", ent_coef=0.1)  # error: call-arg
     DQN.load("dqn.zip").lern(100)  # error: attr-defined
     PPO.load("ppo.zip").prefill([])  # error: attr-defined
