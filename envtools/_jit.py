@@ -16,8 +16,9 @@ import ctypes
 import functools
 import gc
 import hashlib
+import os
+import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -32,7 +33,7 @@ _source_so_far = hashlib.sha256()
 
 def kernel(fn: Function) -> Function:
     """Compile `fn` on its first call. It takes its arguments by position."""
-    _hash_source(fn.__globals__["__file__"])
+    _hash_source(fn.__module__)
     source_hash = _source_so_far.hexdigest()  # all that `fn` can use has been imported by now
     compiled: Callable[..., object] | None = None
 
@@ -48,15 +49,20 @@ def kernel(fn: Function) -> Function:
 
 def helper(fn: Function) -> Function:
     """Let kernels call `fn`, which is compiled into each of them. To Python it stays as it is."""
-    _hash_source(fn.__globals__["__file__"])
+    _hash_source(fn.__module__)
     _helpers.append(fn)
     return fn
 
 
 @functools.cache
-def _hash_source(file: str) -> None:
-    """Add a file to the hash as its module loads, since an upgrade may replace it later."""
-    _source_so_far.update(Path(file).read_bytes())
+def _hash_source(name: str) -> None:
+    """Add a module's file to the hash as it loads, since an upgrade may replace the file later."""
+    module: Any = sys.modules[name]
+    try:
+        source = module.__loader__.get_data(module.__file__)  # this also reads from a ZIP
+    except OSError:  # a frozen program has no source, so nothing in a cache can be trusted
+        source = os.urandom(16)
+    _source_so_far.update(source)
 
 
 # Access to memory by address. These bodies run under NUMBA_DISABLE_JIT=1, and kernels get the

@@ -108,6 +108,19 @@ print(returns.td_lambda(steps, next_value=[0, 0], gamma=0.5, lam=1).tolist())
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path), PYTHONDONTWRITEBYTECODE="1") == "[3.0, 4.0]"
 
 
+def test_kernels_work_from_a_zip_file(tmp_path):
+    shutil.copytree(
+        PACKAGE, tmp_path / "source/envtools", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    archive = shutil.make_archive(tmp_path / "package", "zip", tmp_path / "source")
+    code = """
+from envtools import Steps, returns
+steps = Steps([1], terminated=[1], truncated=[0])
+print(".zip" in returns.__file__, returns.td_lambda(steps, next_value=[0], gamma=1, lam=1))
+"""
+    assert python(code, tmp_path, PYTHONPATH=archive, XDG_CACHE_HOME=str(tmp_path)) == "True [1.]"
+
+
 def test_nothing_needs_fork():
     code = """
 import os

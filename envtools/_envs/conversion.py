@@ -87,7 +87,7 @@ class Converter:
                     lane,
                 )
         if obs is None:
-            obs = self.stand_in(terminated, lane)
+            obs = self.blank(terminated, lane)
         return obs, value, bool(terminated), bool(truncated), info
 
     def write(self, out: object, row: int, obs: object, lane: int) -> None:
@@ -107,7 +107,7 @@ class Converter:
             return obs
         return nest.apply(lambda array: array if array.ndim else array[()], arrays)
 
-    def stand_in(self, terminated: object, lane: int | None) -> Any:
+    def blank(self, terminated: object, lane: int | None) -> Any:
         """Return what takes the place of None as the last observation of an episode."""
         if not terminated:
             raise ConversionError(

@@ -10,6 +10,7 @@ Where a lane's episode ends on step `t`:
 
 from __future__ import annotations
 
+import copy
 import operator
 import sys
 import warnings
@@ -47,7 +48,7 @@ def dialect_of(env: VectorEnv) -> GymnasiumDialect:
 class Decoder:
     """Follows an env through its resets and steps, and says what each step means.
 
-    It never calls the env. Tell it of every reset and every step, in order:
+    It does not drive the env. Tell it of every reset and every step, in order:
 
         obs, info = env.reset()
         decoder.after_reset(info)
@@ -57,6 +58,8 @@ class Decoder:
 
     Attributes:
         waiting: A mask of the lanes that have ended and not yet been reset, or None.
+        keeps_pending: A lane that has ended takes a step of filler even after a reset, as in a
+            next-step `AsyncVectorEnv` without shared memory.
         stand_in: `[N, ...]` observations to take for final ones that the env omits, or None.
     """
 
@@ -75,7 +78,7 @@ class Decoder:
         self.stand_in: Nest | None = None
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._doubts_mode = not self._same_step and not dialect.is_trusted
-        self._keeps_pending = mode is AutoresetMode.NEXT_STEP and dialect.keeps_pending_autoreset()
+        self.keeps_pending = mode is AutoresetMode.NEXT_STEP and dialect.keeps_pending_autoreset()
         self._shape = (self.num_lanes,)
         self._no_flags = bytes(self.num_lanes)
         self.converter = conversion.Converter(observation_space)
@@ -94,27 +97,35 @@ class Decoder:
         mode = dialect.mode(autoreset_mode)
         return cls(dialect, mode, env.single_observation_space, env.num_envs)
 
+    def find_pending_autoresets(self) -> None:
+        """Call this before a full reset, if the env may have taken steps that were not decoded.
+
+        An env that `keeps_pending` cannot be asked which lanes it will reset again. But one step
+        uses up every pending reset, and its flags show the new ones. An env that is new to
+        envtools is left alone.
+        """
+        base = self.dialect.base
+        if self.keeps_pending and hasattr(base, "envtools_used"):
+            base.reset()
+            _, _, terminated, truncated, _ = base.step(copy.deepcopy(base.action_space).sample())
+            ended = terminated | truncated
+            self.waiting = ended if ended.any() else None
+
     def after_reset(self, info: Info, mask: np.ndarray | None = None) -> None:
         """Take note that the lanes of `mask`, or all lanes, have been reset."""
         self.dialect.check_info(info, None)
-        if self._keeps_pending:
-            self.waiting = modes.pending_autoresets(self.dialect.base)
+        if self.keeps_pending:
+            self.dialect.base.envtools_used = True
         elif self.waiting is None or mask is None or mask[self.waiting].all():
             self.waiting = None
         else:
             self.waiting = self.waiting & ~mask
-
-    def waits_despite_reset(self) -> bool:
-        """Tell whether a lane that has ended takes a step of filler even after a reset."""
-        return self._keeps_pending
 
     def before_step(self, actions: object) -> None:
         """Raise if the env must not be stepped now, or not with these actions."""
         if self.waiting is not None and self.mode is AutoresetMode.DISABLED:
             raise modes.reset_needed(self.waiting)
         self.dialect.check_actions(actions)
-        if self._keeps_pending:
-            self.dialect.base.envtools_pending = modes.UNKNOWN
 
     def decode(self, result: StepResult) -> VectorStep:
         """Say what the result of a step means."""
@@ -133,8 +144,6 @@ class Decoder:
         if self._doubts_mode:
             self._check_mode(step)
         self.waiting = step.waiting
-        if self._keeps_pending:
-            self.dialect.base.envtools_pending = step.waiting
         return step
 
     def _find_endings(self, step: VectorStep) -> None:
@@ -214,7 +223,7 @@ class Decoder:
             env_returned_none = "final_obs" in info[lane]
         if env_returned_none:
             self.dialect.may_overwrite_final_obs = False  # or the blank would look overwritten
-            return self.converter.stand_in(terminated[lane], lane)
+            return self.converter.blank(terminated[lane], lane)
         if self.stand_in is None:
             raise ValueError(
                 f"an episode ended in lane {lane} of an env that is taken to be same-step, but its "

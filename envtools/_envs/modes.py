@@ -20,8 +20,6 @@ from gymnasium.vector import (
 from envtools._data import checks
 from envtools._envs.spaces import leaf_spaces
 
-UNKNOWN = "unknown"  # see `pending_autoresets`
-
 
 def layers(env: VectorEnv) -> list[Any]:
     """List the wrappers from the outside in, and then the env that they wrap."""
@@ -104,25 +102,6 @@ def reset_needed(ended: np.ndarray) -> ResetNeeded:
         f"lanes {ended.nonzero()[0].tolist()} have ended and autoreset is disabled; "
         "call reset(options={'reset_mask': terminated | truncated}) before step()"
     )
-
-
-def pending_autoresets(base: Any) -> np.ndarray | None:
-    """Return the mask of the lanes that an env is about to reset again, if there are any.
-
-    A next-step `AsyncVectorEnv` without shared memory resets a finished lane on the next step, even
-    if `reset()` has done so in between.
-
-    The env cannot be asked, so each decoder notes this on the env, for whichever comes next. The
-    note is `UNKNOWN` from before a step until its result has been read.
-    """
-    pending: Any = getattr(base, "envtools_pending", None)
-    if pending is UNKNOWN:
-        raise RuntimeError(
-            "an error or Ctrl-C hid the result of a step, and a next-step AsyncVectorEnv with "
-            "shared_memory=False would reset the lanes that ended in it once more, unnoticed; make "
-            "the env anew, best with envtools.make_vec"
-        )
-    return pending
 
 
 class _OneStepEnv(gymnasium.Env[Any, Any]):

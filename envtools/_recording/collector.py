@@ -410,7 +410,7 @@ def _can_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
     """Tell whether a masked reset is known to do what the env's autoreset does. Warn if not."""
     dialect = decoder.dialect
     is_plain = type(dialect) in (GymnasiumDialect, TrustedDialect) and len(modes.layers(env)) == 1
-    if is_plain and dialect.is_trusted and not decoder.waits_despite_reset():
+    if is_plain and dialect.is_trusted and not decoder.keeps_pending:
         return True
     warnings.warn(
         f"only the first episodes get reset_options, since {env} begins later ones by itself; "

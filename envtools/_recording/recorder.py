@@ -371,6 +371,8 @@ class VectorRecorder(Recorder):
             mask = checks.flags("reset_mask", options["reset_mask"], (self.num_lanes,)).copy()
             if not self.in_sync and not mask.all():
                 raise ResetNeeded("call reset() on all lanes before resetting some of them")
+        if not self.in_sync:
+            self.decoder.find_pending_autoresets()
         if mask is None or mask.any():  # an env that refuses an empty mask has moved no lane
             self.in_sync = False
         result = env.reset(seed=seed, options=options)

@@ -21,8 +21,7 @@ from envtools._table.link import Linker, new_tails
 from envtools._table.table import STEP, Column, StepTable
 from envtools.datasets._layout import EPISODE
 
-_FIRST = 0
-_LATEST = 1
+_LATEST = 1  # in arrays of two steps for each lane: its episode's first, and its latest
 _STORED_BYTES = STEP.fields["whole"][1]  # type: ignore[index]  # later fields are a ring's affair
 
 

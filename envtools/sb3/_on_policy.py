@@ -26,7 +26,6 @@ from envtools._envs.dialect import delivered_space, keeps_filler
 from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._direct.actor_critic import ActorCritic
 from envtools.sb3._direct.eligibility import DirectSwitch
-from envtools.sb3._direct.on_policy import add_row, has_known_add
 from envtools.sb3._direct.on_policy_updates import update_a2c, update_ppo
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware, rebuilt
 from envtools.sb3._shortcuts import act, batched_optimizers, quick_log_probs
@@ -337,14 +336,6 @@ class _DirectOnPolicy(DirectSwitch, ChunkMixin):
         if network := self._acting_network():
             return network.values(obs)
         return super()._values(obs, step, lane)
-
-    def _store(self, buffer: Any, step: RolloutStep, rewards: np.ndarray, **more: Any) -> None:
-        if self._network and has_known_add(buffer):
-            obs: Any = self._last_obs
-            starts: Any = self._last_episode_starts
-            add_row(buffer, obs, step.actions, rewards, starts, step.values, step.log_probs)
-        else:
-            super()._store(buffer, step, rewards, **more)
 
     def train(self) -> None:
         """Do as SB3 does."""

@@ -115,7 +115,7 @@ def bridge(
         for wrapper in modes.layers(envs):
             if isinstance(wrapper, (NormalizeObservation, NormalizeReward)) and envs.num_envs > 1:
                 fault = f"has {type(wrapper).__name__}, which cannot reset only some of the envs"
-        if dialect.keeps_pending_autoreset():
+        if decoder.keeps_pending:
             fault = "resets a finished env again after a reset_mask, as shared_memory is off"
         if allows_filler and (fault or not dialect.is_trusted):
             return GymnasiumVecEnv(envs, decoder, keeps_filler=True)
@@ -201,6 +201,7 @@ class GymnasiumVecEnv(VecEnv):
             seed = self._decoder.dialect.seed(seed)
         is_one_each = len(self._options) == self.num_envs
         checks.holds("options", self._options, is_one_each, f"a dict, or a list of {self.num_envs}")
+        self._decoder.find_pending_autoresets()
         obs, info = conversion.reset_result(self._reset_all(seed), None)
         self._reset_seeds()
         self._reset_options()

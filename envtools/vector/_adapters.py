@@ -113,6 +113,8 @@ class Adapter(BaseVectorEnv):
         if len(lanes) < self.num_envs:
             mask = np.isin(np.arange(self.num_envs), list(lanes))
             checks.holds("reset_mask", mask, self._takes_masks, f"all True for {self}")
+        else:
+            self._decoder.find_pending_autoresets()
         obs, info = self._reset_source(seed, mask, options or None)
         obs = self._obs_spec.copy(obs)
         if mask is not None:  # the source may have ignored it

@@ -311,12 +311,18 @@ class CountsTo(gymnasium.Env):
         return self.count, 1.0, self.count == self.last, False, {}
 
 
-def test_async_pipes_are_refused_after_a_lost_step():
-    """Nobody can tell which lanes the env will reset again."""
+@pytest.mark.parametrize("by_hand", range(4))
+def test_async_pipes_give_right_rows_after_steps_that_nobody_recorded(by_hand):
     fns = [lambda last=last: CountsTo(last) for last in (1, 2, 3)]
     envs = LosesAStep(AsyncVectorEnv(fns, shared_memory=False, autoreset_mode=h.NEXT), 2)
     with Collector(envs, length=8) as collector:
         with pytest.raises(KeyboardInterrupt):
             collector.collect()
-        with pytest.raises(RuntimeError, match="shared_memory=False"):
-            collector.collect()
+        for _ in range(by_hand):
+            envs.unwrapped.step(np.zeros(3, int))
+        chunks = [collector.collect(), collector.collect()]
+        assert {(e.lane, e.score, e.length) for e in collector.pop_episodes()} == {
+            (lane, lane + 1, lane + 1) for lane in range(3)
+        }
+    for chunk in chunks:
+        np.testing.assert_array_equal((chunk.next_obs - chunk.obs)[chunk.valid], 1)

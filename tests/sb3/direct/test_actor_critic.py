@@ -15,7 +15,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 import envtools.sb3
-from envtools.sb3._direct.on_policy import has_known_add
 from tests.sb3.on_helpers import (
     MIXED,
     NEXT,
@@ -134,7 +133,6 @@ def test_whole_runs_equal_stocks_and_never_call_torchs_layers(name, env, layer_c
         options |= {"n_steps": 128, "n_epochs": 3}
     ours = getattr(envtools.sb3, name)("MlpPolicy", env, **options).learn(256)
     assert not layer_calls
-    assert has_known_add(ours.rollout_buffer)
     assert_same_weights(ours, getattr(sb3, name)("MlpPolicy", env, **options).learn(256))
     assert layer_calls
 
