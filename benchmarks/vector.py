@@ -20,7 +20,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from benchmarks.harness import named, speed_row
 from envtools import Collector, make_atari, make_vec
-from envtools._processes.child import usable_cores
 
 ROWS, SAME_STEP = 128, {"autoreset_mode": "SameStep"}
 
@@ -145,7 +144,9 @@ def run():
         peer = SubprocVecEnv([cartpole] * 16, "fork")
         yield row(work, subproc, ours, stepping(peer))
         peer.close()
-    if usable_cores() >= 2:  # PufferLib's parent and worker both spin, so each needs a core
+    if (
+        len(os.sched_getaffinity(0)) >= 2
+    ):  # PufferLib's parent and worker both spin, so each needs a core
         yield beside_pufferlib()
     with make_vec(Busy, 16, workers=2) as envs:
         peer = stepping(SyncVectorEnv([Busy] * 16, **SAME_STEP))

@@ -45,7 +45,9 @@ def test_a3c_saves_when_it_is_cut_short(event, tmp_path):
         h.wait_until(lambda: curve.exists() and curve.read_text().count("\n") > 2, 200)
         family = h.children(process.pid)
         if event == "failure":
-            (worker,) = (p for p in family if b"_context" in (h.PROC / f"{p}/cmdline").read_bytes())
+            (worker,) = (
+                p for p in family if b"_run_workers" in (h.PROC / f"{p}/cmdline").read_bytes()
+            )
             os.kill(worker, signal.SIGKILL)
         else:
             os.killpg(process.pid, signal.SIGINT)
