@@ -115,11 +115,13 @@ class Chunk(StablePickle, Generic[Array]):
             obs: `[T, N, ...]`, an array, or dicts and tuples of arrays.
             action: `[T, N, ...]`, likewise.
             reward: `[T, N]`. It is cleared on invalid rows, as are the flags.
-            next_obs: Like `obs`, with the final observation where an episode ended.
+            next_obs: Like `obs`, with the final observation where an episode ended. A terminal
+                one that is not finite is stored as zeros.
             terminated: `[T, N]` flags.
             truncated: `[T, N]` flags.
-            reset: `[T, N]` flags. By default an episode begins at row 0, after either flag, and
-                after an invalid row.
+            reset: `[T, N]` flags. By default an episode begins at row 0, after either flag,
+                after an invalid row, and after a gap: a row whose `next_obs` is not the next
+                row's `obs`. That row is marked as truncated.
             valid: `[T, N]` flags. By default every row is valid.
             extras: A dict of `[T, N, ...]`.
 
@@ -136,9 +138,6 @@ class Chunk(StablePickle, Generic[Array]):
         valid = checks.flags("valid", valid, lead).copy()
         terminated = checks.flags("terminated", terminated, lead) & valid
         truncated = checks.flags("truncated", truncated, lead) & valid
-        if reset is None:
-            linked = boundary.links(valid, terminated, truncated, np.zeros(lead, bool))
-            reset = boundary.starts(valid, linked)
         rows: dict[str, Any] = {
             "obs": owned_nest("obs", obs, lead),
             "action": owned_nest("action", action, lead),
@@ -146,7 +145,7 @@ class Chunk(StablePickle, Generic[Array]):
             "next_obs": owned_nest("next_obs", next_obs, lead),
             "terminated": terminated,
             "truncated": truncated,
-            "reset": checks.flags("reset", reset, lead) & valid,
+            "reset": checks.flags("reset", valid if reset is None else reset, lead) & valid,
             "valid": valid,
             "extras": owned_extras(extras, lead),
         }
@@ -156,10 +155,16 @@ class Chunk(StablePickle, Generic[Array]):
         rows = nest.apply(np.ascontiguousarray, rows)
 
         # Keep only the successors that the next row does not show.
-        successors = rows.pop("next_obs")
+        successors = nest.finite_finals(rows.pop("next_obs"), rows["terminated"])
         apart = rows["valid"].copy()
         following = nest.view(rows["obs"], slice(1, None))
         apart[:-1] &= nest.differs(nest.view(successors, slice(-1)), following, 2)
+        if reset is None:
+            masks = rows["valid"], rows["terminated"], rows["truncated"]
+            linked = boundary.links(*masks, np.zeros_like(apart))
+            gaps = linked & apart
+            rows["truncated"] |= gaps
+            rows["reset"] = boundary.starts(rows["valid"], linked & ~gaps)
         return Chunk(
             **rows,
             state=None,

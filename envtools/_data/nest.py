@@ -121,6 +121,33 @@ def differs(a: Nest, b: Nest, lead: int = 1) -> np.ndarray:
     return np.logical_or.reduce(leaves(apply(lambda x, y: arrays.differs(x, y, lead), a, b)))
 
 
+def finite_finals(next_obs: SomeNest, terminated: np.ndarray | np.bool_ | bool) -> SomeNest:
+    """Put zeros in place of each terminal observation that holds a NaN or an infinity.
+
+    A simulator that blows up ends on one. Its value counts for nothing, but 0 times NaN is NaN.
+
+    Args:
+        next_obs: Arrays of `[..., *item]`. They are never written to.
+        terminated: `[...]` flags, or a single flag for a single observation.
+
+    Returns:
+        `next_obs` itself if all is finite. Otherwise a copy, in which all the numbers of such an
+        observation are 0, in every part.
+    """
+    lead = np.shape(terminated)
+    broken = np.zeros(lead, bool)
+    for leaf in leaves(next_obs):
+        if leaf.dtype.kind == "f" and not (finite := np.isfinite(leaf)).all():
+            broken |= terminated & ~finite.reshape(*lead, -1).all(axis=-1)
+    if not broken.any():
+        return next_obs
+    result = apply(np.array, next_obs)
+    for leaf in leaves(result):
+        if not leaf.dtype.hasobject:
+            leaf[broken] = 0
+    return result
+
+
 def describe(nest: Any, lead: int) -> str:
     """Spell out the structure, dtypes and item shapes, leaving out the first `lead` axes."""
     if isinstance(nest, dict):
