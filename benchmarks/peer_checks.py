@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 
 import cpprb
 import gymnasium as gym
@@ -110,11 +109,8 @@ def rlax_nstep(reward, next_value, terminated, truncated, gamma, n):
 
 def row(check, package, what, adapter, note="", **options):
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            check(adapter, **options)
-        limited = any("time limits were not checked" in str(x.message) for x in caught)
-        result = "passes" + ", time limits aside" * limited
+        check(adapter, **options)
+        result = "passes" if options.get("time_limits", True) else "passes, time limits aside"
     except AssertionError as error:
         fault, settings = re.search(
             r"wrong: (.*?)\.\n.*? (?:has|with) (\w+=.*?):", str(error), re.S
@@ -130,7 +126,7 @@ def row(check, package, what, adapter, note="", **options):
 def run():
     sb3 = "stable-baselines3"
     options = {"convention": ("starts", "last_value"), "batched": True}
-    yield row(check_gae, sb3, "`RolloutBuffer`", sb3_gae, **options)
+    yield row(check_gae, sb3, "`RolloutBuffer`", sb3_gae, time_limits=False, **options)
     yield row(check_gae, "tianshou", "`compute_episodic_return`", tianshou_gae)
     options = {"convention": ("done",), "batched": True}
     for name in ("generalized_advantage_estimate", "vec_generalized_advantage_estimate"):
@@ -139,7 +135,8 @@ def run():
     adapter, what = torchrl_vec_gae_above_zero, "`vec_generalized_advantage_estimate`"
     yield row(check_gae, "torchrl", what, adapter, "1e-6 for a `lam` of 0", **options)
     what = "`truncated_generalized_advantage_estimation`"
-    yield row(check_gae, "rlax", what, rlax_gae, convention=("discounts", "T+1"))
+    options = {"convention": ("discounts", "T+1"), "time_limits": False}
+    yield row(check_gae, "rlax", what, rlax_gae, **options)
 
     yield row(check_nstep, "tianshou", "`compute_nstep_return`", tianshou_nstep)
     what = "`MultiStepTransform`, then `TD0Estimator`"
@@ -151,4 +148,4 @@ def run():
 
     yield row(check_replay, sb3, "`ReplayBuffer`", SB3ReplayBuffer, "no adapter")
     yield row(check_replay, sb3, "`NStepReplayBuffer`", NStepReplayBuffer, "no adapter")
-    yield row(check_replay, "cpprb", "`Nstep`", Cpprb)
+    yield row(check_replay, "cpprb", "`Nstep`", Cpprb, time_limits=False)

@@ -18,6 +18,8 @@ CALLS = [
     ("all_states", unroll, [lambda x, state: (x, state), [[1]], None, [0]], {}),
     ("prioritized", sb3.DQN, ["MlpPolicy", "CartPole-v1"], {}),
     ("batched", testing.check_gae, [print], {}),
+    ("time_limits", testing.check_gae, [print], {}),
+    ("time_limits", testing.check_replay, [print], {}),
     ("strict", testing.check_vector_env, [envtools.make_vec("CartPole-v1", 2)], {}),
     ("flags_only", strategies.steps, [], {}),
 ]

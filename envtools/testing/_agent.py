@@ -6,6 +6,8 @@ The letters in this file are the states of `_scripted.PROBES`, which is best rea
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import os
 import textwrap
 from collections.abc import Callable
@@ -26,26 +28,32 @@ Values = dict[str, float]  # by state
 # `m` pays after `a` and not after `b`, so the gap between their values is the decay of the agent's
 # trace. As that differs among right agents, "Trace" has no true values, and is no public probe.
 _SCRIPTS = PROBES | {"Trace": "z0z a0m1z b0m0z"}
+# Two more show that an agent computes its targets more than once. In "Drift", the rewards of `a`
+# and `b` change over time. In "Hearsay", no reward ever follows `a` or `b`, but `a` leads to `m`,
+# which pays in other episodes.
+_SCRIPTS["Drift"] = "z0z a1z z0z b2z"
+_SCRIPTS["Hearsay"] = "z0z a0m0m0m0m0m0z z0z b0n0n0n0n0n0z z0z" + " m4z" * 10
 _PLAYED = [name for name in PROBES if name != "Endless"]  # which is for logs, and slow to learn
 
 _NOT_CONVERGED = """\
-The agent has not converged: its values are neither right nor those of a known fault.
+The agent has not converged: its values are not right, and do not prove a known fault.
 
 Train for longer, with a larger learning rate if the values are far off and a smaller one if they
-are close, and update any target network often. Turn off reward scaling, and entropy bonuses that
-enter the values. If the values do not move with more training, the fault is one without a name:
-check that the last steps of short episodes reach the learner, and that observations and targets are
-flattened in the same order."""
+are close. Train over several rollouts, and update any target network often: targets that are
+computed only once rest on the starting values. Turn off reward scaling, and entropy bonuses that
+enter the values. If the values do not move with more training, there is a fault: check that a time
+limit bootstraps, that the last steps of short episodes reach the learner, and that observations and
+targets are flattened in the same order."""
 
 
 def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -> None:
     """Test a whole agent. If its values are wrong, raise an `AssertionError` that says why.
 
     Args:
-        train: Called as `train(make_env, gamma)` for each of nine probe envs, and once more to
-            confirm each fault. It trains a new agent on one or more envs from `make_env()`, for a
-            few thousand steps. It returns a function from `[B, 8]` float32 observations to `[B]`
-            values, or `[B, actions]` Q-values.
+        train: Called as `train(make_env, gamma)` for each of nine probe envs, and a few more
+            times to confirm a fault. It trains a new agent on one or more envs from `make_env()`,
+            for a few thousand steps. It returns a function from `[B, 8]` float32 observations to
+            `[B]` values, or `[B, actions]` Q-values.
         gamma: The discount to train with, from 0.3 to 0.999. A small one is learned soonest.
         continuous: The envs take `Box` actions, in place of `Discrete(2)`.
 
@@ -96,6 +104,23 @@ class _Lane(ProbeEnv):
         return super()._first_episode(seed if self._number is None else self._number)
 
 
+class _DriftingLane(_Lane):
+    """Its two rewards are a point that goes round the unit circle, by the angle 2 * log(steps).
+
+    However long the run, their mean over all of it lies 1 / sqrt(5) = 0.45 from the centre, and
+    their mean over its last half lies 0.93 from it.
+    """
+
+    _steps = 0
+
+    def step(self, action: object) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        obs, digit, terminated, truncated, info = super().step(action)
+        self._steps += 1
+        angle = 2 * math.log(self._steps)
+        reward = (0.0, math.cos(angle), math.sin(angle))[int(digit)]
+        return obs, reward, terminated, truncated, info
+
+
 @dataclasses.dataclass(eq=False)
 class _MakeEnv:
     """Makes envs of one probe, numbered so that neighbours differ however they are seeded."""
@@ -110,7 +135,8 @@ class _MakeEnv:
         self.count += 1
         # Each worker has a count of its own, so there the seeds have to tell the lanes apart.
         number = self.count if os.getpid() == self.process else None
-        return _Lane(self.name, self.script, self.continuous, number)
+        lane = _DriftingLane if self.name == "Drift" else _Lane
+        return lane(self.name, self.script, self.continuous, number)
 
 
 class _Symptom(NamedTuple):
@@ -120,6 +146,7 @@ class _Symptom(NamedTuple):
     name: str
     cure: str
     keeps_starting_values: bool = False  # the fault itself leaves some states untrained
+    like_stale_targets: bool = False  # a right agent that computes its targets once has it too
 
 
 class _Agent:
@@ -190,8 +217,23 @@ class _Agent:
         """
         if fault.keeps_starting_values:
             return True
+        if fault.like_stale_targets and not self._renews_targets:
+            return False
         left = self.learn(fault.probe, _SCRIPTS[fault.probe].replace("1", "0"))
         return all(abs(value) < 1.5 * self.tolerance for value in left.values())
+
+    @functools.cached_property
+    def _renews_targets(self) -> bool:
+        """Whether it is seen to compute targets again after it has learned something.
+
+        One that learns rollout by rollout favours its latest rewards. One that replays all its
+        steps does not, but passes on to a state what it has learned of the next ones.
+        """
+        v = self.learn("Drift", _SCRIPTS["Drift"])
+        if math.hypot(v["a"], v["b"]) > 0.65:
+            return True
+        v = self.learn("Hearsay", _SCRIPTS["Hearsay"])
+        return v["a"] - max(v["b"], 0) > 2.5 * self.tolerance
 
     def check_trace(self) -> None:
         """Raise if a trace decays too slowly, which leaves every other probe's values right."""
@@ -334,7 +376,9 @@ class _Agent:
         else:
             return None
         cure = "Use the gamma that `train` is given. Whatever comes k steps later counts gamma**k."
-        return _Symptom("Discount", f"a wrong discount: {how}", cure)
+        name = f"a wrong discount: {how}"
+        # A trace that rests on starting values of 0 falls by gamma * lam a step.
+        return _Symptom("Discount", name, cure, like_stale_targets=used < gamma)
 
     def _time_limit(self, discount_in_doubt: bool) -> _Symptom | None:
         """Compare what `b` adds to its two predecessors, which should be gamma in both."""
@@ -352,7 +396,7 @@ class _Agent:
         is_power = np.abs(at_limit - gamma ** np.arange(2, 11)).min() < margin
         if is_power and at_limit < gamma - self.tolerance and noise < margin:
             name = "a wrong discount at a time limit: gamma**n where gamma**k belongs"
-            return _Symptom("TimeLimit", name, cure)
+            return _Symptom("TimeLimit", name, cure, like_stale_targets=True)
 
         no_bootstrap = -0.75 * self.tolerance < at_limit < 1.5 * self.tolerance
         gap = 2 * self.tolerance if discount_in_doubt else 0.7 * gamma * min(v["b"], 1)
@@ -365,8 +409,8 @@ class _Agent:
                 "TimeLimit",
                 "a time limit is treated as an ending",
                 "Keep the two flags apart: only `terminated` removes the bootstrap. At a time "
-                "limit, add gamma * V(final observation). (An agent that computed its targets only "
-                "once can give these values too, so train for several rollouts or target updates.)",
+                "limit, add gamma * V(final observation).",
+                like_stale_targets=True,
             )
 
         if noise <= self.tolerance and v["a"] < 0.25:  # it lacks even its own reward

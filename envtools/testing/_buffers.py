@@ -132,7 +132,11 @@ def _describe(make_buffer: object, findings: Findings, trials: list[Trial]) -> l
 
 
 def check_nstep_buffer(
-    make_buffer: Callable[..., object], *, convention: Convention = None, seed: int = 0
+    make_buffer: Callable[..., object],
+    *,
+    convention: Convention = None,
+    time_limits: bool = True,
+    seed: int = 0,
 ) -> None:
     """Test a streaming n-step buffer. If it is wrong, raise an `AssertionError` that says how.
 
@@ -145,10 +149,13 @@ def check_nstep_buffer(
             `(obs, action, reward, discount, next_obs)` tuples or of dicts with those keys.
         convention: `"done"` or `"masks"`, if `add_step` takes one flag in place of the two. Its
             transitions may then be `(obs, action, reward, next_obs, flag)` too.
+        time_limits: False leaves them out, for code that handles them elsewhere. Otherwise, a
+            buffer that takes one flag fails.
         seed: Picks the random cases.
     """
     cases: Iterable[Case] = _cases.one_lane("nstep", checks.integer("seed", seed, 0), follow=True)
     words = _conventions.parse(convention, _WORDS)
+    time_limits = checks.flag("time_limits", time_limits)
     wanted = "a function that takes the keywords n, gamma"
     checks.function("make_buffer", make_buffer, wanted)
     try:
@@ -157,14 +164,14 @@ def check_nstep_buffer(
     except TypeError as error:
         problem = f"make_buffer must be {wanted}, but: {error}. A lambda can rename them"
         raise TypeError(problem) from None
-    if words:
+    if words or not time_limits:
         cases = _conventions.distinct(cases, _conventions.without_time_limits)
     run = functools.partial(_stream, make_buffer, words)
     trials = list(map(run, cases))
     findings = diagnose(trials, run)
     lines = _describe(make_buffer, findings, trials) + _LEGEND if findings else []
     limitation = _conventions.MERGED_FLAG if words else ""
-    conclude(lines, [x.error for x in findings.values()], limitation, stacklevel=3)
+    conclude(make_buffer, lines, [x.error for x in findings.values()], limitation, time_limits)
 
 
 def _stream(make_buffer: Callable[..., Any], words: set[str], case: Case) -> Trial:
@@ -220,13 +227,17 @@ def _streamed(rows: list[Any], flag: str | None, full_discount: float) -> list[T
 
 
 def check_replay(
-    make_buffer: Callable[..., object], *, convention: Convention = None, seed: int = 0
+    make_buffer: Callable[..., object],
+    *,
+    convention: Convention = None,
+    time_limits: bool = True,
+    seed: int = 0,
 ) -> None:
     """Test a 1-step or n-step replay buffer. If it is wrong, raise an `AssertionError`.
 
     It adds episodes until a ring of 16 has wrapped three times, and samples after every step. A
     window at the write head may be shortened or held back. Arguments and fields are known by their
-    usual names. If `add` cannot be told of a time limit, the check warns once, and tests the rest.
+    usual names. A buffer whose `add` cannot be told of a time limit fails.
 
     Args:
         make_buffer: A class or function. It gets those that it takes of `capacity`, `n`, `gamma`,
@@ -237,6 +248,8 @@ def check_replay(
             object of arrays or tensors, or as a list of rows. Without a `discount`, the learner is
             taken to use `gamma**n * (1 - done)`.
         convention: `"done"` or `"masks"`, the flag that `add` takes if its name does not tell.
+        time_limits: False leaves them out, for code that handles them elsewhere: say, a loop that
+            gives a 1-step buffer `terminated` as its one flag.
         seed: Seeds the buffer, and the global generators of Python and NumPy for the while.
 
     Examples:
@@ -245,6 +258,7 @@ def check_replay(
     """
     seed = checks.integer("seed", seed, 0)
     words = _conventions.parse(convention, _WORDS)
+    time_limits = checks.flag("time_limits", time_limits)
     checks.function("make_buffer", make_buffer, "a class or function")
     trials: list[Trial] = []
     crash = None
@@ -254,7 +268,7 @@ def check_replay(
             reading = _calibrate(driver)
             for n in (1, 2, 3) if "n" in driver.takes else (reading.n,):
                 driver = _Driver(make_buffer, words, n, seed)
-                for trial in _watch(driver, reading._replace(n=n)):
+                for trial in _watch(driver, reading._replace(n=n), time_limits):
                     trials.append(trial)  # one by one, to keep those before a crash
         except Exception as error:
             crash = error
@@ -265,7 +279,7 @@ def check_replay(
         lines.append(str(crash))
     elif crash is not None:
         lines.append(f"At step {driver.added}, with capacity={_CAPACITY}, it raised {crash!r}.")
-    conclude(lines, [crash], driver.limitation, stacklevel=3)
+    conclude(make_buffer, lines, [crash], driver.limitation, time_limits)
 
 
 @contextlib.contextmanager
@@ -365,9 +379,11 @@ def _end_columns(columns: dict[str | int, np.ndarray], lengths: np.ndarray) -> d
     return keys
 
 
-def _watch(driver: _Driver, reading: _Reading) -> Iterator[Trial]:
+def _watch(driver: _Driver, reading: _Reading, time_limits: bool) -> Iterator[Trial]:
     """Fill a new buffer, and yield a trial of what it samples after each step."""
-    script = _SCRIPT.replace("c", "x").replace("b", "x") if driver.limitation else _SCRIPT
+    script = _SCRIPT
+    if driver.limitation or not time_limits:
+        script = script.replace("c", "x").replace("b", "x")
     whole = _replay_case(script, reading.n, reading.gamma)
     steps = _steps(whole)
     lost: set[int] = set()
@@ -468,7 +484,7 @@ class _Driver:
         if len(flags) < 2:
             self.limitation = _conventions.MERGED_FLAG
         elif "next_obs" not in self.takes:
-            self.limitation = "With no next_obs, add cannot express a time limit"
+            self.limitation = "add takes no next_obs, so a final observation is lost"
 
     def _roles_of_add(self, words: set[str]) -> dict[str, str]:
         """Map each role to the parameter of `add` that takes it."""

@@ -15,7 +15,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -28,6 +27,12 @@ from envtools.testing._faults import Fault, Slip
 
 __tracebackhide__ = __unittest = True  # a failure points at the user's test, not at this file
 
+_BLIND_CURE = """\
+A time limit stops a return, but still bootstraps from the final observation. That takes both
+`terminated` and `truncated`, and each step's own next observation or next value.
+If other code handles time limits, as SB3 does by adding that value to the reward, pass
+time_limits=False, and test the whole loop with check_agent."""
+
 
 def check_returns(
     fn: Callable[..., object],
@@ -35,6 +40,7 @@ def check_returns(
     convention: Convention = None,
     one_episode: bool = False,
     batched: bool = False,
+    time_limits: bool = True,
     seed: int = 0,
 ) -> None:
     """Test a function for discounted returns. If it is wrong, raise an `AssertionError`.
@@ -42,10 +48,12 @@ def check_returns(
     Args:
         fn: Called as `fn(reward=, next_value=, terminated=, truncated=, gamma=)`, as in
             `check_nstep`. It returns each step's discounted rewards up to its episode's end, plus
-            the discounted value at a time limit or the end of the data. It may take no value.
+            the discounted value at a time limit or the end of the data. With
+            `time_limits=False`, it may take no value.
         convention: Another layout of the arguments, as in `check_gae`.
         one_episode: The data is a single episode, as in `check_gae`.
         batched: The arrays are `[T, N]`, with a column for each env.
+        time_limits: False for code that handles them elsewhere, as in `check_gae`.
         seed: Picks the random cases.
 
     Examples:
@@ -56,7 +64,7 @@ def check_returns(
         ...     return returns[:-1]
         >>> check_returns(rewards_to_go, convention="last_value", one_episode=True)
     """
-    _check_function(fn, "returns", convention, one_episode, batched, seed)
+    _check_function(fn, "returns", convention, one_episode, batched, time_limits, seed)
 
 
 def check_nstep(
@@ -65,6 +73,7 @@ def check_nstep(
     convention: Convention = None,
     one_episode: bool = False,
     batched: bool = False,
+    time_limits: bool = True,
     seed: int = 0,
 ) -> None:
     """Test a function for n-step targets. If it is wrong, raise an `AssertionError` that says how.
@@ -77,6 +86,7 @@ def check_nstep(
         convention: Another layout of the arguments, as in `check_gae`.
         one_episode: The data is a single episode, as in `check_gae`.
         batched: The arrays are `[T, N]` instead, with a column for each env.
+        time_limits: False for code that handles them elsewhere, as in `check_gae`.
         seed: Picks the random cases.
 
     Examples:
@@ -86,7 +96,7 @@ def check_nstep(
         Traceback (most recent call last):
         AssertionError: one_step is wrong: ...
     """
-    _check_function(fn, "nstep", convention, one_episode, batched, seed)
+    _check_function(fn, "nstep", convention, one_episode, batched, time_limits, seed)
 
 
 def check_gae(
@@ -95,11 +105,12 @@ def check_gae(
     convention: Convention = None,
     one_episode: bool = False,
     batched: bool = False,
+    time_limits: bool = True,
     seed: int = 0,
 ) -> None:
     """Test a function for GAE. If it is wrong, raise an `AssertionError` that says how.
 
-    Where a convention cannot express a time limit, the check warns once, and tests the rest.
+    A function that cannot see time limits, such as one with a single flag, fails too.
 
     Args:
         fn: Called as `fn(reward=, value=, next_value=, terminated=, truncated=, gamma=, lam=)`,
@@ -118,9 +129,11 @@ def check_gae(
         one_episode: The data is a single episode, so only its last row has a flag. `fn` may then
             take no flags, and the last value is 0 after a termination.
         batched: The arrays are `[T, N]`, with a column for each env.
+        time_limits: False leaves out the bootstrap at a time limit, for code that handles it
+            elsewhere. SB3 does, by adding the final observation's value to the reward.
         seed: Picks the random cases.
     """
-    _check_function(fn, "gae", convention, one_episode, batched, seed)
+    _check_function(fn, "gae", convention, one_episode, batched, time_limits, seed)
 
 
 def _check_function(
@@ -129,11 +142,13 @@ def _check_function(
     convention: Convention,
     one_episode: bool,
     batched: bool,
+    time_limits: bool,
     seed: int,
 ) -> None:
     seed = checks.integer("seed", seed, 0)
     batched = checks.flag("batched", batched)
-    layout = Layout(fn, estimator, convention, checks.flag("one_episode", one_episode))
+    time_limits = checks.flag("time_limits", time_limits)
+    layout = Layout(fn, estimator, convention, checks.flag("one_episode", one_episode), time_limits)
     run = functools.partial(_run, layout, batched)
     trials = list(map(run, _conventions.distinct(_cases.one_lane(estimator, seed), layout.fit)))
     findings = diagnose(trials, run)
@@ -142,7 +157,7 @@ def _check_function(
         findings |= _diagnose_lanes(wide, run, findings)
         trials += wide
     lines = describe(fn, findings, trials, layout.shown) if findings else []
-    conclude(lines, [x.error for x in findings.values()], layout.limitation, stacklevel=4)
+    conclude(fn, lines, [x.error for x in findings.values()], layout.limitation, time_limits)
 
 
 @dataclasses.dataclass(eq=False)
@@ -439,12 +454,9 @@ def describe(
 
     `inputs` gives the columns to show of a case.
     """
-    name = getattr(fn, "__name__", "<")
-    if name.startswith("<"):  # a lambda, or no name at all
-        name = "The function"
     known = [fault for fault in findings if fault is not None]
     title = "; and ".join(fault.name for fault in known) or "the fault is not a known one"
-    lines = [f"{name} is wrong: {title}.", *dict.fromkeys(fault.cure for fault in known)]
+    lines = [f"{_name(fn)} is wrong: {title}.", *dict.fromkeys(fault.cure for fault in known)]
     for fault, example in findings.items():
         if len(findings) == 1:
             lead = "The smallest failing input"
@@ -468,6 +480,11 @@ def describe(
         named = [name for name in failed if name]
         lines.append(f"{count}, among them: {'; '.join(named[:3])}." if named else f"{count}.")
     return lines
+
+
+def _name(fn: object) -> str:
+    name = getattr(fn, "__name__", "<")
+    return "The function" if name.startswith("<") else name  # a lambda, or no name at all
 
 
 def _table(trial: Trial, inputs: dict[str, np.ndarray]) -> list[str]:
@@ -498,15 +515,18 @@ def _cell(value: object) -> str:
 
 
 def conclude(
-    lines: list[str], errors: Iterable[Exception | None], limitation: str, stacklevel: int
+    fn: object,
+    lines: list[str],
+    errors: Iterable[Exception | None],
+    limitation: str,
+    time_limits: bool,
 ) -> None:
-    """Raise the lines of a failure, if there are any. Either way, say what could not be checked.
+    """Raise the lines of a failure, and the `limitation` if `fn` should have seen time limits.
 
     The first of the `errors` that is not None becomes the cause, so that its traceback prints.
     """
-    note = f"{limitation}, so bootstraps at time limits were not checked. check_agent tests them."
+    if limitation and time_limits:
+        lines = [*lines, f"{_name(fn)} cannot see time limits: {limitation}.", _BLIND_CURE]
     if lines:
         cause = next((error for error in errors if error is not None), None)
-        raise AssertionError("\n".join([*lines, note] if limitation else lines)) from cause
-    if limitation:
-        warnings.warn(note, stacklevel=stacklevel)
+        raise AssertionError("\n".join(lines)) from cause

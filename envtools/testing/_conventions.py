@@ -152,7 +152,7 @@ WORDS = {
     "last_value": "the one value after the last row",
     "torch": "tensors",
 }
-MERGED_FLAG = "One flag for both kinds of ending cannot express a time limit"
+MERGED_FLAG = "a single flag does not tell them from terminations"
 _SETTINGS = {"gae": ["gamma", "lam"], "nstep": ["gamma", "n"], "returns": ["gamma"]}
 _ENDINGS = {"terminated", "truncated", "done", "mask", "discount", "episode_start"}
 
@@ -211,7 +211,7 @@ class Layout:
     """A function, and the arguments that it takes under a convention.
 
     Attributes:
-        limitation: Why the bootstrap at a time limit is not tested, or "" if it is.
+        limitation: Why the function cannot see time limits, or "" if it can.
     """
 
     def __init__(
@@ -220,6 +220,7 @@ class Layout:
         estimator: Estimator,
         convention: Convention,
         one_episode: bool,
+        time_limits: bool,
     ) -> None:
         self._words = parse(convention, WORDS)
         self._one_episode = one_episode
@@ -254,6 +255,7 @@ class Layout:
         self._takes_flags = bool(_ENDINGS & self._found.keys())
         self._takes_values = bool({"value", "next_value", "last_value"} & self._found.keys())
         self.limitation = self._limitation()
+        self._tests_time_limits = time_limits and not self.limitation
 
     def _flag_roles(self) -> tuple[list[str], list[str]]:
         """Return the flags that the function must take, and those that it may take besides."""
@@ -287,13 +289,13 @@ class Layout:
         """A time limit takes two flags to tell it from a termination, and a value of its own."""
         taken = self._found.keys()
         if not self._takes_values:
-            return "A function that takes no value cannot bootstrap at a time limit"
+            return "it takes no value to bootstrap from"
         if self._one_episode and (not self._takes_flags or "terminated" in taken):
             return ""
         if len((_ENDINGS | {"bad_mask"}) & taken) == 1:
             return MERGED_FLAG
         if "next_value" not in taken and not self._one_episode:
-            return "With no place for a final observation's value, it cannot express a time limit"
+            return "it has no place for a final observation's value"
         return ""
 
     def fit(self, case: Case) -> Case:
@@ -308,13 +310,13 @@ class Layout:
             return case.but(next_value=np.zeros_like(case.next_value))
         if "next_value" not in self._found:  # after an ending, it sees the new episode's value
             case = case.but(next_value=np.concatenate([case.value[1:], case.next_value[-1:]]))
-        if self.limitation and _ENDINGS & self._found.keys() == {"terminated", "truncated"}:
-            return _with_blank_time_limits(case)  # it must still stop there
-        if self.limitation:
-            return without_time_limits(case)
         if not self._takes_flags:  # the caller says that an episode terminated by a value of 0
             return case.but(next_value=np.where(case.terminated, 0, case.next_value))
-        return case
+        if self._tests_time_limits:
+            return case
+        if _ENDINGS & self._found.keys() == {"terminated", "truncated"}:
+            return _with_blank_time_limits(case)  # it must still stop there
+        return without_time_limits(case)
 
     def _arrays(self, case: Case) -> dict[str, np.ndarray]:
         """Return the arrays that the function takes, by role. A `last_` one has a single row."""

@@ -162,6 +162,27 @@ def agent(model=Table, *faults, lam=0.95, n=None, updates=40, seed=0):
     return train
 
 
+def batch_agent(*, merged=False, passes=1, lam=0.95, n=None):
+    """Return a `train` function that fits a table to all its steps, with new targets each pass."""
+
+    def train(make_env, gamma):
+        columns = zip(*rollouts(make_env, 10, 0, filler=False), strict=True)
+        obs, reward, terminated, truncated, final, _ = map(np.concatenate, columns)
+        done = terminated | truncated
+        flags = gamma * ~(done if merged else terminated), gamma * ~done
+        critic = Table(None)
+        for _ in range(passes):
+            if n:
+                targets = nstep_returns(reward, critic(final), *flags, n)
+            else:
+                targets = lambda_returns(reward, critic(obs), critic(final), *flags, lam)
+            for _ in range(10):
+                critic.fit(obs.reshape(-1, 8), targets.reshape(-1))
+        return critic
+
+    return train
+
+
 def queue_agent(fault="", *, n=1, steps=1000, start=0.0):
     """Return a `train` function: tabular n-step TD on one env, with a queue of recent steps."""
 

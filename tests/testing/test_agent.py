@@ -9,7 +9,15 @@ import pytest
 import torch
 
 from envtools.testing import check_agent
-from tests.testing.agents import FAULTS, Network, Table, agent, queue_agent, vector_q_learning
+from tests.testing.agents import (
+    FAULTS,
+    Network,
+    Table,
+    agent,
+    batch_agent,
+    queue_agent,
+    vector_q_learning,
+)
 
 TARGETS = {"gae": {"lam": 0.95}, "td": {"lam": 0}, "monte carlo": {"lam": 1}, "n-step": {"n": 3}}
 
@@ -84,6 +92,19 @@ def test_faults_of_a_loop_over_single_steps(fault, n, words):
 @pytest.mark.parametrize("steps", [10, 50, 100, 150])
 def test_starting_values_are_not_taken_for_a_fault(start, steps):
     assert failure(queue_agent(start=start, steps=steps)).startswith("The agent has not converged")
+
+
+@pytest.mark.parametrize("gamma", [0.5, 0.99])
+@pytest.mark.parametrize("targets", [*TARGETS.values(), {"lam": 0.7}], ids=str)
+def test_targets_that_are_computed_once_are_not_taken_for_a_fault(targets, gamma):
+    assert failure(batch_agent(**targets), gamma=gamma).startswith("The agent has not converged")
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_an_agent_that_replays_all_its_steps_is_told_of_time_limits(n):
+    check_agent(batch_agent(passes=8, n=n))
+    (name,) = named(batch_agent(merged=True, passes=8, n=n))
+    assert FAULTS["merged flags"] in name
 
 
 def test_a_networks_guess_at_a_skipped_step_is_not_taken_for_a_leak():

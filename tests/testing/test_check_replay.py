@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import random
-import warnings
 from collections import deque, namedtuple
 
 import numpy as np
@@ -191,7 +190,7 @@ def own_settings(capacity):
 
 
 @pytest.mark.parametrize(
-    ("make_buffer", "warns"),
+    ("make_buffer", "blind"),
     [
         (ReplayBuffer, False),
         (sb3.ReplayBuffer, False),
@@ -214,15 +213,17 @@ def own_settings(capacity):
         (lambda: Rows(1000), True),
     ],
 )
-def test_a_right_buffer_passes(make_buffer, warns):
+def test_a_right_buffer_passes_unless_it_cannot_see_time_limits(make_buffer, blind):
     state = random.getstate()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        check_replay(make_buffer)
-    assert [("time limit" in str(x.message), x.filename) for x in caught] == [
-        (True, __file__)
-    ] * warns
+    check_replay(make_buffer, time_limits=not blind)
+    if blind:
+        with pytest.raises(AssertionError, match=r"^[\w ]+ cannot see time limits"):
+            check_replay(make_buffer)
     assert random.getstate() == state
+
+
+def test_time_limits_can_be_left_out_for_a_buffer_that_takes_both_flags():
+    check_replay(StoresDone, time_limits=False)
 
 
 def test_a_convention_says_what_an_unknown_flag_means():
@@ -232,8 +233,7 @@ def test_a_convention_says_what_an_unknown_flag_means():
 
     with pytest.raises(TypeError, match="add needs 'going'"):
         check_replay(Odd)
-    with pytest.warns(UserWarning, match="time limit"):
-        check_replay(Odd, convention="masks")
+    check_replay(Odd, convention="masks", time_limits=False)
 
 
 def ring(**methods):

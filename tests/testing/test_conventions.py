@@ -1,6 +1,5 @@
 """Code in the common layouts is checked as it stands."""
 
-import warnings
 from collections import deque
 
 import numpy as np
@@ -95,6 +94,10 @@ def episode_nstep(rewards, values, gamma, n_steps):
     return [discounted([*rewards[t:stop], values[stop]], gamma) for t, stop in enumerate(stops)]
 
 
+def merged_nstep(reward, next_value, done, gamma, n):
+    return right.nstep_list(reward, next_value, done, np.zeros_like(done), gamma, n)
+
+
 def episode_with_flags(reward, next_value, terminated, truncated, gamma):
     rewards = [*reward, next_value[-1] if truncated[-1] and not terminated[-1] else 0]
     return rewards_to_go(rewards, gamma)[:-1]
@@ -119,7 +122,7 @@ BATCHED = {"batched": True}
 
 
 @pytest.mark.parametrize(
-    ("check", "fn", "convention", "options", "warns"),
+    ("check", "fn", "convention", "options", "blind"),
     [
         (check_gae, torch_loop, ("starts", "last_value", "torch"), BATCHED, True),
         (check_gae, from_starts, ("starts", "last_value"), BATCHED, True),
@@ -139,16 +142,38 @@ BATCHED = {"batched": True}
         (check_returns, rewards_to_go, None, ONE, True),
         (check_returns, episode_with_flags, None, ONE, False),
         (check_nstep, episode_nstep, "T+1", ONE, False),
+        (check_nstep, merged_nstep, "done", {}, True),
         (check_nstep_buffer, done_buffer, "done", {}, True),
     ],
 )
-def test_right_code_passes_and_is_told_once_of_time_limits(check, fn, convention, options, warns):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        check(fn, convention=convention, **options)
-    assert [("time limit" in str(x.message), x.filename) for x in caught] == [
-        (True, __file__)
-    ] * warns
+def test_right_code_passes_unless_it_cannot_see_time_limits(check, fn, convention, options, blind):
+    check(fn, convention=convention, time_limits=not blind, **options)
+    if blind:
+        with pytest.raises(AssertionError, match=f"^{fn.__name__} cannot see time limits"):
+            check(fn, convention=convention, **options)
+
+
+def test_time_limits_can_be_left_out_for_code_that_takes_both_flags():
+    def stops(reward, value, next_value, terminated, truncated, gamma, lam):
+        return merged(reward, value, next_value, terminated | truncated, gamma, lam)
+
+    def runs_on(reward, value, next_value, terminated, truncated, gamma, lam):
+        return merged(reward, value, next_value, terminated, gamma, lam)
+
+    def buffer(n, gamma):
+        add = done_buffer(n, gamma)
+
+        def add_step(*step):
+            for *row, next_obs, done in add(*step[:4], any(step[4:])):
+                yield *row, gamma**n * (not done), next_obs
+
+        return add_step
+
+    check_gae(stops, time_limits=False)
+    check_gae(finish_path, convention="last_value", one_episode=True, time_limits=False)
+    check_nstep_buffer(buffer, time_limits=False)
+    with pytest.raises(AssertionError, match=NAMES["crosses"]):
+        check_gae(runs_on, time_limits=False)
 
 
 def reads_its_own_start(reward, value, episode_start, gamma, lam):
@@ -237,7 +262,7 @@ def test_the_example_is_in_the_functions_own_layout():
     header, _, after = str(caught.value).split("\n\n")[2].splitlines()
     assert header.split()[1:6] == ["rewards", "values", "last_values", "dones", "episode_starts"]
     assert after.split() == ["1", "10", "True"]
-    assert str(caught.value).count("time limits were not checked") == 1
+    assert str(caught.value).count("cannot see time limits") == 1
 
 
 @pytest.mark.parametrize(
