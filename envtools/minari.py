@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envtools import batching
-from envtools._data import checks, nest
+from envtools._data import checks, nest, spec
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._envs.info import parse_info_keys
@@ -29,8 +29,9 @@ def from_dataset(
 
     Args:
         dataset: A `MinariDataset`, or the id of a local one.
-        info_keys: The infos to put into `extras`; by default all that have a row for each step.
-            The reset's info is left out, so row `t` describes the outcome of step `t`.
+        info_keys: The infos to put into `extras`; by default all that have a row for each step
+            of every episode, which takes one more pass over a dataset that has any. The reset's
+            info is left out, so row `t` describes the outcome of step `t`.
 
     Returns:
         An iterator of `[L, 1]` chunks. An episode that has no ending is marked as truncated.
@@ -39,20 +40,65 @@ def from_dataset(
         dataset = minari.load_dataset(dataset)
     checks.instance("dataset", dataset, minari.MinariDataset, "a MinariDataset or its id")
     keys = None if info_keys is None else parse_info_keys(info_keys)[0]
-    return (_as_chunk(data, keys) for data in dataset.iterate_episodes() if len(data))
+    return _episodes(dataset, keys)
 
 
-def _as_chunk(data: minari.EpisodeData, keys: list[str] | None) -> Chunk:
-    """Convert an episode. Minari keeps `L + 1` observations, and `L` or `L + 1` of an info."""
-    steps = len(data)
-    terminated = np.asarray(data.terminations, bool)
-    infos = {
-        key: nest.apply(lambda x: x[-steps:], _restored(value))
+def _episodes(dataset: minari.MinariDataset, keys: list[str] | None) -> Iterator[Chunk]:
+    dtypes = _common_infos(dataset) if keys is None else {}
+    for data in filter(len, dataset.iterate_episodes()):
+        infos = _step_infos(data)
+        if keys is None:
+            extras = nest.apply(lambda dtype, x: np.asarray(x, dtype), dtypes, infos)
+        elif missing := [key for key in keys if key not in infos]:
+            raise KeyError(f"info_keys has {missing}, but episode {data.id} has only {list(infos)}")
+        else:
+            extras = {key: infos[key] for key in keys}
+        try:
+            episode = _as_chunk(data, extras)
+        except ValueError as error:
+            raise ValueError(
+                f"episode {data.id} cannot be read: {error}. To leave it out, pass "
+                f"dataset.filter_episodes(lambda episode: episode.id != {data.id})"
+            ) from error
+        yield episode
+
+
+def _step_infos(data: minari.EpisodeData) -> dict[str, Nest]:
+    """Pick the infos that have `L` rows, or `L + 1` with the reset's."""
+    return {
+        key: _restored(value)
         for key, value in _nested(data.infos or {}).items()
-        if all(np.shape(x)[:1] in ((steps,), (steps + 1,)) for x in nest.leaves(value))
+        if all(np.shape(x)[:1] in ((len(data),), (len(data) + 1,)) for x in nest.leaves(value))
     }
-    if missing := [key for key in keys or () if key not in infos]:
-        raise KeyError(f"info_keys has {missing}, but episode {data.id} has only {list(infos)}")
+
+
+def _common_infos(dataset: minari.MinariDataset) -> dict[str, Any]:
+    """Find the infos that follow the steps in all episodes alike, with dtypes that hold them all.
+
+    One episode cannot show that, as any other array may happen to be about as long as it is.
+    """
+    shapes: dict[str, Any] | None = None  # of the first episode's infos, less its steps
+    dtypes: dict[str, Any] = {}
+    for data in filter(len, dataset.iterate_episodes()):
+        infos = spec.owned_extras(_step_infos(data), ())
+        steps = len(data)
+        found = nest.apply(lambda x, steps=steps: [len(x) - steps, *x.shape[1:]], infos)
+        if shapes is None:
+            shapes = found
+            dtypes = nest.apply(np.result_type, infos)
+        dtypes = {key: dtypes[key] for key in dtypes if found.get(key) == shapes[key]}
+        dtypes = nest.apply(np.result_type, dtypes, infos)
+        if not dtypes:
+            break
+    return dtypes
+
+
+def _as_chunk(data: minari.EpisodeData, infos: dict[str, Nest]) -> Chunk:
+    """Convert an episode, and those of its `_step_infos` that are to be its extras."""
+    steps = len(data)
+    if any(len(leaf) != steps + 1 for leaf in nest.leaves(data.observations)):
+        raise ValueError(f"its {steps} steps need {steps + 1} observations, with the final one")
+    terminated = np.asarray(data.terminations, bool)
     truncated = np.array(data.truncations, bool)
     truncated[-1] |= not terminated[-1]
     return Chunk.from_arrays(
@@ -62,7 +108,7 @@ def _as_chunk(data: minari.EpisodeData, keys: list[str] | None) -> Chunk:
         next_obs=nest.apply(lambda x: x[1:], data.observations),
         terminated=terminated,
         truncated=truncated,
-        extras=infos if keys is None else {key: infos[key] for key in keys},
+        extras=nest.apply(lambda x: x[-steps:], infos),
     )
 
 

@@ -143,3 +143,37 @@ def test_extras_come_back_from_every_format(data_format):
     )
     to_dataset(episode, NAME, data_format=data_format, **SPACES)
     assert_same_episodes(from_dataset(NAME), [episode])
+
+
+def written(*episodes):
+    """Have Minari write episodes, each given as its steps, its observations and its infos."""
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            observations=list(range(observations)),
+            actions=[0] * steps,
+            rewards=[1.0] * steps,
+            terminations=[False] * (steps - 1) + [True],
+            truncations=[False] * steps,
+            infos=infos,
+        )
+        for steps, observations, infos in episodes
+    ]
+    return minari.create_dataset_from_buffers(NAME, buffers, **SPACES)
+
+
+def test_an_episode_without_its_final_observation_is_named_and_can_be_left_out():
+    dataset = written((2, 3, None), (3, 3, None), (1, 2, None))
+    with pytest.raises(ValueError, match=r"episode 1 .* need 4 observations.*filter_episodes"):
+        list(from_dataset(dataset))
+    rest = from_dataset(dataset.filter_episodes(lambda episode: episode.id != 1))
+    assert [episode.shape[0] for episode in rest] == [2, 1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_all_episodes_have_the_same_extras(order):
+    fixed = {"pair": [1, 2], "triple": [1, 2, 3]}  # as long as an episode only by chance
+    short = {**fixed, "rare": [0, 0], "wide": np.zeros((2, 2)), "cost": [0, 0, 1]}
+    long = {**fixed, "wide": np.zeros((3, 5)), "cost": [0, 0.5, 1, 2]}
+    dataset = written(*[(2, 3, short), (3, 4, long)][::order])
+    extras = batching.pad(list(from_dataset(dataset))[::order]).flatten()["extras"]
+    assert_same(extras, {"cost": np.array([0, 0.5, 1, 1, 2])})

@@ -16,10 +16,11 @@ import os
 import pickle
 import random
 import re
+import shutil
 import sys
 import warnings
 from collections import ChainMap
-from multiprocessing import context, reduction
+from multiprocessing import context, reduction, resource_tracker
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
@@ -29,6 +30,7 @@ from gymnasium.envs.registration import EnvSpec
 
 # Text is stored as it is in a pickle, whether it was in a spec or in a function's code.
 _SCRIPT_ENTRY_POINT = re.compile(rb"__main__:(\w+)")
+_NO_SHARED_MEMORY = re.compile("No space left on device|</torch_")  # torch's names for its blocks
 _loading = False  # this process is a child, in `Payload.load`
 
 
@@ -40,12 +42,15 @@ class Payload(NamedTuple):
     specs: dict[str, bytes]  # Gymnasium's registry, by id
     definitions: dict[str, bytes]  # of the user's script, by name
     authkey: bytes  # so that the child may use the parent's managers and queues
+    tracker: int | None  # the one of `descriptors` that leads to the parent's resource tracker
 
     def load(self) -> Any:
         """Return the object. Call this once, in the child."""
         global _loading
         if self.authkey:
             multiprocessing.current_process().authkey = self.authkey
+        if self.tracker is not None:  # `multiprocessing` has no public way to join a tracker
+            resource_tracker._resource_tracker._fd = self.tracker  # type: ignore[attr-defined]
         for descriptor in self.descriptors:
             os.set_inheritable(descriptor, False)
         # A package that is imported later on registers the parent's ids a second time.
@@ -115,6 +120,8 @@ def serialize(
     try:
         Pickler(file).dump(content)
     except Exception as error:
+        if _NO_SHARED_MEMORY.search(str(error)):
+            raise OSError(f"{name} could not be shared: {error}.{_shared_memory_size()}") from error
         raise TypeError(
             f"{name} must be picklable to reach a worker, but: {error}. "
             "Create such things inside the function"
@@ -122,10 +129,27 @@ def serialize(
     finally:
         context.set_spawning_popen(None)
     authkey = bytes(multiprocessing.current_process().authkey) if local else b""
+    # A tracker of the child's own would delete each `SharedMemory` that the child had attached to.
+    # A tracker is a process that stays, so none is started for a program without such memory.
+    tracker = None
+    if local and "multiprocessing.shared_memory" in sys.modules:
+        tracker = spawner.duplicate_for_child(resource_tracker.getfd())  # type: ignore[arg-type]
     pickled = file.getvalue()
     specs = {env_id: _dump(env_id, spec) for env_id, spec in gymnasium.registry.items()}
     definitions = _script_definitions([pickled, *specs.values()])
-    return Payload(pickled, spawner.descriptors, specs, definitions, authkey)
+    return Payload(pickled, spawner.descriptors, specs, definitions, authkey, tracker)
+
+
+def _shared_memory_size() -> str:
+    """Say how much shared memory there is and how to get more, where the system shows that."""
+    if not os.path.isdir("/dev/shm"):
+        return ""
+    total, _, free = shutil.disk_usage("/dev/shm")
+    return (
+        f" Shared tensors lie in /dev/shm, whose size is {total / 2**20:.0f} MiB, with "
+        f"{free / 2**20:.0f} MiB free. If that is too little, enlarge it, as with Docker's "
+        "--shm-size"
+    )
 
 
 def _script_definitions(pickles: list[bytes]) -> dict[str, bytes]:

@@ -38,9 +38,20 @@ class Range(NamedTuple):
     table: Table
     first: int
     length: int
+    unfinished: bool = False  # it was still running, and ends as truncated whatever the table says
 
     def read(self) -> Chunk:
-        return read_ranges(self.table, np.array([self.first]), np.array([self.length]))
+        return _read_together([self])
+
+
+def _read_together(ranges: Sequence[Range]) -> Chunk:
+    """Do `read_ranges` for `Range`s of one table."""
+    lengths = np.array([found.length for found in ranges])
+    chunk = read_ranges(ranges[0].table, np.array([found.first for found in ranges]), lengths)
+    unfinished = [found.unfinished for found in ranges]
+    if any(unfinished):
+        chunk.truncated[lengths.cumsum()[unfinished] - 1] = True
+    return chunk
 
 
 def read_ranges(table: Table, first: np.ndarray, lengths: np.ndarray) -> Chunk:
@@ -78,10 +89,24 @@ def with_length(item: Any) -> tuple[int, Chunk]:
     return length, item
 
 
+def pieces(episode: Chunk, stride: int, length: int) -> Iterator[Chunk]:
+    """Give up to `length` rows from every `stride`-th on. An unread episode stays unread."""
+    starts = range(0, episode.shape[0], stride)
+    source: Any = assembly.unread_source(episode)
+    if source is None:
+        yield from (episode[start : start + length] for start in starts)
+        return
+    rows = plans.end_to_end(source.table, np.array([source.first]), np.array([source.length]))
+    for start in starts:
+        left = source.length - start
+        unfinished = source.unfinished and left <= length
+        yield unread_chunk(Range(source.table, rows.item(start), min(left, length), unfinished))
+
+
 def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[Table, np.ndarray]:
     """Return a table that holds the episodes, and each one's first step. Copy only if need be."""
     ranges: list[Any] = list(map(assembly.unread_source, episodes))
-    if all(ranges) and all(found.table is ranges[0].table for found in ranges):
+    if all(ranges) and all(r.table is ranges[0].table and not r.unfinished for r in ranges):
         return ranges[0].table, np.array([found.first for found in ranges])
     return join(episodes), lengths.cumsum() - lengths
 
@@ -97,8 +122,7 @@ def join(episodes: Sequence[Chunk]) -> StepTable:
         if table is None:
             columns += episodes[start : start + len(alike)]
         else:
-            first = np.array([found.first for found in alike])
-            columns.append(read_ranges(table, first, np.array([found.length for found in alike])))
+            columns.append(_read_together(alike))
         start += len(alike)
     try:
         return _new_table(columns)
@@ -143,6 +167,7 @@ def episodes(
     Args:
         chunks: A `[T, N]` chunk, or any iterable of them, such as a `Collector`.
         drop_unfinished: Leave out the episodes that are still running when their stream ends.
+            That includes the unfinished ones among a `Dataset`'s `episodes()`.
 
     Returns:
         An iterator that gives each episode as it ends, as an unpadded `[L, 1]` chunk.
@@ -161,6 +186,11 @@ def episodes(
 def _episodes(chunks: Iterable[object], drop_unfinished: bool) -> Iterator[Chunk]:
     cutters: list[_Cutter] = []  # a table holds one kind of data, so each kind has its own cutter
     for item in chunks:
+        source = assembly.unread_source(item) if isinstance(item, Chunk) else None
+        if isinstance(source, Range):  # one episode already, which need not be read
+            if not (drop_unfinished and source.unfinished):
+                yield unread_chunk(source)
+            continue
         chunk = countable_chunk("each of chunks", item)
         origin = origin_of(chunk)
         cutter = next((cutter for cutter in cutters if cutter.backlog.schema.fits(chunk)), None)
@@ -199,17 +229,16 @@ class _Cutter:
         if not self.backlog.has_room(size):
             self._leave_table(size)
         ended = self.backlog.add_chunk(chunk)
-        return self._hand_out(ended[ended["last"].argsort()])
+        return self._hand_out(ended[ended["last"].argsort()], unfinished=False)
 
     def cut_short(self, runs: np.ndarray) -> Iterator[Chunk]:
         """Return open runs as truncated episodes."""
-        self.backlog.linker.truncate(runs)
-        return self._hand_out(runs)
+        return self._hand_out(runs, unfinished=True)
 
-    def _hand_out(self, runs: np.ndarray) -> Iterator[Chunk]:
+    def _hand_out(self, runs: np.ndarray, *, unfinished: bool) -> Iterator[Chunk]:
         table = self.backlog.table
         for first, length in zip(runs["first"].tolist(), runs["length"].tolist(), strict=True):
-            episode = unread_chunk(Range(table, first, length))
+            episode = unread_chunk(Range(table, first, length, unfinished))
             self._handed_out.append(weakref.ref(episode))
             yield episode
 

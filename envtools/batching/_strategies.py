@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from envtools._data import assembly, checks
 from envtools._data.chunk import Chunk
@@ -159,19 +160,20 @@ def _packed(lanes: list[list[Sized[Chunk]]], shape: tuple[int, int]) -> Chunk:
     """Give each list of episodes a lane."""
     lengths, episodes = zip(*itertools.chain(*lanes), strict=True)
     filled = np.array([sum(length for length, _ in lane) for lane in lanes])
-    return _batch(_end_to_end(episodes, lengths), filled.cumsum() - filled, filled, shape)
+    ends = np.cumsum(lengths)
+    table = _end_to_end(episodes, ends - lengths, ends)
+    return _batch(table, filled.cumsum() - filled, filled, shape)
 
 
-def _end_to_end(chunks: Sequence[Chunk], sizes: Sequence[int]) -> StepTable:
-    """Join chunks, of which the last are episodes of `sizes`, so that nothing crosses those.
+def _end_to_end(chunks: Sequence[Chunk], starts: ArrayLike, ends: ArrayLike) -> StepTable:
+    """Join chunks, so that nothing crosses into the rows `starts` or `ends` from the row above.
 
     Whole episodes have the flags for that already. A fragment is made to look like one.
     """
     table = _episodes.join(chunks)
-    lengths = np.array(sizes, np.int64)
-    ends = table.capacity - lengths.sum() + lengths.cumsum()
-    table.steps["truncated"][ends - 1] |= ~table.steps["terminated"][ends - 1]
-    table.steps["reset"][ends - lengths] = True
+    last = np.asarray(ends, np.int64) - 1
+    table.steps["truncated"][last] |= ~table.steps["terminated"][last]
+    table.steps["reset"][np.asarray(starts, np.int64)] = True
     return table
 
 
@@ -189,30 +191,39 @@ def _shuffled(
 ) -> Iterator[Chunk]:
     """Whenever `lanes` lanes are waiting, give out a random half, and keep the rest to mix on."""
     length, width = shape
-    waiting: list[Chunk] = []  # first what was kept, as one chunk, and then the new episodes
-    sizes: list[int] = []  # of the new episodes
+    waiting: list[Chunk] = []  # first what was kept, as one chunk, and then the new pieces
+    starts: list[int] = []  # the rows in `waiting` at which new episodes begin
+    ends: list[int] = []  # and those before which they end
     steps = 0
+    most = math.ceil(lanes / 2) * length  # a longer episode comes in pieces, to bound the memory
     for size, episode in items:
-        waiting.append(episode)
-        sizes.append(size)
-        steps += size
-        if steps < lanes * length:
-            continue
-        table = _end_to_end(waiting, sizes)
-        full_lanes = steps // length
-        starts = rng.permutation(full_lanes) * length
-        if steps % length:  # the unfinished lane stays last, so that the next episode fills it
-            starts = np.append(starts, full_lanes * length)
-        lengths = np.minimum(steps - starts, length)
-        out = max(width, (full_lanes - lanes // 2) // width * width)
-        yield from _batches(table, starts[:out], lengths[:out], shape)
-        steps = int(lengths[out:].sum())
-        waiting = [_episodes.read_ranges(table, starts[out:], lengths[out:])] if steps else []
-        sizes = []
+        starts.append(steps)
+        for piece in _episodes.pieces(episode, most, most) if size > most else [episode]:
+            waiting.append(piece)
+            taken = min(size, most)
+            steps += taken
+            size -= taken
+            if not size:
+                ends.append(steps)
+            if steps < lanes * length:
+                continue
+            table = _end_to_end(waiting, starts, ends)
+            full_lanes = steps // length
+            first = rng.permutation(full_lanes) * length
+            if steps % length:  # the unfinished lane stays last, so that the next piece fills it
+                first = np.append(first, full_lanes * length)
+            lengths = np.minimum(steps - first, length)
+            out = max(width, (full_lanes - lanes // 2) // width * width)
+            yield from _batches(table, first[:out], lengths[:out], shape)
+            steps = int(lengths[out:].sum())
+            waiting = [_episodes.read_ranges(table, first[out:], lengths[out:])] if steps else []
+            starts = []
+            ends = []
+            del table  # before the next one is built
     if steps:
-        table = _end_to_end(waiting, sizes)
-        starts = rng.permutation(math.ceil(steps / length)) * length
-        yield from _batches(table, starts, np.minimum(steps - starts, length), shape)
+        table = _end_to_end(waiting, starts, ends)
+        first = rng.permutation(math.ceil(steps / length)) * length
+        yield from _batches(table, first, np.minimum(steps - first, length), shape)
 
 
 def windows(
@@ -255,6 +266,23 @@ def _runs(items: Iterable[Sized[Chunk]]) -> Iterator[Chunk]:
             yield from _episodes.episodes(item)
 
 
+def _with_offsets(
+    episodes: Iterable[Chunk], shape: tuple[int, int], period: int
+) -> Iterator[tuple[Chunk, np.ndarray]]:
+    """Pair each episode with the rows at which its windows begin.
+
+    It may have to be copied into a table, so one that is longer than a batch comes in pieces.
+    These overlap, so that each holds the whole of its own windows.
+    """
+    length, width = shape
+    stride = math.ceil(length * width / period) * period
+    span = stride - period + length
+    for episode in episodes:
+        is_long = episode.shape[0] > stride
+        for piece in _episodes.pieces(episode, stride, span) if is_long else [episode]:
+            yield piece, np.arange(0, min(piece.shape[0], stride), period)
+
+
 def _windows(episodes: Iterable[Chunk], shape: tuple[int, int], period: int) -> Iterator[Chunk]:
     """Give out whole batches as soon as there are any. An episode's windows may span several."""
     waiting: list[Chunk] = []
@@ -270,9 +298,9 @@ def _windows(episodes: Iterable[Chunk], shape: tuple[int, int], period: int) -> 
         starts = rows[(sizes.cumsum() - sizes)[owner] + offset]
         return _batches(table, starts, sizes[owner] - offset, shape)
 
-    for episode in episodes:
+    for episode, own_offsets in _with_offsets(episodes, shape, period):
         waiting.append(episode)
-        offsets.append(np.arange(0, episode.shape[0], period))
+        offsets.append(own_offsets)
         count += len(offsets[-1])
         if count >= shape[1]:
             left = count % shape[1]  # these are all the newest episode's

@@ -347,9 +347,4 @@ def _episodes(table: MappedTable, episodes: np.ndarray) -> Iterator[Chunk]:
         if (linked != some["length"]).any():
             raise ValueError(DAMAGED)
         for first, length, ended, _ in some.tolist():
-            steps = Range(table, first, length)
-            episode = unread_chunk(steps)
-            if not ended:
-                episode = steps.read()
-                episode.truncated[-1] = True
-            yield episode
+            yield unread_chunk(Range(table, first, length, unfinished=not ended))

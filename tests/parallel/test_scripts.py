@@ -64,6 +64,41 @@ def test_queues_and_values_of_the_spawn_context_are_shared(tmp_path):
     assert h.run_script(tmp_path, source) == (["[0, 1] 100"], "")
 
 
+def test_shared_memory_outlives_the_workers_that_attach_to_it(tmp_path):
+    source = """
+        from multiprocessing import resource_tracker
+        from multiprocessing.shared_memory import SharedMemory
+        import gymnasium
+        from envtools import make_vec
+        from envtools.parallel import ActorPool, run_workers
+
+        class Attaches(gymnasium.Wrapper):
+            def attach(self, name):
+                SharedMemory(name).close()
+                # If this worker has a tracker of its own, let that do its worst at once.
+                if resource_tracker._resource_tracker._pid:
+                    resource_tracker._resource_tracker._stop()
+
+        def make(name=None):
+            env = Attaches(gymnasium.make("CartPole-v1"))
+            if name:
+                env.attach(name)
+            return env
+
+        envs = make_vec(make, 1, workers=1)
+        block = SharedMemory(create=True, size=64)
+        name = block.name
+        envs.call("attach", name)
+        envs.close()
+        run_workers(lambda ctx: make(name).close(), workers=1, total_steps=1)
+        with ActorPool(lambda: make(name), None, actors=1, length=2) as pool:
+            next(pool)
+        block.unlink()
+        print("kept")
+    """
+    assert h.run_script(tmp_path, source) == (["kept"], "")
+
+
 @pytest.mark.parametrize(
     "start",
     [

@@ -1,6 +1,8 @@
 """`SharedAdam` and `move_gradients`, and torch in workers and actors."""
 
 import copy
+import shutil
+import sys
 import time
 
 import pytest
@@ -129,3 +131,19 @@ def test_a_wrong_move_is_refused_and_changes_nothing():
         with pytest.raises((TypeError, ValueError), match=message):
             move_gradients(*arguments)
         assert all(parameter.grad is not None for parameter in local.parameters())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /dev/shm")
+def test_a_model_that_does_not_fit_into_shared_memory_is_told_its_size():
+    import resource
+
+    model = torch.nn.Linear(1024, 1024)
+    size = shutil.disk_usage("/dev/shm").total / 2**20
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))  # shared memory counts as a file
+    try:
+        with pytest.raises(OSError, match=f"/dev/shm, whose size is {size:.0f} MiB") as caught:
+            run_workers(print, workers=1, total_steps=1, args=(model,))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "inside the function" not in str(caught.value)
