@@ -18,12 +18,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from envtools._data import arrays, checks, nest
-from envtools._data.assembly import countable_chunk, origin_of
+from envtools._data.assembly import countable_chunk, holds_pieces, origin_of
 from envtools._data.chunk import Chunk
 from envtools._data.saving import StablePickle, StateDict, new_state, reading
 from envtools._data.transitions import Transitions
 from envtools._table import plans
-from envtools._table.link import Linker
+from envtools._table.link import Linker, new_tails
 from envtools._table.table import STEP, Column, StepTable
 
 Key: TypeAlias = str | int
@@ -33,10 +33,10 @@ Data = TypeVar("Data", bound=Chunk[Any] | Transitions[Any])
 
 _VERSION = 1  # of a state
 _EPSILON = 1e-8  # added to the variance, as Gymnasium and SB3 do
-_IMAGE_SIDE = 32  # a smaller matrix is more likely a stack of vectors than a grey picture
 # A loaded state cannot tell a stream that ended with its run from one that will carry on, as after
 # a pickle. So a stream is forgotten once it has sent nothing through this many resumptions.
 _MAX_SILENCE = 10
+_MAX_STREAMS = 1024  # a recorder that is dropped does not say so, and the longest silent one goes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,8 +56,9 @@ class Moments:
         """
         values = batch.astype(np.float64, copy=False)
         with np.errstate(all="ignore"):
-            mean = values.mean(axis=0)
-            variance = values.var(axis=0)
+            offsets = values - values[0]  # so that a constant has no variance, even by rounding
+            mean = values[0] + offsets.mean(axis=0)
+            variance = offsets.var(axis=0)
         if not np.isfinite(variance).all():  # one NaN would spoil the statistics for good
             worst = values.flat[np.abs(values).argmax()]
             raise ValueError(f"{name} must hold finite numbers to be normalised, got {worst}")
@@ -73,7 +74,8 @@ class Moments:
 
     @functools.cached_property
     def std(self) -> np.ndarray:
-        return np.asarray(np.sqrt(self.variance + _EPSILON))
+        """What to divide by. It is 1 for a constant, whose first change would else be blown up."""
+        return np.where(self.variance > 0, np.sqrt(self.variance + _EPSILON), 1.0)
 
     def to_plain(self) -> StateDict:
         return {"count": self.count, "mean": self.mean.tolist(), "variance": self.variance.tolist()}
@@ -87,16 +89,29 @@ class Moments:
         return cls(int(saved["count"]), mean, variance)
 
     def standardized(self, leaf: Any, clip: float) -> Any:
-        """Return `(leaf - mean) / std` within `clip`, in the float dtype of `leaf`."""
+        """Return `(leaf - mean) / std` within `clip`, in the dtype that `_as_floats` gives."""
         if arrays.is_tensor(leaf):
             torch = sys.modules["torch"]
+            mean = self.mean
+            if not leaf.is_floating_point():  # float32 would lose the differences of large integers
+                whole = mean.round()
+                leaf = (leaf.long() - torch.as_tensor(whole).long().to(leaf.device)).float()
+                mean = mean - whole
             dtype = torch.promote_types(leaf.dtype, torch.float32)  # not every device has float64
-            mean = torch.as_tensor(self.mean, dtype=dtype, device=leaf.device)
+            mean = torch.as_tensor(mean, dtype=dtype, device=leaf.device)
             std = torch.as_tensor(self.std, dtype=dtype, device=leaf.device)
             return ((leaf - mean) / std).clamp(-clip, clip).to(leaf.dtype)
         scaled = (leaf - self.mean) / self.std
         clipped = np.minimum(np.maximum(scaled, -clip), clip)  # np.clip takes twice as long
-        return clipped.astype(leaf.dtype, copy=False)
+        return clipped.astype(leaf.dtype if leaf.dtype.kind == "f" else np.float32, copy=False)
+
+
+class _Stream(NamedTuple):
+    """Where a stream's lanes stand. The latest step of an open lane `n` has the number `n`."""
+
+    tails: np.ndarray  # [N] of the linker's `TAIL`
+    returns: np.ndarray  # [N], the sum at each lane's latest step
+    silence: int = 0  # how often the run has been resumed since the stream's latest chunk
 
 
 class RunningReturns(NamedTuple):
@@ -105,67 +120,87 @@ class RunningReturns(NamedTuple):
         returns[t] = reward[t] + gamma * returns[the step before t in its run]
 
     Attributes:
-        linker: Its table holds only flags and links: the step at which each open run stood before
-            the latest chunk, and then that chunk's steps.
-        returns: The sum at each of those steps.
-        silence: For a stream, how often the run has been resumed since its latest chunk.
+        streams: Those with a lane in mid-episode, in the order of their latest chunks.
         just_loaded: The next chunk is the first of a resumed run.
     """
 
-    linker: Linker
-    returns: np.ndarray
-    silence: dict[int, int]
+    streams: dict[int, _Stream]
     just_loaded: bool
 
     def after(self, chunk: Chunk, gamma: float) -> tuple[RunningReturns, np.ndarray]:
         """Take in a checked chunk. Return the new state, and the returns at the valid rows."""
-        latest = np.sort(self.linker.open_runs()["last"])
-        rewards = chunk.reward[chunk.valid]
-        linker = self.linker.moved(_table(len(latest), len(rewards)), latest)
         origin = origin_of(chunk)
-        silent = self.linker.streams.keys() - {origin.stream}
-        silence = {stream: self.silence.get(stream, 0) + self.just_loaded for stream in silent}
-        for stream in silent:
-            if silence[stream] > _MAX_SILENCE:
-                linker.streams.pop(stream, None)
+        streams = dict(self.streams)
+        tails, earlier, _ = streams.pop(origin.stream, None) or _Stream(new_tails(0), np.zeros(0))
+        _check_order(chunk, tails["position"])
+        returns = np.concatenate([earlier, chunk.reward[chunk.valid]], dtype=np.float64)
+        linker = Linker(_table(len(earlier), len(returns)))
+        linker.streams[origin.stream] = tails.copy()
         no_obs = np.zeros(chunk.valid.size, np.int32)
         linker.link_chunk(chunk, no_obs, no_obs)
+        tails = linker.streams[origin.stream]
         if origin.last:
             linker.end_lanes(origin)
-        returns = np.concatenate([self.returns[latest], rewards], dtype=np.float64)
         plans.add_earlier_returns(linker.table, gamma, returns)
-        return RunningReturns(linker, returns, silence, just_loaded=False), returns[len(latest) :]
+
+        if self.just_loaded:
+            streams = {
+                key: stream._replace(silence=stream.silence + 1)
+                for key, stream in streams.items()
+                if stream.silence < _MAX_SILENCE
+            }
+        is_open = tails["length"] > 0
+        if is_open.any():
+            streams[origin.stream] = _Stream(tails, returns[tails["last"]])
+            tails["first"] = tails["last"] = np.where(is_open, np.arange(len(tails)), -1)
+        if len(streams) > _MAX_STREAMS:
+            del streams[next(iter(streams))]
+        return RunningReturns(streams, just_loaded=False), returns[len(earlier) :]
 
     def to_plain(self) -> list[dict[str, object]]:
         """List the lanes that are in mid-episode."""
         return [
             {
-                "stream": hex(stream),
+                "stream": hex(key),
                 "lane": lane,
                 "position": int(tail.position),
-                "return": float(self.returns[tail.last]),
-                "silence": self.silence.get(stream, 0),
+                "return": float(stream.returns[lane]),
+                "silence": stream.silence,
             }
-            for stream, tails in self.linker.streams.items()
-            for lane, tail in enumerate(tails)
+            for key, stream in self.streams.items()
+            for lane, tail in enumerate(stream.tails)
             if tail.length
         ]
 
     @classmethod
     def from_plain(cls, saved: list[dict[str, Any]]) -> RunningReturns:
-        linker = Linker(_table(len(saved), 0))
-        silence = {}
-        for row, entry in enumerate(saved):
-            stream = int(entry["stream"], 16)
-            linker.resume_lane(stream, entry["lane"], entry["position"], row)
-            silence[stream] = int(entry.get("silence", 0))
-        returns = np.array([float(entry["return"]) for entry in saved])
-        return cls(linker, returns, silence, just_loaded=True)
+        linker = Linker(_table(0, 0))
+        for entry in saved:
+            lane = entry["lane"]
+            linker.resume_lane(int(entry["stream"], 16), lane, entry["position"], last=lane)
+        streams = {k: _Stream(tails, np.zeros(len(tails))) for k, tails in linker.streams.items()}
+        for entry in saved:
+            key = int(entry["stream"], 16)
+            streams[key].returns[entry["lane"]] = float(entry["return"])
+            streams[key] = streams[key]._replace(silence=int(entry.get("silence", 0)))
+        return cls(streams, just_loaded=True)
 
 
-def _table(open_steps: int, room: int) -> StepTable:
+def _check_order(chunk: Chunk, reached: np.ndarray) -> None:
+    """Refuse pieces of episodes, and a step back from the positions that lanes have `reached`."""
+    origin = origin_of(chunk)
+    known = (chunk.valid[0] & ~chunk.reset[0] & (origin.lanes < len(reached))).nonzero()[0]
+    if holds_pieces(chunk) or (origin.position[known] < reached[origin.lanes[known]]).any():
+        raise ValueError(
+            "chunk holds sampled sequences, or pieces of episodes that are shuffled or repeated. "
+            "They lack the earlier rewards of their episodes, and so would give a wrong reward "
+            "scale; pass update each chunk once, as it is recorded, or whole episodes"
+        )
+
+
+def _table(open_steps: int, steps: int) -> StepTable:
     """Make a table that begins with steps which have no flag, and so can be carried on."""
-    table = StepTable(np.zeros(open_steps + room + 1, STEP), Column(()), (), {})
+    table = StepTable(np.zeros(steps + 1, STEP), Column(()), (), {})
     table.bounds[1] = open_steps
     return table
 
@@ -186,12 +221,13 @@ class Normalizer(StablePickle):
     `update`, values stay as they are.
 
     Args:
-        obs: True takes the floats that are neither an image nor under a key with "mask" in it.
+        obs: True takes the floats, of any shape, that are not under a key with "mask" in it.
             "all" takes every number, and False none. A list picks keys of a Dict or indices of a
             Tuple; a tuple in that list is a path to a deeper part.
         gamma: Turns reward scaling on. Rewards are divided by the standard deviation of the
-            discounted sum of an episode's rewards so far.
-        clip: The largest magnitude of a result, or None for no limit.
+            discounted sum of an episode's rewards so far, once that sum has a spread.
+        clip: The largest magnitude of a result, or None for no limit. The rewards of
+            `Transitions` are sums of several steps, and are never clipped.
 
     Examples:
         >>> chunk = Chunk.from_episode([10.0, 30.0, 50.0], [0, 0], [1, 1], terminated=True)
@@ -240,11 +276,6 @@ class Normalizer(StablePickle):
                 "pass update the raw chunk that it was made from"
             )
         chunk = countable_chunk("chunk", chunk)
-        if self._gamma is not None and chunk.index is not None:
-            raise ValueError(
-                "chunk holds sampled sequences, which lack the earlier rewards of their episodes, "
-                "and so would give a wrong reward scale; pass update each chunk as it is recorded"
-            )
         steps = int(np.count_nonzero(chunk.valid))
         if not steps:
             return
@@ -252,13 +283,15 @@ class Normalizer(StablePickle):
         leaves = _by_path(chunk.obs)
         paths = _chosen(leaves, self._choice)
         if seen.steps:
+            # A state of release 0.2 leaves out floats that look like images, and keeps its choice.
+            paths = [path for path in paths if path in seen.obs or leaves[path].ndim < 4]
             self._check_parts(paths)
         obs = {}
         for path in paths:
             earlier = seen.obs.get(path)
             if earlier is not None:
                 _check_shape(path, leaves[path].shape[2:], earlier)
-            plain = tuple(map(nest.plain_key, path))  # a state must hold no NumPy text or integer
+            plain = tuple(map(nest.plain_key, path))  # a state holds only plain text and integers
             obs[plain] = Moments.of(_named(path), leaves[path][chunk.valid], earlier)
         returns, running = seen.returns, seen.running
         if self._gamma is not None:
@@ -286,7 +319,7 @@ class Normalizer(StablePickle):
                 asked = _is_asked_for(path, self._choice) and _is_numeric(leaf)
                 return _as_floats(leaf) if asked else leaf
             found.append(path)
-            values = _as_floats(leaf)
+            values: Any = leaf if arrays.is_tensor(leaf) else arrays.as_numpy(leaf)
             _check_shape(path, values.shape[max(values.ndim - moments.mean.ndim, 0) :], moments)
             return moments.standardized(values, self._clip)
 
@@ -299,8 +332,7 @@ class Normalizer(StablePickle):
         """Normalise `obs`, `next_obs` and `reward`. The statistics stay as they are.
 
         Args:
-            data: A `Chunk` or `Transitions`, of arrays or of tensors. The reward of a window of
-                `k` steps is a sum, and is clipped at `k * clip`.
+            data: A `Chunk` or `Transitions`, of arrays or of tensors.
 
         Returns:
             A copy, which shares the fields that are unchanged. A chunk keeps its episodes, and
@@ -310,10 +342,11 @@ class Normalizer(StablePickle):
         checks.instance("data", data, Chunk | Transitions, wanted)
         result: Any = data
         if isinstance(data, Chunk):
-            result = data.map_obs(self.obs).replace(reward=self._scaled(data.reward, 1))
+            result = data.map_obs(self.obs).replace(reward=self._scaled(data.reward, self._clip))
             self._copies.add(result)
             return result
-        reward = self._scaled(result.reward, arrays.as_numpy(result.num_steps))
+        # To clip a sum would make one reward count differently in windows of different lengths.
+        reward = self._scaled(result.reward, math.inf)
         obs, next_obs = self.obs(result.obs), self.obs(result.next_obs)
         reward = arrays.like(reward, data.reward)
         return dataclasses.replace(result, obs=obs, next_obs=next_obs, reward=reward)
@@ -372,20 +405,20 @@ class Normalizer(StablePickle):
             earlier = f"those of the earlier data, {_named(*self._seen.obs)}"
             raise ValueError(f"the parts to normalise must be {earlier}, got {_named(*paths)}")
 
-    def _scaled(self, reward: object, num_steps: np.ndarray | int) -> np.ndarray:
-        """Scale a copy of rewards that are each the sum of `num_steps` steps."""
+    def _scaled(self, reward: object, limit: float) -> np.ndarray:
+        """Scale a copy of rewards, and clip it at `limit`."""
         values = arrays.as_numpy(reward)
         returns = self._seen.returns
-        if returns is None:
+        # Sums that differ by no more than float32's rounding tell nothing of the scale.
+        if returns is None or returns.variance <= (1e-6 * returns.mean) ** 2:
             return values.copy()
-        limit = self._clip * num_steps
         return np.clip(values / returns.std, -limit, limit).astype(np.float32)
 
 
 def _checked_choice(obs: object) -> Choice:
     """Read the `obs` argument of `Normalizer`."""
     if isinstance(obs, str):
-        return "all" if obs == "all" else [(obs,)]
+        return "all" if obs == "all" else [(nest.plain_key(obs),)]
     if not isinstance(obs, Iterable) or getattr(obs, "ndim", None) == 0:
         return checks.flag("obs", obs)
     listed = (key if isinstance(key, (tuple, list)) else [key] for key in obs)
@@ -412,10 +445,8 @@ def _chosen(leaves: dict[Path, np.ndarray], choice: Choice) -> list[Path]:
 
 def _is_measurement(path: Path, leaf: np.ndarray) -> bool:
     """Tell whether `obs=True` takes a part."""
-    item = [size for size in leaf.shape[2:] if size > 1]
-    is_image = len(item) > 2 or (len(item) == 2 and min(item) >= _IMAGE_SIDE)
-    is_mask = any("mask" in str(key).lower() for key in path)
-    return leaf.dtype.kind == "f" and not (is_image or is_mask)
+    is_mask = any("mask" in str(nest.plain_key(key)).lower() for key in path)
+    return leaf.dtype.kind == "f" and not is_mask
 
 
 def _is_asked_for(path: Path, choice: Choice) -> bool:

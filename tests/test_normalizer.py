@@ -1,6 +1,7 @@
 """`Normalizer`, held against plain loops, Gymnasium's statistics and its own saved state."""
 
 import copy
+import enum
 import io
 import json
 import pickle
@@ -31,7 +32,7 @@ def running_returns(chunk, gamma):
 
 
 def spread(values):
-    return np.sqrt(np.var(values) + 1e-8)
+    return np.sqrt(np.var(values) + 1e-8) if np.ptp(values) else 1
 
 
 def through_a_file(state):
@@ -125,7 +126,7 @@ def observations():
 @pytest.mark.parametrize(
     ("choice", "changed"),
     [
-        (True, {"speed", "arm 0"}),
+        (True, {"speed", "arm 0", "camera"}),
         (False, set()),
         ("all", {"speed", "arm 0", "arm 1", "action_mask", "camera", "pixels"}),
         (["pixels", ("arm", 1)], {"pixels", "arm 1"}),
@@ -198,6 +199,8 @@ def test_the_saved_state_of_version_1_opens():
     scaled = normalizer(episode(observations()))
     assert scaled.next_obs["speed"].ravel().tolist() == [1, 4]
     np.testing.assert_allclose(scaled.reward.ravel(), [0.8, 2.4], rtol=1e-6)
+    normalizer.update(episode(observations()))
+    assert_same(normalizer.obs(observations())["camera"], observations()["camera"])
 
 
 def test_the_open_lanes_of_earlier_runs_do_not_pile_up():
@@ -272,3 +275,67 @@ def test_text_stays_text_among_the_parts_that_were_asked_for():
     obs = Normalizer(obs="all").obs({"mission": ("left", "right"), "steps": np.array([1, 2])})
     assert list(map(type, obs["mission"])) == [str, str]
     assert obs["steps"].dtype == np.float32
+
+
+def test_states_are_plain_with_enum_keys():
+    key = enum.Enum("Key", {"SPEED": "speed"}, type=str).SPEED
+    chunk = episode({key: np.arange(3.0)})
+    normalizer, nstep = Normalizer(obs=key), NStepBuffer(3, 0.5)
+    normalizer.update(chunk)
+    nstep.add(chunk[:1])
+    for part in (normalizer, nstep):
+        part.load_state_dict(through_a_file(part.state_dict()))
+    assert normalizer(chunk).obs[key].ravel().tolist() == pytest.approx([-1, 1])
+    assert nstep.flush().next_obs[key].tolist() == [1]
+
+
+@pytest.mark.parametrize("convert", [lambda chunk: chunk, to_torch])
+@pytest.mark.parametrize("start", [np.int32(2**30), np.uint32(2**31), np.int64(-(2**50))])
+def test_large_integers_keep_their_differences(convert, start):
+    chunk = convert(episode(start + np.array([0, 3, 6], start.dtype)))
+    normalizer = Normalizer(obs="all")
+    normalizer.update(chunk)
+    assert_same(np.asarray(normalizer(chunk).next_obs), np.float32([[1], [3]]))
+
+
+@pytest.mark.parametrize("pay", [0, 0.1])
+def test_what_has_no_spread_yet_is_not_blown_up(pay):
+    normalizer = Normalizer(gamma=0)
+    for _ in range(3):
+        normalizer.update(Chunk.from_episode([0.1] * 8, [0] * 7, [pay] * 7, terminated=True))
+    scaled = normalizer(Chunk.from_episode([0.1, 0.6, 0], [0, 0], [-0.25, 50], terminated=True))
+    assert scaled.reward.ravel().tolist() == [-0.25, 50]
+    assert scaled.obs.ravel() == pytest.approx([0, 0.5])
+
+
+def test_a_reward_counts_the_same_in_windows_of_every_length():
+    chunk = Chunk.from_episode(np.zeros(2001), [0] * 2000, [0] * 1999 + [1], terminated=True)
+    normalizer = Normalizer(gamma=0.99)
+    normalizer.update(chunk)
+    found = normalizer(NStepBuffer(3, 0.5).add(chunk)).reward[-3:]
+    assert found / found[-1] == pytest.approx([0.25, 0.5, 1])
+
+
+def test_pieces_out_of_order_cannot_scale_rewards():
+    whole = Chunk.from_episode(np.arange(13.0), [0] * 12, [1] * 12, terminated=True)
+    shuffled = next(batching.chunk_and_shuffle([whole], length=4, batch_size=3, seed=0))
+    windows = next(batching.windows([whole], length=4, batch_size=3, period=4))
+    normalizer = Normalizer(gamma=0.9)
+    normalizer.update(whole[4:8])  # to join a stream late is no fault
+    for pieces in (pickle.loads(pickle.dumps(shuffled)), to_torch(windows), whole[2:4]):
+        with pytest.raises(ValueError, match="wrong reward scale"):
+            normalizer.update(pieces)
+        Normalizer().update(pieces)
+    assert normalizer.steps == 4
+
+
+def test_dropped_streams_are_forgotten_and_a_live_one_is_not():
+    live = Chunk.from_episode(range(13), [0] * 12, [1] * 12, terminated=True)
+    normalizer = Normalizer(obs=False, gamma=1)
+    for i in range(1100):
+        normalizer.update(episode([0, 1, 2])[:1])
+        if i % 100 == 0:
+            normalizer.update(live[i // 100])
+    running = normalizer.state_dict()["running"]
+    assert len(running) == 1024
+    assert max(lane["return"] for lane in running) == 11

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import zlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -100,6 +101,20 @@ def differs(a: np.ndarray, b: np.ndarray, lead: int) -> np.ndarray:
     else:
         unequal = np.ascontiguousarray(a).view(np.uint8) != np.ascontiguousarray(b).view(np.uint8)
     return np.asarray(unequal.reshape(*shape, -1).any(axis=-1))
+
+
+def checksum(array: Any) -> int:
+    """Sum up the first 512 numbers, which hold every feature, and some 64 from all the rest."""
+    flat = array.reshape(-1)
+    size = len(flat)
+    total = 0
+    for part in (flat,) if size <= 512 else (flat[:512], flat[512 :: size // 64 | 1]):
+        values = as_numpy(part)
+        if not values.dtype.isnative:  # as a tensor made of it is
+            values = values.byteswap()
+        if not values.dtype.hasobject:
+            total = zlib.crc32(values.tobytes(), total)
+    return total
 
 
 def _same(a: Any, b: Any) -> bool:

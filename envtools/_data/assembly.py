@@ -41,7 +41,8 @@ def assemble(
     """
     chunk = object.__new__(Chunk)
     own = vars(chunk)  # a frozen dataclass's `__init__` takes three times as long
-    own.update(fields, state=state, _paired_obs=fields["obs"])
+    obs = fields["obs"]
+    own.update(fields, state=state, _paired_obs=obs, _checksum=nest.checksum(obs))
     own.update(_successors=successors, _next_states=next_states, _origin=origin)
     return chunk
 
@@ -120,6 +121,8 @@ def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
 
     Returns that nest, and the number of each cell's successor.
     """
+    for column in columns:
+        column._check_unedited()
     slots = [column._successors.slot for column in columns]
     others = [column._successors.values for column in columns]
     with_lane_axis = nest.apply(lambda leaf: leaf[:, None], nest.concatenate_alike(others))
@@ -141,7 +144,10 @@ def _next_cells(size: int, lanes: int) -> np.ndarray:
 
 
 def map_arrays(chunk: Chunk[Any], fn: Callable[[Any], object]) -> Chunk[Any]:
-    """Return the chunk with `fn` applied to every array of its data, as to move it to torch."""
+    """Return the chunk with `fn` applied to every array of its data, as to move it to torch.
+
+    `fn` must keep the values, or the result counts as edited in place.
+    """
     changes = nest.apply(fn, {**chunk._rows(), **chunk._sampled()})
     if chunk.state is not None:
         changes["state"] = nest.apply(fn, chunk.state)
@@ -192,6 +198,7 @@ def countable_chunk(name: str, value: object) -> Chunk:
     """Do `checked_chunk` for whatever stores or counts steps, and so must see each of them once."""
     chunk = checked_chunk(name, value)
     check_no_overlap(name, chunk)
+    chunk._check_unedited()
     return chunk
 
 
@@ -207,6 +214,27 @@ def check_no_overlap(name: str, chunk: Chunk[Any]) -> None:
 def as_overlapping(chunk: Chunk) -> Chunk:
     """Mark a chunk whose lanes repeat each other's steps."""
     return chunk._with(_origin=chunk._origin._replace(overlapping=True))
+
+
+def as_unfinished(chunk: Chunk) -> Chunk:
+    """Mark an episode that was still running when its stream ended."""
+    return chunk._with(_unfinished=True)
+
+
+def is_unfinished(chunk: Chunk[Any]) -> bool:
+    """Tell whether a chunk has been through `as_unfinished`. An unread one is not read for it."""
+    return chunk._unfinished
+
+
+def as_pieces(chunk: Chunk) -> Chunk:
+    """Mark a chunk, which nobody else holds yet, whose lanes were cut out of episodes."""
+    vars(chunk)["_pieces"] = True
+    return chunk
+
+
+def holds_pieces(chunk: Chunk) -> bool:
+    """Tell whether a chunk is a sample of sequences, or has been through `as_pieces`."""
+    return chunk._pieces or chunk.index is not None
 
 
 def with_extras(chunk: Chunk[Any], extras: dict[str, Nest]) -> Chunk[Any]:

@@ -7,7 +7,8 @@ whose successor is kept apart: where an episode ended, and in the last row. In o
     _successors.slot     -1    0   -1    1        _successors.values   aF   b2
     next_obs             a1   aF   b1   b2
 
-So whatever changes `obs` must change those too, and a slice must keep its new last row's. A *cell*
+So whatever changes `obs` must change those too, and a slice must keep its new last row's. An edit
+in place cannot, so a checksum of `obs` is tested wherever `next_obs` is needed. A *cell*
 is one row of one lane, and has the number `t * N + n`.
 """
 
@@ -80,10 +81,13 @@ class Chunk(StablePickle, Generic[Array]):
     _successors: Sparse  # next_obs of each valid cell where that is not the next row's obs
     _next_states: Sparse | None  # the state that followed each cell that needs a bootstrap
     _origin: Origin
+    _checksum: int  # of `obs`, as it was when it went with `_successors`
     # `| Any` admits None, without making each user of a sample rule that out.
     index: Array | Any = None
     weight: Array | Any = None
     _paired_obs: object = None  # the `obs` that `_successors` belongs to
+    _pieces: bool = False  # its lanes were cut out of episodes, and are in no stream's order
+    _unfinished: bool = False  # it is an episode that was still running, and so ends as truncated
     _unread = cast(Any, None)  # no field: it is what `assembly.unread_chunk` was given, until read
 
     def __post_init__(self) -> None:
@@ -171,6 +175,7 @@ class Chunk(StablePickle, Generic[Array]):
             _successors=Sparse.at(apart, nest.take_cells(successors, np.flatnonzero(apart))),
             _next_states=None,
             _origin=Origin.alone(apart.shape[1]),
+            _checksum=nest.checksum(rows["obs"]),
         )
 
     @classmethod
@@ -297,6 +302,7 @@ class Chunk(StablePickle, Generic[Array]):
             array([2., 3.])
         """
         checks.function("fn", fn)
+        self._check_unedited()
         rows, lanes = self.shape
         size = rows * lanes
         batch = nest.concatenate([nest.apply(arrays.cells, self.obs), self._successors.values])
@@ -307,8 +313,10 @@ class Chunk(StablePickle, Generic[Array]):
             result = nest.apply(lambda leaf: beside(leaf, self.reward), result)
         else:
             result = owned_nest("fn's result", result, (count,))
+        obs = nest.apply(lambda x: x[:size].reshape(rows, lanes, *x.shape[1:]), result)
         return self._with(
-            obs=nest.apply(lambda x: x[:size].reshape(rows, lanes, *x.shape[1:]), result),
+            obs=obs,
+            _checksum=nest.checksum(obs),
             _successors=Sparse(self._successors.slot, nest.view(result, slice(size, None))),
         )
 
@@ -410,9 +418,11 @@ class Chunk(StablePickle, Generic[Array]):
             **fields,
             **nest.take(self._sampled(), lanes),
             state=state,
+            _checksum=nest.checksum(fields["obs"]),
             _successors=Sparse.at(apart, self._next_obs_at(cells[apart])),
             _next_states=next_states,
             _origin=self._origin_of_slice(start, stop, lanes),
+            _unfinished=self._unfinished and stop == self.shape[0],
         )
 
     def _origin_of_slice(self, start: int, stop: int, lanes: np.ndarray) -> Origin:
@@ -451,6 +461,9 @@ class Chunk(StablePickle, Generic[Array]):
             _origin        (stream, lanes [N], position [N], last)
             after_hole     [N] bool or None. It may be missing, like `index` and `weight`
             overlapping    True on overlapping windows. It may be missing too
+            pieces         True on pieces of episodes. Likewise
+            unfinished     True on an episode that was still running. Likewise
+            checksum       `nest.checksum` of `obs` before any edit in place. Likewise
         """
         return {
             "version": _PICKLE_VERSION,
@@ -461,6 +474,9 @@ class Chunk(StablePickle, Generic[Array]):
             "_origin": self._origin[:4],
             "after_hole": self._origin.after_hole,
             "overlapping": self._origin.overlapping,
+            "pieces": self._pieces,
+            "unfinished": self._unfinished,
+            "checksum": self._checksum,
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -474,7 +490,10 @@ class Chunk(StablePickle, Generic[Array]):
             _successors=Sparse(*saved["_successors"]),
             _next_states=saved["_next_states"] and Sparse(*saved["_next_states"]),
             _origin=Origin(stream, lanes, position, last, saved.get("after_hole"), overlapping),
+            _checksum=saved["checksum"] if "checksum" in saved else nest.checksum(saved["obs"]),
             _paired_obs=saved["obs"],
+            _pieces=saved.get("pieces", False),
+            _unfinished=saved.get("unfinished", False),
         )
 
     if not TYPE_CHECKING:  # or a type checker would let any misspelt field pass
@@ -507,8 +526,16 @@ class Chunk(StablePickle, Generic[Array]):
         """`[T, N]`, kept so that slicing a chunk row by row takes linear time."""
         return as_numpy(self.valid).cumsum(axis=0, dtype=np.int32)
 
+    def _check_unedited(self) -> None:
+        if nest.checksum(self.obs) != self._checksum:
+            raise ValueError(
+                "this chunk's obs was edited in place, so next_obs would mix new observations with "
+                "old final ones; use chunk.map_obs(fn), which changes both, or edit a copy of obs"
+            )
+
     def _next_obs_at(self, cells: np.ndarray) -> Nest:
         """Build `next_obs` for some cells, numbered `t * N + n`."""
+        self._check_unedited()
         slot = self._successors.slot
         result = nest.take_cells(self.obs, np.minimum(cells + slot.shape[1], slot.size - 1))
         slots = slot.take(cells)

@@ -31,10 +31,10 @@ def apply(fn: Callable[..., object], nest: object, *others: Any) -> Any:
 
 
 def plain_key(key: Any) -> Any:
-    """Turn a dict key that is NumPy's integer or text into Python's, as saved data needs."""
+    """Turn a key that is NumPy's or an enum's integer or text into Python's, for saved data."""
     if isinstance(key, (int, np.integer)) and not isinstance(key, bool):
         return int(key)
-    return str(key) if isinstance(key, np.str_) else key
+    return str.__str__(key) if isinstance(key, str) else key  # `str` would give an enum's name
 
 
 def retuple(kind: type, items: Sequence[SomeNest]) -> tuple[SomeNest, ...]:
@@ -146,6 +146,16 @@ def finite_finals(next_obs: SomeNest, terminated: np.ndarray | np.bool_ | bool) 
         if not leaf.dtype.hasobject:
             leaf[broken] = 0
     return result
+
+
+def checksum(nest: Any) -> int:
+    """Sum up a sample of the numbers, so as to notice an edit of a whole array in a microsecond.
+
+    Arrays and tensors of the same values give the same result. Pickles of chunks hold it.
+    """
+    if type(nest) is np.ndarray:
+        return arrays.checksum(nest)
+    return sum(arrays.checksum(leaf) * place for place, leaf in enumerate(leaves(nest), 1))
 
 
 def describe(nest: Any, lead: int) -> str:

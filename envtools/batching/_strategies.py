@@ -183,7 +183,7 @@ def _batches(
     """Do `_batch` for any number of lanes. Each takes no more steps than it has rows."""
     width = shape[1]
     for i in range(0, len(first), width):
-        yield _batch(table, first[i : i + width], lengths[i : i + width], shape)
+        yield assembly.as_pieces(_batch(table, first[i : i + width], lengths[i : i + width], shape))
 
 
 def _shuffled(

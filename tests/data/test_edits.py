@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -113,6 +114,57 @@ def test_replacing_obs_alone_is_refused():
     for source in (chunk, chunk[1:], next(batching.episodes(chunk)), to_torch(chunk)):
         with pytest.raises(ValueError, match="map_obs"):
             dataclasses.replace(source, obs=source.obs / 100)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("convert", [lambda chunk: chunk, to_torch])
+@pytest.mark.parametrize("item", [(), (40, 40)])
+def test_an_edit_in_place_is_refused_wherever_next_obs_is_needed(nested, convert, item):
+    obs = np.multiply.outer(np.arange(9.0), np.ones(item)).astype(">f4")
+    obs = {"a": (obs, obs)} if nested else obs
+    chunk = convert(Chunk.from_episode(obs, [0] * 8, [1] * 8, terminated=False))
+    part = chunk[2:]
+    assert len(part.flatten()["reward"]) == 6
+    (chunk.obs["a"][1] if nested else chunk.obs)[:] /= 100
+    uses = [
+        *CONSUMERS.values(),
+        lambda chunk: chunk.next_obs,
+        lambda chunk: chunk[1:].next_obs,
+        lambda chunk: chunk.map_obs(lambda obs: obs),
+        lambda chunk: chunk.replace(reward=chunk.reward).as_dict(),
+        lambda chunk: chunk.next_value(chunk.reward, len),
+        lambda chunk: to_torch(chunk).flatten(),
+        lambda chunk: pickle.loads(pickle.dumps(chunk)).next_obs,
+    ]
+    for use in uses:
+        for edited in (chunk, part):
+            with pytest.raises(ValueError, match="map_obs"):
+                use(edited)
+
+
+def test_a_next_obs_unlike_the_next_obs_is_a_gap_unless_reset_is_given():
+    arrays = {
+        "obs": [0, np.nan, 10, 11],
+        "next_obs": [np.nan, 2, 11, 12],
+        "action": [0] * 4,
+        "reward": [1, 2, 100, 100],
+        "terminated": [0, 0, 0, 1],
+        "truncated": [0] * 4,
+    }
+    chunk = Chunk.from_arrays(**arrays)
+    assert chunk.truncated.ravel().tolist() == [0, 1, 0, 0]
+    assert chunk.reset.ravel().tolist() == [1, 0, 1, 0]
+    assert CONSUMERS["nstep"](chunk).tolist() == [2, 2, 150, 100]
+    joined = Chunk.from_arrays(**arrays, reset=[1, 0, 0, 0])
+    assert CONSUMERS["nstep"](joined).tolist() == [27, 77, 150, 100]
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_terminal_observation_that_is_not_finite_is_stored_as_zeros(bad):
+    obs = {"x": np.array([[1, 1], [bad, 2], [bad, 3]]), "n": np.array([1, 2, 3])}
+    ended, cut = (Chunk.from_episode(obs, [0, 0], [1, 1], terminated=t) for t in (True, False))
+    np.testing.assert_equal(ended.flatten()["next_obs"], {"x": [[bad, 2], [0, 0]], "n": [2, 0]})
+    np.testing.assert_equal(cut.flatten()["next_obs"]["x"], obs["x"][1:])
 
 
 def test_a_slice_does_no_work_on_the_rows_before_it():
