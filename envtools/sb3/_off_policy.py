@@ -22,13 +22,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
-from envtools._data import checks
+from envtools._data import checks, nest
 from envtools._data.assembly import numpy_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools.sb3._direct.methods import is_original
+from envtools.sb3._raw_steps import keeping_raw_finals, raw_obs, refuse_reshaping, with_raw_final
 from envtools.sb3._shortcuts import batched_optimizers, temporarily
-from envtools.sb3._steps import convert_inside, require_vec_env, shifted
+from envtools.sb3._steps import convert_inside, refuse_offset_actions, require_vec_env, shifted
 from envtools.sb3._to_vec_env import AnyEnv, GymnasiumVecEnv, needs_bridge, to_vec_env
 from envtools.sb3.buffers import NStepReplayBuffer
 
@@ -41,6 +42,8 @@ _IMAGE_OPTIONS = {"frame_stack", "compress"}
 # SB3 saves a model's attributes. So that stock SB3 can load the file too, those that only our
 # buffer can honour are saved as stand-ins, and this attribute holds a dict of their true values.
 # Its keys are `replay_buffer_kwargs`, and any of `n_steps`, `optimize_memory_usage`, `buffer_size`.
+# A model on one of SB3's buffers has `replay_buffer_class` there instead, which tells its file from
+# a stock model's, as that names a class even if its user did not.
 _TRUE_SETTINGS = "envtools_settings_v1"
 _STAND_IN_SIZE = 10_000
 
@@ -58,11 +61,13 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        refuse_offset_actions(env)
         if needs_bridge(env):
             env = to_vec_env(env)
         env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         require_vec_env(env)
-        convert_inside(env, allow_loss=True)
+        refuse_reshaping(env)
+        convert_inside(env)
         return env
 
     def prefill(self, chunks: Chunk[Any] | Iterable[Chunk[Any]]) -> None:
@@ -107,16 +112,18 @@ class ReplayMixin(OffPolicyAlgorithm):
     def _setup_model(self) -> None:
         is_loading = "_given_to_load" in vars(self)
         given = vars(self).pop("_given_to_load", ())  # the names of what `load` overrides
-        for name, value in vars(self).pop(_TRUE_SETTINGS, {}).items():
+        true_settings = vars(self).pop(_TRUE_SETTINGS, {})
+        for name, value in true_settings.items():
             if name not in given:
                 setattr(self, name, value)
         self.n_steps = checks.integer("n_steps", self.n_steps)
         if "prioritized" in given and vars(self).get("prioritized") and self._alpha() is None:
             raise ValueError(f"{type(self).__name__} has no prioritized=True; DQN and QRDQN do")
 
-        if self._can_stand_in(given):
+        is_chosen = not is_loading or "replay_buffer_class" in {*given, *true_settings}
+        if self._can_stand_in(given, is_chosen):
             self.replay_buffer_class = NStepReplayBuffer
-        kind = cast(type, self.replay_buffer_class)
+        kind = self.replay_buffer_class or buffers.ReplayBuffer
         if not issubclass(kind, NStepReplayBuffer):
             if self._alpha() is not None:
                 raise ValueError(
@@ -143,17 +150,28 @@ class ReplayMixin(OffPolicyAlgorithm):
         with temporarily(self, n_steps=1, replay_buffer_class=None):  # SB3 has no buffer to build
             super()._setup_model()
 
-    def _can_stand_in(self, given_to_load: Collection[str]) -> bool:
-        """Tell whether to use our buffer, which follows the model, for `replay_buffer_class`."""
+    def _can_stand_in(self, given_to_load: Collection[str], is_chosen: bool) -> bool:
+        """Tell whether to use our buffer, which follows the model, for `replay_buffer_class`.
+
+        Args:
+            given_to_load: The names of the settings that `load` overrides.
+            is_chosen: The class is the user's choice, and not just what a stock model saved.
+        """
         kind = self.replay_buffer_class
         options = self.replay_buffer_kwargs
-        if kind not in _STOCK:
-            return kind is None
+        if kind is not None and (is_chosen or kind not in _STOCK):
+            return False
         if self._alpha() is not None or options.keys() & {*_IMAGE_OPTIONS, "seed"}:
+            return True
+        if self.n_steps > 1 and isinstance(self.observation_space, spaces.Dict) and kind is None:
+            return True
+        if _patched_buffer_method():  # the patch must run, as it would on stock
+            return False
+        if kind is None:
             return True
         if "n_steps" in given_to_load or "gamma" in given_to_load:
             return True
-        # A class of SB3's that is given by name follows its keywords, whatever the model has.
+        # A stock model's buffer follows its keywords, whatever the model has.
         if kind is not buffers.NStepReplayBuffer:
             return self.n_steps == 1
         same_steps = "n_steps" in options and self.n_steps in (1, options["n_steps"])
@@ -176,6 +194,7 @@ class ReplayMixin(OffPolicyAlgorithm):
         # The model's seed is for priorities and `buffer.replay`. It is not one of the buffer's own.
         own_seed = self.replay_buffer_kwargs.get("seed")
         buffer._draws_as_stock = own_seed is None and self._alpha() is None
+        buffer._followed = (self.n_steps, self.gamma)
         return buffer
 
     def _our_buffer(self) -> NStepReplayBuffer | None:
@@ -185,14 +204,14 @@ class ReplayMixin(OffPolicyAlgorithm):
     def _sync_buffer(self, *, cut: bool = False) -> None:
         """Give the buffer the model's settings, and with `cut` end its open windows."""
         if buffer := self._our_buffer():
-            if buffer.n_steps != self.n_steps or (self.n_steps > 1 and buffer.gamma != self.gamma):
-                warnings.warn(
-                    "the replay buffer's n_steps or gamma was not the model's. It now follows the "
-                    "model, where SB3 would keep the buffer's; set them on the model",
-                    stacklevel=2,
+            own = (buffer.n_steps, buffer.gamma)
+            wanted = (self.n_steps, self.gamma)
+            if own != wanted and buffer._followed not in (None, own):
+                raise ValueError(
+                    f"the replay buffer's n_steps and gamma were set to {own}, but it follows the "
+                    f"model, which has {wanted}; set them on the model"
                 )
-            buffer.n_steps = self.n_steps
-            buffer.gamma = self.gamma
+            buffer.n_steps, buffer.gamma = buffer._followed = wanted
             if cut:
                 buffer._cut()
 
@@ -205,14 +224,48 @@ class ReplayMixin(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> tuple[int, BaseCallback]:
         self._sync_buffer(cut=reset_num_timesteps or self._last_obs is None)  # SB3 will reset
-        if self._our_buffer():
-            _warn_of_patched_buffers()
+        if self._our_buffer() and (method := _patched_buffer_method()):
+            warnings.warn(
+                f"SB3's {method} is patched, which has no effect on the envtools buffer; if it is "
+                "meant for this model, pass SB3's class as replay_buffer_class",
+                stacklevel=2,
+            )
         # SB3 would mark the newest steps as done, to protect a `next_obs` that we keep anyway.
         saving = self.optimize_memory_usage and not self._our_buffer()
         with temporarily(self, optimize_memory_usage=saving):
-            return super()._setup_learn(
+            result = super()._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, *args, **kwargs
             )
+        self._last_obs = nest.apply(np.copy, self._last_obs)  # the next step may reuse its array
+        return result
+
+    def _store_transition(
+        self,
+        replay_buffer: buffers.ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Do as SB3 does, but hand it the raw step, so that it has no normalisation to undo."""
+        normalizer = self._vec_normalize_env
+        seen = new_obs = nest.apply(np.copy, new_obs)  # the next step may reuse its array
+        if normalizer is not None:
+            self._last_obs = raw_obs(normalizer, self._last_original_obs, self._last_obs)
+            new_obs = raw_obs(normalizer, normalizer.get_original_obs(), seen)
+            reward = normalizer.get_original_reward()
+        for lane in np.asarray(dones).nonzero()[0].tolist():
+            infos = list(infos)  # callbacks keep the list as it was
+            bootstraps = getattr(replay_buffer, "handle_timeout_termination", True)
+            infos[lane] = with_raw_final(infos[lane], new_obs, normalizer, bootstraps)
+        self._vec_normalize_env = None
+        try:
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        finally:
+            self._vec_normalize_env = normalizer
+        if normalizer is not None:
+            self._last_obs, self._last_original_obs = seen, new_obs
 
     def set_env(self, env: AnyEnv, force_reset: bool = True) -> None:
         """Do as SB3 does, and end the buffer's open windows."""
@@ -224,7 +277,8 @@ class ReplayMixin(OffPolicyAlgorithm):
     ) -> RolloutReturn:
         """Do as SB3 does, but keep the step on which a callback stops the run."""
         try:
-            result = super().collect_rollouts(env, callback, *args, **kwargs)
+            with keeping_raw_finals(self._vec_normalize_env):
+                result = super().collect_rollouts(env, callback, *args, **kwargs)
         except BaseException:
             self._last_obs = None  # the env may have moved on, so a later learn() must reset it
             raise
@@ -257,6 +311,8 @@ class ReplayMixin(OffPolicyAlgorithm):
                 stand_ins["buffer_size"] = min(self.buffer_size, _STAND_IN_SIZE)
             stand_ins[_TRUE_SETTINGS] = {name: getattr(self, name) for name in stand_ins}
             vars(saved).update(stand_ins, replay_buffer_class=None)
+        elif self.replay_buffer_class in _STOCK:
+            vars(saved)[_TRUE_SETTINGS] = {"replay_buffer_class": self.replay_buffer_class}
         super(ReplayMixin, saved).save(path, exclude, include)
 
     @classmethod
@@ -299,14 +355,12 @@ class ReplayMixin(OffPolicyAlgorithm):
             buffer.optimize_memory_usage = loaded.optimize_memory_usage
             buffer.handle_timeout_termination = loaded.handle_timeout_termination
             buffer._copy_steps(loaded)
-            buffer.n_steps = getattr(loaded, "n_steps", 1)  # so that a change is warned of
-            buffer.gamma = getattr(loaded, "gamma", self.gamma)
         elif not isinstance(loaded, NStepReplayBuffer):
             holds = f"{source} holds a {type(loaded).__name__}"
             if self._alpha() is not None:
                 raise TypeError(f"{holds}, which cannot work with prioritized=True")
-            if self.n_steps > 1:
-                warnings.warn(f"{holds}, which ignores n_steps={self.n_steps}", stacklevel=2)
+            if self.n_steps not in (1, getattr(loaded, "n_steps", 1)):
+                raise ValueError(f"{holds}, which ignores n_steps={self.n_steps}; use n_steps=1")
         elif (alpha := loaded.replay.alpha) != self._alpha():
             raise ValueError(
                 f"{source} holds a buffer with priority_alpha={alpha}, and this model has "
@@ -317,17 +371,13 @@ class ReplayMixin(OffPolicyAlgorithm):
         self._sync_buffer()
 
 
-def _warn_of_patched_buffers() -> None:
-    """Point out a patch of SB3's buffer classes, whose methods ours never calls."""
+def _patched_buffer_method() -> str | None:
+    """Name a patched method of SB3's buffer classes, if there is one. Ours never calls them."""
     for kind in _STOCK:
         for name in ("add", "sample", "_get_samples"):
             if not is_original(getattr(kind, name), name):
-                warnings.warn(
-                    f"SB3's {kind.__name__}.{name} is patched, which has no effect on the envtools "
-                    "buffer; put the change in a subclass, and pass that as replay_buffer_class",
-                    stacklevel=2,
-                )
-                return
+                return f"{kind.__name__}.{name}"
+    return None
 
 
 def _channels_first(space: spaces.Space[Any], obs: Nest) -> Nest:

@@ -20,6 +20,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
+from envtools._data import nest
 from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
 from envtools._envs.dialect import delivered_space, keeps_filler
@@ -29,7 +30,7 @@ from envtools.sb3._direct.eligibility import DirectSwitch
 from envtools.sb3._direct.on_policy_updates import update_a2c, update_ppo
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware, rebuilt
 from envtools.sb3._shortcuts import act, batched_optimizers, quick_log_probs
-from envtools.sb3._steps import chosen_space, convert_inside, vec_env_decoder
+from envtools.sb3._steps import chosen_space, convert_inside, refuse_offset_actions, vec_env_decoder
 from envtools.sb3._to_vec_env import AnyEnv, bridge, needs_bridge
 
 Model = TypeVar("Model", bound="ChunkMixin")
@@ -81,10 +82,11 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        refuse_offset_actions(env)
         if needs_bridge(env):
             env = bridge(env, allows_filler=True)
         env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
-        convert_inside(env, allow_loss=True)
+        convert_inside(env)
         return env
 
     def _excluded_save_params(self) -> list[str]:
@@ -176,6 +178,7 @@ class ChunkMixin(OnPolicyAlgorithm):
             if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
                 self.policy.reset_noise(env.num_envs)
             masks = {} if mask_source is None else {"action_masks": np.array(mask_source())}
+            self._last_obs = nest.apply(np.copy, self._last_obs)  # the step may reuse its array
             obs_tensor = obs_as_tensor(self._last_obs, self.device)
             step = self._act(obs_tensor, recorder, **masks)
             clipped_actions = self._bounded(step.actions)
@@ -246,7 +249,6 @@ class ChunkMixin(OnPolicyAlgorithm):
         if self._recorder and self._recorder.length == length and unmoved:
             return self._recorder
         decoder = vec_env_decoder(env)
-        decoder.converter.allows_loss = True
         self._recorder = VectorRecorder(decoder, chosen_space(env), length)
         starts = np.asarray(self._last_episode_starts, bool)
         self._recorder.restart(self._last_obs, starts, filler=decoder.waiting)

@@ -55,7 +55,7 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
         self._recorder = VectorRecorder(
             decoder, chosen_space(venv), length, info_keys, on_chunk, venv
         )
-        convert_inside(venv, allow_loss=False)
+        convert_inside(venv)
         self._awaited = False  # `step_async` has begun a step for which nobody has waited yet
 
     def __getstate__(self) -> dict[str, object]:

@@ -166,11 +166,6 @@ class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
         recorder.annotate(None, state, nest.apply(lanes_first, after))
         return RecurrentStep(as_numpy(actions), values, log_probs, starts, after)
 
-    def _bounded(self, actions: np.ndarray) -> np.ndarray:
-        if isinstance(self.action_space, spaces.Box):  # sb3-contrib clips even squashed actions
-            return actions.clip(self.action_space.low, self.action_space.high)
-        return actions
-
     def _values(self, obs: Any, step: Any, lane: int | None = None) -> torch.Tensor:
         state = step.lstm_states.vf
         starts = self._last_episode_starts

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from envtools._data import checks
 from envtools._envs import conversion
@@ -41,6 +41,20 @@ def shifted(space: spaces.Space[Any], value: Any, sign: int) -> Any:
     return value
 
 
+def refuse_offset_actions(env: object) -> None:
+    """Refuse an env of any kind whose discrete actions do not count from 0, as a policy's do."""
+    space = getattr(env, "single_action_space", getattr(env, "action_space", None))
+    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) and np.any(space.start):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec.tolist()
+        cure = f"gym.spaces.{type(space).__name__}({sizes})"
+        raise ValueError(
+            f"SB3's policies choose actions that count from 0, and the action space is {space}. "
+            "Wrap each single env, also for predict(): gym.wrappers.TransformAction(env, lambda "
+            f"a: a + env.action_space.start, {cure}). Or pass a Gymnasium vector env "
+            "through envtools.sb3.to_vec_env, which shifts the actions"
+        )
+
+
 def chosen_space(venv: VecEnv) -> spaces.Space[Any]:
     """Return the action space, allowing for SB3 choosing fractions even in a Box of integers."""
     space = venv.action_space
@@ -65,17 +79,15 @@ def vec_env_decoder(venv: VecEnv) -> Decoder:
     return decoder
 
 
-def convert_inside(venv: VecEnv, *, allow_loss: bool) -> None:
+def convert_inside(venv: VecEnv) -> None:
     """Have the `DummyVecEnv` under `venv`, if there is one, convert what its envs return.
 
-    On its own it would cast that in silence. Loss is allowed only while everything that uses the
-    envs allows it. The class changes in place, since the user and any wrappers hold the object.
+    On its own it would cast that in silence, and lose a final observation whose array the reset
+    reuses. The class changes in place, since the user and any wrappers hold the object.
     """
     base = venv.unwrapped
-    if isinstance(base, ConvertingVecEnv):
-        base.converter.allows_loss &= allow_loss
-    elif type(base) is DummyVecEnv:
-        vars(base).update(converter=Converter(base.observation_space, allow_loss))
+    if type(base) is DummyVecEnv:
+        vars(base).update(converter=Converter(base.observation_space))
         base.__class__ = ConvertingVecEnv
 
 
@@ -86,11 +98,11 @@ class ConvertingVecEnv(DummyVecEnv):
     """
 
     converter: Converter
+    copies_finals = True
 
-    @property
-    def has_stand_ins(self) -> bool:
-        """Whether an env has ended on None, and a blank observation has taken its place."""
-        return self.converter.has_stand_ins
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
+        """Set the attribute where `get_attr` finds it. SB3 sets it on the outermost wrapper."""
+        self.env_method("set_wrapper_attr", attr_name, value, indices=indices)
 
     def reset(self) -> VecEnvObs:
         envs = self.envs
@@ -107,16 +119,16 @@ class ConvertingVecEnv(DummyVecEnv):
             env = _Converted(own, lane, self.converter)
             obs, self.buf_rews[lane], terminated, truncated, info = env.step(self.actions[lane])
             self.buf_dones[lane] = terminated or truncated
-            self.buf_infos[lane] = info
+            # Copy first, since the reset may write into the very same info and arrays.
+            info = self.buf_infos[lane] = _independent(info)
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
-                info["terminal_observation"] = obs
+                info["terminal_observation"] = deepcopy(obs)
                 obs, self.reset_infos[lane] = env.reset()
             self._save_obs(lane, obs)
-        infos = [_independent(info) for info in self.buf_infos]
         batch = self.buf_obs.get(None)  # type: ignore[call-overload]  # if the space has no parts
         obs = self._obs_from_buf() if batch is None or batch.dtype.hasobject else batch.copy()
-        return obs, self.buf_rews.copy(), self.buf_dones.copy(), infos
+        return obs, self.buf_rews.copy(), self.buf_dones.copy(), self.buf_infos.copy()
 
 
 @dataclasses.dataclass(slots=True)
@@ -155,4 +167,6 @@ def _independent(info: dict[str, Any]) -> dict[str, Any]:
 
 def _writable(info: Any) -> object:
     """Return an info in which `Monitor` and `DummyVecEnv` can set their keys."""
+    if type(info) is dict:
+        return info.copy()  # an env that reuses its dict would return those keys for ever after
     return info if isinstance(info, (dict, MutableMapping)) else dict(info or {})

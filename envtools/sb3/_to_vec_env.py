@@ -7,7 +7,7 @@ import inspect
 import operator
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -183,7 +183,6 @@ class GymnasiumVecEnv(VecEnv):
                     "actions",
                     stacklevel=4,
                 )
-        decoder.converter.allows_loss = True
         self._obs_spec = decoder.converter.spec((count,))
         self._scores = ScoreTracker(envs, decoder, "reward")
         self._started = time.time()
@@ -278,9 +277,11 @@ class GymnasiumVecEnv(VecEnv):
     def _add_statistics(self, infos: list[dict[str, Any]], step: VectorStep) -> None:
         """Report each finished episode as `Monitor` would, unless its env does so itself."""
         for lane, score, length in self._scores.step(step):
-            if not self._reports_episodes[lane]:
+            given = infos[lane].get("episode")  # anything but a score would break SB3's logger
+            is_score = isinstance(given, Mapping) and "r" in given
+            if not (is_score or self._reports_episodes[lane]):
                 elapsed = round(time.time() - self._started, 6)
-                infos[lane].setdefault("episode", {"r": score, "l": length, "t": elapsed})
+                infos[lane]["episode"] = {"r": score, "l": length, "t": elapsed}
 
     def _note_reset_infos(self, info: Info, mask: np.ndarray) -> None:
         infos = self._decoder.split(info)

@@ -70,7 +70,7 @@ class WorkerVecEnv(GymnasiumVecEnv):
             workers = usable_cores()
         workers = min(checks.integer("workers", workers), len(env_fns))
         mode = AutoresetMode.SAME_STEP
-        group = WorkerGroup(list(env_fns), mode, workers, timeout=None, allows_loss=True)
+        group = WorkerGroup(list(env_fns), mode, workers, timeout=None)
         envs = _UnmergedEnv(group, mode)
         try:
             super().__init__(envs, Decoder.for_env(envs), keeps_filler=False, from_zero=False)
@@ -86,11 +86,6 @@ class WorkerVecEnv(GymnasiumVecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         """Keep the actions for `step_wait`. Env `i` gets `actions[i]`, just as it is."""
         self._actions = actions
-
-    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
-        """Set an attribute on the outermost wrapper of some envs, as SB3 does."""
-        lanes = self._lanes(indices)
-        _to_vec_env.apply(self._base, lanes, lambda env: setattr(env, attr_name, value))
 
     def env_is_wrapped(
         self,

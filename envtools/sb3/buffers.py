@@ -27,6 +27,7 @@ from envtools._envs.dialect import Infos, flags, for_each_lane
 from envtools._table.schema import EnvSteps
 from envtools._table.table import StepTable
 from envtools.buffers import ReplayBuffer
+from envtools.sb3._read_only import read_only
 
 __all__ = ["NStepReplayBuffer", "PrioritizedDictSamples", "PrioritizedSamples"]
 
@@ -85,7 +86,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         device: Where samples go.
         n_envs: How many envs each `add` has a step of.
         gamma: The model's gamma. SB3 does not pass it on, so it has no default.
-        n_steps: The most rewards to sum.
+        n_steps: The most rewards to sum. Like `gamma`, it has no default.
         frame_stack: The frames along an image's first axis, each of which is then stored once.
         compress: Store images losslessly compressed.
         seed: Gives the buffer a generator of its own. Without one it draws the rows that SB3's
@@ -99,6 +100,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     """
 
     optimize_memory_usage: Any  # a bool, or None if the buffer's file did not say
+    _followed: tuple[int, float] | None = None  # the `n_steps` and `gamma` that a model last set
 
     def __init__(
         self,
@@ -111,16 +113,16 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         gamma: float | None = None,
-        n_steps: int = 3,
+        n_steps: int | None = None,
         frame_stack: int | None = None,
         compress: bool = False,
         seed: int | None = None,
         _alpha: float | None = None,
     ) -> None:
-        if gamma is None:
+        if gamma is None or n_steps is None:
             raise TypeError(
-                "NStepReplayBuffer needs the model's gamma, which SB3 does not pass on: "
-                "use replay_buffer_kwargs={'n_steps': 3, 'gamma': 0.99}"
+                "NStepReplayBuffer needs the model's n_steps and gamma, which SB3 does not pass on: "
+                "repeat both in replay_buffer_kwargs={'n_steps': ..., 'gamma': ...}"
             )
         self.n_steps = checks.integer("n_steps", n_steps)
         self.gamma = checks.real("gamma", gamma)
@@ -147,6 +149,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
 
     def _start_with(self, replay: ReplayBuffer) -> None:
         self.replay = replay
+        replay._checks_memory = False  # as on stock, a short run may have a size that never fits
         self._first_row = 0  # where the first step lies, after `_copy_steps` not always 0
         # For each row of the table, whether `add` was told that the episode goes on. The table
         # marks the step before a reset as truncated all the same, and SB3 does not.
@@ -322,6 +325,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         # The format is the attributes, a subclass's too, with `_goes_on` as bits.
         saved = {**vars(self), "version": _PICKLE_VERSION, "_last": None}
+        saved.pop("_followed", None)
         saved["_goes_on"] = np.packbits(self._goes_on[: len(self.replay)])
         return saved
 
@@ -352,8 +356,13 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
             for key, part in space.items()
         }
 
+    def _action_dtype(self) -> Any:
+        if isinstance(self.action_space, spaces.Box) and self.action_space.dtype.kind != "f":
+            return np.float32  # SB3 scales the actions to [-1, 1], and its buffers then round them
+        return self._maybe_cast_dtype(self.action_space.dtype)
+
     def _stored_actions(self, action: object, lead: tuple[int, ...]) -> np.ndarray:
-        dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        dtype = self._action_dtype()
         stored = _shaped("action", action, lead, self.action_space.shape or (1,), dtype)
         return stored.reshape(*lead, self.action_dim)
 
@@ -428,17 +437,17 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
             # SB3 keeps the newest `next_obs` in the row that comes next.
             newest = np.arange(table.end - self.n_envs, table.end).clip(table.oldest)
             nest.put(obs, self.pos, table.obs.take(table.field("next_obs", newest)))
-        return _read_only(obs)
+        return read_only(obs)
 
     @_Field
     def next_observations(self) -> Nest:
         """`[buffer_size, n_envs, ...]`, or a dict of such. A read-only copy."""
-        return _read_only(self._observations("next_obs"))
+        return read_only(self._observations("next_obs"))
 
     @_Field
     def actions(self) -> Nest:
         """`[buffer_size, n_envs, action_dim]`."""
-        dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        dtype = self._action_dtype()
         return self._column(lambda table: np.asarray(table.action), (self.action_dim,), dtype)
 
     @_Field
@@ -450,10 +459,10 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     def dones(self) -> Nest:
         """`[buffer_size, n_envs]`: 1 where an episode ended in either way. A read-only copy."""
         terminated = self._laid_out(lambda table, index: table.field("terminated", index))
-        dones = terminated + self.timeouts
-        # To save memory, a stock model marks the newest row as done before it resets its envs. That
-        # write may be lost, since `add` sees the reset, but it must not raise.
-        return _read_only(dones) if self.optimize_memory_usage is False else dones
+        dones = read_only(terminated + self.timeouts)
+        if self.optimize_memory_usage is not False:
+            dones.marked_row = (self.pos - 1) % self.buffer_size
+        return dones
 
     @_Field
     def timeouts(self) -> Nest:
@@ -463,7 +472,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
             ended = table.field("truncated", index) & ~self._goes_on[index % table.capacity]
             return ended & ~table.field("terminated", index)
 
-        return _read_only(self._laid_out(timed_out))
+        return read_only(self._laid_out(timed_out))
 
     def _observations(self, field: str) -> Nest:
         space: Any = self.observation_space
@@ -484,7 +493,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         if table is not None and is_in_order and table.capacity == self.buffer_size * self.n_envs:
             return of(table).reshape(self.buffer_size, self.n_envs, *item)
         blank = np.zeros(item, dtype)
-        return _read_only(self._laid_out(lambda t, index: of(t)[index % t.capacity], blank))
+        return read_only(self._laid_out(lambda t, index: of(t)[index % t.capacity], blank))
 
     def _laid_out(self, read: Callable[[StepTable, np.ndarray], Nest], like: Nest = _NUMBER) -> Any:
         """Put what `read` gives for each step into its cell. `like` is an example of one cell."""
@@ -496,13 +505,6 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
                 cells = np.flatnonzero(index >= table.oldest)
                 nest.put(nest.apply(arrays.cells, grid), cells, read(table, index[cells]))
         return grid
-
-
-def _read_only(copy: Nest) -> Nest:
-    """Make a write to a copy raise, since it would not reach the buffer."""
-    for array in nest.leaves(copy):
-        array.flags.writeable = False
-    return copy
 
 
 def _seed_from_numpy() -> int:
@@ -523,7 +525,13 @@ def _shaped(
     name: str, value: object, lead: tuple[int, ...], item: tuple[int, ...], dtype: DTypeLike | None
 ) -> np.ndarray:
     """Check a batch, and give a Discrete the axis of 1 that it has in SB3's buffers."""
-    array = np.asarray(value, dtype)
+    given = np.asarray(value)
+    array = given.astype(dtype, copy=False)
+    if array is not given and array.dtype.kind != "f" and (changed := array != given).any():
+        raise ValueError(
+            f"{name} must hold whole numbers that fit {array.dtype}, got {given[changed].flat[0]}; "
+            "declare a space whose dtype holds it, such as a Box of float32, or round it in the env"
+        )
     if array.shape == lead + item:
         return array
     if array.shape == lead and item == (1,):

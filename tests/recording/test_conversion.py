@@ -160,9 +160,9 @@ def test_an_info_of_none_leaves_the_defaults():
     assert env.pop_chunks()[0].extras["cost"] == 0.5
 
 
-@pytest.mark.parametrize("entrance", RECORDERS)
+@pytest.mark.parametrize("entrance", ENTRANCES)
 @pytest.mark.parametrize("when", [0, 1, 3])
-def test_recorders_refuse_a_fraction_on_its_own_step(entrance, when):
+def test_a_fraction_is_refused_on_its_own_step(entrance, when):
     seen = []
 
     def obs(t):
@@ -172,14 +172,6 @@ def test_recorders_refuse_a_fraction_on_its_own_step(entrance, when):
     with pytest.raises(ValueError, match=r"lane 0, .*got 0\.5 .*Box\(0, 9.*uint8.*declare"):
         entrance(lambda: Three(BYTES, obs))
     assert seen[-1] == when
-
-
-@pytest.mark.parametrize("entrance", [on_policy, off_policy])
-def test_sb3_casts_a_fraction_and_warns_once(entrance):
-    with pytest.warns(RuntimeWarning, match=r"got 0\.5") as caught:
-        data = entrance(lambda: Three(BYTES, lambda t: np.array([t + 0.5])))
-    assert len(caught) == 1
-    assert next_values(data) == [1, 2, 3]
 
 
 def test_workers_follow_the_rule():

@@ -330,7 +330,7 @@ def test_options_that_cannot_reach_their_envs_are_refused():
 def test_set_up_warns_that_predict_counts_from_zero(name, space):
     envs = make_vec(Noise, 2, **{f"{name}_space": space})
     with pytest.warns(UserWarning, match=rf"{name} space.*predict"):
-        A2C("MlpPolicy", envs)
+        A2C("MlpPolicy", to_vec_env(envs))
 
 
 class Batched:

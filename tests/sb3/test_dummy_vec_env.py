@@ -31,7 +31,7 @@ def test_steps_and_buffers_are_stocks_and_outlast_later_steps(env_id):
     def run(*, converts):
         venv = DummyVecEnv([lambda: ReusedInfo(gym.make(env_id, max_episode_steps=4))] * 3)
         if converts:
-            convert_inside(venv, allow_loss=False)
+            convert_inside(venv)
         venv.seed(0)
         venv.reset()
         actions = np.random.default_rng(0).integers(2, size=(20, 3))

@@ -169,7 +169,7 @@ MATRIX = {
     "float64": (["A2C"], between(*(spaces.Box(-1, 1, (n,), np.float64) for n in (3, 2)))),
     "integer-box": (["PPO"], between(VECTOR, spaces.Box(-3, 3, (2,), np.int64))),
     "gsde": (["A2C"], Case(CONTINUOUS, SDE)),
-    "squashed": (["PPO", "TRPO", *LSTM], Case(CONTINUOUS, SDE | of_policy(squash_output=True))),
+    "squashed": (["PPO", "TRPO"], Case(CONTINUOUS, SDE | of_policy(squash_output=True))),
     "multi-discrete": (["A2C"], between(*map(spaces.MultiDiscrete, ([2, 3], [3, 2])))),
     "multi-binary": (["PPO"], between(spaces.MultiBinary(3), spaces.MultiBinary(2))),
     "discrete-obs": (["PPO", *LSTM], between(spaces.Discrete(4), spaces.MultiDiscrete([2, 3]))),

@@ -167,7 +167,7 @@ def test_a_buffer_of_another_class_is_used_as_on_stock(tmp_path):
         results.append(weights(model.learn(4)))
         assert (type(model.replay_buffer), model.replay_buffer.pos) == (OwnBuffer, 12)
     torch.testing.assert_close(*results)
-    with pytest.warns(UserWarning, match="OwnBuffer, which ignores n_steps=3"):
+    with pytest.raises(ValueError, match="OwnBuffer, which ignores n_steps=3"):
         build(scripted(5), n_steps=3).load_replay_buffer(tmp_path / "r")
     model = build(scripted(5), prioritized=True)
     with pytest.raises(TypeError, match="OwnBuffer, which cannot work with prioritized"):
@@ -176,13 +176,12 @@ def test_a_buffer_of_another_class_is_used_as_on_stock(tmp_path):
 
 
 @pytest.mark.parametrize("saver", [DQN, sb3.DQN])
-def test_a_file_keeps_its_way_with_time_limits_and_warns_of_other_n_steps(saver, tmp_path):
+def test_a_file_keeps_its_way_with_time_limits_and_takes_the_models_n_steps(saver, tmp_path):
     keywords = {"handle_timeout_termination": False}
     saved = build(scripted(), saver, n_steps=3, replay_buffer_kwargs=keywords).learn(4)
     saved.save_replay_buffer(tmp_path / "replay")
     model = build(scripted())
-    with pytest.warns(UserWarning, match="now follows the model"):
-        model.load_replay_buffer(tmp_path / "replay")
+    model.load_replay_buffer(tmp_path / "replay")
     assert windows(model) == run_of(0, 0, 4, n=1)
     assert not model.replay_buffer.handle_timeout_termination
 

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from envtools import Chunk, Collector
-from envtools.sb3 import SAC
+from envtools.sb3 import SAC, to_vec_env
 from tests.sb3.off_helpers import build, painted, rows, run_of, scripted, windows
 
 
@@ -69,7 +69,8 @@ def test_images_are_transposed_as_in_the_models_own_steps(as_dict):
 def test_discrete_actions_count_from_zero():
     env = scripted()
     env.action_space = spaces.Discrete(2, start=5)
-    model = build(gym.vector.SyncVectorEnv([lambda: env]))
+    with pytest.warns(UserWarning, match="counts from 0"):
+        model = build(to_vec_env(gym.vector.SyncVectorEnv([lambda: env])))
     model.prefill(episode([6, 5], terminated=True))
     assert [row[2] for row in rows(model.replay_buffer.sample(100))] == [1, 0]
 

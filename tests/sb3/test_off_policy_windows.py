@@ -142,8 +142,10 @@ def test_a_contradiction_that_stock_refuses_is_refused():
 def test_a_setting_of_the_buffer_is_not_overwritten_in_silence(edit):
     model = build(scripted(), n_steps=3)
     vars(model.replay_buffer).update(edit)
-    with pytest.warns(UserWarning, match="now follows the model"):
-        assert windows(model.learn(5)) == run_of(0, 0, 5)
+    with pytest.raises(ValueError, match="set them on the model"):
+        model.learn(5)
+    vars(model).update(edit)
+    assert windows(model.learn(5)) == run_of(0, 0, 5, model.n_steps, model.gamma)
 
 
 @pytest.mark.parametrize(

@@ -157,13 +157,17 @@ def test_edits_to_rewards_and_actions_count():
 def test_other_writes_raise(kind):
     buffer = tiny(DQN, kind, 2).learn(8).replay_buffer
     for name in ("observations", "next_observations", "dones", "timeouts"):
-        if (name, kind) == ("dones", "memory-saving"):
-            continue  # a stock model writes to it
         value = getattr(buffer, name)
         with pytest.raises(ValueError, match="read-only"):
             setattr(buffer, name, value)
-        with pytest.raises(ValueError, match="read-only"):
-            (value["x"] if isinstance(value, dict) else value)[0, 0] = 1
+        array = value["x"] if isinstance(value, dict) else value
+        with pytest.raises(ValueError, match=r"read-only.*replay_buffer_class=ReplayBuffer"):
+            array[buffer.pos - 1] = 1
+        with pytest.raises(ValueError, match="replay_buffer_class=ReplayBuffer"):
+            array *= 2
+        assert type(array + 1) is type(pickle.loads(pickle.dumps(array))) is np.ndarray
+        assert np.isscalar(array.sum())
+        array.copy()[0] = 1
     for name, value in (("pos", 0), ("full", True)):
         with pytest.raises(AttributeError, match=name):
             setattr(buffer, name, value)
@@ -216,6 +220,18 @@ def test_a_buffer_class_runs_as_on_stock_also_after_loading(kind, n_steps, keywo
     torch.testing.assert_close(train(DQN), train(sb3.DQN))
 
 
+@pytest.mark.parametrize("kind", [buffers.ReplayBuffer, buffers.DictReplayBuffer])
+def test_a_class_of_sb3s_that_is_named_is_used_also_after_loading(kind, tmp_path):
+    env = scripted(as_dict=kind is buffers.DictReplayBuffer)
+    model = build(env, replay_buffer_class=kind)
+    model.save(tmp_path / "ours")
+    build(env, sb3.DQN).save(tmp_path / "stock")
+    named = DQN.load(tmp_path / "stock", replay_buffer_class=kind)
+    for each in (model, named, DQN.load(tmp_path / "ours"), sb3.DQN.load(tmp_path / "ours")):
+        assert type(each.replay_buffer) is kind
+    assert type(DQN.load(tmp_path / "stock").replay_buffer) is envtools.sb3.NStepReplayBuffer
+
+
 @pytest.mark.parametrize("gone", ["deleted", "None"])
 def test_a_model_without_a_buffer_saves_and_loads_one(gone, tmp_path):
     model = build(scripted(box=True), SAC, n_steps=3).learn(4)
@@ -255,6 +271,7 @@ def test_a_patch_of_sb3s_buffer_class_is_not_passed_over_in_silence(name, monkey
     monkeypatch.setattr(buffers.ReplayBuffer, name, patch)
     with pytest.warns(UserWarning, match=f"ReplayBuffer.{name} is patched"):
         model.learn(1)
+    assert type(build(scripted()).replay_buffer) is buffers.ReplayBuffer
 
     class Mine(buffers.ReplayBuffer):
         pass

@@ -135,9 +135,10 @@ def test_reset_empties_the_buffer():
         ours.sample(1)
 
 
-def test_gamma_has_no_default():
-    with pytest.raises(TypeError, match="gamma"):
-        build(scripted(), sb3.DQN, replay_buffer_class=NStepReplayBuffer)
+@pytest.mark.parametrize("keywords", [{"gamma": 0.5}, {"n_steps": 3}])
+def test_gamma_and_n_steps_have_no_default(keywords):
+    with pytest.raises(TypeError, match="n_steps and gamma"):
+        build(scripted(), sb3.DQN, **OPTIONS | {"replay_buffer_kwargs": keywords})
 
 
 @pytest.mark.filterwarnings("ignore:The last trajectory")

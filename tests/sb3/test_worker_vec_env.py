@@ -15,6 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from envtools import make_vec
+from envtools.parallel import WorkerError
 from envtools.sb3 import WorkerVecEnv, to_vec_env
 
 
@@ -98,7 +99,6 @@ def test_steps_infos_seeds_and_options_are_those_of_dummy_vec_env(ours):
 
 def test_attributes_and_methods_are_those_of_dummy_vec_env(ours):
     def ask(venv):
-        venv.set_attr("level", 5, indices=[1, 2])
         with pytest.raises(AttributeError):
             venv.get_attr("missing")
         with pytest.raises(TypeError):
@@ -113,7 +113,11 @@ def test_attributes_and_methods_are_those_of_dummy_vec_env(ours):
             venv.env_is_wrapped(Limit, [1, 0]),
         ]
 
-    assert ask(ours) == ask(DummyVecEnv(FACTORIES))
+    stock = DummyVecEnv(FACTORIES)
+    for env in stock.envs[1:]:  # its set_attr stops at the outermost wrapper
+        env.unwrapped.level = 5
+    ours.set_attr("level", 5, indices=[1, 2])
+    assert ask(ours) == ask(stock)
 
 
 def test_stock_maskable_ppo_trains_on_envs_that_hold_a_lock(ours):
@@ -142,19 +146,15 @@ def test_make_vec_env_writes_the_same_monitor_files(tmp_path):
     assert episodes(WorkerVecEnv, workers=1, start_method="fork") == expected
 
 
-def test_fractions_in_a_space_of_integers_are_cast_as_by_dummy_vec_env(capfd):
+def test_fractions_in_a_space_of_integers_are_refused():
     def make():
         space = spaces.Dict({"pair": spaces.Box(0, 9, (2,), np.uint8)})
         return gym.wrappers.TransformObservation(Varied(), lambda obs: {"pair": obs * 9}, space)
 
-    def play(venv):
-        venv.seed(0)
-        seen = [venv.reset(), *(venv.step([1])[0] for _ in range(4))]
-        venv.close()
-        return [obs["pair"].tolist() for obs in seen]
-
-    assert play(WorkerVecEnv([make])) == play(DummyVecEnv([make]))
-    assert "it is cast" in capfd.readouterr().err
+    venv = WorkerVecEnv([make])
+    with pytest.raises(WorkerError, match="whole numbers that fit uint8"):
+        venv.reset()
+    venv.close()
 
 
 @pytest.mark.parametrize(
