@@ -31,6 +31,7 @@ class Step:
     truncated: bool
     reset: bool
     extras: Nest
+    unannounced: bool = False  # no `reset` was given, so an unexpected `obs` marks a gap
 
 
 class EnvSteps(NamedTuple):
@@ -132,21 +133,32 @@ class Schema:
         extras: object,
     ) -> Step:
         """Convert the arguments of `add_step`, or say which of them does not fit."""
+        unannounced = reset is None
+        if unannounced:
+            reset = False
         if type(reward) not in _REWARDS:
             reward = _scalar("reward", reward)
         if not (type(terminated) in _FLAGS and type(truncated) in _FLAGS and type(reset) in _FLAGS):
             terminated = checks.flags("terminated", _scalar("terminated", terminated), ())
             truncated = checks.flags("truncated", _scalar("truncated", truncated), ())
             reset = checks.flags("reset", _scalar("reset", reset), ())
+        obs = self._obs_spec.convert(obs)
+        if not terminated:
+            next_obs = self._next_obs_spec.convert(next_obs)
+        elif next_obs is None:
+            next_obs = self._next_obs_spec.zeros()
+        else:
+            next_obs = nest.finite_finals(self._next_obs_spec.convert(next_obs), True)
         step = Step(
-            self._obs_spec.convert(obs),
+            obs,
             self._action_spec.convert(action),
             float(reward),
-            self._next_obs_spec.convert(next_obs),
+            next_obs,
             bool(terminated),
             bool(truncated),
             bool(reset),
             {},
+            unannounced,
         )
         if extras is not None or self.extras:
             step.extras = self._extras_spec.convert({} if extras is None else extras)

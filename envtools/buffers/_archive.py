@@ -9,7 +9,9 @@ import json
 import os
 import secrets
 import shutil
+import sys
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +21,9 @@ import numpy as np
 from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._data.saving import NewerFormatError
+
+if sys.platform != "win32":
+    import fcntl
 
 _HEADER = "envtools-replay.json"
 _BLOCK = 2**20
@@ -123,12 +128,45 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
+@contextlib.contextmanager
+def _draft_for(path: Path) -> Iterator[Path]:
+    """Name a draft of `path`, having deleted those that killed saves left. Sync the folder after.
+
+    Every save holds a shared lock on its folder, which a kill releases. So whoever can lock the
+    folder alone knows that no draft there is in use. Windows never deletes an open file.
+    """
+    prefix = f"envtools-{zlib.crc32(os.fsencode(path.name)):08x}-"  # the name may be too long
+    with contextlib.ExitStack() as at_exit:
+        folder = None
+        alone = True
+        try:
+            if sys.platform != "win32":
+                folder = os.open(path.parent, os.O_RDONLY)
+                at_exit.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some file systems have no locks
+            alone = not isinstance(error, BlockingIOError)
+        for left in path.parent.glob(f"{prefix}*.partial") if alone else ():
+            with contextlib.suppress(OSError):
+                left.unlink()
+        if folder is not None:
+            with contextlib.suppress(OSError):
+                fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield path.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
+        if folder is not None:
+            with contextlib.suppress(OSError):  # some file systems cannot sync a folder
+                os.fsync(folder)
+
+
 def write(path: Path, contents: Contents) -> None:
     """Save a replay file. If that fails, an earlier file at `path` stays whole."""
     _refuse_special_file(path)
     path = Path(os.path.realpath(path))  # a link stays a link
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-    with replacing(path, draft) as raw, zipfile.ZipFile(raw, "w") as file:
+    with (
+        _draft_for(path) as draft,
+        replacing(path, draft) as raw,
+        zipfile.ZipFile(raw, "w") as file,
+    ):
         file.writestr(_HEADER, json.dumps(contents.header))
         for name, array in contents.arrays.items():
             if array.dtype.hasobject:

@@ -11,17 +11,20 @@ import numpy as np
 from envtools._data import checks, nest
 from envtools._data.assembly import countable_chunk, origin_of
 from envtools._data.chunk import Chunk
+from envtools._data.nest import Nest
 from envtools._data.saving import StateDict, new_state, reading
 from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
 from envtools._table.backlog import ONE_STEP, Backlog, Size
+from envtools._table.link import Linker
 from envtools._table.schema import Flag, Schema
 from envtools.buffers import _archive
 from envtools.buffers._threads import Locked
 
 _KIND = "NStepBuffer"
 _VERSION = 1
+_MOST_STREAMS = 1024  # that may wait for their next chunk
 _NO_STEPS = np.zeros(0, np.int64)
 
 
@@ -65,6 +68,7 @@ class NStepBuffer(Locked):
         self._gamma = checks.real("gamma", gamma)
         self._waiting: _Waiting | None = None  # the first data decides what it looks like
         self._step_lost = False  # an `add_step` was interrupted
+        self._expected: Nest | None = None  # the last `add_step`'s `next_obs`, unless it ended
 
     @property
     def n(self) -> int:
@@ -96,9 +100,11 @@ class NStepBuffer(Locked):
             schema.check(chunk)
             waiting = self._with_room(schema, Size.of(chunk))
             waiting.backlog.add_chunk(chunk)
+            linker = waiting.backlog.linker
             if origin_of(chunk).last:
-                linker = waiting.backlog.linker
                 linker.truncate(linker.end_lanes(origin_of(chunk)))
+            if len(linker.streams) > _MOST_STREAMS:
+                _cut_idle_streams(linker)
             return self._take(waiting, self._n)
 
     def add_step(
@@ -110,7 +116,7 @@ class NStepBuffer(Locked):
         terminated: Flag,
         truncated: Flag,
         *,
-        reset: Flag = False,
+        reset: Flag | None = None,
         extras: Mapping[str, object] | None = None,
     ) -> Transitions:
         """Take in one step of one environment. No argument has a batch axis.
@@ -119,11 +125,13 @@ class NStepBuffer(Locked):
             obs: What the policy saw.
             action: What it did.
             reward: What that paid.
-            next_obs: What `step` returned.
+            next_obs: What `step` returned. At a termination, None or one that is not finite
+                is stored as zeros.
             terminated: The episode ended here for good.
             truncated: The episode was cut here.
-            reset: Pass True with the first step after a `reset()` in mid-episode, so that no
-                window runs from the abandoned episode into the new one.
+            reset: Whether a `reset()` in mid-episode came just before this step. By default, an
+                `obs` that is not the last `next_obs` marks a gap, which no window crosses. False
+                joins the two steps all the same, as for observations that are rescaled as you go.
             extras: Other values to keep with the step.
 
         Returns:
@@ -136,7 +144,11 @@ class NStepBuffer(Locked):
                 obs, action, reward, next_obs, terminated, truncated, reset, extras
             )
             follows = not self._step_lost
+            if follows and step.unannounced and self._expected is not None:
+                follows = _identical(step.obs, self._expected)
             self._step_lost = True
+            ended = step.terminated or step.truncated
+            self._expected = None if ended else nest.apply(np.ndarray.copy, step.next_obs)
             waiting = self._with_room(schema, ONE_STEP)
             waiting.backlog.add_step(step, follows)
             result = self._take(waiting, self._n)
@@ -239,6 +251,23 @@ class NStepBuffer(Locked):
         self._waiting = _Waiting(waiting.backlog, held, end)
         table.bounds[0] = held[0] if len(held) else end  # the rows before may be used again
         return result
+
+
+def _cut_idle_streams(linker: Linker) -> None:
+    """End the half of the streams that has waited longest. A dropped one never says that it is."""
+    streams = linker.streams
+    for stream in sorted(streams, key=lambda s: streams[s]["last"].max())[: len(streams) // 2]:
+        tails = streams[stream]
+        linker.truncate(tails[tails["length"] > 0])
+        del streams[stream]
+
+
+def _identical(a: Nest, b: Nest) -> bool:
+    """Do `not nest.differs` for one observation, several times quicker."""
+    for x, y in zip(nest.leaves(a), nest.leaves(b), strict=True):
+        if nest.differs(x, y, lead=0) if x.dtype.hasobject else x.tobytes() != y.tobytes():
+            return False
+    return True
 
 
 def _encode(leaf: np.ndarray) -> str | list[object]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import multiprocessing.context
 import os
 from collections.abc import Callable, Mapping
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
@@ -43,8 +46,8 @@ class ReplayBuffer(Locked, StablePickle):
         alpha: Turns prioritized sampling on: a step is drawn in proportion to `priority**alpha`.
         frame_stack: The number of frames along an image's first axis. Each is then stored once.
         compress: Store images losslessly compressed. It needs the `atari` extra.
-        seed: Seeds the buffer's own random generator. Without one, its copies in worker
-            processes draw samples of their own.
+        seed: Seeds the buffer's own random generator. Each copy in a worker process draws samples
+            of its own, which a seed makes repeat from run to run.
 
     Examples:
         >>> replay = ReplayBuffer(4, gamma=0.5, n=3, seed=0)
@@ -52,6 +55,12 @@ class ReplayBuffer(Locked, StablePickle):
         >>> replay.sample(2).reward
         array([7., 7.], dtype=float32)
     """
+
+    _checks_memory = True  # the first data is refused if `capacity` such steps cannot fit
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        ForkingPickler.register(cls, _reduce_for_worker)  # it goes by the exact class
 
     def __init__(
         self,
@@ -77,6 +86,7 @@ class ReplayBuffer(Locked, StablePickle):
         if compress:
             checks.require("lz4.block", "atari")
         self._seeded = seed is not None  # if not, each worker process seeds its copy anew
+        self._copies_sent = itertools.count()
         self._rng = _generator(checks.seed(seed))
         self._ring: Ring | None = None  # the first data decides what it looks like
 
@@ -123,7 +133,7 @@ class ReplayBuffer(Locked, StablePickle):
             priority = _checked_priorities(given[chunk.valid])
         with self._lock:
             if self._ring is None:
-                self._ring = Ring(self._settings, Schema.of_chunk(chunk))
+                self._ring = self._new_ring(Schema.of_chunk(chunk))
             ring = self._ring
             ring.add_chunk(chunk)
             if priority is not None and ring.priorities is not None:
@@ -140,7 +150,7 @@ class ReplayBuffer(Locked, StablePickle):
         terminated: Flag,
         truncated: Flag,
         *,
-        reset: Flag = False,
+        reset: Flag | None = None,
         extras: Mapping[str, object] | None = None,
     ) -> None:
         """Copy in one step of one environment. No argument has a batch axis.
@@ -149,12 +159,14 @@ class ReplayBuffer(Locked, StablePickle):
             obs: What the policy saw.
             action: What it did.
             reward: What that paid.
-            next_obs: What `step` returned.
+            next_obs: What `step` returned. At a termination, None or one that is not finite
+                is stored as zeros.
             terminated: The episode ended here for good.
             truncated: The episode was cut here.
-            reset: Pass True with the first step after a `reset()` in mid-episode, so that no
-                window runs from the abandoned episode into the new one. After `load`, a new
-                episode begins in any case.
+            reset: Whether a `reset()` in mid-episode came just before this step. By default, an
+                `obs` that is not the last `next_obs` marks a gap, which no window crosses. False
+                joins the two steps all the same, as for observations that are rescaled as you go.
+                After `load`, a new episode begins in any case.
             extras: Other values to keep with the step.
         """
         with self._lock:
@@ -163,7 +175,7 @@ class ReplayBuffer(Locked, StablePickle):
                 obs, action, reward, next_obs, terminated, truncated, reset, extras
             )
             if self._ring is None:
-                self._ring = Ring(self._settings, schema)
+                self._ring = self._new_ring(schema)
             self._ring.add_step(0, step)
 
     def _add_steps(self, steps: EnvSteps) -> None:
@@ -171,8 +183,12 @@ class ReplayBuffer(Locked, StablePickle):
         with self._lock:
             if self._ring is None:
                 first = steps.of_env(0)
-                self._ring = Ring(self._settings, Schema.of_step(first.obs, first.action, None))
+                self._ring = self._new_ring(Schema.of_step(first.obs, first.action, None))
             self._ring.schema.check_steps(steps)
+            if np.count_nonzero(steps.terminated):
+                steps = steps._replace(
+                    next_obs=nest.finite_finals(steps.next_obs, steps.terminated)
+                )
             self._ring.add_steps(steps)
 
     def sample(
@@ -245,7 +261,8 @@ class ReplayBuffer(Locked, StablePickle):
         """Draw sequences of consecutive steps, with replacement.
 
         Sequences are padded where their lane's steps run out. If the added chunks carry `state`,
-        sequences start only where one of them did, and have that state.
+        sequences start only where one of them did, and have that state. A `length` that would
+        then leave many steps out of every sequence is refused.
 
         Args:
             batch_size: How many.
@@ -334,7 +351,7 @@ class ReplayBuffer(Locked, StablePickle):
             contents = self._contents()
             if self._ring is not None:
                 _replay_format.prepare_file(contents, self._ring)
-            _archive.write(Path(path), contents)
+            _archive.write(Path(os.path.expanduser(path)), contents)
 
     @classmethod
     def load(cls: type[SomeBuffer], path: str | os.PathLike[str]) -> SomeBuffer:
@@ -347,7 +364,7 @@ class ReplayBuffer(Locked, StablePickle):
             A buffer that draws the samples that the original would have drawn next.
         """
         buffer = cls.__new__(cls)
-        with _archive.read(Path(path)) as source:
+        with _archive.read(Path(os.path.expanduser(path))) as source:
             check_version("it", source.header["version"], _replay_format.VERSION)
             structure = source.header["structure"]
             buffer._restore(source, structure and _archive.decode(structure))
@@ -356,9 +373,9 @@ class ReplayBuffer(Locked, StablePickle):
     def __getstate__(self) -> tuple[_archive.Header, dict[str, np.ndarray]]:
         with self._lock:
             contents = self._contents()
-        # A process that is being started gets numbers of its own, as a forked one does.
-        if not self._seeded and multiprocessing.context.get_spawning_popen() is not None:
-            contents.header["generator"] = _generator(None).bit_generator.state
+        # A process that is being started gets numbers of its own, whichever pickler is used.
+        if multiprocessing.context.get_spawning_popen() is not None:
+            contents.header["generator"] = self._generator_for_copy().bit_generator.state
         return contents.header, contents.arrays
 
     def __setstate__(self, saved: tuple[_archive.Header, dict[str, np.ndarray]]) -> None:
@@ -385,8 +402,18 @@ class ReplayBuffer(Locked, StablePickle):
             self._ring = _replay_format.read(source, self._settings, structure)
 
     def _after_fork(self, child: tuple[int, ...]) -> None:
+        self._rng = self._generator_for_copy(child)
+
+    def _generator_for_copy(self, child: tuple[int, ...] = ()) -> np.random.Generator:
+        """Make the generator of a forked `child`, or of the next copy sent. Ours stays as it is."""
         if not self._seeded:
-            self._rng = _generator(None)
+            return _generator(None)
+        key = child or (0, next(self._copies_sent))  # children count from 1
+        state = self._rng.bit_generator.state["state"]["state"]
+        return _generator(np.random.SeedSequence(state, spawn_key=key))
+
+    def _new_ring(self, schema: Schema) -> Ring:
+        return Ring(self._settings, schema, check_memory=self._checks_memory)
 
     @property
     def _table(self) -> StepTable | None:
@@ -405,7 +432,21 @@ class ReplayBuffer(Locked, StablePickle):
         return ring
 
 
-def _generator(seed: int | None) -> np.random.Generator:
+def _reduce_for_worker(buffer: ReplayBuffer) -> tuple[Any, ...]:
+    """Pickle a buffer for `multiprocessing`. Unlike a checkpoint, the copy gets its own numbers."""
+    reduced = buffer.__reduce__()
+    return (*reduced, None, None, functools.partial(_arrive, buffer._generator_for_copy()))
+
+
+def _arrive(rng: np.random.Generator, buffer: ReplayBuffer, state: Any) -> None:
+    buffer.__setstate__(state)
+    buffer._rng = rng
+
+
+ForkingPickler.register(ReplayBuffer, _reduce_for_worker)
+
+
+def _generator(seed: int | np.random.SeedSequence | None) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(seed))  # saved files hold this one's state
 
 

@@ -78,7 +78,7 @@ def prepare_file(contents: Contents, ring: Ring) -> None:
 def read(source: Contents, settings: Settings, structure: dict[str, Nest]) -> Ring:
     """Rebuild a buffer's ring, and raise if any row number in it is out of range."""
     header = source.header
-    ring = Ring(settings, Schema(**structure))
+    ring = Ring(settings, Schema(**structure), check_memory=False)  # it may never fill
     table = ring.table
     oldest, end = header["bounds"]
     _expect(0 <= oldest <= end <= min(oldest + table.capacity, 2**62), "its bounds")

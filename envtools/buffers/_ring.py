@@ -87,14 +87,17 @@ class Ring:
     in a child that another thread forked.
     """
 
-    def __init__(self, settings: Settings, schema: Schema) -> None:
+    def __init__(self, settings: Settings, schema: Schema, *, check_memory: bool) -> None:
         capacity = settings.capacity
         self.schema = schema
         state = schema.state
         self.obs = Observations(schema.obs, settings.frame_stack, settings.compress)
-        data_bytes = nest.row_bytes((schema.action, schema.extras)) + self.obs.step_bytes
-        check_capacity(capacity, STEP.itemsize + data_bytes)
-        self.obs.reserve(capacity)
+        step_bytes = STEP.itemsize + self.obs.step_bytes
+        step_bytes += nest.row_bytes((schema.action, schema.extras))
+        if check_memory:
+            check_capacity(capacity, step_bytes)
+        # A system refuses an array that is larger than its memory, though it is never filled.
+        self.obs.reserve(min(capacity, (memory_limit() or 2**62) * 7 // 8 // step_bytes))
         self.states = RowStore(() if state is None else state, 0)
         action = nest.allocate(schema.action, capacity)
         extras = nest.allocate(schema.extras, capacity)
@@ -108,9 +111,10 @@ class Ring:
         )
         self.linker = Linker(self.table)
         self.priorities = None if settings.alpha is None else Priorities(self.table, settings.alpha)
-        # For each env of `add_step`: its latest step, and the row of that step's `next_obs`.
-        self._latest: dict[int, tuple[int, int]] = {}
-        # Likewise for steps that were added together: the first one, and all their rows.
+        # For each env of `add_step`: its latest step, the row of that step's `next_obs`, and
+        # whether it ended its episode.
+        self._latest: dict[int, tuple[int, int, bool]] = {}
+        # For steps that were added together: the first one, and the rows of their `next_obs`.
         self._together: tuple[int, np.ndarray] | None = None
 
     def add_step(self, env: int, step: Step) -> None:
@@ -118,13 +122,16 @@ class Ring:
         latest = self._latest.pop(env, None)  # if this call is interrupted, it leaves a gap
         self._together = None
         oldest, index = self._make_room(1)
-        previous, obs_row = latest or (-1, -1)
+        previous, obs_row, ended = latest or (-1, -1, True)
+        follows = latest is not None
         if previous < oldest or not self.obs.holds(obs_row, step.obs):
             obs_row = self.obs.add_one(step.obs)
+            if step.unannounced and not ended:
+                follows = False
         next_obs_row = self.obs.add_one(step.next_obs, step.obs, (obs_row,))
         self.table.write_step(step)
-        self.linker.link_step(env, latest is not None, obs_row, next_obs_row, step)
-        self._latest[env] = (index, next_obs_row)
+        self.linker.link_step(env, follows, obs_row, next_obs_row, step)
+        self._latest[env] = (index, next_obs_row, step.terminated or step.truncated)
 
     def add_steps(self, steps: EnvSteps) -> None:
         """Do `add_step` for each env, all at once where that is quicker."""

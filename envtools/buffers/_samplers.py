@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,9 +12,16 @@ from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._jit import helper, kernel, prefetch_row
 from envtools._table import gather, plans
+from envtools._table.plans import ahead, at, has_next_in_episode
 from envtools._table.table import StepTable, Table
 
 PRIORITY_FLOOR = 1e-6
+
+_MOST_OUT_OF_REACH = 0.08  # the share of steps that sequences from stored states may miss
+_FEWEST_TO_JUDGE = 256  # steps
+_STARTS_TO_JUDGE_BY = 1024
+# For each table and shape of sequence: how many steps it had been given when it last passed.
+_judged: weakref.WeakKeyDictionary[Table, dict[object, int]] = weakref.WeakKeyDictionary()
 
 WeightScale = Literal["buffer", "batch"]  # where the importance weight that counts as 1 is sought
 Accept = Callable[[np.ndarray], np.ndarray]  # marks the steps, given by index, that may be drawn
@@ -187,6 +195,8 @@ class Sequences:
         has_states = table.states is not None
         if not (self.burn_in or has_states):
             return sampler.draw(rng, self.batch_size)
+        if has_states:
+            self._check_reach(table, owner)
 
         def can_start(index: np.ndarray) -> np.ndarray:
             first = table.rows_of(index)
@@ -207,6 +217,32 @@ class Sequences:
             raise ValueError(f"{owner}'s {len(table)} steps hold {lack}; add more first")
         return index
 
+    def _check_reach(self, table: Table, owner: str) -> None:
+        """Raise if many steps lie after no sequence's burn-in. Look again when the steps double."""
+        passed = _judged.setdefault(table, {})
+        shape = (self.burn_in, self.rows, self.one_episode)
+        end = table.bounds.item(1)
+        if len(table) < _FEWEST_TO_JUDGE or end < 2 * passed.get(shape, 0):
+            return
+        starts = Uniform(table).draw_where(
+            np.random.default_rng(0),  # the owner's own draws stay as they are
+            _STARTS_TO_JUDGE_BY,
+            lambda index: table.field("state", table.rows_of(index)) >= 0,
+        )
+        if starts is None:
+            return
+        due, missed = count_missed(table.steps, table.rows_of(starts) % table.capacity, *shape)
+        if missed > _MOST_OUT_OF_REACH * due:
+            cure = "Use a length of at least that of the recorded chunks"
+            if self.one_episode:
+                cure += ", and across_episodes=True with the reset mask"
+            raise ValueError(
+                f"sequences start only at a chunk's stored state, so with burn_in={self.burn_in} "
+                f"and length={self.rows - self.burn_in}, about {missed / due:.0%} of {owner}'s "
+                f"steps would never be trained on. {cure}"
+            )
+        passed[shape] = end
+
     def read(self, table: Table, index: np.ndarray, weight: np.ndarray) -> Chunk:
         """Copy out the sequences that begin at the steps `index`."""
         first = table.rows_of(index)
@@ -216,6 +252,35 @@ class Sequences:
         shape = (self.rows, len(first))
         plan = plans.side_by_side(table, first, lengths, shape, pad_with_next_obs=True)
         return gather.chunk(table, plan, index, weight)
+
+
+@kernel
+def count_missed(
+    steps: np.ndarray, starts: np.ndarray, burn_in: int, rows: int, one_episode: bool
+) -> tuple[int, int]:
+    """Count the steps that sequences from the rows `starts` should reach, and those they miss.
+
+    Each answers for the steps from the end of its burn-in to the end of the next start's.
+    """
+    due = 0
+    missed = 0
+    for row in starts:
+        stop = 100 * rows  # there may be no next start
+        cut = False
+        t = 0
+        while t < stop:
+            step = at(steps, row)
+            if t and step.state >= 0:
+                stop = min(stop, t + burn_in)
+            if burn_in <= t < stop:
+                due += 1
+                missed += cut or t >= rows
+            if not step.next:
+                break
+            cut = cut or (one_episode and not has_next_in_episode(step))
+            row = ahead(steps, row, step.next)
+            t += 1
+    return due, missed
 
 
 @helper

@@ -120,6 +120,29 @@ def test_burn_in_starts_from_the_state_that_the_policy_had():
     assert set(replay.sample_sequences(100, 3).index) == set(range(0, 18, 2))
 
 
+@pytest.mark.parametrize(
+    ("episode", "chunk", "length", "across", "lost"),
+    [
+        (50, 10, 10, True, None),
+        (500, 10, 10, False, None),
+        (50, 20, 5, True, 75),
+        (20, 10, 20, False, 25),
+    ],
+)
+def test_stored_states_leave_few_steps_out_of_reach(episode, chunk, length, across, lost):
+    chunks = stack_chunks([episode], length=chunk, count=600 // chunk, recurrent=True, side=3)
+    replay = filled(600, *chunks)
+    options = {"burn_in": 5, "across_episodes": across}
+    if lost:
+        with pytest.raises(ValueError, match=rf"length={length}, about {lost // 10}\d%"):
+            replay.sample_sequences(4, length, **options)
+        assert_same(replay.sample(9).index, filled(600, *chunks).sample(9).index)
+    else:
+        drawn = replay.sample_sequences(999, length, **options)
+        steps = drawn.index + np.arange(5 + length)[:, None]
+        assert len(np.unique(steps[5:][drawn.valid[5:]])) > 0.97 * len(replay)
+
+
 def test_episodes_of_any_length_come_whole_and_unpadded():
     with Collector(ScriptedEnv([1, 700]), length=64) as collector:
         replay = filled(1000, *(collector.collect() for _ in range(12)))

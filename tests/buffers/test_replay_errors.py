@@ -110,6 +110,12 @@ def test_a_step_counts_as_one_frame_of_memory_unless_it_is_compressed(monkeypatc
     assert len(filled(1000, chunk, frame_stack=4, compress=True)) == 1
 
 
+def test_a_saved_buffer_opens_on_a_machine_that_could_not_fill_it(monkeypatch, tmp_path):
+    filled(1000, counting(0, 3, width=500)).save(tmp_path / "replay")
+    monkeypatch.setattr("envtools.buffers._ring.memory_limit", lambda: 10**6)
+    assert len(ReplayBuffer.load(tmp_path / "replay")) == 3
+
+
 @pytest.mark.parametrize("options", [{"frame_stack": 4}, {"compress": True}], ids=str)
 def test_image_options_need_an_image(options):
     replay = filled(4, **options)

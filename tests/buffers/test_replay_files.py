@@ -2,11 +2,14 @@
 
 import collections
 import copy
+import errno
 import io
 import itertools
 import json
+import os
 import pickle
 import signal
+import stat
 import subprocess
 import sys
 import tracemalloc
@@ -193,6 +196,33 @@ def test_a_save_that_fails_or_is_killed_leaves_the_earlier_file(killed, path):
     assert child.returncode == (-signal.SIGXFSZ if killed else 0), child.stderr
     assert path.read_bytes() == before
     assert len(list(path.parent.glob("*.partial"))) == killed
+    filled(9).save(path)
+    assert sorted(path.parent.iterdir()) == sorted([path, larger])
+
+
+def test_a_save_leaves_the_draft_of_one_that_is_under_way(path, monkeypatch):
+    def save_another(descriptor):
+        monkeypatch.undo()
+        filled(9).save(path)
+
+    monkeypatch.setattr("os.fsync", save_another)
+    filled(9, counting(0, 3)).save(path)
+    assert len(ReplayBuffer.load(path)) == 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX paths and locks")
+def test_a_long_name_at_home_on_a_file_system_that_cannot_lock_or_sync_folders(path, monkeypatch):
+    def unsupported(descriptor, *_):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("os.fsync", unsupported)
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    monkeypatch.setenv("HOME", str(path.parent))
+    name = "x" * os.pathconf(path.parent, "PC_NAME_MAX")
+    filled(9, counting(0, 3)).save(f"~/{name}")
+    assert os.listdir(path.parent) == [name]
+    assert len(ReplayBuffer.load(f"~/{name}")) == 3
 
 
 def test_a_file_cut_at_any_length(path):

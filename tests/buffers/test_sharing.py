@@ -46,10 +46,30 @@ def test_an_unseeded_buffer_draws_other_samples_in_each_process(method, tmp_path
     assert len(set(samples_in_children(replay, 2, method))) == 2
 
 
+class Subclass(ReplayBuffer):
+    pass
+
+
+def samples_through_a_pipe(replay, count):
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    with reader, writer:
+        copies = (writer.send(replay) or reader.recv() for _ in range(count))
+        return [tuple(each.sample(16).index) for each in copies]
+
+
 @needs_fork
-def test_a_seeded_buffer_keeps_to_its_seed_in_a_fork():
-    replay = filled(100, counting(0, 100), seed=3)
-    assert samples_in_children(replay, 1) == [tuple(replay.sample(16).index)]
+@pytest.mark.parametrize("kind", [ReplayBuffer, Subclass])
+def test_each_worker_of_a_seeded_buffer_draws_its_own_samples_alike_in_each_run(kind):
+    def run(workers):
+        replay = kind(20, gamma=0.5, seed=3)
+        replay.add(counting(0, 20))
+        replay.sample(1)  # now the kernels are loaded
+        drawn = samples_in_children(replay, workers) + samples_through_a_pipe(replay, workers)
+        return [*drawn, tuple(replay.sample(16).index)]
+
+    drawn = run(2)
+    assert len(set(drawn)) == 5 and run(2) == drawn
+    assert run(0) == drawn[-1:]
 
 
 @needs_fork
