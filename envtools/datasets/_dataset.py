@@ -24,8 +24,8 @@ from envtools.batching._episodes import Range
 from envtools.buffers._ring import check_sample
 from envtools.buffers._samplers import Sequences, Uniform
 from envtools.buffers._threads import Locked
-from envtools.datasets import _folder, _lanes
-from envtools.datasets._folder import Extent, Record, column_path
+from envtools.datasets import _folder, _journal, _lanes
+from envtools.datasets._folder import Extent, Record, column_path, step_sum
 from envtools.datasets._layout import EPISODE, EPISODES, STEPS, FileLayout
 
 _EPISODES_AT_ONCE = 256
@@ -81,6 +81,77 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
+def map_column(
+    part: Path, layout: FileLayout, record: Record, column: str, *, scattered: bool
+) -> np.ndarray:
+    """Map a column as it was at a record, to be read in order or at `scattered` places."""
+    empty = layout.columns[column]
+    shape = (record.extents[column].rows, *empty.shape[1:])
+    size = shape[0] * nest.row_bytes(empty)
+    if not size:
+        return np.zeros(shape, empty.dtype)
+    has_open_steps = column == STEPS and bool(record.open_steps)
+    memory = map_file(column_path(part, column), size, private=has_open_steps, scattered=scattered)
+    values = np.ndarray(shape, empty.dtype, memory)
+    if has_open_steps:
+        # Their writer may have edited these since. Writing to a page also makes it our own.
+        values["next"][record.open_steps] = 0
+        values["truncated"][[last for _, last, _ in record.running]] = False
+    return values
+
+
+def damaged_files(
+    part: Path, layout: FileLayout, record: Record, since: Record | None
+) -> list[str]:
+    """List the columns that do not match a record. Read only what came `since` an earlier one."""
+    damaged = []
+    for column, empty in layout.columns.items():
+        path = column_path(part, column)
+        if path.stat().st_size < record.extents[column].rows * nest.row_bytes(empty):
+            damaged.append(str(path))
+            continue
+        values = map_column(part, layout, record, column, scattered=False)
+        extent = since.extents[column] if since else Extent()
+        if since and column == STEPS:  # those that were open then may have been rewritten
+            where = np.array(since.open_steps, np.int64)
+            old = map_column(part, layout, since, column, scattered=True).take(where)
+            change = step_sum(where, values.take(where)) - step_sum(where, old)
+            extent = Extent(extent.rows, (extent.checksum + change) % 2**64)
+        rows = max(1, _CHECKED_AT_ONCE // max(1, nest.row_bytes(empty)))
+        for start in range(extent.rows, len(values), rows):
+            extent = extent.extended(column, values[start : start + rows])
+        if extent != record.extents[column]:
+            damaged.append(str(path))
+    return damaged
+
+
+def latest_records(folder: Path, known: list[Record]) -> list[Record]:
+    """Return each part's record with its journal, or without if a power cut lost rows of that.
+
+    Args:
+        known: An earlier result, whose rows need no second check.
+    """
+    records = _folder.read(folder)
+    layout = _folder.layout_of(folder, records)
+    if layout is None:
+        return []
+    for number in range(len(records)):
+        part = _folder.part_folder(folder, number)
+        flushed, latest = _journal.read(part)
+        records[number] = flushed
+        unsynced = range(flushed.extents[STEPS].rows + 1, latest.extents[STEPS].rows + 1)
+        seen = [
+            record
+            for record in known[number : number + 1]
+            if record.layout == latest.layout and record.extents[STEPS].rows in unsynced
+        ]
+        for since in [*seen, flushed]:  # what was seen may be of another dataset at this path
+            if unsynced and not damaged_files(part, layout, latest, since):
+                records[number] = latest
+                break
+    return records
+
+
 class MappedFolder:
     """A dataset's files, mapped as they were at one moment. Later writes never change it.
 
@@ -99,9 +170,11 @@ class MappedFolder:
             if earlier is not None and earlier.records[number : number + 1] == [record]:
                 self._mapped.append(earlier._mapped[number])
                 continue
-            mapped = {}
-            for column in layout.columns:
-                mapped[column] = self._map(number, column, scattered=column != EPISODES)
+            part = _folder.part_folder(folder, number)
+            mapped = {
+                column: map_column(part, layout, record, column, scattered=column != EPISODES)
+                for column in layout.columns
+            }
             self._mapped.append(mapped)
         files = {name: Parts([part[name] for part in self._mapped]) for name in layout.columns}
         fields = {
@@ -141,14 +214,8 @@ class MappedFolder:
         _folder.layout_of(self._folder, self.records)  # a file may have been cut since
         damaged = []
         for number, record in enumerate(self.records):
-            for column in self.layout.columns:
-                values = self._map(number, column, scattered=False)
-                rows = max(1, _CHECKED_AT_ONCE // max(1, nest.row_bytes(values)))
-                extent = Extent()
-                for start in range(0, len(values), rows):
-                    extent = extent.extended(column, values[start : start + rows])
-                if extent != record.extents[column]:
-                    damaged.append(str(self._path(number, column)))
+            part = _folder.part_folder(self._folder, number)
+            damaged += damaged_files(part, self.layout, record, since=None)
         if damaged:
             raise ValueError(
                 f"these files are damaged, as their checksums show: {', '.join(damaged)}"
@@ -157,27 +224,9 @@ class MappedFolder:
     def _path(self, number: int, column: str) -> Path:
         return column_path(_folder.part_folder(self._folder, number), column)
 
-    def _map(self, number: int, column: str, *, scattered: bool) -> np.ndarray:
-        """Map the rows of a column that count, to be read in order or at `scattered` places."""
-        record = self.records[number]
-        empty = self.layout.columns[column]
-        shape = (record.extents[column].rows, *empty.shape[1:])
-        size = shape[0] * nest.row_bytes(empty)
-        if not size:
-            return np.zeros(shape, empty.dtype)
-        has_open_steps = column == STEPS and bool(record.open_steps)
-        path = self._path(number, column)
-        memory = map_file(path, size, private=has_open_steps, scattered=scattered)
-        values = np.ndarray(shape, empty.dtype, memory)
-        if has_open_steps:
-            # Their writer may have edited these since. Writing to a page also makes it our own.
-            values["next"][record.open_steps] = 0
-            values["truncated"][[last for _, last, _ in record.running]] = False
-        return values
-
 
 class Dataset(Locked):
-    """The steps that a `ChunkWriter` has flushed, sampled straight from their mapped files.
+    """The steps that a `ChunkWriter` has added, sampled straight from their mapped files.
 
     It shows the dataset as it was when opened, until `refresh`. A copy of it, as in a forked or
     spawned `DataLoader` worker, draws samples of its own.
@@ -199,7 +248,7 @@ class Dataset(Locked):
 
     def __init__(self, path: str | os.PathLike[str], *, seed: int | None = None) -> None:
         path = _folder.checked_path(path)
-        self._open(path, np.random.SeedSequence(checks.seed(seed)), _folder.read(path))
+        self._open(path, np.random.SeedSequence(checks.seed(seed)), latest_records(path, []))
 
     @property
     def path(self) -> Path:
@@ -221,9 +270,9 @@ class Dataset(Locked):
         return self._files.episodes["length"].copy()
 
     def refresh(self) -> None:
-        """Take in what has been flushed since. Iterators that have begun go on as they were."""
+        """Take in what has been added since. Iterators that have begun go on as they were."""
         with self._lock:
-            self._show(_folder.read(self._path))
+            self._show(latest_records(self._path, self._files.records if self._files else []))
 
     def sample(self, batch_size: int, *, gamma: float, n: int = 1) -> Transitions:
         """Draw n-step transitions, uniformly and with replacement.
@@ -334,7 +383,7 @@ class Dataset(Locked):
         files = self._files
         if files is None or not len(files.table):
             raise ValueError(
-                f"the dataset at {self._path} is empty; flush its writer, and call refresh()"
+                f"the dataset at {self._path} is empty; add a chunk, and call refresh()"
             )
         check_sample(name, steps, files.layout.schema.step_bytes)
         return files

@@ -1,12 +1,13 @@
 """A dataset's folder: its manifest, its parts, and each part's record.
 
 Writers need no lock. Each has a part to itself, which it wins by a rename that only one can make.
-A part's columns only grow, and its record, `part.json`, says how much of each counts. So replacing
-the record is the one act that publishes steps, to readers and across a kill.
+A part's columns only grow, and its record, `part.json`, says how much of each has been synced.
+Its journal tells of the rest.
 """
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import secrets
@@ -28,6 +29,9 @@ FREE = "free"  # an empty file in a part that its writer has closed, so that a l
 _MANIFEST = "manifest.json"
 _FORMAT = "envtools.dataset"
 _MISSING = "is missing, as from an unfinished copy"
+# What systems put in a new volume or an empty folder, besides hidden files.
+_SYSTEM_NAMES = {"lost+found", "System Volume Information", "$RECYCLE.BIN", "desktop.ini"}
+_DISK_FAULTS = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 class Extent(NamedTuple):
@@ -69,6 +73,18 @@ class Record(NamedTuple):
     extents: dict[str, Extent]
     open_steps: list[int]
     running: list[list[int]]  # the first step, last step and length of each unended episode
+
+    @classmethod
+    def of_tails(
+        cls, layout: dict[str, Any], extents: dict[str, Extent], tails: list[list[int]]
+    ) -> Record:
+        """Make a record from the `OpenLanes.open_tails` of all streams."""
+        running = [[first, last, length] for first, last, length in tails if length]
+        return cls(layout, extents, [last for _, last, _ in tails], running)
+
+    def checksum(self) -> int:
+        """Return the number from which the checksums of this record's journal start."""
+        return _checksum([list(self.extents.values()), self.open_steps, self.running])
 
     def write(self, part: Path, layout: FileLayout) -> None:
         """Replace a part's record, and return once that is on the disk."""
@@ -124,7 +140,7 @@ def _checksum(saved: object) -> int:
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
     checks.instance("path", path, str | os.PathLike, "a str or a Path")
-    return Path(path).absolute()  # the program may change its directory later
+    return Path(os.path.expanduser(path)).absolute()  # the program may change its directory later
 
 
 def part_folder(folder: Path, number: int) -> Path:
@@ -136,7 +152,7 @@ def create(folder: Path) -> None:
     if folder.is_file():
         return
     folder.mkdir(parents=True, exist_ok=True)
-    if all(name.startswith(".") for name in os.listdir(folder)):
+    if all(name.startswith(".") or name in _SYSTEM_NAMES for name in os.listdir(folder)):
         _write_manifest(folder)
         _sync_folder(folder.parent)
 
@@ -227,6 +243,7 @@ def take_free_part(folder: Path, count: int) -> Path | None:
         except FileNotFoundError:
             continue
         taken.unlink()
+        _sync_folder(part)  # or a power cut could free the part again, with steps in its journal
         return part
     return None
 
@@ -265,10 +282,14 @@ def _hidden(folder: Path) -> Path:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Make a new name in a folder survive a power cut. Windows has no such call."""
-    if os.name == "posix":
+    """Make a new name in a folder survive a power cut, where the system has a way to."""
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        # Windows and some network file systems refuse, each with an error of its own.
+        if error.errno in _DISK_FAULTS:
+            raise

@@ -74,16 +74,15 @@ class OpenLanes(NamedTuple):
     def open_steps(self) -> list[int]:
         return self.where[_LATEST, self.is_open].tolist()
 
-    def running(self) -> list[list[int]]:
-        """List the first step, last step and length of each episode that has not ended."""
-        lengths = self.tails["length"]
-        return np.column_stack([*self.where, lengths])[lengths > 0].tolist()
+    def open_tails(self) -> list[list[int]]:
+        """List each open lane's first step, last step and length, which is 0 after an ending."""
+        return np.array([*self.where, self.tails["length"]]).T[self.is_open].tolist()
 
     def closed(self) -> tuple[Edits, np.ndarray]:
         """Return the edits and the episodes with which the stream stops here."""
         latest = _as_stored(self.steps[_LATEST, self.is_open])
         edits = Edits(self.where[_LATEST, self.is_open], latest, latest)
-        return edits, unfinished(self.running())
+        return edits, unfinished([tail for tail in self.open_tails() if tail[-1]])
 
     def link(
         self,
@@ -127,7 +126,7 @@ class OpenLanes(NamedTuple):
 
 
 def unfinished(running: list[list[int]]) -> np.ndarray:
-    """Turn the result of `OpenLanes.running` into rows of the episodes' column."""
+    """Turn the tails of running episodes into rows of the episodes' column."""
     first, _, length = np.array(running, np.int64).reshape(-1, 3).T
     return _episodes(first, length)
 

@@ -14,14 +14,15 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools.buffers._frame_codec import Stack
 from envtools.buffers._observations import share_rows
+from envtools.datasets import _journal
 from envtools.datasets._folder import FREE, Extent, Record, as_bytes, column_path, step_sum
+from envtools.datasets._journal import JOURNAL
 from envtools.datasets._lanes import Edits, OpenLanes
 from envtools.datasets._layout import EPISODES, STEPS, Encoding, FileLayout, Neighbours
 
 # A reader maps a part's steps as a private copy, which Linux grants only if it would fit in memory.
 MAX_STEPS = 2**27
 _MAX_FRAMES = 2**30  # they are numbered in 32 bits
-_LOST = "The steps since the last flush are lost"
 
 Extents = dict[str, Extent]  # by column
 
@@ -42,7 +43,7 @@ class _Progress(NamedTuple):
 
 
 class PartWriter:
-    """An add writes where nothing counts yet. A flush syncs, and then replaces the part's record.
+    """An add writes rows and then a line of the journal. A flush syncs, and replaces the record.
 
     Rows are appended with a copy of the extents, and count only once that copy is kept.
 
@@ -53,14 +54,19 @@ class PartWriter:
     def __init__(self, part: Path, layout: FileLayout) -> None:
         self._part = part
         self.layout = layout
-        self._progress = _Progress(Record.read(part).extents, {})
-        self._flushed = self._progress
+        record = Record.read(part)
+        self._progress = _Progress(record.extents, {})
+        # The journal's bytes and last checksum. It is None while the journal may not match the
+        # progress, as after Ctrl-C. Only a flush ends that.
+        self._journal: Extent | None = Extent(0, record.checksum())
         self._row_bytes = {column: nest.row_bytes(rows) for column, rows in layout.columns.items()}
+        self._row_bytes[JOURNAL] = 1
         with contextlib.ExitStack() as stack:
-            self._files = {  # without buffers, which a forked child would write a second time
+            self._files = {  # without buffers, which a kill would lose
                 column: stack.enter_context(open(column_path(part, column), "r+b", buffering=0))
                 for column in layout.columns
             }
+            self._files[JOURNAL] = stack.enter_context(open(part / JOURNAL, "wb", buffering=0))
             self._close_files = stack.pop_all().close
         self.closed = False
 
@@ -72,42 +78,51 @@ class PartWriter:
 
     def add(self, chunk: Chunk) -> None:
         """Append a chunk that fits the layout."""
+        self._check_in_place()
+        if self._journal is None:
+            self.flush()
+        before, journal = self._progress, self._journal
+        assert journal is not None
         try:
-            self._progress = self._written(chunk)
+            progress, line, checksum = self._written(chunk, journal.checksum)
+            self._journal = None
+            self._progress = progress  # before a reader can see the rows, so none is overwritten
+            self._write(JOURNAL, journal.rows, line)
+            self._journal = Extent(journal.rows + len(line), checksum)
         except OSError:
+            self._progress, self._journal = before, journal
             # Give back the room of the rows that do not count: on a full disk, a flush needs it.
-            for column, extent in self._progress.extents.items():
+            for column, extent in (before.extents | {JOURNAL: journal}).items():
                 with contextlib.suppress(OSError):
                     self._files[column].truncate(extent.rows * self._row_bytes[column])
             raise
 
     def flush(self) -> None:
-        """Make all that has been added count."""
-        progress = self._progress
-        if progress is self._flushed:
+        """Make all that has been added safe from a power cut."""
+        if self._journal is not None and not self._journal.rows:
             return
-        if not self._is_in_place():
-            self.abandon()
-            raise FileNotFoundError(f"{self._part} was removed or moved while in use. {_LOST}")
+        self._check_in_place()
         try:
             for file in self._files.values():
                 os.fsync(file.fileno())
         except OSError as error:
             self.abandon()  # the system may have dropped the data, and not say so a second time
-            raise OSError(error.errno, f"{error.strerror}. {_LOST}", file.name) from None
-        lanes = [stream.lanes for stream in progress.streams.values()]
-        open_steps = [index for each in lanes for index in each.open_steps()]
-        running = [run for each in lanes for run in each.running()]
-        record = Record(self.layout.to_json(), progress.extents, open_steps, running)
+            message = f"{error.strerror}. The steps since the last flush may be lost"
+            raise OSError(error.errno, message, file.name) from None
+        extents, streams = self._progress
+        tails = [tail for stream in streams.values() for tail in stream.lanes.open_tails()]
+        record = Record.of_tails(self.layout.to_json(), extents, tails)
+        self._journal = None
         record.write(self._part, self.layout)
-        self._flushed = progress
+        self._files[JOURNAL].truncate(0)
+        self._journal = Extent(0, record.checksum())
 
     def close(self) -> None:
         """End all streams, flush, and leave the part to a later writer."""
         if self.closed:
             return
         if not self._is_in_place():
-            self.flush()  # it raises if any step is lost
+            self.flush()  # it raises if any step was not flushed
             self.abandon()
             return
         try:
@@ -115,6 +130,7 @@ class PartWriter:
             for stream in self._progress.streams.values():
                 self._settle(extents, *stream.lanes.closed())
             if self._progress.streams:
+                self._journal = None
                 self._progress = _Progress(extents, {})
         finally:
             self.flush()
@@ -123,9 +139,14 @@ class PartWriter:
             (self._part / FREE).touch()  # so that many short runs do not make many files
 
     def abandon(self) -> None:
-        """Leave the part as its last flush did. No writer will go on in it."""
+        """Leave the part as a kill would. No writer will go on in it."""
         self.closed = True
         self._close_files()
+
+    def _check_in_place(self) -> None:
+        if not self._is_in_place():
+            self.abandon()
+            raise FileNotFoundError(f"{self._part} was removed or moved while in use")
 
     def _is_in_place(self) -> bool:
         """Tell whether the files are still at their paths. Another dataset may be there by now."""
@@ -135,8 +156,8 @@ class PartWriter:
         except FileNotFoundError:
             return False
 
-    def _written(self, chunk: Chunk) -> _Progress:
-        """Write a chunk's rows, and return the progress with which they would count."""
+    def _written(self, chunk: Chunk, checksum: int) -> tuple[_Progress, bytes, int]:
+        """Write a chunk's rows. Return the progress and `_journal.line` that make them count."""
         origin = assembly.origin_of(chunk)
         cells = np.flatnonzero(chunk.valid)
         extents = dict(self._progress.extents)
@@ -157,7 +178,8 @@ class PartWriter:
         streams = self._progress.streams | {origin.stream: stream._replace(lanes=linked.lanes)}
         if not linked.lanes.is_open.any():
             del streams[origin.stream]
-        return _Progress(extents, streams)
+        settled, tails = stream.lanes.open_steps(), linked.lanes.open_tails()
+        return _Progress(extents, streams), *_journal.line(checksum, extents, settled, tails)
 
     def _copy_of_stream(self, key: int, width: int) -> _Stream:
         """Return a stream with at least `width` lanes, whose observations an add may change."""
@@ -212,7 +234,7 @@ class PartWriter:
     def _append(self, extents: Extents, column: str, values: np.ndarray) -> None:
         if len(values):
             values = np.ascontiguousarray(values, self.layout.columns[column].dtype)
-            self._write(column, extents[column].rows, values)
+            self._write(column, extents[column].rows, as_bytes(values))
             extents[column] = extents[column].extended(column, values)
 
     def _settle(self, extents: Extents, edits: Edits, episodes: np.ndarray) -> None:
@@ -223,15 +245,14 @@ class PartWriter:
             return
         order = where.argsort()
         for adjacent in np.split(order, np.flatnonzero(np.diff(where[order]) != 1) + 1):
-            self._write(STEPS, where.item(adjacent[0]), new.take(adjacent))
+            self._write(STEPS, where.item(adjacent[0]), as_bytes(new.take(adjacent)))
         rows, checksum = extents[STEPS]
         checksum += step_sum(where, new) - step_sum(where, old)
         extents[STEPS] = Extent(rows, checksum % 2**64)
 
-    def _write(self, column: str, row: int, values: np.ndarray) -> None:
-        """Write contiguous rows from `row` on."""
+    def _write(self, column: str, row: int, data: bytes | memoryview) -> None:
+        """Write the bytes of rows from `row` on."""
         file = self._files[column]
-        data = as_bytes(values)
         try:
             file.seek(row * self._row_bytes[column])
             while data:  # a write may stop short

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import multiprocessing.util
 import os
-import threading
 import time
+import weakref
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,6 +73,8 @@ class ChunkWriter(Locked):
     def add(self, chunk: Chunk[Any]) -> None:
         """Append a chunk's valid rows. If this raises, as on a full disk, none of them is added.
 
+        Once it returns, readers can see the steps, and they survive a kill or a full disk.
+
         Args:
             chunk: `[T, N]`, of any stream, with the structure, shapes and dtypes of the first.
         """
@@ -95,7 +96,7 @@ class ChunkWriter(Locked):
             self._part.add(chunk)
 
     def flush(self) -> None:
-        """Return once all added steps are on the disk, safe from a kill and open to readers.
+        """Return once all added steps are on the disk, safe from a power cut.
 
         `add` begins with this if the last flush is 10 seconds old. Episodes that are running go on
         afterwards.
@@ -148,12 +149,12 @@ class ChunkWriter(Locked):
             folder = _folder.take_free_part(self._path, parts)
             folder = folder or _folder.add_part(self._path, parts, layout)
         part = PartWriter(folder, layout)
-        # Unlike atexit, this also runs when a child process ends, and only in this process.
-        multiprocessing.util.Finalize(self, _close_part, (part, self._lock), exitpriority=0)
+        # A pool's task may be sent a copy and drop it. Each would otherwise use up a part.
+        weakref.finalize(self, _free_part, part, os.getpid()).atexit = False
         self._flushed_at = time.monotonic()
         return part
 
 
-def _close_part(part: PartWriter, lock: threading.RLock) -> None:
-    with lock:  # at exit, a daemon thread may be in the middle of an add
+def _free_part(part: PartWriter, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's part alone
         part.close()

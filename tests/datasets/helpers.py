@@ -65,7 +65,7 @@ def of_every_kind():
 
 
 def add_in_pieces(writer, run):
-    """What a child process does. It leaves the last flush to its exit."""
+    """What a child process does. It never closes the writer."""
     whole = numbered(run, 40)
     for t in range(0, 40, 4):
         writer.flush()

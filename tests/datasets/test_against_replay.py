@@ -24,7 +24,7 @@ from tests.datasets.helpers import (
 )
 from tests.strategies import assert_same, quick
 
-SAVED = Path(__file__).parents[1] / "saved" / "dataset-format-1"
+SAVED = Path(__file__).parents[1] / "saved"
 
 
 class Machine(RuleBasedStateMachine):
@@ -60,8 +60,11 @@ class Machine(RuleBasedStateMachine):
             self.added.append(part)
 
     @rule()
-    def read(self):
+    def flush(self):
         self.writer.flush()
+
+    @rule()
+    def read(self):
         self.readers.append((Dataset(self.path, seed=0), list(self.added)))
 
     @rule()
@@ -170,16 +173,17 @@ def test_a_full_part_cuts_the_running_episodes_and_loses_no_step(tmp_path, monke
     assert sorted(data.episode_lengths.tolist()) == [1, 2, 3, 4, 5, 5]
 
 
-def test_the_saved_dataset_of_version_1_opens_and_grows(tmp_path):
+@pytest.mark.parametrize("name", ["dataset-format-1", "dataset-format-1-journal"])
+def test_a_saved_dataset_of_version_1_opens_and_grows(tmp_path, name):
     chunks = of_every_kind()
-    data = Dataset(SAVED, seed=0)  # its writer had flushed, and not closed
+    data = Dataset(SAVED / name, seed=0)  # its writer had not closed
     data.verify()
     replay = ReplayBuffer(99, gamma=0.5, seed=0)
     for chunk in chunks:
         replay.add(chunk)
     assert_draws_as(data, replay)
     more = of_every_kind()
-    assert_holds(written(shutil.copytree(SAVED, tmp_path / "copy"), more), chunks + more)
+    assert_holds(written(shutil.copytree(SAVED / name, tmp_path / "copy"), more), chunks + more)
 
 
 def test_samples_are_the_users_own(tmp_path):

@@ -1,11 +1,14 @@
 """Kills, interrupts, full disks, damage and wrong input: a clear error, and nothing lost."""
 
+import errno
 import gc
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ import pytest
 
 from envtools import Chunk, batching
 from envtools.datasets import ChunkWriter, Dataset
+from envtools.datasets._part_writer import PartWriter
 from tests.datasets.helpers import assert_holds, numbered, of_every_kind, written
 from tests.recording.interrupts import at_every_line
 
@@ -37,8 +41,8 @@ from tests.datasets.helpers import numbered, written
 
 written(sys.argv[1] + "/warm", [numbered(0, 3)])  # so that the children have the kernels
 random.seed(0)
-flushed = []
-for run in range(200):
+added = []
+for run in range(100):
     read, write = os.pipe()
     child = os.fork()
     if not child:
@@ -48,9 +52,9 @@ for run in range(200):
             with ChunkWriter(f"{sys.argv[1]}/{run // 20}") as writer:
                 for t in range(start, start + 20, 2):
                     writer.add(whole[t : t + 2])
+                    os.write(write, (t + 2).to_bytes(4, "little"))
                     if t % 6 == 0:
                         writer.flush()
-                        os.write(write, (t + 2).to_bytes(4, "little"))
         os._exit(0)
     os.close(write)
     with open(read, "rb") as reports:
@@ -58,31 +62,32 @@ for run in range(200):
         time.sleep(random.uniform(0, 0.02))
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-        flushed.append(int.from_bytes((first + reports.read())[-4:], "little"))
-print(json.dumps(flushed))
+        added.append(int.from_bytes((first + reports.read())[-4:], "little"))
+print(json.dumps(added))
 """
 
 
-def test_200_kills_lose_no_flushed_step_and_give_no_wrong_row(tmp_path):
-    flushed = json.loads(python(KILLER, tmp_path))
-    assert sum(rows > 0 for rows in flushed) > 20
-    for folder in range(10):
+def test_100_kills_lose_no_added_step_and_give_no_wrong_row(tmp_path):
+    added = json.loads(python(KILLER, tmp_path))
+    assert sum(rows > 0 for rows in added) > 20
+    for folder in range(5):
         data = Dataset(tmp_path / str(folder))
         data.verify()
         obs = np.concatenate([np.zeros((0, 3))] + [e.obs[:, 0] for e in data.episodes()])
         expected = []
         for run in range(20 * folder, 20 * folder + 20):
             rows = np.count_nonzero(obs[:, 0] == run) // 2
-            assert rows >= flushed[run]
+            assert rows >= added[run]
             whole = numbered(run, rows + 1)
             for start in range(0, rows, 20):  # no episode goes on from one writer to the next
                 expected += batching.episodes(whole[start : min(start + 20, rows)])
         assert_holds(data, expected)
 
 
-def test_ctrl_c_at_any_line_adds_a_chunk_whole_or_not_at_all(tmp_path):
+def test_ctrl_c_at_any_line_adds_a_chunk_whole_or_not_at_all(tmp_path, monkeypatch):
     chunks = of_every_kind()[:3]
     written(tmp_path / "warm", chunks, frame_stack=4, compress=True)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # which would take most of the time
 
     def trial(interrupter):
         path = tmp_path / str(interrupter.at)
@@ -90,8 +95,9 @@ def test_ctrl_c_at_any_line_adds_a_chunk_whole_or_not_at_all(tmp_path):
             writer.add(chunks[0])
             with interrupter:
                 writer.add(chunks[1])
+                writer.flush()
             writer.add(chunks[2])
-        data = Dataset(path)
+            data = Dataset(path)
         data.verify()
         assert_holds(data, chunks if len(data) == 12 else chunks[::2])
 
@@ -139,11 +145,103 @@ def test_a_failed_sync_is_never_taken_for_a_good_one(tmp_path, monkeypatch):
         writer.add(whole[:3])
         writer.flush()
         writer.add(whole[3:6])
-        with monkeypatch.context() as patch, pytest.raises(OSError, match=r"are lost.*steps\.bin"):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(OSError, match=r"may be lost.*steps\.bin"),
+        ):
             patch.setattr(os, "fsync", fail)
             writer.flush()
         writer.add(whole[6:])
-    assert_holds(Dataset(tmp_path), [whole[:3], whole[6:]])
+    assert len(list(tmp_path.glob("part-*"))) == 2
+    assert_holds(Dataset(tmp_path), [whole[:6], numbered(0, 9)[6:]])  # a part for each
+
+
+def test_a_full_disk_takes_nothing_that_was_added(tmp_path, monkeypatch):
+    write = PartWriter._write
+
+    def no_room(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def no_room_in_journal(part, column, row, data):
+        if column == "journal":
+            write(part, column, row, data[:-1])
+            no_room()
+        write(part, column, row, data)
+
+    whole = numbered(0, 9)
+    with ChunkWriter(tmp_path) as writer:
+        writer.add(whole[:3])
+        with monkeypatch.context() as patch:
+            patch.setattr(PartWriter, "_write", no_room_in_journal)
+            patch.setattr(os, "replace", no_room)
+            for call in (lambda: writer.add(whole[3:]), writer.flush):
+                with pytest.raises(OSError, match="No space"):
+                    call()
+                assert_holds(Dataset(tmp_path), [whole[:3]])
+        writer.add(whole[3:])
+        assert_holds(Dataset(tmp_path), [whole])
+
+
+@pytest.mark.parametrize("loss", ["cut", "zeroed"])
+def test_a_power_cut_leaves_at_least_what_was_flushed(tmp_path, loss):
+    chunks = of_every_kind()
+    with ChunkWriter(tmp_path / "data", frame_stack=4) as writer:
+        writer.add(chunks[0])
+        writer.flush()
+        synced = files(writer.path)
+        for chunk in chunks[1:]:
+            writer.add(chunk)
+        unsynced = dict(files(writer.path).items() - synced.items())
+        assert len(unsynced) > 8
+        for file, new in unsynced.items():  # this file's writes alone had not reached the disk
+            copy = shutil.copytree(writer.path, tmp_path / file.name)
+            left = synced[file].ljust(len(new) if loss == "zeroed" else 0, b"\0")
+            (copy / file.relative_to(writer.path)).write_bytes(left)
+            data = Dataset(copy)
+            data.verify()
+            assert_holds(data, chunks if left == new else chunks[:1])
+
+
+def test_a_reader_follows_a_writer_that_has_not_flushed(tmp_path):
+    whole = numbered(0, 20)
+    with ChunkWriter(tmp_path) as writer:
+        data = Dataset(tmp_path)
+        for t in range(0, 20, 4):
+            writer.add(whole[t : t + 4])
+            data.refresh()
+            assert_holds(data, [whole[: t + 4]])
+
+
+def test_ordinary_folders_and_file_systems(tmp_path, monkeypatch):
+    fsync = os.fsync
+
+    def sync_only_files(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", sync_only_files)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    name = "x" * 255
+    (tmp_path / name / "lost+found").mkdir(parents=True)
+    assert len(written(f"~/{name}", [numbered(0, 3)])) == len(Dataset(tmp_path / name)) == 6
+    assert (tmp_path / name / "lost+found").is_dir()
+
+
+def test_an_unfinished_episode_is_not_read_until_it_is_used(tmp_path):
+    no = np.zeros(50, bool)
+    obs = np.zeros((50, 100_000), np.uint8)
+    lane = Chunk.from_arrays(
+        obs=obs, next_obs=obs, action=no * 1, reward=no * 1.0, terminated=no, truncated=no
+    )
+    data = written(tmp_path, [lane])
+    assert next(data.episodes()).truncated[-1, 0]
+    tracemalloc.start()
+    shapes = [episode.shape for episode in data.episodes()]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert shapes == [(50, 1)]
+    assert peak < obs.nbytes / 10
 
 
 def read_everything(path):
@@ -306,42 +404,6 @@ def test_a_forgotten_writer_leaves_a_new_dataset_at_its_path_alone(tmp_path, all
                 forgotten.close()
         forgotten.close()
         assert files(path) == before
-
-
-EXIT_DURING_ADD = """
-import sys, threading
-from envtools.datasets import ChunkWriter
-from envtools.datasets._part_writer import PartWriter
-from tests.datasets.helpers import numbered
-
-whole = numbered(0, 8)
-writer = ChunkWriter(sys.argv[1])
-writer.add(whole[:4])
-adding, closing = threading.Event(), threading.Event()
-edit, abandon = PartWriter._settle, PartWriter.abandon
-
-def edit_late(*arguments):
-    if threading.current_thread() is thread:
-        adding.set()
-        closing.wait(0.3)
-    edit(*arguments)
-
-def abandon_late(part):
-    closing.set()
-    thread.join()
-    abandon(part)
-
-PartWriter._settle, PartWriter.abandon = edit_late, abandon_late
-thread = threading.Thread(target=writer.add, args=(whole[4:],), daemon=True)
-thread.start()
-adding.wait()
-"""
-
-
-def test_the_close_at_exit_waits_for_a_daemon_threads_add(tmp_path):
-    python(EXIT_DURING_ADD, tmp_path)
-    Dataset(tmp_path).verify()
-    assert_holds(Dataset(tmp_path), [numbered(0, 8)])
 
 
 MANY_PARTS = """

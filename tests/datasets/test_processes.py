@@ -1,5 +1,6 @@
 """Writers and readers in other processes, and the other libraries that a dataset feeds."""
 
+import json
 import sys
 
 import numpy as np
@@ -50,10 +51,17 @@ def test_writers_in_turn_share_one_part(tmp_path):
 def test_add_flushes_now_and_then(tmp_path, monkeypatch):
     with ChunkWriter(tmp_path) as writer:
         writer.add(numbered(0, 5))
-        assert len(Dataset(tmp_path)) == 0
+        record = tmp_path / "part-00000" / "part.json"
+        assert json.loads(record.read_text())["columns"]["steps"]["rows"] == 0
         monkeypatch.setattr(_writer, "_FLUSH_SECONDS", 0)
         writer.add(numbered(1, 5))
-        assert len(Dataset(tmp_path)) == 10
+        assert json.loads(record.read_text())["columns"]["steps"]["rows"] == 10
+
+
+def test_a_dropped_writer_frees_its_part(tmp_path):
+    for run in range(3):
+        ChunkWriter(tmp_path).add(numbered(run, 5))
+    assert [part.name for part in tmp_path.glob("part-*")] == ["part-00000"]
 
 
 LOADER = """
