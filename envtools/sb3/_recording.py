@@ -51,11 +51,11 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
     ) -> None:
         require_vec_env(venv)
         VecEnvWrapper.__init__(self, venv)
+        convert_inside(venv)
         decoder = vec_env_decoder(venv)
         self._recorder = VectorRecorder(
             decoder, chosen_space(venv), length, info_keys, on_chunk, venv
         )
-        convert_inside(venv)
         self._awaited = False  # `step_async` has begun a step for which nobody has waited yet
 
     def __getstate__(self) -> dict[str, object]:

@@ -121,7 +121,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     ) -> None:
         if gamma is None or n_steps is None:
             raise TypeError(
-                "NStepReplayBuffer needs the model's n_steps and gamma, which SB3 does not pass on: "
+                "NStepReplayBuffer needs the model's n_steps and gamma, which SB3 does not pass: "
                 "repeat both in replay_buffer_kwargs={'n_steps': ..., 'gamma': ...}"
             )
         self.n_steps = checks.integer("n_steps", n_steps)

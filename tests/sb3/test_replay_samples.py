@@ -104,7 +104,7 @@ def test_each_reward_is_scaled_and_clipped_before_the_sum(envs, norm_reward):
 @pytest.mark.parametrize("envs", [2, 17])
 @pytest.mark.parametrize("how", ["jump", "cut"])
 def test_a_reset_ends_only_the_windows_that_it_should(envs, how):
-    buffer = NStepReplayBuffer(200, spaces.Discrete(9), CHOICE, "cpu", envs, gamma=0.5)
+    buffer = NStepReplayBuffer(200, spaces.Discrete(9), CHOICE, "cpu", envs, gamma=0.5, n_steps=3)
     zeros, infos = np.zeros(envs, int), [{}] * envs
     buffer.add(zeros, zeros + 1, zeros, zeros + 1, zeros, infos)
     obs = zeros + 1
