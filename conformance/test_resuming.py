@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import envpool
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -31,8 +32,9 @@ def test_each_step_that_a_pickled_hopper_records_is_one_that_mujoco_takes():
     for _ in range(5):
         env.step(action)
     env = pickled(env)
-    with pytest.warns(RuntimeWarning, match="is not recorded"):
+    with pytest.raises(gym.error.ResetNeeded, match="lost its state"):
         env.step(action)
+    env.reset(seed=1)
     env.step(action)
     env.close()
     steps = env.pop_chunks()[0].flatten()
@@ -60,9 +62,31 @@ def test_scores_are_the_true_ones_under_cleanrls_wrappers(mode):
             return np.array(collector.pop_episodes())
 
     true = collected("Hopper-v5")
-    np.testing.assert_allclose(collected(cleanrl_hopper, scores="info"), true)
-    assert not np.allclose(collected(cleanrl_hopper), true, rtol=0.1)
+    np.testing.assert_allclose(collected(cleanrl_hopper), true)
+    assert not np.allclose(collected(cleanrl_hopper, scores="reward"), true, rtol=0.1)
     np.testing.assert_allclose(
         evaluate(envs(cleanrl_hopper), None, episodes=5, seed=0),
         evaluate(envs("Hopper-v5"), None, episodes=5, seed=0),
     )
+
+
+def test_envpools_atari_scores_are_whole_games_unclipped():
+    def fire(obs):
+        return np.ones(len(obs), int)
+
+    flags = {"episodic_life": True, "reward_clip": True}
+    pool = envpool.make_gymnasium("SpaceInvaders-v5", num_envs=2, seed=0, **flags)
+    assert [episode.score for episode in evaluate(pool, fire, episodes=2)] == [285, 285]
+    Collector(pool, fire, length=300).collect()  # a reset will leave these games running
+    assert [episode.score for episode in evaluate(pool, fire, episodes=2)] == [285, 285]
+
+
+def test_a_pool_that_is_seeded_as_the_manual_says_does_not_replay_its_start():
+    def first_obs(steps):
+        seed = int(np.random.default_rng([0, steps]).integers(2**30))
+        pool = envpool.make_gymnasium("CartPole-v1", num_envs=4, seed=seed)
+        with Collector(pool, length=1, seed=0) as collector:
+            return collector.collect().obs
+
+    assert (first_obs(200) == first_obs(200)).all()
+    assert not np.isin(first_obs(200), first_obs(0)).any()

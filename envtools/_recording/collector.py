@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
@@ -12,8 +11,9 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 
-from envtools._data import checks
+from envtools._data import checks, nest
 from envtools._data.assembly import checked_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
@@ -65,7 +65,8 @@ class Collector:
             Actions are recorded as given; the env's copy is clipped to a Box's bounds.
         length: The rows in each chunk.
         seed: Seeds the first reset, and the random actions.
-        initial_state: One lane's recurrent state. Lanes go back to it when an episode begins.
+        initial_state: One lane's recurrent state. Lanes go back to it when an episode begins, and
+            it is read anew each time, so it may be learned.
         info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
             have, pass a dict of keys and their defaults. They describe `next_obs`: for what a
             policy must see, such as an action mask, use `ObserveInfo`.
@@ -74,10 +75,10 @@ class Collector:
         autoreset_mode: How a vector env resets, if it does not declare that itself.
         reset_options: The `options` of the reset that begins each episode. A vector env's own
             autoreset takes none, so a finished lane is reset with them through `reset_mask`.
-            Where that is not known to work, only the first episodes get them, with a warning.
-        scores: Where episodes' scores come from. `"reward"` sums the rewards. `"info"` reads
-            `info["episode"]`, for an env whose wrappers scale its rewards or end an episode at
-            each lost life. An ending with no such report has no score.
+            An env for which that is not known to work is refused.
+        scores: Where episodes' scores come from. `"auto"` goes by `info["episode"]` where the env
+            reports it, so that scaled rewards and lost lives make no difference, and otherwise sums
+            the rewards. `"reward"` always sums them. With `"info"`, only a report gives a score.
 
     Attributes:
         env: The vector env that is being run.
@@ -106,13 +107,13 @@ class Collector:
         progress: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
         reset_options: Mapping[str, object] | None = None,
-        scores: Literal["reward", "info"] = "reward",
+        scores: Literal["auto", "info", "reward"] = "auto",
     ) -> None:
         checks.callable_or_none("policy", policy)
         length = checks.integer("length", length)
         seed = checks.seed(seed)
         progress = checks.flag("progress", progress)
-        checks.choice("scores", scores, ("reward", "info"))
+        checks.choice("scores", scores, ("auto", "info", "reward"))
         self._total = None if total_steps is None else checks.integer("total_steps", total_steps)
         if policy is None and initial_state is not None:
             raise ValueError("initial_state was given without a policy to use it")
@@ -130,7 +131,7 @@ class Collector:
         self._inputs = EnvInputs(dialect_of(self.env))
         self._resets_lanes = decoder.mode is AutoresetMode.DISABLED
         if self._reset_options and not self._resets_lanes:
-            self._resets_lanes = _can_replace_autoreset(self.env, decoder)
+            self._resets_lanes = _must_replace_autoreset(self.env, decoder)
         self._action_space = self.env.single_action_space
         self._recorder = VectorRecorder(
             decoder, self._action_space, length, info_keys, env=self.env
@@ -154,9 +155,9 @@ class Collector:
         self._reset_seed = None if seed is None else decoder.dialect.seed(seed)
 
         self._earlier_steps = 0
-        self._tracker = ScoreTracker(self.env, decoder, "reports" if scores == "info" else "reward")
         self._board = ScoreBoard(self._total, progress)
-        self._board.make_room(length * lanes)
+        source = "reports" if scores == "info" else scores
+        self._tracker = ScoreTracker(self.env, decoder, source, self._board.take_back)
 
     @property
     def steps(self) -> int:
@@ -190,6 +191,9 @@ class Collector:
                 recorder.flush()
             for _ in range(count):
                 self._step()
+        if self._tracker.hidden_by:  # such scores must reach neither the bar nor a checkpoint
+            self._board.pop()
+            self._board.recent.clear()
         self._board.show(self.steps)
         return recorder.chunks.popleft()
 
@@ -208,7 +212,11 @@ class Collector:
         Returns:
             `(lane, score, length)` for each, oldest first. On `make_atari`, these are whole games
             with their unclipped scores.
+
+        Raises:
+            ValueError: If a wrapper normalizes or clips the rewards, and nothing inside it reports.
         """
+        self._tracker.check()
         return self._board.pop()
 
     def state_dict(self) -> StateDict:
@@ -228,13 +236,14 @@ class Collector:
                 held.append(_encode(chunk.__getstate__()))
             except _NotPlainError:
                 retake += int(chunk.valid.sum())
+        finished = [list(episode) for episode in self._board.finished()]
         return new_state(
             "Collector",
             _STATE_VERSION,
             steps=int(self.steps),  # with those of `held` and `retake`
             seed=self._run_seed,
-            finished=[list(episode) for episode in self._board.finished],
-            unread=self._board.unread,
+            finished=finished,
+            unread=len(finished),  # the format has it
             recent=list(self._board.recent),
             held=held,  # the chunks that were not given out, each as the fields of its pickle
             retake=retake,  # the valid steps of such chunks as are not plain data
@@ -267,8 +276,11 @@ class Collector:
         with reading(state, "Collector", _STATE_VERSION) as saved:
             steps = checks.integer("steps", saved["steps"], 0) - int(saved["retake"])
             seed = checks.seed(saved["seed"])
-            finished = [EpisodeScore(int(i), float(r), int(n)) for i, r, n in saved["finished"]]
-            unread = checks.integer("unread", saved["unread"], 0)
+            finished = [
+                EpisodeScore(_count("lane", lane), float(score), _count("length", length))
+                for lane, score, length in saved["finished"]
+            ]
+            checks.integer("unread", saved["unread"], 0)
             recent = [float(score) for score in saved["recent"]]
             held = []
             for fields in saved["held"]:
@@ -281,7 +293,7 @@ class Collector:
                     steps -= int(chunk.valid.sum())
         recorder.resume(held)
         self.steps = max(steps, 0)
-        self._board.restore(finished, unread, recent, self.steps)
+        self._board.restore(finished, recent, self.steps)
         self._run_seed = seed if self._given_seed is None else self._given_seed
         self._reseed()
 
@@ -406,19 +418,28 @@ class Collector:
         self._token.intact = True
 
 
-def _can_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
-    """Tell whether a masked reset is known to do what the env's autoreset does. Warn if not."""
+def _must_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
+    """Tell whether it takes masked resets to give each episode options. Raise if they may fail."""
     dialect = decoder.dialect
-    is_plain = type(dialect) in (GymnasiumDialect, TrustedDialect) and len(modes.layers(env)) == 1
-    if is_plain and dialect.is_trusted and not decoder.keeps_pending:
+    *wrappers, base = modes.layers(env)
+    if type(base).__module__ == "gymnasium.envs.classic_control.cartpole":
+        return False  # it keeps its options for its autoresets
+    # These two cannot reset only some lanes.
+    normalizes = any(isinstance(w, (NormalizeObservation, NormalizeReward)) for w in wrappers)
+    wrappers_allow = modes.has_only_stock_wrappers(env) and not (normalizes and env.num_envs > 1)
+    is_plain = type(dialect) in (GymnasiumDialect, TrustedDialect) and dialect.is_trusted
+    if is_plain and wrappers_allow and not decoder.keeps_pending:
         return True
-    warnings.warn(
-        f"only the first episodes get reset_options, since {env} begins later ones by itself; "
-        "build it with autoreset disabled, or set the options in a wrapper of each single env",
-        RuntimeWarning,
-        stacklevel=3,
+    raise ValueError(
+        f"only the first episodes would get reset_options, since {env} begins later ones by "
+        "itself; set the options in a wrapper of each single env, or use envtools.make_vec with "
+        "no vector wrapper"
     )
-    return False
+
+
+def _count(name: str, value: object) -> int:
+    """Check a saved episode's lane or length, for which a `ScoreBoard` has 32 bits."""
+    return checks.integer(name, value, 0, 2**32 - 1)
 
 
 def _vectorized(env: object) -> VectorEnv:
@@ -447,7 +468,8 @@ def _encode(value: Any) -> object:
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is dict:
-        return ["dict", [[_encode(key), _encode(item)] for key, item in value.items()]]
+        pairs = [[_encode(nest.plain_key(key)), _encode(item)] for key, item in value.items()]
+        return ["dict", pairs]
     if type(value) is tuple:
         return ["tuple", [_encode(item) for item in value]]
     if type(value) is not np.ndarray:

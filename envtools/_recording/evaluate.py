@@ -50,6 +50,9 @@ def evaluate(
     Returns:
         `(lane, score, length)` for each episode, lane by lane.
 
+    Raises:
+        ValueError: If a wrapper normalizes or clips the rewards, and nothing inside it reports.
+
     Examples:
         >>> def policy(obs):
         ...     return (obs[:, 2] > 0).astype(int)  # push the way that the pole leans
@@ -63,6 +66,7 @@ def evaluate(
         env,
         policy,
         length=_ROWS,
+        scores="reward",  # `play` brings a tracker of its own
         seed=seed,
         initial_state=initial_state,
         autoreset_mode=autoreset_mode,
@@ -89,32 +93,26 @@ class _Player(Collector):
             modes.layers(self.env)[-1].call("set_wrapper_attr", "was_real_done", True)
         decoder = self._recorder.decoder
         decoder.dialect.may_overwrite_final_obs = False  # no score depends on them
-        tracker = self._tracker = ScoreTracker(self.env, decoder, scores)
 
         each, left_over = divmod(episodes, decoder.num_lanes)
         shares = [each + (lane < left_over) for lane in range(decoder.num_lanes)]
-        settled: list[list[EpisodeScore]] = [[] for _ in shares]
-        counts = [0] * len(shares)  # of each lane's episodes so far, up to its share
+        played: list[list[EpisodeScore]] = [[] for _ in shares]
+
+        def take_back(lane: int, count: int) -> None:
+            del played[lane][-count:]
+
+        self._tracker = ScoreTracker(self.env, decoder, scores, take_back)
         total = 0
         while total < episodes:
             step = self._step()
             self._recorder.chunks.clear()
             if step.ended is None:
                 continue
-            for episode in self.pop_episodes():
-                settled[episode.lane].append(episode)
-            for lane in step.ended_lanes.tolist():
-                # With no reporter in sight, unreported endings count. A first report takes them
-                # back, as it shows them to have been lost lives.
-                unreported = [] if tracker.has_reporter[lane] else tracker.unreported[lane]
-                played = (settled[lane] + unreported)[: shares[lane]]
-                for episode in played[counts[lane] :]:
+            for episode in self._board.pop():
+                played[episode.lane].append(episode)
+                if len(played[episode.lane]) <= shares[episode.lane]:
                     board.add(*episode)
-                total += len(played) - counts[lane]
-                counts[lane] = len(played)
+            total = sum(map(min, map(len, played), shares))
             board.show(total)
-        return [
-            episode
-            for lane, count in enumerate(counts)
-            for episode in (settled[lane] + tracker.unreported[lane])[:count]
-        ]
+        self._tracker.check()
+        return [episode for lane, share in enumerate(shares) for episode in played[lane][:share]]

@@ -87,14 +87,15 @@ class RecurrentState:
                     f"got the list {checks.brief(leaf)}"
                 )
         self._model = initial_state
-        self._initial = owned_nest("initial_state", initial_state, ())
-        self.current = nest.apply(lambda x: np.repeat(x[None], num_lanes, axis=0), self._initial)
+        initial = owned_nest("initial_state", initial_state, ())
+        self._initial_spec = spec_of("initial_state", initial, ())
+        self.current = nest.apply(lambda x: np.repeat(x[None], num_lanes, axis=0), initial)
         self._spec = spec_of("the policy's state", self.current, (num_lanes,))
 
     def for_policy(self, episode_starts: np.ndarray) -> Nest:
         """Set back the lanes that begin an episode, and return a copy for the policy to change."""
-        if episode_starts.any():
-            nest.put(self.current, episode_starts, self._initial)
+        if episode_starts.any():  # read anew, as an optimizer may have changed it
+            nest.put(self.current, episode_starts, self._initial_spec.convert(self._model))
         return nest.apply(_copy_like, self.current, self._model)
 
     def checked(self, state: Arrays | None) -> Nest:

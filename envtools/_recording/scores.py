@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import struct
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +17,16 @@ from envtools._data.saving import PublicName
 from envtools._envs import modes
 from envtools._envs.decoder import Decoder
 from envtools._envs.dialect import VectorStep
+from envtools._envs.info import only
+from envtools.vector._adapters import Adapter, EnvPoolAdapter
 
 _KEY = "episode"  # of the info in which an env reports a score
 _MAX_LIVES = 100  # a lane with more endings than this and no report is not going to give one
+_PACKED = struct.Struct("<IdI")  # a lane, a score and a length
+# Wrappers go by name, as they may live in workers. `TransformReward` is not among those that hide
+# the game's rewards, since it may just as well define them.
+_REPORTERS = {"RecordEpisodeStatistics", "Monitor", "VecMonitor"}
+_HIDE_REWARDS = {"NormalizeReward", "ClipReward", "ClipRewardEnv"}
 
 
 class EpisodeScore(NamedTuple):
@@ -49,95 +58,190 @@ class ScoreTracker:
         report     -       -       r=70, l=300    ->  one episode, with a score of 70
 
     So an ending with no report is a lost life if the lane has a reporter, and otherwise an episode.
+    `make_atari`, EnvPool's Atari and `VecNormalize` need no reporter: they tell the game's rewards.
 
     Args:
-        env: The env, which is asked which of its lanes have a reporter.
+        env: The env, which is asked about its wrappers.
         decoder: Its decoder.
         source: `"reward"` sums the rewards, and reads no report. `"auto"` prefers reports. `"info"`
             does too, and takes every lane to have a reporter, as it may be one that we cannot see.
             `"reports"` never sums, so an ending with no report has no score.
+        take_back: Called as `take_back(lane, count)` when a lane's first report shows that its last
+            `count` episodes were only lives.
 
     Attributes:
-        has_reporter: For each lane, whether it is known to have one. A first report shows that.
-        unreported: For each lane, the endings since its last report. Where no reporter is known,
-            they are episodes for as long as none shows itself. `step` never returns those.
+        hidden_by: The names of the wrappers that have made the scores other than the game's own.
     """
 
-    def __init__(self, env: VectorEnv, decoder: Decoder, source: str) -> None:
+    def __init__(
+        self,
+        env: VectorEnv,
+        decoder: Decoder,
+        source: str,
+        take_back: Callable[[int, int], object] | None = None,
+    ) -> None:
         lanes = decoder.num_lanes
+        layers = _layers(env)
         self._decoder = decoder
-        self._source = "reward" if decoder.dialect.knows_true_scores else source
-        self.has_reporter = [self._source == "info"] * lanes
-        if self._source in ("auto", "reports"):
-            self.has_reporter = lanes_with_reporter(env)
-        self.unreported: list[list[EpisodeScore]] = [[] for _ in range(lanes)]
+        self._take_back = take_back
+        is_pool = any(isinstance(layer, EnvPoolAdapter) for layer in layers)
+        self._is_atari_pool = is_pool and "reward_clip" in layers[-1].config
+        knows_scores = decoder.dialect.knows_true_scores or self._is_atari_pool
+        self._source = "reward" if knows_scores else source
+        self._key = _KEY
+        self._has_reporter = [False] * lanes  # as far as is known: a first report shows one
+        self._vec_normalize: Any = None
+        self._hiding: set[str] = set()  # the wrappers that keep the game's rewards from the sums
+        self.hidden_by: set[str] = set()
+        if self._source != "reward":
+            self._read_wrappers(env, layers)
+        self._lives: list[list[EpisodeScore]] = [[] for _ in range(lanes)]  # awaiting a report
+        self._guesses = [0] * lanes  # the endings that were taken for episodes, with no reporter
         self._sum = np.zeros(lanes)  # of each lane's rewards since its last ending
-        self._began = np.zeros(lanes, np.int64)  # the clock at that ending
+        self._began = np.zeros(lanes, np.int64)  # the clock at that ending, plus any filler since
+        self._is_first = np.ones(lanes, bool)  # that was no ending, but a reset
         self._clock = 0
         self._warned = False
 
-    def restart(self, lanes: np.ndarray | int) -> None:
-        """Count from here in `lanes`, a mask or an index."""
+    def _read_wrappers(self, env: VectorEnv, layers: list[Any]) -> None:
+        """Find the reporters, and the wrappers that change rewards."""
+        names = [type(layer).__name__ for layer in layers]
+        for text in _ask_lanes(env, "__str__")[:1]:  # as in "<Monitor<TimeLimit<...>>>"
+            names += str(text).split("<")
+        self._hiding = _HIDE_REWARDS.intersection(names)
+        if "VecNormalize" in names:
+            depth = names.index("VecNormalize")
+            self._vec_normalize = layers[depth]
+            if "VecMonitor" in names[:depth]:  # its reports of scaled rewards replace all others
+                self._source = "reward"
+                self.hidden_by = self._hiding
+        # SB3's reporters write over the report of any inside them. Gymnasium's never do.
+        reporters = [depth for depth, name in enumerate(names) if name in _REPORTERS]
+        monitors = [depth for depth in reporters if "Monitor" in names[depth]]
+        if reporters and self._source == "auto":
+            depth = monitors[0] if monitors else reporters[-1]
+            self.hidden_by = _HIDE_REWARDS.intersection(names[depth:])
+
+        self._key = _lanes_key(env) or next(iter(self._decoder.dialect.wrapper_keys or ()), _KEY)
+        self._has_reporter = lanes_with_reporter(env, self._key)
+        if self._source == "info":
+            self._has_reporter = [True] * env.num_envs
+
+    def check(self) -> None:
+        """Raise if the scores so far are not the game's own."""
+        if self.hidden_by:
+            raise ValueError(
+                f"{min(self.hidden_by)} hides the game's scores. Put Gymnasium's "
+                "RecordEpisodeStatistics or SB3's Monitor inside it, and neither outside it. To "
+                "sum the changed rewards instead, pass scores='reward' to Collector or evaluate"
+            )
+
+    def restart(self, lanes: np.ndarray) -> None:
+        """Count from here in `lanes`, a mask or an index, which have been reset."""
         self._sum[lanes] = 0.0
         self._began[lanes] = self._clock
+        self._is_first[lanes] = True
 
     def step(self, step: VectorStep) -> list[EpisodeScore]:
         """Count one step of every lane, and return the episodes whose score it settles."""
         reward, ended = self._decoder.dialect.scored(step)
+        if self._is_atari_pool:
+            reward, ended = self._pool_games(step)
+        elif self._vec_normalize is not None:
+            reward = self._vec_normalize.get_original_reward()
+        if step.filler is not None:
+            reward = np.where(step.filler, 0, reward)
+            self._began += step.filler
         self._sum += reward
         self._clock += 1
+        if ended is None:
+            return []
         episodes = []
-        if ended is not None:
-            infos = None if self._source == "reward" else self._decoder.lane_infos(step)
-            for lane in ended.nonzero()[0].tolist():
-                length = self._clock - self._began.item(lane)
-                summed = EpisodeScore(lane, self._sum.item(lane), length)
-                self.restart(lane)
-                if infos is None:
-                    episodes.append(summed)
-                    continue
-                report = infos[lane].get(_KEY)
-                if isinstance(report, Mapping) and "r" in report:  # or it means something else
-                    episodes += self._with_report(summed, report)
-                else:
-                    episodes += self._without_report(summed, step.truncated.item(lane))
-        if step.filler is not None:
-            self.restart(step.filler)
+        infos = self._infos_with_reports(step)
+        for lane in ended.nonzero()[0].tolist():
+            summed = EpisodeScore(lane, self._sum.item(lane), self._clock - self._began.item(lane))
+            self._sum[lane] = 0.0
+            self._began[lane] = self._clock
+            if self._source == "reward":
+                episodes.append(summed)
+            elif infos and (report := _report(infos[lane].get(self._key))):
+                episodes += self._with_report(summed, *report)
+            else:
+                episodes += self._without_report(summed, step.truncated.item(lane))
         return episodes
 
-    def _with_report(self, summed: EpisodeScore, report: Mapping[str, Any]) -> list[EpisodeScore]:
-        """Settle an ending by its report, which may leave out the length."""
+    def _pool_games(self, step: VectorStep) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the unclipped rewards of EnvPool's Atari, and a mask of the whole games ended."""
+        info: Any = step.info
+        if not isinstance(info, Mapping):
+            info = {key: np.array([item[key] for item in info]) for key in info[0]}
+        if step.ended is None:
+            return info["reward"], None
+        over = step.truncated | (step.terminated & (info["terminated"] != 0))
+        # With episodic_life, a reset leaves a game running. We saw only the rest of such a game.
+        length = self._clock + 1 - self._began
+        partial = over & self._is_first & (info["elapsed_step"] > length)
+        self._is_first &= ~over
+        self._sum[partial] = -info["reward"][partial]  # this step's is about to be added
+        self._began[partial] = self._clock + 1
+        return info["reward"], over & ~partial
+
+    def _infos_with_reports(self, step: VectorStep) -> list[dict[str, Any]] | None:
+        """Return an info for each lane, or None if a glance shows that none has a report."""
+        if self._source == "reward":
+            return None
+        info = step.info
+        if isinstance(info, dict):
+            final = info.get("final_info", {})
+            if isinstance(final, dict) and self._key not in final and self._key not in info:
+                return None
+            step = dataclasses.replace(step, info=only(info, (self._key, "final_info")))
+        return self._decoder.lane_infos(step)
+
+    def _with_report(self, summed: EpisodeScore, score: float, length: int) -> list[EpisodeScore]:
+        """Settle an ending by its report, whose `length` is 0 if it gave none."""
         lane = summed.lane
-        score = float(as_numpy(report["r"]).item())
-        length = int(as_numpy(report.get("l", 0)).item())
+        earlier = self._lives[lane]
         # A report that goes back no further than the last ending shows that to have been no life.
-        earlier = self.unreported[lane] if length == summed.length else []
+        if length != summed.length:
+            earlier = []
+            if self._guesses[lane] and self._take_back is not None:
+                self._take_back(lane, self._guesses[lane])
+                self.hidden_by = set()
         if earlier:
             self._warn(lane)
-        self.unreported[lane] = []
-        self.has_reporter[lane] = True
+        self._lives[lane] = []
+        self._guesses[lane] = 0
+        self._has_reporter[lane] = True
         return [*earlier, EpisodeScore(lane, score, length or summed.length)]
 
     def _without_report(self, summed: EpisodeScore, truncated: bool) -> list[EpisodeScore]:
         """Hold back an ending that may be a lost life, unless no report can be coming."""
         lane = summed.lane
         if self._source == "reports":
-            if truncated or not self.has_reporter[lane]:
+            if truncated or not self._has_reporter[lane]:
                 self._warn(lane)
             return []
-        lives = self.unreported[lane]
+        if not self._has_reporter[lane]:
+            self._guesses[lane] += 1
+            self.hidden_by = self._hiding
+            return [summed]
+        lives = self._lives[lane]
         lives.append(summed)
-        if not self.has_reporter[lane] or not (truncated or len(lives) > _MAX_LIVES):
+        if not truncated and len(lives) <= _MAX_LIVES:
             return []
         self._warn(lane)
-        self.unreported[lane] = []
+        self._lives[lane] = []
         if truncated:  # a time limit outside the reporter has ended the whole game
             score = sum(life.score for life in lives)
             return [EpisodeScore(lane, score, sum(life.length for life in lives))]
-        self.has_reporter[lane] = False
+        self._has_reporter[lane] = False
         return lives
 
     def _warn(self, lane: int) -> None:
+        """Say, once, that an ending had no report. It has no right score if rewards are hidden."""
+        if self._source != "reports":
+            self.hidden_by = self._hiding
         if self._warned:
             return
         self._warned = True
@@ -151,38 +255,67 @@ class ScoreTracker:
         )
 
 
-def lanes_with_reporter(env: VectorEnv) -> list[bool]:
-    """Tell which lanes are inside SB3's `Monitor` or a `RecordEpisodeStatistics` of their own."""
-    if all(lanes_with(env, "_stats_key")):
-        keys = modes.layers(env)[-1].call("get_wrapper_attr", "_stats_key")
-        if set(keys) == {_KEY}:
-            return [True] * env.num_envs
-    return lanes_with(env, "get_episode_rewards")
+def _report(value: Any) -> tuple[float, int] | None:
+    """Return a report's score and length, which may be 0. None if `value` means something else."""
+    if not isinstance(value, Mapping) or "r" not in value:
+        return None
+    try:
+        score = +as_numpy(value["r"]).item()  # the sign refuses text and None
+        return float(score), max(int(as_numpy(value.get("l", 0)).item()), 0)
+    except (TypeError, ValueError):
+        return None
+
+
+def _layers(env: Any) -> list[Any]:
+    """List the wrappers and the env inside them, through adapters and SB3's wrappers too."""
+    layers = modes.layers(env)
+    base = layers[-1]
+    inner = base.source if isinstance(base, Adapter) else getattr(base, "__dict__", {}).get("venv")
+    return layers if inner is None else layers + _layers(inner)
+
+
+def _ask_lanes(env: VectorEnv, method: str, *args: object) -> list[Any]:
+    """Call a method of each lane's env. A native vector env has no such envs, and gives []."""
+    base = modes.layers(env)[-1]
+    if isinstance(base, Adapter) and not hasattr(base, "call"):
+        base = modes.layers(base.source)[-1]
+    try:
+        answers = list(base.call(method, *args))
+    except (AttributeError, NotImplementedError, TypeError):
+        return []
+    return answers if len(answers) == env.num_envs else []
 
 
 def lanes_with(env: VectorEnv, attribute: str) -> list[bool]:
-    """Tell which lanes' envs have an attribute. A native vector env has no such envs to ask."""
-    try:
-        answers = list(modes.layers(env)[-1].call("has_wrapper_attr", attribute))
-    except (AttributeError, NotImplementedError, TypeError):
-        answers = []
-    if len(answers) != env.num_envs:
-        return [False] * env.num_envs
-    return [answer is True for answer in answers]
+    """Tell which lanes' envs have an attribute."""
+    answers = _ask_lanes(env, "has_wrapper_attr", attribute)
+    return [answer is True for answer in answers] or [False] * env.num_envs
+
+
+def _lanes_key(env: VectorEnv) -> str | None:
+    """Return the info key of the lanes' own `RecordEpisodeStatistics`, if all have the same."""
+    if not all(lanes_with(env, "_stats_key")):
+        return None
+    keys = set(_ask_lanes(env, "get_wrapper_attr", "_stats_key"))
+    return keys.pop() if len(keys) == 1 else None
+
+
+def lanes_with_reporter(env: VectorEnv, key: str = _KEY) -> list[bool]:
+    """Tell which lanes have SB3's `Monitor`, or a `RecordEpisodeStatistics` that writes `key`."""
+    if _lanes_key(env) == key:
+        return [True] * env.num_envs
+    return lanes_with(env, "get_episode_rewards")
 
 
 class ScoreBoard:
-    """The latest finished episodes, and a progress bar with their mean score if asked for.
+    """The finished episodes, in 16 bytes each, and a bar with their mean score if asked for.
 
     Attributes:
-        finished: `(lane, score, length)` of the latest episodes that have not been popped.
-        unread: How many such episodes there are, with those that `finished` has dropped.
         recent: The scores that the bar averages.
     """
 
     def __init__(self, total: int | None, progress: bool, unit: str = "step") -> None:
-        self.finished: deque[tuple[int, float, int]] = deque(maxlen=10_000)
-        self.unread = 0
+        self._packed = bytearray()
         self.recent: deque[float] = deque(maxlen=100)
         self._total = total
         self._bar = None
@@ -194,38 +327,31 @@ class ScoreBoard:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_bar": None}  # it holds a stream, and belongs to the original
 
-    def make_room(self, episodes: int) -> None:
-        """Keep at least so many, so that whoever pops after each chunk loses none."""
-        if episodes > (self.finished.maxlen or 0):
-            self.finished = deque(self.finished, episodes)
-
     def add(self, lane: int, score: float, length: int) -> None:
         """Take note of a finished episode."""
-        self.finished.append((lane, score, length))
+        self._packed += _PACKED.pack(lane, score, length)
         self.recent.append(score)
-        self.unread += 1
+
+    def finished(self) -> list[EpisodeScore]:
+        """Return the episodes that have not been popped, oldest first."""
+        return [EpisodeScore(*row) for row in _PACKED.iter_unpack(bytes(self._packed))]
 
     def pop(self) -> list[EpisodeScore]:
         """Return the episodes that were added since the last call."""
-        episodes = [EpisodeScore(*row) for row in self.finished]
-        if self.unread > len(episodes):
-            warnings.warn(
-                f"only the latest {len(episodes)} of {self.unread} finished episodes were kept; "
-                "call pop_episodes() more often to see them all",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        self.finished.clear()
-        self.unread = 0
+        episodes = self.finished()
+        self._packed.clear()
         return episodes
 
-    def restore(
-        self, finished: list[EpisodeScore], unread: int, recent: list[float], steps: int
-    ) -> None:
-        """Go back to the attributes that a board had after so many steps."""
-        self.make_room(len(finished))
-        self.finished = deque(finished, self.finished.maxlen)
-        self.unread = unread
+    def take_back(self, lane: int, count: int) -> None:
+        """Forget the last `count` episodes of a lane, as far as they have not been popped."""
+        for at in reversed(range(0, len(self._packed), _PACKED.size)):
+            if count and _PACKED.unpack_from(self._packed, at)[0] == lane:
+                del self._packed[at : at + _PACKED.size]
+                count -= 1
+
+    def restore(self, finished: list[EpisodeScore], recent: list[float], steps: int) -> None:
+        """Go back to what a board held after so many steps."""
+        self._packed = bytearray().join(_PACKED.pack(*episode) for episode in finished)
         self.recent = deque(recent, self.recent.maxlen)
         if self._bar is not None:  # its rate must not count the earlier steps as just taken
             self._bar.initial = min(steps, self._total or steps)

@@ -362,7 +362,6 @@ class ActorPool:
             warnings.warn(f"replacing an actor: {taken.error}", RuntimeWarning, stacklevel=2)
         chunk = taken.expand() if isinstance(taken, Received) else taken.chunk
         self.steps += int(np.count_nonzero(chunk.valid))
-        self._scores.make_room(chunk.valid.size)
         for episode in taken.episodes:
             self._scores.add(*episode)
         self._scores.show(self.steps)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from envtools import Collector, make_vec
+from envtools import Collector, PolicyOutput, make_vec
 from envtools.testing import ScriptedEnv
 from tests.recording import helpers as h
 
@@ -94,12 +94,11 @@ def test_episodes_leave_out_the_filler(mode):
     assert collector.pop_episodes() == []
 
 
-def test_unread_episodes_are_bounded_but_not_dropped_in_silence():
+def test_unread_episodes_are_all_kept():
     envs = gymnasium.make_vec("CartPole-v1", 1000, max_episode_steps=1)
     collector = Collector(envs, length=2, total_steps=12_000)
     list(collector)
-    with pytest.warns(RuntimeWarning, match="latest 10000 of 12000"):
-        assert len(collector.pop_episodes()) == 10_000
+    assert len(collector.pop_episodes()) == 12_000
 
 
 @pytest.mark.parametrize("progress", [False, True])
@@ -194,3 +193,21 @@ def test_a_policy_that_returns_a_pair_is_told_of_policy_output(lanes, output):
     collector = Collector(envs, lambda obs: output(np.zeros(lanes, int)), length=2)
     with pytest.raises(ValueError, match=r"a tuple of 2.*PolicyOutput\(action, extras="):
         collector.collect()
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_episodes_begin_from_the_initial_state_as_it_is_then(library):
+    start = np.zeros(1, np.float32)
+    given = start
+    if library == "torch":
+        torch = pytest.importorskip("torch")
+        given = torch.nn.Parameter(torch.from_numpy(start))
+
+    def policy(obs, state):
+        return PolicyOutput([0], state={"h": state["h"] + 1})
+
+    collector = Collector(ScriptedEnv(2), policy, length=1, initial_state={"h": given})
+    states = [collector.collect().state["h"].item()]
+    start += 5
+    states += [collector.collect().state["h"].item() for _ in range(2)]
+    assert states == [0, 1, 5]

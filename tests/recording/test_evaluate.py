@@ -9,7 +9,13 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformReward
+from gymnasium.wrappers import (
+    ClipReward,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+    TimeLimit,
+    TransformReward,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -94,10 +100,10 @@ def test_each_lane_plays_its_share_as_a_plain_loop_would(scripts, episodes, make
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(scripts, st.sampled_from([scaled, with_lives]), modes)
-def test_a_collector_takes_scores_from_the_info(scripts, make, mode):
+@given(scripts, st.sampled_from([scaled, with_lives]), modes, st.sampled_from(["auto", "info"]))
+def test_a_collector_takes_scores_from_the_info(scripts, make, mode, scores):
     envs = make_vec(factories(make, scripts), len(scripts), autoreset_mode=mode)
-    collector = Collector(envs, length=16, seed=0, scores="info")
+    collector = Collector(envs, length=16, seed=0, scores=scores)
     collector.collect()
     episodes = collector.pop_episodes()
     for lane, script in enumerate(scripts):
@@ -111,8 +117,10 @@ def sb3(wrap):
 
     if wrap == "Monitor":
         return vec_env.DummyVecEnv(factories(lambda script: Lives(Monitor(plain(script)))))
-    inner = vec_env.VecMonitor(vec_env.DummyVecEnv(factories(plain)))
-    return vec_env.VecNormalize(inner, norm_obs=False)
+    envs = vec_env.DummyVecEnv(factories(plain))
+    for name in wrap.split():
+        envs = getattr(vec_env, name)(envs)
+    return envs
 
 
 def vector_wrapped(mode):
@@ -121,9 +129,16 @@ def vector_wrapped(mode):
     return wrappers.TransformReward(envs, lambda reward: reward / 7)
 
 
+def under_another_key(lengths):
+    return Lives(NormalizeReward(RecordEpisodeStatistics(plain(lengths), stats_key="game")))
+
+
 KINDS = {
     "Monitor": lambda: sb3("Monitor"),
-    "VecMonitor": lambda: sb3("VecMonitor"),
+    "VecMonitor": lambda: sb3("VecMonitor VecNormalize"),
+    "VecNormalize alone": lambda: sb3("VecNormalize"),
+    "VecMonitor outside": lambda: sb3("VecNormalize VecMonitor"),
+    "another key": lambda: SyncVectorEnv(factories(under_another_key)),
     "vector wrappers": lambda: vector_wrapped(h.NEXT),
     "list of infos": lambda: gymnasium.wrappers.vector.DictInfoToList(vector_wrapped(h.NEXT)),
     "workers": lambda: make_vec(factories(with_lives), 3, workers=1),
@@ -168,9 +183,38 @@ def test_a_reporter_of_ones_own(episodes, scores):
     assert [episode.score for episode in found] == [50] * episodes
 
 
-def test_an_info_of_that_name_may_be_no_report():
-    env = h.with_info(lambda step: {"episode": 7}, lengths=3)
+def test_a_first_report_takes_back_the_lives_that_a_collector_took_for_episodes():
+    collector = Collector(own_reporter(), length=10)
+    collector.collect()
+    assert [episode.score for episode in collector.pop_episodes()] == [50, 50]
+
+
+@pytest.mark.parametrize("value", [7, "one", {"id": 2}, {"r": "7"}, {"r": None}, {"r": np.ones(2)}])
+def test_an_info_of_that_name_may_be_no_report(value):
+    env = h.with_info(lambda step: {"episode": value}, lengths=3)
     assert evaluate(env, None, episodes=1) == [(0, 3, 3)]
+    collector = Collector(env, length=3)
+    collector.collect()
+    assert collector.pop_episodes() == [(0, 3, 3)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: NormalizeReward(plain(2)),
+        lambda: RecordEpisodeStatistics(ClipReward(plain(2), 0, 1)),
+        lambda: gymnasium.wrappers.vector.NormalizeReward(SyncVectorEnv(factories(plain))),
+    ],
+)
+def test_scores_that_a_wrapper_hides_are_refused_where_they_are_read(make):
+    with pytest.raises(ValueError, match="hides the game's scores"):
+        evaluate(make(), None, episodes=1)
+    collector = Collector(make(), length=8)
+    collector.collect()
+    assert collector.state_dict()["finished"] == []
+    with pytest.raises(ValueError, match="hides the game's scores"):
+        collector.pop_episodes()
+    assert len(evaluate(make(), None, episodes=1, scores="reward")) == 1
 
 
 def end_at_3(env):
@@ -269,5 +313,5 @@ def test_the_bar_counts_episodes(capsys):
 def test_bad_arguments(bad):
     with pytest.raises(ValueError, match=f"{next(iter(bad))} must be"):
         evaluate("CartPole-v1", None, **bad)
-    with pytest.raises(ValueError, match="scores must be 'reward' or 'info'"):
-        Collector("CartPole-v1", length=1, scores="auto")
+    with pytest.raises(ValueError, match="scores must be"):
+        Collector("CartPole-v1", length=1, scores="best")

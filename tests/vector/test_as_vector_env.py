@@ -265,6 +265,17 @@ def test_every_episode_begins_with_the_reset_options(build, mode):
     assert all(score == length > 1 for _, score, length in collector.pop_episodes())
 
 
-def test_reset_options_that_cannot_reach_every_episode_warn():
-    with pytest.warns(RuntimeWarning, match="only the first episodes"):
-        Collector(DummyVecEnv(SCRIPTS), length=4, reset_options={"level": 1})
+@pytest.mark.parametrize("kind", ["sync", "vector_entry_point"])
+def test_reset_options_reach_every_episode_through_vector_wrappers(kind):
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 2, kind))
+    collector = Collector(envs, length=60, seed=0, reset_options={"low": 0.125, "high": 0.125})
+    chunk = collector.collect()
+    assert chunk.reset[1:].any(axis=0).all() and (chunk.obs[chunk.reset] == 0.125).all()
+    assert sum(episode.length for episode in collector.pop_episodes()) > 60
+
+
+def test_reset_options_that_cannot_reach_every_episode_are_refused():
+    normalized = gym.wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1", 2, "sync"))
+    for envs in (DummyVecEnv(SCRIPTS), normalized):
+        with pytest.raises(ValueError, match="only the first episodes"):
+            Collector(envs, length=4, reset_options={"level": 1})
