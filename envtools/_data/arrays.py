@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 else:
     Array = TypeVar("Array")
 
+_HEAD = 512  # numbers that `checksum` reads one by one, so as to meet every feature
+
 
 def is_tensor(value: object) -> bool:
     """Tell whether `value` is a torch tensor. If torch was never imported, it cannot be one."""
@@ -104,17 +106,15 @@ def differs(a: np.ndarray, b: np.ndarray, lead: int) -> np.ndarray:
 
 
 def checksum(array: Any) -> int:
-    """Sum up the first 512 numbers, which hold every feature, and some 64 from all the rest."""
-    flat = array.reshape(-1)
-    size = len(flat)
-    total = 0
-    for part in (flat,) if size <= 512 else (flat[:512], flat[512 :: size // 64 | 1]):
-        values = as_numpy(part)
-        if not values.dtype.isnative:  # as a tensor made of it is
-            values = values.byteswap()
-        if not values.dtype.hasobject:
-            total = zlib.crc32(values.tobytes(), total)
-    return total
+    """Sum up the first numbers of an array or a tensor, and some 64 from all the rest."""
+    flat = array.ravel()
+    if len(flat) > _HEAD:
+        flat = concatenate(flat[:_HEAD], flat[_HEAD :: len(flat) // 64 | 1])
+    if type(flat) is not np.ndarray:
+        flat = np.ascontiguousarray(as_numpy(flat))
+    if not flat.dtype.isnative:  # a tensor made of it has the native order
+        flat = flat.byteswap()
+    return 0 if flat.dtype.hasobject else zlib.crc32(flat)
 
 
 def _same(a: Any, b: Any) -> bool:

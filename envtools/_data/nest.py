@@ -149,7 +149,7 @@ def finite_finals(next_obs: SomeNest, terminated: np.ndarray | np.bool_ | bool) 
 
 
 def checksum(nest: Any) -> int:
-    """Sum up a sample of the numbers, so as to notice an edit of a whole array in a microsecond.
+    """Sum up a sample of the numbers, so as to notice an edit of a whole array at little cost.
 
     Arrays and tensors of the same values give the same result. Pickles of chunks hold it.
     """

@@ -56,8 +56,9 @@ def test_a_broken_rule_is_named(change, text):
 
 
 def test_a_jump_within_an_episode():
+    jump = ARRAYS | {"next_obs": [7, 2, 10, 11], "reset": [1, 0, 0, 1]}
     with pytest.raises(AssertionError, match="next row's obs, but see row 0"):
-        assert_chunk(Chunk.from_arrays(**ARRAYS | {"next_obs": [7, 2, 10, 11]}))
+        assert_chunk(Chunk.from_arrays(**jump))
 
 
 def test_something_else_than_a_chunk():
