@@ -18,6 +18,7 @@ from gymnasium import spaces
 
 from envtools._data import checks, nest
 from envtools._data.arrays import as_numpy
+from envtools._data.nest import Nest
 from envtools._data.spec import ARRAY_SPACES, ArraySpec, DictSpec, Shape, Spec, leaf_spec, spec_of
 
 _PLAIN_REWARDS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
@@ -40,7 +41,7 @@ class Converter:
         space: The observation space of one env.
         allows_loss: A number that does not fit the dtype is cast all the same, with one warning.
         has_warned: That warning has been given.
-        has_stand_ins: An env has ended on None, and a blank observation has taken its place.
+        has_stand_ins: A blank observation has taken the place of an episode's last.
     """
 
     def __init__(self, space: spaces.Space[Any], allows_loss: bool = False) -> None:
@@ -66,8 +67,8 @@ class Converter:
 
         Returns:
             `obs, reward, terminated, truncated, info`, with a number for the reward and two bools.
-            A terminal `obs` of None has become a blank one. Any other is not yet checked, since
-            `write` does that as it copies.
+            A terminal `obs` that is None or not finite has become a blank one. Any other is not
+            yet checked, since `write` does that as it copies.
         """
         try:
             obs, value, terminated, truncated, info = result
@@ -86,7 +87,7 @@ class Converter:
                     "True; return True or False, as from any(...) or all(...)",
                     lane,
                 )
-        if obs is None:
+        if obs is None or (terminated and not is_finite(self._arrays(obs, lane))):
             obs = self.blank(terminated, lane)
         return obs, value, bool(terminated), bool(truncated), info
 
@@ -99,10 +100,7 @@ class Converter:
 
     def convert(self, obs: object, lane: int) -> Any:
         """Return the observation of `lane` as a right env would. What was right stays as it is."""
-        try:
-            arrays = self._one.convert(obs)
-        except ValueError as error:
-            raise ConversionError(error.args[0], lane) from None
+        arrays = self._arrays(obs, lane)
         if arrays is obs or _was_right(obs, arrays):
             return obs
         return nest.apply(lambda array: array if array.ndim else array[()], arrays)
@@ -117,6 +115,12 @@ class Converter:
             )
         self.has_stand_ins = True
         return _blank(self.space)
+
+    def _arrays(self, obs: object, lane: int | None) -> Nest:
+        try:
+            return self._one.convert(obs)
+        except ValueError as error:
+            raise ConversionError(error.args[0], lane) from None
 
     def _leaf(self, name: str, space: spaces.Space[Any], lead: Shape) -> Spec:
         if isinstance(space, ARRAY_SPACES):
@@ -185,6 +189,16 @@ class _DictObservation(DictSpec):
             f"{self.name} must have the keys {list(self.items)} of its Dict space on every step, "
             f"got {got}; return them all, or take those that are missing out of the space"
         )
+
+
+def is_finite(obs: Nest) -> bool:
+    """Tell whether converted observations are free of NaN and infinity.
+
+    A simulator that blows up may terminate on those, and a discount of 0 does not cancel them.
+    """
+    if isinstance(obs, (dict, tuple)):
+        return all(map(is_finite, nest.leaves(obs)))
+    return obs.dtype.kind != "f" or b"\0" not in np.isfinite(obs).tobytes()  # quicker than `all`
 
 
 def flags(name: str, value: object, shape: Shape) -> np.ndarray:

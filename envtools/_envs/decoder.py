@@ -13,7 +13,6 @@ from __future__ import annotations
 import copy
 import operator
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envtools._data import arrays, nest
+from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._envs import ale, conversion, modes
 from envtools._envs.dialect import (
@@ -84,6 +83,11 @@ class Decoder:
         self.converter = conversion.Converter(observation_space)
         self._one_final = self.converter.spec(())
         self._all_finals = self.converter.spec(self._shape)
+        # For `_check_final_obs`: the leaves that it still doubts, and the last step's observations.
+        leaves = nest.leaves(self._one_final.zeros(0))
+        self._suspects = {i for i, leaf in enumerate(leaves) if leaf.ndim > 1}  # not the scalars
+        self._previous: object = None
+        dialect.mend()
 
     @classmethod
     def for_env(cls, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None) -> Decoder:
@@ -101,13 +105,15 @@ class Decoder:
         """Call this before a full reset, if the env may have taken steps that were not decoded.
 
         An env that `keeps_pending` cannot be asked which lanes it will reset again. But one step
-        uses up every pending reset, and its flags show the new ones. An env that is new to
-        envtools is left alone.
+        uses up every pending reset, and its flags show the new ones. An env that has never
+        been reset is left alone.
         """
         base = self.dialect.base
-        if self.keeps_pending and hasattr(base, "envtools_used"):
+        if self.keeps_pending and modes.has_been_reset(base):
+            actions = copy.deepcopy(base.action_space)
+            actions.seed(0)
             base.reset()
-            _, _, terminated, truncated, _ = base.step(copy.deepcopy(base.action_space).sample())
+            _, _, terminated, truncated, _ = base.step(actions.sample())
             ended = terminated | truncated
             self.waiting = ended if ended.any() else None
 
@@ -115,8 +121,8 @@ class Decoder:
         """Take note that the lanes of `mask`, or all lanes, have been reset."""
         self.dialect.check_info(info, None)
         if self.keeps_pending:
-            self.dialect.base.envtools_used = True
-        elif self.waiting is None or mask is None or mask[self.waiting].all():
+            return
+        if self.waiting is None or mask is None or mask[self.waiting].all():
             self.waiting = None
         else:
             self.waiting = self.waiting & ~mask
@@ -143,6 +149,8 @@ class Decoder:
         self.dialect.check_info(info, step.restarted)
         if self._doubts_mode:
             self._check_mode(step)
+        if self.dialect.may_overwrite_final_obs and self._same_step and self._suspects:
+            self._check_final_obs(step)
         self.waiting = step.waiting
         return step
 
@@ -168,23 +176,57 @@ class Decoder:
             )
         else:
             step.waiting = ended
+            obs = self._all_finals.convert(step.obs)
+            if not conversion.is_finite(nest.take(obs, lanes)):
+                step.obs = obs = self._all_finals.copy(obs)
+                self._blank_blown_up(obs, lanes, lanes, step.terminated)
+
+    def _blank_blown_up(
+        self, finals: Nest, rows: np.ndarray, lanes: np.ndarray, terminated: np.ndarray
+    ) -> None:
+        """Blank those `rows`, the final observations of `lanes`, that are terminal and not finite."""
+        for row, lane in zip(rows.tolist(), lanes.tolist(), strict=True):
+            if terminated[lane] and not conversion.is_finite(nest.view(finals, (row, ...))):
+                self.converter.write(finals, row, self.converter.blank(True, lane), lane)
 
     def _check_mode(self, step: VectorStep) -> None:
-        """Warn, once, if an env that should not reset on an episode's last step seems to."""
+        """Raise if an env that should not reset on an episode's last step does."""
         shows_mode = self.dialect.rewards_show_mode and step.filler is not None
         if step.waiting is not None and self._reports_other_final_obs(step):
             evidence = "its info has a final observation that is not the one that it returned"
         elif shows_mode and np.count_nonzero(step.reward[step.filler]):
-            evidence = "it gave a reward on the step after an ending, which should be its reset"
+            evidence = (
+                "it gave a reward on the step after an ending, which should be its reset. If that "
+                "step is one, let it pay 0, and shift rewards only in a VectorRewardWrapper"
+            )
         else:
             return
-        self._doubts_mode = False
-        warnings.warn(
-            f"the env is taken to run in {self.mode}, but {evidence}. If it is same-step, the "
-            "data is wrong; envtools.testing.check_vector_env shows its autoreset mode",
-            RuntimeWarning,
-            stacklevel=5,
+        raise ValueError(
+            f"the env is taken to run in {self.mode}, but {evidence}. Pass the autoreset_mode "
+            "that envtools.testing.check_vector_env(envs, strict=False) observes"
         )
+
+    def _check_final_obs(self, step: VectorStep) -> None:
+        """Look for final observations that the reset overwrote, as the env reuses its array.
+
+        Such a leaf has just changed, to the very value that the next episode begins with. One final
+        observation that differs from the next first one clears a leaf for good.
+        """
+        previous, self._previous = self._previous, step.obs
+        if step.final_obs is None or previous is None or self.converter.has_stand_ins:
+            return
+        before, after = (
+            nest.leaves(nest.take(self._all_finals.convert(obs), step.ended_lanes))
+            for obs in (previous, step.obs)
+        )
+        finals = nest.leaves(step.final_obs)
+        self._suspects -= {i for i in self._suspects if nest.differs(finals[i], after[i]).any()}
+        for i in self._suspects:
+            # A vector env that reuses its own batch has left nothing to compare with.
+            if previous is step.obs or nest.differs(finals[i], before[i]).any():
+                self.dialect.report_overwrite()
+                self._suspects = set()
+                return
 
     def _reports_other_final_obs(self, step: VectorStep) -> bool:
         lanes = step.ended_lanes
@@ -206,13 +248,16 @@ class Decoder:
             finals = [None] * self.num_lanes
         is_boxed = isinstance(finals, np.ndarray) and finals.dtype.hasobject
         if not (is_boxed or isinstance(finals, list)):  # a batch of all lanes
-            return nest.take(self._all_finals.convert(finals), lanes)
-        result = self._one_final.zeros(len(lanes))
-        for i, lane in enumerate(lanes.tolist()):
-            final = finals[lane]
-            if final is None:
-                final = self._stand_in_for(lane, info, terminated)
-            self.converter.write(result, i, final, lane)
+            result = nest.take(self._all_finals.convert(finals), lanes)
+        else:
+            result = self._one_final.zeros(len(lanes))
+            for i, lane in enumerate(lanes.tolist()):
+                final = finals[lane]
+                if final is None:
+                    final = self._stand_in_for(lane, info, terminated)
+                self.converter.write(result, i, final, lane)
+        if not conversion.is_finite(result):
+            self._blank_blown_up(result, np.arange(len(lanes)), lanes, terminated)
         return result
 
     def _stand_in_for(self, lane: int, info: Info, terminated: np.ndarray) -> object:
@@ -221,8 +266,7 @@ class Decoder:
             env_returned_none = "_final_obs" in info and info["_final_obs"][lane]
         else:
             env_returned_none = "final_obs" in info[lane]
-        if env_returned_none:
-            self.dialect.may_overwrite_final_obs = False  # or the blank would look overwritten
+        if env_returned_none or (terminated[lane] and self.dialect.may_omit_terminal_obs):
             return self.converter.blank(terminated[lane], lane)
         if self.stand_in is None:
             raise ValueError(
@@ -266,35 +310,3 @@ class Decoder:
     def split(self, info: Info) -> list[dict[str, Any]]:
         """Return an info as a new dict for each lane, without the dialect's own keys."""
         return split_infos(info, self.num_lanes, self.dialect.boundary_keys)
-
-
-class OverwriteWatch:
-    """Warns if the final observations seem to have been overwritten by the reset.
-
-    That happens when an env reuses its array, and the true value is gone by then. A leaf is
-    cleared for good by one final observation that differs from the reset one.
-
-    Attributes:
-        suspects: The leaves that are still watched. A scalar cannot be overwritten.
-    """
-
-    def __init__(self, batch: Nest) -> None:
-        self.suspects = {i for i, leaf in enumerate(nest.leaves(batch)) if leaf.ndim > 1}
-
-    def check(self, before: Nest, final: Nest, after: Nest) -> None:
-        """Compare final observations with the ones before them, and the first ones after."""
-        triples = zip(nest.leaves(before), nest.leaves(final), nest.leaves(after), strict=True)
-        for i, (old, last, new) in enumerate(triples):
-            if i not in self.suspects:
-                continue
-            if arrays.differs(last, new, 1).any():
-                self.suspects.discard(i)
-            elif arrays.differs(last, old, 1).any():
-                self.suspects.clear()
-                warnings.warn(
-                    "a final observation equals the first one of the next episode. If the env "
-                    "reuses its observation array, Gymnasium's same-step mode has overwritten the "
-                    "true one: use envtools.make_vec, or return a copy from the env",
-                    RuntimeWarning,
-                    stacklevel=5,
-                )

@@ -6,8 +6,9 @@ is worked out once, in `Decoder`.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import operator
+import functools
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -31,7 +32,7 @@ from envtools._data import arrays, nest
 from envtools._data.nest import Nest
 from envtools._data.spec import Spec
 from envtools._envs import conversion, modes
-from envtools._envs.info import Info
+from envtools._envs.info import Info, add_lane_info
 from envtools._envs.modes import MaskOptions
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ Infos: TypeAlias = Sequence[Mapping[str, Any]]  # those of a `VecEnv`, one for e
 # Gymnasium's name, its name before 1.0, and SB3's.
 FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _SB3_MODULE = "stable_baselines3.common.vec_env"  # looked up and never imported, as it loads torch
+_COPY_ADVICE = "use envtools.make_vec, or return a copy from the env"
 STAND_IN_ADVICE = (
     "If the env cannot give one, envtools.as_vector_env(envs, missing_final_obs='previous') lets "
     "the observation before it stand in, which biases the bootstrap at a time limit"
@@ -91,6 +93,7 @@ class Dialect:
             describe an episode's last step even where the rest of the info describes the reset.
         miscounted_keys: The info keys whose episode statistics are wrong in same-step mode.
         may_overwrite_final_obs: The env resets before it copies a final observation.
+        may_omit_terminal_obs: A termination with no final observation gets a blank one.
         turns_none_into_nan: The env gives NaN where a single env's reward was None.
         is_trusted: The env is known to keep its declared mode, and to honour `reset_mask`.
         rewards_show_mode: The mode is in doubt, and filler would have a reward of 0.
@@ -104,11 +107,27 @@ class Dialect:
     wrapper_keys: Collection[str] | None = ()
     miscounted_keys: Collection[str] = ()
     may_overwrite_final_obs = False
+    may_omit_terminal_obs = False
     turns_none_into_nan = False
     is_trusted = False
     rewards_show_mode = False
     knows_true_scores = False
     no_final_obs_advice = STAND_IN_ADVICE
+
+    def mend(self) -> None:
+        """Keep the env from losing data before anyone can read it, where that can be done."""
+
+    def report_overwrite(self) -> None:
+        """Deal with a final observation that looks as if the reset had overwritten it.
+
+        An episode may truly end where the next begins. So this raises only if it can make sure.
+        """
+        warnings.warn(
+            "a final observation equals the first one of the next episode. If the env reuses its "
+            f"observation array, {type(self.base).__name__} has lost the true one: {_COPY_ADVICE}",
+            RuntimeWarning,
+            stacklevel=6,
+        )
 
     def unpack(self, result: StepResult) -> tuple[Any, Any, Any, Any, Any]:
         """Return a step as `obs, reward, terminated, truncated, info`."""
@@ -172,7 +191,7 @@ class GymnasiumDialect(Dialect):
     def __init__(self, env: VectorEnv) -> None:
         self.env = env
         *wrappers, self.base = modes.layers(env)
-        self.may_overwrite_final_obs = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
+        self.may_overwrite_final_obs = isinstance(self.base, AsyncVectorEnv)
         self.turns_none_into_nan = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
         if type(self.base) in (SyncVectorEnv, AsyncVectorEnv):
             self.is_trusted = True
@@ -188,9 +207,28 @@ class GymnasiumDialect(Dialect):
             self.miscounted_keys = statistics
 
         # Gymnasium's natively vectorised envs, such as CartPole, are all next-step.
-        is_native = is_stock and type(self.base).__module__.startswith("gymnasium.envs.")
+        is_native = type(self.base).__module__.startswith("gymnasium.envs.")
         shifts_rewards = any(isinstance(wrapper, VectorRewardWrapper) for wrapper in wrappers)
         self.rewards_show_mode = not (self.is_trusted or is_native or shifts_rewards)
+
+    def mend(self) -> None:
+        is_stock = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
+        if is_stock and type(self.base)._add_info is VectorEnv._add_info:
+            self.base._add_info = functools.partial(add_lane_info, self.base.num_envs)
+
+    def report_overwrite(self) -> None:
+        overwrites = None
+        if isinstance(self.base, AsyncVectorEnv):
+            # The trial's env may not start beside the others, or may refuse a random action.
+            with contextlib.suppress(Exception):
+                overwrites = modes.reset_overwrites_obs(self.base.env_fns[-1]())
+        if overwrites is None:
+            super().report_overwrite()
+        elif overwrites:
+            raise ValueError(
+                "the env reuses its observation array, so in a same-step AsyncVectorEnv the reset "
+                f"overwrites each final observation; {_COPY_ADVICE}"
+            )
 
     def mode(self, given: AutoresetMode | str | None = None) -> AutoresetMode:
         """Return the autoreset mode that the user gave, or else the one that the env declares."""
@@ -220,12 +258,10 @@ class GymnasiumDialect(Dialect):
         modes.refuse_wrong_data(self.env, mode)
         wrong = set(self.miscounted_keys).intersection(info_keys)
         if wrong and mode is AutoresetMode.SAME_STEP:
-            warnings.warn(
+            raise ValueError(
                 f"info_keys has {sorted(wrong)}, but before Gymnasium 1.4 the vector "
                 "RecordEpisodeStatistics leaves out the first step of a same-step env's episodes; "
-                "use pop_episodes(), or wrap each single env",
-                RuntimeWarning,
-                stacklevel=4,
+                "use pop_episodes(), or wrap each single env"
             )
 
 
@@ -248,6 +284,11 @@ def is_vec_env(env: object) -> bool:
     """Tell whether `env` is a `VecEnv`. If SB3 was never imported, it cannot be one."""
     module = sys.modules.get(_SB3_MODULE)
     return module is not None and isinstance(env, module.VecEnv)
+
+
+def is_plain_dummy(venv: VecEnv) -> bool:
+    """Tell whether this is SB3's own `DummyVecEnv`, and no subclass."""
+    return type(venv) is sys.modules[_SB3_MODULE].DummyVecEnv
 
 
 def for_each_lane(infos: Infos, num_lanes: int) -> Infos:
@@ -318,29 +359,9 @@ class VecEnvDialect(Dialect):
 
 
 class SB3Dialect(VecEnvDialect):
-    """Does as SB3's algorithms do: an ending with no final observation is a termination."""
+    """For SB3's algorithms, which need no final observation where an episode terminates."""
 
-    def unpack(self, result: StepResult) -> tuple[Any, Any, Any, Any, Any]:
-        obs, reward, terminated, truncated, infos = super().unpack(result)
-        for lane in truncated.nonzero()[0].tolist():
-            if infos[lane].get("terminal_observation") is None:  # nothing to bootstrap from
-                terminated[lane] = True
-                truncated[lane] = False
-        return obs, reward, terminated, truncated, infos
-
-    def final_obs(self, obs: Any, info: Any, lanes: np.ndarray) -> list[object]:
-        finals = super().final_obs(obs, info, lanes)
-        for lane in lanes.tolist():
-            if finals[lane] is None:
-                warnings.warn(
-                    "the VecEnv ended an episode without info['terminal_observation'], so it is "
-                    "taken as terminated, with the next episode's first observation as next_obs",
-                    RuntimeWarning,
-                    stacklevel=5,
-                )
-                finals[lane] = nest.apply(operator.itemgetter(lane), obs)
-                self.may_overwrite_final_obs = False  # or the stand-in would look overwritten
-        return finals
+    may_omit_terminal_obs = True
 
 
 class EnvInputs:

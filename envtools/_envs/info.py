@@ -1,4 +1,4 @@
-"""Reading chosen keys out of infos, in each of the forms in which infos arrive."""
+"""Infos, in each of the forms in which they arrive: merging, splitting and reading chosen keys."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ InfoKeys: TypeAlias = Iterable[str] | Mapping[str, object]  # keys, or keys and 
 Path: TypeAlias = tuple[str, ...]  # a key, and the keys below it where its value is a dict
 Found: TypeAlias = tuple[Path, np.ndarray, np.ndarray]  # a path, `[K]` lanes and their values
 
+_NUMBERS = (int, float, np.number, np.bool_)
+_DTYPES = {float: np.dtype(float), int: np.dtype(int), bool: np.dtype(bool)}
 _ADVICE = "for a key that only some steps have, give a default, as in info_keys={'cost': 0.0}"
 
 
@@ -26,6 +28,91 @@ class InfoSource(NamedTuple):
 
     info: Info
     lanes: np.ndarray
+
+
+def add_info(merged: dict[Any, Any], info: dict[Any, Any], lane: int, num_lanes: int) -> None:
+    """Add the `info` of one lane to `merged`, whatever it holds.
+
+    The result is Gymnasium's wherever that keeps the values: a column for each key, with a mask
+    under `_key`. A column whose values have no common shape or dtype holds them as objects.
+    """
+    for key, value in info.items():
+        mask_key = f"_{key}"
+        if mask_key.startswith("__") and mask_key[2:] in merged:
+            continue  # the name is taken by another key's mask
+        column: Any = merged.get(key)  # an array, or a dict of columns
+        if column is None:
+            column = merged[key] = _new_column(key, value, num_lanes)
+            # The mask takes its name even from a key `_key` that came first.
+            if merged.pop(f"_{mask_key}", None) is not None or mask_key not in merged:
+                merged[mask_key] = np.zeros(num_lanes, bool)
+        mask = merged[mask_key]
+        if type(column) is dict:
+            if isinstance(value, dict):
+                add_info(column, value, lane, num_lanes)
+                mask[lane] = True
+                continue
+            column = merged[key] = _as_objects(split_infos(column, num_lanes), mask)
+        elif column.ndim > 1 or column.dtype is not _DTYPES.get(type(value)):
+            column = merged[key] = _widened(column, value, mask)
+        try:
+            column[lane] = value
+        except OverflowError:  # a Python integer beyond 64 bits
+            column = merged[key] = _as_objects(column, mask)
+            column[lane] = value
+        mask[lane] = True
+
+
+def _new_column(key: object, value: object, num_lanes: int) -> np.ndarray | dict[Any, Any]:
+    """Return an empty column for the likes of `value`."""
+    if key != "final_obs":  # which Gymnasium never batches
+        if isinstance(value, dict):
+            return {}
+        if type(value) in _DTYPES or isinstance(value, np.number):
+            return np.zeros(num_lanes, np.dtype(type(value)))
+        if isinstance(value, np.ndarray):
+            return np.zeros((num_lanes, *value.shape), value.dtype)
+    return np.full(num_lanes, None)
+
+
+def _widened(column: np.ndarray, value: Any, mask: np.ndarray) -> np.ndarray:
+    """Return `column` in a form that holds `value` too, so that 0.7 after 0 is not rounded."""
+    if column.ndim == 1 and column.dtype.hasobject:
+        return column
+    array = value
+    if not isinstance(value, (np.ndarray, np.generic)):
+        items = value if isinstance(value, (list, tuple)) else [value]
+        if not all(isinstance(item, _NUMBERS) for item in items):
+            return _as_objects(column, mask)
+        array = np.asarray(value)
+    if array.shape == column.shape[1:]:
+        if array.dtype == column.dtype or array.dtype.kind == column.dtype.kind == "f":
+            return column
+        if array.dtype.kind in "fiub" and column.dtype.kind in "fiub":
+            return column.astype(np.result_type(column.dtype, array.dtype), copy=False)
+    return _as_objects(column, mask)
+
+
+def _as_objects(values: np.ndarray | list[dict[str, Any]], mask: np.ndarray) -> np.ndarray:
+    """Return a column of objects, with the `values` of the lanes of `mask` and None elsewhere."""
+    column = np.full(len(mask), None)
+    for lane in mask.nonzero()[0].tolist():
+        column[lane] = values[lane]
+    return column
+
+
+def add_lane_info(
+    num_lanes: int, merged: dict[str, Any], info: dict[str, Any], lane: int
+) -> dict[str, Any]:
+    """Take the place of `_add_info` in Gymnasium's `SyncVectorEnv` and `AsyncVectorEnv`.
+
+    Theirs rounds a value to the type of the first lane's. And a same-step `SyncVectorEnv` calls it
+    between an episode's last step and the reset, the one moment to copy the final observation.
+    """
+    if "final_obs" in info:
+        info = {**info, "final_obs": copy.deepcopy(info["final_obs"])}
+    add_info(merged, info, lane, num_lanes)
+    return merged
 
 
 def split_infos(info: Info, num_lanes: int, without: Collection[str] = ()) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 from typing import Any
 
 import gymnasium
@@ -19,6 +20,8 @@ from gymnasium.vector import (
 
 from envtools._data import checks
 from envtools._envs.spaces import leaf_spaces
+
+_TRIAL_STEPS = 50  # enough for an observation to leave its start
 
 
 def layers(env: VectorEnv) -> list[Any]:
@@ -93,6 +96,20 @@ def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:
                 )
 
 
+def reset_overwrites_obs(env: gymnasium.Env[Any, Any]) -> bool:
+    """Try whether a reset changes the observation that the last step returned. This closes `env`."""
+    with env:
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        for _ in range(_TRIAL_STEPS):
+            obs, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            if terminated or truncated:
+                break
+        kept = pickle.dumps(obs)
+        env.reset(seed=1)
+        return pickle.dumps(obs) != kept
+
+
 # Resetting single lanes of a vector env, and the faults of Gymnasium's that this meets.
 
 
@@ -127,6 +144,15 @@ def pipes_keep_pending_autoreset(context: str | None) -> bool:
         return not terminated[0]
     finally:
         probe.close()
+
+
+def has_been_reset(env: AsyncVectorEnv) -> bool:
+    """Ask a worker without shared memory whether it has an observation yet. This changes nothing."""
+    env.get_attr("render_mode")  # raises Gymnasium's own error if the env is closed or busy
+    # What a masked reset sends to the lanes that it leaves out. No public call sends only that.
+    env.parent_pipes[0].send(("reset-noop", None))
+    (obs, _), _ = env.parent_pipes[0].recv()
+    return obs is not None
 
 
 class MaskOptions(dict[str, Any]):

@@ -17,7 +17,7 @@ from envtools._data.spec import spec_of
 from envtools._envs import conversion, modes
 from envtools._envs.decoder import Decoder
 from envtools._envs.info import Info, only, split_infos
-from envtools._envs.spaces import MASK_KEY, MASKABLE_SPACES, MaskLayout, as_gymnasium
+from envtools._envs.spaces import MASK_KEY, MaskLayout, as_gymnasium, is_maskable
 
 Keys: TypeAlias = str | Iterable[str] | Mapping[str, spaces.Space[Any] | None]
 Observation: TypeAlias = dict[str, Any]
@@ -243,7 +243,7 @@ class _ObservedKeys:
                 added[key] = space
             elif key != MASK_KEY:
                 added[key] = spaces.Box(-np.inf, np.inf, (), np.float64)
-            elif isinstance(action_space, MASKABLE_SPACES):
+            elif is_maskable(action_space):
                 self._mask_layout = MaskLayout(action_space)
                 added[key] = spaces.MultiBinary(self._mask_layout.size)
             else:

@@ -16,7 +16,7 @@ from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
 from envtools._data.saving import StablePickle
 from envtools._data.spec import owned_nest, spec_of
-from envtools._envs.spaces import MASK_KEY, MASKABLE_SPACES, MaskLayout
+from envtools._envs.spaces import MASK_KEY, MaskLayout, is_maskable
 
 # Arrays or tensors, alone or in dicts and tuples, as a user may hand them in.
 Arrays: TypeAlias = ArrayLike | Mapping[str, Any] | Sequence[Any]
@@ -45,16 +45,14 @@ RecurrentPolicy: TypeAlias = Callable[[Any, Any], PolicyOutput]
 class RandomPolicy:
     """Samples from a private copy of the action space, apart from the env's random numbers.
 
-    Where `obs["action_mask"]` is a mask for `single_space`, it draws only what that allows.
+    Where there is an `obs["action_mask"]`, it draws only what that allows.
     """
 
     def __init__(
         self, action_space: spaces.Space[Any], single_space: spaces.Space[Any], seed: int | None
     ) -> None:
         self._space = deepcopy(action_space)
-        self._mask_layout = None
-        if isinstance(single_space, MASKABLE_SPACES):
-            self._mask_layout = MaskLayout(single_space)
+        self._mask_layout = MaskLayout(single_space) if is_maskable(single_space) else None
         self._seed = seed
         self._process: int | None = None
 
@@ -65,9 +63,7 @@ class RandomPolicy:
             self._space.seed(int(seeds.generate_state(1)[0]))
             self._process = os.getpid()
         if self._mask_layout is not None and isinstance(obs, dict) and MASK_KEY in obs:
-            actions = self._mask_layout.sample(obs[MASK_KEY], self._space.np_random)
-            if actions is not None:
-                return actions
+            return self._mask_layout.sample(self._mask_layout.allowed(obs[MASK_KEY]), self._space)
         return self._space.sample()
 
 

@@ -23,7 +23,7 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import Shape, Spec, owned, spec_of
 from envtools._envs.conversion import Converter, reset_result
-from envtools._envs.decoder import Decoder, OverwriteWatch
+from envtools._envs.decoder import Decoder
 from envtools._envs.dialect import StepResult, VectorStep
 from envtools._envs.info import InfoColumns, InfoKeys, InfoSource
 from envtools._recording.open_chunk import Annotation, OpenChunk
@@ -352,7 +352,6 @@ class VectorRecorder(Recorder):
         lead = (decoder.num_lanes,)
         super().__init__(decoder.converter, action_space, length, lead, info_keys, on_chunk, env)
         self.decoder = decoder
-        self._overwrites = OverwriteWatch(self.obs)
         decoder.dialect.check_setup(decoder.mode, self.info_keys)
 
     def copy_obs(self) -> Nest:
@@ -405,11 +404,7 @@ class VectorRecorder(Recorder):
             chunk.terminated[row] = step.terminated
             chunk.truncated[row] = step.truncated
         if step.final_obs is not None:
-            lanes = step.ended_lanes
-            if self._overwrites.suspects and self.decoder.dialect.may_overwrite_final_obs:
-                after = nest.take(self.obs_spec.convert(step.obs), lanes)
-                self._overwrites.check(nest.take(self.obs, lanes), step.final_obs, after)
-            chunk.successors.keep(row, lanes, step.final_obs)
+            chunk.successors.keep(row, step.ended_lanes, step.final_obs)
         if step.restarted is not None:
             chunk.reset[row + 1] = step.restarted
         if step.waiting is not None:  # filler follows, unless a reset comes first

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 import sb3_contrib
 from numpy.typing import ArrayLike
-from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
+from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -41,16 +40,17 @@ class _MaskMixin(ChunkMixin):
         callback.update_locals({"use_masking": use_masking, "action_masks": None})
         if not use_masking:
             return None
+        layout = MaskLayout(self.action_space)
         if isinstance(env.unwrapped, GymnasiumVecEnv):
             for layer in modes.layers(env.unwrapped.vector_env):
                 if hasattr(layer, "action_masks"):  # a vector env may answer for all its envs
-                    return layer.action_masks
+                    return lambda: layout.allowed(list(layer.action_masks()))
         if not is_masking_supported(env):
             raise ValueError(
                 "Environment does not support action masking. Give each env an action_masks() "
                 "method, as sb3-contrib's ActionMasker does, or pass use_masking=False"
             )
-        return partial(get_action_masks, env)
+        return lambda: layout.allowed(env.env_method("action_masks"))
 
 
 class MaskablePPO(_MaskMixin, sb3_contrib.MaskablePPO):

@@ -106,8 +106,8 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
 def from_vec_env(venv: VecEnv) -> VectorEnv:
     """Present an SB3 `VecEnv` as a same-step `gymnasium.vector.VectorEnv`.
 
-    This is `envtools.as_vector_env`, except that an ending with no `terminal_observation` is not
-    refused. It is taken as a termination, as SB3 takes it, with a warning.
+    This is `envtools.as_vector_env`, except that a termination with no `terminal_observation` gets
+    zeros for it. A time limit with none raises, as a learner bootstraps from it.
 
     Args:
         venv: The `VecEnv`, with any wrappers.

@@ -146,7 +146,7 @@ class GymnasiumVecEnv(VecEnv):
         vector_env: The Gymnasium env.
         keeps_filler: A finished env spends the next step on its reset, which the learner must
             leave out. Only the on-policy algorithms of envtools ask for that.
-        copies_finals: A final observation is known to be copied before its env is reset.
+        copies_finals: Readers need not doubt its final observations, as its decoder has.
     """
 
     def __init__(
@@ -156,9 +156,7 @@ class GymnasiumVecEnv(VecEnv):
         dialect.check_setup(decoder.mode, ())
         self.vector_env = envs
         self.keeps_filler = keeps_filler
-        self.copies_finals = decoder.mode is not AutoresetMode.SAME_STEP or (
-            dialect.is_trusted and not dialect.may_overwrite_final_obs
-        )
+        self.copies_finals = True
         self._decoder = decoder
         self._base = modes.layers(envs)[-1]
         self._space = envs.single_observation_space

@@ -6,7 +6,9 @@ adapters, and then `as_vector_env`, which tells the kinds of env apart.
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import itertools
 import operator
 import warnings
 from collections.abc import Mapping
@@ -25,11 +27,11 @@ from envtools._envs.dialect import (
     Dialect,
     EnvInputs,
     GymnasiumDialect,
-    SB3Dialect,
     StepResult,
     VecEnvDialect,
     VectorStep,
     delivered_space,
+    is_plain_dummy,
     is_vec_env,
     refuse_filler,
     without_tensors,
@@ -55,7 +57,6 @@ class _AdaptedDialect(GymnasiumDialect):
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
         self.rewards_show_mode = False  # the adapter's own decoder has looked
-        self.may_overwrite_final_obs = self.base.may_overwrite_final_obs
 
 
 class Adapter(BaseVectorEnv):
@@ -72,7 +73,6 @@ class Adapter(BaseVectorEnv):
 
     Attributes:
         source: The other env.
-        may_overwrite_final_obs: The source may reset before it copies a final observation.
     """
 
     _step_dialect = _AdaptedDialect
@@ -90,7 +90,8 @@ class Adapter(BaseVectorEnv):
         super().__init__(lanes, space, _lane_space(source, "action_space"), metadata, mode)
         self.source = source
         self.render_mode = getattr(source, "render_mode", None)
-        self.may_overwrite_final_obs = not stand_in
+        if stand_in:  # it could look like one that was overwritten
+            dialect.may_overwrite_final_obs = False
         self._decoder = Decoder(dialect, mode, space, lanes)
         self._inputs = EnvInputs(dialect)
         self._obs_spec = self._decoder.converter.spec((lanes,))
@@ -208,6 +209,38 @@ class Adapter(BaseVectorEnv):
             )
 
 
+class _CopyingEnv:
+    """Stands in for an env during one step of a vector env that resets it and copies nothing."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, action: object) -> StepResult:
+        obs, reward, terminated, truncated, info = self._env.step(action)
+        if terminated or truncated:
+            obs = copy.deepcopy(obs)
+            info = copy.deepcopy(info)
+        return obs, reward, terminated, truncated, info
+
+
+class _CopyingGame(_CopyingEnv):
+    """The same for a PettingZoo game.
+
+    SuperSuit writes each agent's final observation into its info, which may be one dict for all.
+    It then merges the reset's info over it, so the last step's is kept apart as `final_info`.
+    """
+
+    def step(self, action: object) -> StepResult:
+        obs, reward, terminated, truncated, infos = self._env.step(action)
+        if all(terminated[agent] or truncated[agent] for agent in terminated):
+            obs = copy.deepcopy(obs)
+            infos = {agent: {**info, "final_info": dict(info)} for agent, info in infos.items()}
+        return obs, reward, terminated, truncated, infos
+
+
 class VecEnvAdapter(Adapter):
     """For an SB3 `VecEnv`, which is also its `venv`."""
 
@@ -216,8 +249,8 @@ class VecEnvAdapter(Adapter):
     def __init__(self, venv: VecEnv, dialect: VecEnvDialect, stand_in: bool) -> None:
         super().__init__(dialect, AutoresetMode.SAME_STEP, stand_in, delivered_space(venv))
         self.venv = venv
-        if isinstance(dialect, SB3Dialect) or not dialect.may_overwrite_final_obs:
-            self.may_overwrite_final_obs = False  # SB3's stand-in would look overwritten
+        if is_plain_dummy(venv.unwrapped):  # `_step_source` has its envs give copies
+            dialect.may_overwrite_final_obs = False
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env."""
@@ -244,7 +277,15 @@ class VecEnvAdapter(Adapter):
         return self.venv.reset(), self.venv.unwrapped.reset_infos
 
     def _step_source(self, actions: Any) -> StepResult:
-        return self.venv.step(arrays.as_numpy(actions))
+        base: Any = self.venv.unwrapped
+        if not is_plain_dummy(base):
+            return self.venv.step(arrays.as_numpy(actions))
+        envs = base.envs
+        try:
+            base.envs = list(map(_CopyingEnv, envs))
+            return self.venv.step(arrays.as_numpy(actions))
+        finally:
+            base.envs = envs
 
     def _info_after(self, step: VectorStep) -> Info:
         infos = self._decoder.split(step.info)
@@ -263,6 +304,30 @@ class SuperSuitAdapter(Adapter):
         if not all(isinstance(info, Mapping) for info in infos):
             return obs, {}  # with num_cpus, they come in SuperSuit's own wire format
         return obs, infos
+
+    def _step_source(self, actions: Any) -> StepResult:
+        base = self._decoder.dialect.base
+        holders = [env for env in getattr(base, "vec_envs", [base]) if hasattr(env, "par_env")]
+        self._decoder.dialect.may_overwrite_final_obs = not holders
+        with contextlib.ExitStack() as stack:
+            for holder in holders:
+                stack.callback(setattr, holder, "par_env", holder.par_env)
+                holder.par_env = _CopyingGame(holder.par_env)
+            result = super()._step_source(actions)
+        if not holders:  # the games are in other processes
+            self._refuse_shared_infos(result[0], result[4])
+        return result
+
+    def _refuse_shared_infos(self, obs: Nest, infos: Any) -> None:
+        """Raise if agents that see different things have one and the same final observation."""
+        finals = [info.get("terminal_observation") for info in infos]
+        for lane, (final, other) in enumerate(itertools.pairwise(finals)):
+            is_shared = final is other and isinstance(final, (np.ndarray, dict, tuple))
+            if is_shared and nest.differs(*(nest.view(obs, (i, None)) for i in (lane, lane + 1))):
+                raise ValueError(
+                    "the game gives its agents one info dict, so SuperSuit has kept only one of "
+                    "their final observations; return a dict for each agent, or pass num_cpus=0"
+                )
 
 
 class EnvPoolAdapter(Adapter):
@@ -375,6 +440,7 @@ def as_vector_env(
         if given not in (None, dialect.mode()):
             raise ValueError(f"autoreset_mode is {given}, but {source} runs in {dialect.mode()}")
         return source
+    dialect.may_overwrite_final_obs |= not dialect.is_trusted
     if given is None and modes.find_mode(source) is None:
         advice = dialect.no_final_obs_advice
         dialect.no_final_obs_advice = f"envtools cannot tell the autoreset mode. {advice}"

@@ -179,15 +179,16 @@ class Block:
         truncations = np.zeros(count, bool)
         infos = []
         finals = []
+        # Locals, as this loop runs for every step of every env.
+        running_lane, needs_reset, observations = self._running_lane, self._needs_reset, self._obs
+        checked = self._converter.step
         for i, env in enumerate(self._envs):
-            lane = self._first_lane + i
-            self._running_lane[0] = lane
-            if self._needs_reset[i]:  # filler: the action is ignored
-                self._needs_reset[i] = False
+            lane = running_lane[0] = self._first_lane + i
+            if needs_reset[i]:  # filler: the action is ignored
+                needs_reset[i] = False
                 obs, info = conversion.reset_result(env.reset(), lane)
             else:
-                result = env.step(actions[i])
-                obs, rewards[i], terminated, truncated, info = self._converter.step(result, lane)
+                obs, rewards[i], terminated, truncated, info = checked(env.step(actions[i]), lane)
                 if terminated or truncated:
                     terminations[i] = terminated
                     truncations[i] = truncated
@@ -198,8 +199,8 @@ class Block:
                         finals.append((lane, obs, _snapshot(info) if info else {}))
                         obs, info = conversion.reset_result(env.reset(), lane)
                     else:
-                        self._needs_reset[i] = True
-            self._obs[i] = obs
+                        needs_reset[i] = True
+            observations[i] = obs
             if info:
                 infos.append((lane, _snapshot(info)))
         self._running_lane[0] = NO_LANE

@@ -14,6 +14,7 @@ from gymnasium.vector.utils import iterate
 from envtools._data import arrays, checks, nest
 from envtools._data.spec import ARRAY_SPACES
 from envtools._envs.modes import parse_mode, reset_needed
+from envtools._envs.spaces import widened
 from envtools._processes.child import MAX_CHILDREN
 from envtools.vector._base import MAX_ENVS, BaseVectorEnv, Seeds
 from envtools.vector._block import Actions, Block, Infos, Method
@@ -30,16 +31,20 @@ class BlockVectorEnv(BaseVectorEnv):
         try:
             descriptions = envs.describe()
             first = descriptions[0]
+            space = first.observation_space
             for lane, other in enumerate(descriptions[1:], 1):
-                for name in ("observation_space", "action_space"):
-                    if getattr(other, name) != getattr(first, name):
-                        raise ValueError(
-                            f"all envs must have one {name}, but env 0 has {getattr(first, name)} "
-                            f"and env {lane} has {getattr(other, name)}"
-                        )
-            super().__init__(
-                len(descriptions), first.observation_space, first.action_space, first.metadata, mode
-            )
+                space = widened(space, other.observation_space)
+                if widened(other.observation_space, space) != space:
+                    name = "observation_space"
+                elif other.action_space != first.action_space:
+                    name = "action_space"
+                else:
+                    continue
+                raise ValueError(
+                    f"all envs must have one {name}, but env 0 has {getattr(first, name)} and env "
+                    f"{lane} has {getattr(other, name)}; only an observation's bounds may differ"
+                )
+            super().__init__(len(descriptions), space, first.action_space, first.metadata, mode)
         except BaseException:
             envs.close()
             raise
