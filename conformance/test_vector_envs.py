@@ -7,6 +7,7 @@ import numpy as np
 import pettingzoo
 import pytest
 import supersuit
+from gymnasium import spaces
 
 from conformance import entrances, manual
 from conformance.reference import SEED, Step, assert_same_steps, clipped, play, recorded_steps
@@ -103,3 +104,35 @@ def test_black_death_hides_time_limits_as_the_manual_says():
     envs = supersuit.pettingzoo_env_to_vec_env_v1(supersuit.black_death_v3(game))
     [chunk] = entrances.collector(envs, entrances.LENGTH)
     assert np.flatnonzero(chunk.terminated[:, 0]).tolist() == [5, 11]  # not truncated on row 4
+
+
+class OneInfo(pettingzoo.ParallelEnv):
+    """Gives all agents one info dict, which its reset has a key of too."""
+
+    metadata, render_mode, possible_agents = {}, None, ["a", "b"]
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 99, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = -1, ["a", "b"]
+        obs, *_, infos = self.step({})
+        return obs, infos
+
+    def step(self, actions):
+        self.t += 1
+        obs = {"a": np.float32([self.t]), "b": np.float32([10 + self.t])}
+        return obs, *(dict.fromkeys(obs, x) for x in (1.0, False, self.t == 2, {"t": self.t}))
+
+
+def test_agents_that_share_an_info_keep_their_own_last_steps():
+    game = supersuit.pettingzoo_env_to_vec_env_v1(OneInfo())
+    chunk = Collector(supersuit.concat_vec_envs_v1(game, 2), length=2, info_keys=["t"]).collect()
+    assert chunk.next_obs[1, :, 0].tolist() == [2, 12, 2, 12]
+    assert chunk.extras["t"][1].tolist() == [2] * 4
+    workers = supersuit.concat_vec_envs_v1(game, 2, num_cpus=2)
+    with Collector(workers, length=2) as collector, pytest.raises(ValueError, match="one info"):
+        collector.collect()

@@ -209,3 +209,36 @@ def test_four_values_are_refused_by_name():
     env = Three(edit=lambda t, result: result[:4] if t else (result[0], {"t": t}))
     with pytest.raises(ValueError, match="must return five values"):
         Collector(ObserveInfo(env, "t"), length=1).collect()
+
+
+def masked(space, mask):
+    env = Three()
+    env.action_space = space
+    env.action_masks = lambda: mask
+    return env
+
+
+@pytest.mark.parametrize("given", [None, spaces.MultiBinary(3)])
+def test_booleans_say_which_bits_may_be_set(given):
+    env = masked(spaces.MultiBinary(3), np.array([True, False, True]))
+    action = Collector(ObserveInfo(env, {"action_mask": given}), length=40, seed=0).collect().action
+    assert np.unique(action[:, 0], axis=0).tolist() == [[0, 0, 0], [0, 0, 1], [1, 0, 0], [1, 0, 1]]
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_each_part_of_a_nested_action_has_its_mask(is_given):
+    pair = spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3, start=5)])
+    space = spaces.Dict(pair=pair, gear=spaces.Discrete(2), force=spaces.Box(-1, 1))
+    mask = {"gear": np.int8([0, 1]), "pair": (np.int8([1, 0]), np.int8([0, 1, 1]))}
+    flags = spaces.MultiBinary
+    given = spaces.Dict(gear=flags(2), pair=spaces.Tuple([flags(2), flags(3)]))
+    env = ObserveInfo(masked(space, mask), {"action_mask": given if is_given else None})
+    action = Collector(env, length=20, seed=0).collect().action
+    chosen = [set(leaf.ravel()) for leaf in (action["gear"], *action["pair"])]
+    assert chosen == [{1}, {0}, {6, 7}] and action["force"].std() > 0
+
+
+def test_random_actions_refuse_a_mask_that_they_cannot_read():
+    env = masked(spaces.MultiDiscrete([3, 3]), np.ones(9, np.int8))
+    with pytest.raises(ValueError, match="must be 6 flags"):
+        Collector(ObserveInfo(env, {"action_mask": spaces.MultiBinary(9)}), length=1).collect()

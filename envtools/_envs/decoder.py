@@ -60,6 +60,8 @@ class Decoder:
         keeps_pending: A lane that has ended takes a step of filler even after a reset, as in a
             next-step `AsyncVectorEnv` without shared memory.
         stand_in: `[N, ...]` observations to take for final ones that the env omits, or None.
+        previous: The last step's observations, while final ones are in doubt. Set it to a copy if
+            the vector env may reuse its batch.
     """
 
     def __init__(
@@ -83,10 +85,10 @@ class Decoder:
         self.converter = conversion.Converter(observation_space)
         self._one_final = self.converter.spec(())
         self._all_finals = self.converter.spec(self._shape)
-        # For `_check_final_obs`: the leaves that it still doubts, and the last step's observations.
         leaves = nest.leaves(self._one_final.zeros(0))
-        self._suspects = {i for i, leaf in enumerate(leaves) if leaf.ndim > 1}  # not the scalars
-        self._previous: object = None
+        # The leaves that `_check_final_obs` still doubts. A scalar cannot be overwritten.
+        self._suspects = {i for i, leaf in enumerate(leaves) if leaf.ndim > 1}
+        self.previous: object = None
         dialect.mend()
 
     @classmethod
@@ -184,7 +186,7 @@ class Decoder:
     def _blank_blown_up(
         self, finals: Nest, rows: np.ndarray, lanes: np.ndarray, terminated: np.ndarray
     ) -> None:
-        """Blank those `rows`, the final observations of `lanes`, that are terminal and not finite."""
+        """Blank the terminal observations that are not finite. `rows` has those of `lanes`."""
         for row, lane in zip(rows.tolist(), lanes.tolist(), strict=True):
             if terminated[lane] and not conversion.is_finite(nest.view(finals, (row, ...))):
                 self.converter.write(finals, row, self.converter.blank(True, lane), lane)
@@ -212,7 +214,7 @@ class Decoder:
         Such a leaf has just changed, to the very value that the next episode begins with. One final
         observation that differs from the next first one clears a leaf for good.
         """
-        previous, self._previous = self._previous, step.obs
+        previous, self.previous = self.previous, step.obs
         if step.final_obs is None or previous is None or self.converter.has_stand_ins:
             return
         before, after = (

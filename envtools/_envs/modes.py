@@ -97,7 +97,7 @@ def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:
 
 
 def reset_overwrites_obs(env: gymnasium.Env[Any, Any]) -> bool:
-    """Try whether a reset changes the observation that the last step returned. This closes `env`."""
+    """Try whether a reset changes the observation that a step returned. This closes `env`."""
     with env:
         env.reset(seed=0)
         env.action_space.seed(0)
@@ -147,7 +147,7 @@ def pipes_keep_pending_autoreset(context: str | None) -> bool:
 
 
 def has_been_reset(env: AsyncVectorEnv) -> bool:
-    """Ask a worker without shared memory whether it has an observation yet. This changes nothing."""
+    """Ask a worker without shared memory whether it has an observation yet. No env is touched."""
     env.get_attr("render_mode")  # raises Gymnasium's own error if the env is closed or busy
     # What a masked reset sends to the lanes that it leaves out. No public call sends only that.
     env.parent_pipes[0].send(("reset-noop", None))

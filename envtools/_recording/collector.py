@@ -146,7 +146,7 @@ class Collector:
         self._closed = False
 
         if policy is None:
-            policy = RandomPolicy(self.env.action_space, self._action_space, seed)
+            policy = RandomPolicy(self.env, seed)
         self._policy: Callable[..., Arrays | PolicyOutput] = policy
         lanes = decoder.num_lanes
         self._state = None if initial_state is None else RecurrentState(initial_state, lanes)
@@ -329,7 +329,7 @@ class Collector:
         seed = int(seeds.generate_state(1)[0]) % 2**30  # lanes add to it, and some take 31 bits
         self._reset_seed = self._recorder.decoder.dialect.seed(seed)
         if isinstance(self._policy, RandomPolicy):
-            self._policy = RandomPolicy(self.env.action_space, self._action_space, seed)
+            self._policy = RandomPolicy(self.env, seed)
 
     def _exhausted(self) -> bool:
         """Tell whether `total_steps` have been taken, and all of them given out."""

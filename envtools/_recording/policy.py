@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from numpy.typing import ArrayLike
 
 from envtools._data import arrays, checks, nest
 from envtools._data.nest import Nest
 from envtools._data.saving import StablePickle
 from envtools._data.spec import owned_nest, spec_of
-from envtools._envs.spaces import MASK_KEY, MaskLayout, is_maskable
+from envtools._envs.spaces import MASK_KEY, MaskLayout, is_maskable, leaf_spaces
 
 # Arrays or tensors, alone or in dicts and tuples, as a user may hand them in.
 Arrays: TypeAlias = ArrayLike | Mapping[str, Any] | Sequence[Any]
@@ -48,23 +49,29 @@ class RandomPolicy:
     Where there is an `obs["action_mask"]`, it draws only what that allows.
     """
 
-    def __init__(
-        self, action_space: spaces.Space[Any], single_space: spaces.Space[Any], seed: int | None
-    ) -> None:
-        self._space = deepcopy(action_space)
-        self._mask_layout = MaskLayout(single_space) if is_maskable(single_space) else None
+    def __init__(self, env: VectorEnv, seed: int | None) -> None:
+        self._space = deepcopy(env.action_space)
+        self._mask_layout = None
+        observed = env.single_observation_space
+        has_mask = isinstance(observed, spaces.Dict) and MASK_KEY in observed.spaces
+        if has_mask and is_maskable(env.single_action_space):
+            self._mask_layout = MaskLayout(env.single_action_space)
+            # A MultiBinary's int8 stand for booleans, and not for Gymnasium's 0, 1 and 2.
+            leaves = leaf_spaces(observed[MASK_KEY])  # type: ignore[index]
+            self._is_binary = all(isinstance(leaf, spaces.MultiBinary) for leaf in leaves)
         self._seed = seed
         self._process: int | None = None
 
-    def __call__(self, obs: object) -> Arrays:
+    def __call__(self, obs: Any) -> Arrays:
         # Without a seed, each forked process draws actions of its own.
         if self._process is None or (self._seed is None and self._process != os.getpid()):
             seeds = np.random.SeedSequence(self._seed, spawn_key=(1,))
             self._space.seed(int(seeds.generate_state(1)[0]))
             self._process = os.getpid()
-        if self._mask_layout is not None and isinstance(obs, dict) and MASK_KEY in obs:
-            return self._mask_layout.sample(self._mask_layout.allowed(obs[MASK_KEY]), self._space)
-        return self._space.sample()
+        if self._mask_layout is None:
+            return self._space.sample()
+        masks = nest.apply(np.bool_, obs[MASK_KEY]) if self._is_binary else obs[MASK_KEY]
+        return self._mask_layout.sample(self._mask_layout.allowed(masks), self._space)
 
 
 class RecurrentState:

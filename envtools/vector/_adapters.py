@@ -131,6 +131,7 @@ class Adapter(BaseVectorEnv):
         self._decoder.before_step(actions)
         if self._stand_in:
             self._decoder.stand_in = self._obs
+        self._decoder.previous = self._obs
         self._ready = False
         step = self._decoder.decode(self._step_source(actions))
         step.info = without_tensors(step.info)

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
 
-from envtools import make_vec
-from envtools.sb3 import VecRecordChunks, to_vec_env
+from envtools import Collector, make_vec
+from envtools.sb3 import VecRecordChunks, from_vec_env, to_vec_env
 from tests.recording import helpers as h
 from tests.recording.interrupts import SCRIPTS, assert_right, at_every_line, drive_wrapper
 from tests.sb3.on_helpers import VECTOR, Noise, scripts, tiny
@@ -97,16 +97,19 @@ class Forgetful(VecEnvWrapper):
 
     def step_wait(self):
         *result, infos = self.venv.step_wait()
-        return *result, [{"TimeLimit.truncated": True} for _ in infos]
+        return *result, [{"TimeLimit.truncated": info["TimeLimit.truncated"]} for info in infos]
 
 
-def test_an_end_without_a_final_observation_is_not_bootstrapped():
-    venv = VecRecordChunks(Forgetful(DummyVecEnv(scripts(1, 2, endings="truncated"))), 1)
-    venv.reset()
-    with pytest.warns(RuntimeWarning, match="terminal_observation"):
-        venv.step(ZEROS)
+def test_only_a_termination_may_lack_its_final_observation():
+    def forgetful(ending):
+        return Forgetful(DummyVecEnv(scripts(1, 2, endings=ending)))
+
+    venv = VecRecordChunks(forgetful("terminated"), 1)
+    venv.reset(), venv.step(ZEROS)
     (chunk,) = venv.pop_chunks()
-    assert chunk.terminated.tolist() == [[True, False]] and not chunk.truncated.any()
+    assert chunk.terminated.tolist() == [[True, False]] and not chunk.next_obs[0, 0].any()
+    with pytest.raises(ValueError, match="no final observation"):
+        Collector(from_vec_env(forgetful("truncated")), length=1).collect()
 
 
 def test_ctrl_c_at_each_line():

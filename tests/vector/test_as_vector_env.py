@@ -67,8 +67,8 @@ def test_supersuit_keeps_its_own_mode():
 @pytest.mark.parametrize(
     ("key", "evidence"), [("terminal_observation", "final observation"), (None, "gave a reward")]
 )
-def test_evidence_against_next_step_warns(key, evidence):
-    with pytest.warns(RuntimeWarning, match=evidence):
+def test_evidence_against_next_step_is_refused(key, evidence):
+    with pytest.raises(ValueError, match=evidence):
         Collector(SameStep(key), length=15, autoreset_mode=NEXT).collect()
 
 
@@ -230,7 +230,7 @@ def test_miscounted_statistics_reach_nobody_in_silence(monkeypatch):
     venv.reset()
     infos = [venv.step(ZEROS)[3][1] for _ in range(9)]
     assert [info["episode"]["l"] for info in infos if "episode" in info] == [3, 3, 3]
-    with pytest.warns(RuntimeWarning, match="before Gymnasium 1.4"):
+    with pytest.raises(ValueError, match="before Gymnasium 1.4"):
         Collector(OldStatistics(make_vec(SCRIPTS, 2)), length=4, info_keys={"episode": {"l": 0}})
 
 

@@ -177,3 +177,17 @@ def test_an_error_in_process_is_the_envs_own_and_needs_a_reset():
         envs.step([0, 0])
     envs.reset()
     assert envs.step([0, 0])[1].tolist() == [1, 1]
+
+
+@each_place
+def test_observations_may_differ_in_their_bounds_alone(workers):
+    def make(low, high, dtype=np.float32):
+        env = Three()
+        env.observation_space = spaces.Dict(x=spaces.Box(low, high, (1,), dtype))
+        return env
+
+    makers = [functools.partial(make, -1, 9), functools.partial(make, -5, 3)]
+    with make_vec(makers, 2, workers=workers) as envs:
+        assert envs.single_observation_space == make(-5, 9).observation_space
+    with pytest.raises(ValueError, match="one observation_space"):
+        make_vec([makers[0], functools.partial(make, -1, 9, np.int64)], 2)
