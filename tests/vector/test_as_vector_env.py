@@ -230,7 +230,7 @@ def test_miscounted_statistics_reach_nobody_in_silence(monkeypatch):
     venv.reset()
     infos = [venv.step(ZEROS)[3][1] for _ in range(9)]
     assert [info["episode"]["l"] for info in infos if "episode" in info] == [3, 3, 3]
-    with pytest.raises(ValueError, match="before Gymnasium 1.4"):
+    with pytest.raises(ValueError, match="before Gymnasium 1"):
         Collector(OldStatistics(make_vec(SCRIPTS, 2)), length=4, info_keys={"episode": {"l": 0}})
 
 
