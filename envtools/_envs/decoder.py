@@ -89,7 +89,6 @@ class Decoder:
         # The leaves that `_check_final_obs` still doubts. A scalar cannot be overwritten.
         self._suspects = {i for i, leaf in enumerate(leaves) if leaf.ndim > 1}
         self.previous: object = None
-        dialect.mend()
 
     @classmethod
     def for_env(cls, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None) -> Decoder:

@@ -167,7 +167,7 @@ class Dialect:
         return step.reward, step.ended
 
     def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
-        """Raise for a set-up that would give wrong data."""
+        """Raise for a set-up that would give wrong data, unless `mend` can put it right."""
 
     def check_actions(self, actions: object) -> None:
         """Raise for actions that must not reach the env."""
@@ -256,6 +256,7 @@ class GymnasiumDialect(Dialect):
 
     def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
         modes.refuse_wrong_data(self.env, mode)
+        self.mend()
         wrong = set(self.miscounted_keys).intersection(info_keys)
         if wrong and mode is AutoresetMode.SAME_STEP:
             raise ValueError(
@@ -353,8 +354,6 @@ class VecEnvDialect(Dialect):
         return obs, reward, *flags(dones, infos), infos
 
     def final_obs(self, obs: Any, info: Any, lanes: np.ndarray) -> list[object]:
-        if getattr(self.base, "has_stand_ins", False):
-            self.may_overwrite_final_obs = False  # or a stand-in would look overwritten
         return [item.get("terminal_observation") for item in info]
 
 

@@ -120,6 +120,7 @@ class VectorObserveInfo(VectorWrapper):
         super().__init__(envs)
         self._keys = _ObservedKeys(keys, envs.single_observation_space, envs.single_action_space)
         self._decoder = Decoder.for_env(envs, autoreset_mode)
+        self._decoder.dialect.mend()
         self._same_step = self._decoder.mode is AutoresetMode.SAME_STEP
         self.metadata = {**envs.metadata, "autoreset_mode": self._decoder.mode}
         self.single_observation_space = self._keys.observation_space
