@@ -8,7 +8,6 @@ A value that is already right is recognised first, and costs nothing more.
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, SupportsFloat
@@ -39,16 +38,12 @@ class Converter:
 
     Attributes:
         space: The observation space of one env.
-        allows_loss: A number that does not fit the dtype is cast all the same, with one warning.
-        has_warned: That warning has been given.
         has_stand_ins: A blank observation has taken the place of an episode's last.
     """
 
-    def __init__(self, space: spaces.Space[Any], allows_loss: bool = False) -> None:
+    def __init__(self, space: spaces.Space[Any]) -> None:
         self.space = space
-        self.allows_loss = allows_loss
         self.has_stand_ins = False
-        self.has_warned = False
         self._one = self.spec(())
 
     def spec(self, lead: Shape) -> Spec:
@@ -124,18 +119,17 @@ class Converter:
 
     def _leaf(self, name: str, space: spaces.Space[Any], lead: Shape) -> Spec:
         if isinstance(space, ARRAY_SPACES):
-            return _ArrayObservation(name, lead, space, self)
+            return _ArrayObservation(name, lead, space)
         return leaf_spec(name, space, lead)
 
 
 class _ArrayObservation(ArraySpec):
     """An array of an observation. Unlike its base, it adds and drops axes of 1."""
 
-    def __init__(self, name: str, lead: Shape, space: spaces.Space[Any], owner: Converter) -> None:
+    def __init__(self, name: str, lead: Shape, space: spaces.Space[Any]) -> None:
         super().__init__(name, lead, tuple(space.shape or ()), np.dtype(space.dtype))
         self._lead = lead
         self._space = space
-        self._owner = owner
 
     def convert(self, value: object) -> np.ndarray:
         if type(value) is np.ndarray and value.shape == self.shape:
@@ -160,22 +154,13 @@ class _ArrayObservation(ArraySpec):
             result = array.astype(self.dtype)
         changed = result != array
         if changed.any():
-            self._report_loss(array, changed)
+            raise ConversionError(
+                f"{self.name} must hold whole numbers that fit {self.dtype}, got "
+                f"{array[changed].flat[0]} ({array.dtype}) for the space {self._space}; declare a "
+                "space whose dtype holds it, such as a Box of float32, or round it in the env",
+                int(changed.nonzero()[0][0]) if self._lead else 0,
+            )
         return result
-
-    def _report_loss(self, array: np.ndarray, changed: np.ndarray) -> None:
-        """Raise for the numbers that a cast has `changed`, or warn once if loss is allowed."""
-        problem = (
-            f"{self.name} must hold whole numbers that fit {self.dtype}, got "
-            f"{array[changed].flat[0]} ({array.dtype}) for the space {self._space}; declare a "
-            "space whose dtype holds it, such as a Box of float32, or round it in the env"
-        )
-        if not self._owner.allows_loss:
-            raise ConversionError(problem, int(changed.nonzero()[0][0]) if self._lead else 0)
-        if not self._owner.has_warned:
-            self._owner.has_warned = True
-            message = f"{problem}. Until then it is cast, as in Stable-Baselines3"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class _DictObservation(DictSpec):

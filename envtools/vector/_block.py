@@ -62,12 +62,10 @@ def is_numeric(space: spaces.Space[Any]) -> bool:
 class Stacker:
     """Batches observations as Gymnasium does, into memory that no env holds."""
 
-    def __init__(
-        self, space: spaces.Space[Any], first_lane: int = 0, allows_loss: bool = False
-    ) -> None:
+    def __init__(self, space: spaces.Space[Any], first_lane: int = 0) -> None:
         self._space = space
         self._first_lane = first_lane
-        self._converter = Converter(space, allows_loss)
+        self._converter = Converter(space)
         self._spec = self._converter.spec(())
         self._numeric = is_numeric(space)
         self._is_array = isinstance(space, ARRAY_SPACES)
@@ -105,7 +103,6 @@ class Block:
         first_lane: The lane of the first env.
         running_lane: One integer, kept at the lane whose env is running, or at `NO_LANE`. In shared
             memory, it traces even a crash to its env.
-        allows_loss: Cast an observation that does not fit its dtype, with a warning, as SB3 does.
 
     Attributes:
         stack: Turns the envs' observations into what `reset` and `step` return.
@@ -117,7 +114,6 @@ class Block:
         mode: AutoresetMode,
         first_lane: int = 0,
         running_lane: memoryview | None = None,
-        allows_loss: bool = False,
     ) -> None:
         self._first_lane = first_lane
         self._running_lane = running_lane or [NO_LANE]
@@ -138,8 +134,8 @@ class Block:
             raise
         self._running_lane[0] = NO_LANE
         space = self._envs[0].observation_space
-        self._converter = Converter(space, allows_loss)
-        self.stack: Callable[[list[Any]], Any] = Stacker(space, first_lane, allows_loss)
+        self._converter = Converter(space)
+        self.stack: Callable[[list[Any]], Any] = Stacker(space, first_lane)
         self._obs: list[Any] = [None] * len(self._envs)
         self._needs_reset = [False] * len(self._envs)
 

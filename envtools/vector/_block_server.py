@@ -126,7 +126,6 @@ class BlockServer:
         mode: AutoresetMode,
         memory: StepMemory,
         rank: int,
-        allows_loss: bool,
         has_doorbell: bool,
     ) -> list[Description]:
         """Make the envs of `lanes`, and describe them."""
@@ -137,7 +136,7 @@ class BlockServer:
         running_lane, bell = memory.map_headers()[rank]
         if has_doorbell:
             self._channel.doorbell = Doorbell(bell, self._channel.descriptor, is_parent=False)
-        self._block = Block(payload.load(), mode, lanes.start, running_lane, allows_loss)
+        self._block = Block(payload.load(), mode, lanes.start, running_lane)
         return self._block.describe()
 
     def attach(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:

@@ -35,7 +35,6 @@ class WorkerGroup:
         mode: The autoreset mode.
         count: How many workers share the envs.
         timeout: The seconds that a `step` or `reset` may take, or None.
-        allows_loss: As for `Block`.
     """
 
     def __init__(
@@ -44,7 +43,6 @@ class WorkerGroup:
         mode: AutoresetMode,
         count: int,
         timeout: float | None,
-        allows_loss: bool = False,
     ) -> None:
         edges = [len(factories) * rank // count for rank in range(count + 1)]
         self._lanes = [range(start, stop) for start, stop in itertools.pairwise(edges)]
@@ -75,11 +73,11 @@ class WorkerGroup:
                     worker.channel.doorbell = Doorbell(
                         bell, worker.channel.descriptor, is_parent=True, watches=watches
                     )
-                arguments = (payload, lanes, mode, memory, rank, allows_loss, has_doorbells)
+                arguments = (payload, lanes, mode, memory, rank, has_doorbells)
                 builds.append(encode_request("build", *arguments))
             self._descriptions = list(itertools.chain.from_iterable(self._ask(builds)))
             first = self._descriptions[0]
-            self._stack = Stacker(first.observation_space, allows_loss=allows_loss)
+            self._stack = Stacker(first.observation_space)
             self._arrays = memory.map_arrays(first.observation_space, first.action_space)
             self._ask_all("attach", first.observation_space, first.action_space)
         except BaseException:
