@@ -130,7 +130,7 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _draft_for(path: Path) -> Iterator[Path]:
-    """Name a draft of `path`, having deleted those that killed saves left. Sync the folder after.
+    """Name a draft of `path`, having deleted those of killed saves. Sync the folder afterwards.
 
     Every save holds a shared lock on its folder, which a kill releases. So whoever can lock the
     folder alone knows that no draft there is in use. Windows never deletes an open file.
