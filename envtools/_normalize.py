@@ -131,7 +131,7 @@ class RunningReturns(NamedTuple):
         """Take in a checked chunk. Return the new state, and the returns at the valid rows."""
         origin = origin_of(chunk)
         streams = dict(self.streams)
-        tails, earlier, _ = streams.pop(origin.stream, None) or _Stream(new_tails(0), np.zeros(0))
+        tails, earlier, _ = streams.pop(origin.stream, _Stream(new_tails(0), np.zeros(0)))
         _check_order(chunk, tails["position"])
         returns = np.concatenate([earlier, chunk.reward[chunk.valid]], dtype=np.float64)
         linker = Linker(_table(len(earlier), len(returns)))
