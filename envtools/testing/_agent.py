@@ -30,9 +30,9 @@ Values = dict[str, float]  # by state
 _SCRIPTS = PROBES | {"Trace": "z0z a0m1z b0m0z"}
 # Two more show that an agent computes its targets more than once. In "Drift", the rewards of `a`
 # and `b` change over time. In "Hearsay", no reward ever follows `a` or `b`, but `a` leads to `m`,
-# which pays in other episodes.
+# which pays in other episodes. Its 29 steps are a prime number, so rollouts end at each in turn.
 _SCRIPTS["Drift"] = "z0z a1z z0z b2z"
-_SCRIPTS["Hearsay"] = "z0z a0m0m0m0m0m0z z0z b0n0n0n0n0n0z z0z" + " m4z" * 10
+_SCRIPTS["Hearsay"] = "z0z a0m0m0m0m0m0z z0z b0n0n0n0n0n0z z0z" + " m4z" * 14
 _PLAYED = [name for name in PROBES if name != "Endless"]  # which is for logs, and slow to learn
 
 _NOT_CONVERGED = """\
@@ -226,14 +226,16 @@ class _Agent:
     def _renews_targets(self) -> bool:
         """Whether it is seen to compute targets again after it has learned something.
 
-        One that learns rollout by rollout favours its latest rewards. One that replays all its
-        steps does not, but passes on to a state what it has learned of the next ones.
+        Only then can the value of `m` reach `a`. A long trace passes on so little of it that noise
+        could do as much, so there the agent must also favour its latest rewards, as one does that
+        learns rollout by rollout.
         """
-        v = self.learn("Drift", _SCRIPTS["Drift"])
-        if math.hypot(v["a"], v["b"]) > 0.65:
-            return True
         v = self.learn("Hearsay", _SCRIPTS["Hearsay"])
-        return v["a"] - max(v["b"], 0) > 2.5 * self.tolerance
+        passed_on = v["a"] - max(v["b"], 0)
+        if passed_on > 2.5 * self.tolerance:
+            return True
+        v = self.learn("Drift", _SCRIPTS["Drift"])
+        return passed_on > 0.25 * self.tolerance and math.hypot(v["a"], v["b"]) > 0.65
 
     def check_trace(self) -> None:
         """Raise if a trace decays too slowly, which leaves every other probe's values right."""

@@ -162,7 +162,7 @@ def agent(model=Table, *faults, lam=0.95, n=None, updates=40, seed=0):
     return train
 
 
-def batch_agent(*, merged=False, passes=1, lam=0.95, n=None):
+def batch_agent(*, merged=False, passes=1, lam=0.95, n=None, in_order=False):
     """Return a `train` function that fits a table to all its steps, with new targets each pass."""
 
     def train(make_env, gamma):
@@ -176,8 +176,8 @@ def batch_agent(*, merged=False, passes=1, lam=0.95, n=None):
                 targets = nstep_returns(reward, critic(final), *flags, n)
             else:
                 targets = lambda_returns(reward, critic(obs), critic(final), *flags, lam)
-            for _ in range(10):
-                critic.fit(obs.reshape(-1, 8), targets.reshape(-1))
+            for rows in range(len(obs)) if in_order else [slice(None)] * 10:
+                critic.fit(obs[rows].reshape(-1, 8), targets[rows].reshape(-1))
         return critic
 
     return train

@@ -95,7 +95,7 @@ def test_starting_values_are_not_taken_for_a_fault(start, steps):
 
 
 @pytest.mark.parametrize("gamma", [0.5, 0.99])
-@pytest.mark.parametrize("targets", [*TARGETS.values(), {"lam": 0.7}], ids=str)
+@pytest.mark.parametrize("targets", [*TARGETS.values(), {"lam": 0.7}, {"in_order": True}], ids=str)
 def test_targets_that_are_computed_once_are_not_taken_for_a_fault(targets, gamma):
     assert failure(batch_agent(**targets), gamma=gamma).startswith("The agent has not converged")
 
