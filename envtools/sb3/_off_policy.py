@@ -26,10 +26,17 @@ from envtools._data import checks, nest
 from envtools._data.assembly import numpy_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
+from envtools._envs.decoder import Decoder
 from envtools.sb3._direct.methods import is_original
 from envtools.sb3._raw_steps import keeping_raw_finals, raw_obs, refuse_reshaping, with_raw_final
 from envtools.sb3._shortcuts import batched_optimizers, temporarily
-from envtools.sb3._steps import convert_inside, refuse_offset_actions, require_vec_env, shifted
+from envtools.sb3._steps import (
+    convert_inside,
+    refuse_offset_actions,
+    require_vec_env,
+    shifted,
+    vec_env_decoder,
+)
 from envtools.sb3._to_vec_env import AnyEnv, GymnasiumVecEnv, needs_bridge, to_vec_env
 from envtools.sb3.buffers import NStepReplayBuffer
 
@@ -55,6 +62,8 @@ class ReplayMixin(OffPolicyAlgorithm):
     `n_steps` and `gamma`, and takes `frame_stack` and `compress` in `replay_buffer_kwargs`.
     """
 
+    _inspector: Decoder | None = None  # checks the steps of a VecEnv that envtools cannot see into
+
     if TYPE_CHECKING:  # SB3's own, which takes a vector env because it calls `_wrap_env`
 
         def __init__(self, policy: Any, env: AnyEnv | str, *args: Any, **kwargs: Any) -> None: ...
@@ -69,6 +78,9 @@ class ReplayMixin(OffPolicyAlgorithm):
         refuse_reshaping(env)
         convert_inside(env)
         return env
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_inspector"]
 
     def prefill(self, chunks: Chunk[Any] | Iterable[Chunk[Any]]) -> None:
         """Add recorded steps to the replay buffer, as if the model had taken them.
@@ -237,6 +249,9 @@ class ReplayMixin(OffPolicyAlgorithm):
                 total_timesteps, callback, reset_num_timesteps, *args, **kwargs
             )
         self._last_obs = nest.apply(np.copy, self._last_obs)  # the next step may reuse its array
+        assert self.env is not None
+        is_checked = getattr(self.env.unwrapped, "copies_finals", False)
+        self._inspector = None if is_checked else vec_env_decoder(self.env)
         return result
 
     def _store_transition(
@@ -251,13 +266,15 @@ class ReplayMixin(OffPolicyAlgorithm):
         """Do as SB3 does, but hand it the raw step, so that it has no normalisation to undo."""
         normalizer = self._vec_normalize_env
         seen = new_obs = nest.apply(np.copy, new_obs)  # the next step may reuse its array
+        bootstraps = getattr(replay_buffer, "handle_timeout_termination", True)
+        if self._inspector is not None and bootstraps:
+            self._inspector.decode((seen, reward, dones, infos))
         if normalizer is not None:
             self._last_obs = raw_obs(normalizer, self._last_original_obs, self._last_obs)
             new_obs = raw_obs(normalizer, normalizer.get_original_obs(), seen)
             reward = normalizer.get_original_reward()
         for lane in np.asarray(dones).nonzero()[0].tolist():
             infos = list(infos)  # callbacks keep the list as it was
-            bootstraps = getattr(replay_buffer, "handle_timeout_termination", True)
             infos[lane] = with_raw_final(infos[lane], new_obs, normalizer, bootstraps)
         self._vec_normalize_env = None
         try:
@@ -270,6 +287,7 @@ class ReplayMixin(OffPolicyAlgorithm):
     def set_env(self, env: AnyEnv, force_reset: bool = True) -> None:
         """Do as SB3 does, and end the buffer's open windows."""
         super().set_env(cast(VecEnv, env), force_reset)  # it calls _wrap_env
+        self._inspector = None
         self._sync_buffer(cut=True)
 
     def collect_rollouts(

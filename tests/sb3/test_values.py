@@ -73,6 +73,14 @@ def test_an_env_may_reuse_its_array_and_its_info():
     assert ["episode" in info for info in infos] == [False, False, True]
 
 
+def test_a_final_observation_that_a_vec_env_may_have_lost_is_pointed_out():
+    class Own(DummyVecEnv):
+        pass
+
+    with pytest.warns(RuntimeWarning, match="reuses its observation array"):
+        build(Own([Reusing])).learn(3)
+
+
 def test_a_vec_env_may_reuse_its_batch():
     def make():
         return Edited(DummyVecEnv([Reusing]), partial(np.positive, out=np.zeros((1, 1), "f")))
