@@ -264,10 +264,11 @@ def _cut_idle_streams(linker: Linker) -> None:
 
 def _identical(a: Nest, b: Nest) -> bool:
     """Do `not nest.differs` for one observation, several times quicker."""
-    for x, y in zip(nest.leaves(a), nest.leaves(b), strict=True):
-        if nest.differs(x, y, lead=0) if x.dtype.hasobject else x.tobytes() != y.tobytes():
-            return False
-    return True
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+        return all(map(_identical, nest.leaves(a), nest.leaves(b)))
+    if a.dtype.hasobject:
+        return not nest.differs(a, b, lead=0)
+    return a.tobytes() == b.tobytes()
 
 
 def _encode(leaf: np.ndarray) -> str | list[object]:
