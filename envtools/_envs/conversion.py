@@ -176,7 +176,7 @@ class _DictObservation(DictSpec):
         )
 
 
-def is_finite(obs: Nest) -> bool:
+def is_finite(obs: Any) -> bool:
     """Tell whether converted observations are free of NaN and infinity.
 
     A simulator that blows up may terminate on those, and a discount of 0 does not cancel them.

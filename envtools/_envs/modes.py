@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 from typing import Any
@@ -98,7 +99,7 @@ def refuse_wrong_data(env: VectorEnv, mode: AutoresetMode) -> None:
 
 def reset_overwrites_obs(env: gymnasium.Env[Any, Any]) -> bool:
     """Try whether a reset changes the observation that a step returned. This closes `env`."""
-    with env:
+    with contextlib.closing(env):
         env.reset(seed=0)
         env.action_space.seed(0)
         for _ in range(_TRIAL_STEPS):

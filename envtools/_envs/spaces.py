@@ -89,7 +89,7 @@ class MaskLayout:
             )
         self._edges = np.cumsum(counts)
         self._first_actions = np.ravel(getattr(space, "start", 0))
-        self.size = int(self._edges[-1])
+        self.size: int = int(self._edges[-1])
 
     def flags(self, name: str, mask: object) -> np.ndarray:
         """Return one env's mask as `[size]` int8. It may also be what `Space.sample` takes."""

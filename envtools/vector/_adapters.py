@@ -324,7 +324,7 @@ class SuperSuitAdapter(Adapter):
         finals = [info.get("terminal_observation") for info in infos]
         for lane, (final, other) in enumerate(itertools.pairwise(finals)):
             is_shared = final is other and isinstance(final, (np.ndarray, dict, tuple))
-            if is_shared and nest.differs(*(nest.view(obs, (i, None)) for i in (lane, lane + 1))):
+            if is_shared and nest.differs(nest.take(obs, lane), nest.take(obs, lane + 1), 0):
                 raise ValueError(
                     "the game gives its agents one info dict, so SuperSuit has kept only one of "
                     "their final observations; return a dict for each agent, or pass num_cpus=0"
