@@ -1,11 +1,15 @@
-"""The examples, run as a user runs them."""
+"""The examples run, and A2C learns. `conformance/test_examples.py` trains the others."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+
+import envtools
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -16,8 +20,23 @@ def run(folder, *args):
     return done
 
 
+@pytest.fixture
+def main(tmp_path, monkeypatch, capsys):
+    """Run an example's command line in this process, which has imported torch already."""
+
+    def call(name, arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    yield call
+    torch.set_num_threads(threads)
+
+
 def score(output):
-    return float(re.search(r"Mean score of \d+ episodes: (\S+)", output.stdout)[1])
+    return float(re.search(r"Mean score of \d+ episodes: (\S+)", output)[1])
 
 
 def test_quickstart_needs_no_extra(tmp_path):
@@ -29,54 +48,52 @@ def test_quickstart_needs_no_extra(tmp_path):
 
 def test_a2c_learns_cartpole_and_saves(tmp_path):
     output = run(tmp_path, EXAMPLES / "a2c.py", "--steps", "60000", "--seed", "1")
-    assert score(output) > 100  # random play scores about 22
+    assert score(output.stdout) > 100  # random play scores about 22
     assert "score=" in output.stderr
     assert torch.load(tmp_path / "a2c.pt")
 
 
-def test_a2c_takes_continuous_actions(tmp_path):
-    output = run(tmp_path, EXAMPLES / "a2c.py", "--env", "Pendulum-v1", "--steps", "2000")
-    assert -2000 < score(output) < 0
+def test_a2c_takes_continuous_actions(main, tmp_path):
+    assert -2000 < score(main("a2c", "--env Pendulum-v1 --steps 2000")) < 0
     assert torch.load(tmp_path / "a2c.pt")["log_std"].abs().sum() > 0
 
 
-def test_dqn_learns_cartpole_and_saves(tmp_path):
-    assert score(run(tmp_path, EXAMPLES / "dqn.py", "--steps", "20000")) > 100
+def test_dqn_trains_and_saves(main, tmp_path):
+    assert score(main("dqn", "--steps 2000")) > 5
     assert torch.load(tmp_path / "dqn.pt")
 
 
-def test_sb3_ppo_learns_on_a_native_vector_env(tmp_path):
-    output = run(tmp_path, EXAMPLES / "sb3_ppo.py", "--steps", "12000")
-    assert "Chunk(shape=(128, 8)" in output.stdout
-    assert score(output) > 100
+def test_sb3_ppo_trains_on_a_native_vector_env(main):
+    output = main("sb3_ppo", "--steps 1024")
+    assert "Chunk(shape=(128, 8)" in output and score(output) > 5
 
 
-def test_sb3_atari_dqn_trains_and_saves(tmp_path):
-    assert "len=96" in run(tmp_path, EXAMPLES / "sb3_atari_dqn.py", "--steps", "96").stdout
+def test_sb3_atari_dqn_trains_and_saves(main, tmp_path):
+    assert "len=96" in main("sb3_atari_dqn", "--steps 96")
     assert (tmp_path / "dqn_atari.zip").exists()
 
 
-def test_a2c_trains_a_cnn_on_atari(tmp_path):
-    arguments = "--env", "ALE/Breakout-v5", "--steps", "800", "--curve", "curve.csv"
-    assert 0 <= score(run(tmp_path, EXAMPLES / "a2c.py", *arguments)) < 10
+def test_a2c_trains_a_cnn_on_atari(main, tmp_path, monkeypatch):
+    evaluate = envtools.evaluate  # one whole game is enough
+    monkeypatch.setattr(envtools, "evaluate", lambda *a, **k: evaluate(*a, **k | {"episodes": 1}))
+    assert 0 <= score(main("a2c", "--env ALE/Breakout-v5 --steps 800 --curve curve.csv")) < 10
     assert torch.load(tmp_path / "a2c.pt")["cnn.0.weight"].shape == (16, 4, 8, 8)
     assert (tmp_path / "curve.csv").read_text().startswith("step,score")
 
 
-def test_variable_length_runs_as_compare_predicts(tmp_path):
-    for source in ([], ["--env", "CartPole-v1"]):
-        output = run(tmp_path, EXAMPLES / "variable_length.py", "--episodes", "500", *source).stdout
-        shares = re.findall(r"[\d.]+%", output)
-        assert len(shares) == 10 and shares[:5] == shares[5:]
-        assert len(set(re.findall(r"(\d+) steps at", output))) == 1
+@pytest.mark.parametrize("source", ["", "--env CartPole-v1"])
+def test_variable_length_runs_as_compare_predicts(main, source):
+    output = main("variable_length", f"--episodes 500 {source}")
+    shares = re.findall(r"[\d.]+%", output)
+    assert len(shares) == 10 and shares[:5] == shares[5:]
+    assert len(set(re.findall(r"(\d+) steps at", output))) == 1
 
 
-def test_recurrent_a2c_trains_with_and_without_memory(tmp_path):
-    recurrent = score(run(tmp_path, EXAMPLES / "recurrent_a2c.py", "--steps", "20000"))
-    plain = run(tmp_path, EXAMPLES / "recurrent_a2c.py", "--steps", "2000", "--feed-forward")
-    assert recurrent > 25 and 8 < score(plain) < 80  # random play scores about 22
+@pytest.mark.parametrize("network", ["", "--feed-forward"])
+def test_recurrent_a2c_trains_with_and_without_memory(main, network):
+    assert 8 < score(main("recurrent_a2c", f"--steps 2000 {network}")) < 80
 
 
-def test_offline_learns_more_than_the_policy_that_it_recorded(tmp_path):
-    output = run(tmp_path, EXAMPLES / "offline.py", "--steps", "50000", "--updates", "1500")
-    assert score(output) > 2 * float(re.search(r"at a score of (\S+)", output.stdout)[1])
+def test_offline_records_and_trains(main):
+    output = main("offline", "--steps 2000 --updates 20")
+    assert "Recorded 2000 steps" in output and score(output) > 5
