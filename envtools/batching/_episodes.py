@@ -41,7 +41,8 @@ class Range(NamedTuple):
     unfinished: bool = False  # it was still running, and ends as truncated whatever the table says
 
     def read(self) -> Chunk:
-        return _read_together([self])
+        chunk = _read_together([self])
+        return assembly.as_unfinished(chunk) if self.unfinished else chunk
 
 
 def _read_together(ranges: Sequence[Range]) -> Chunk:
@@ -192,6 +193,10 @@ def _episodes(chunks: Iterable[object], drop_unfinished: bool) -> Iterator[Chunk
                 yield unread_chunk(source)
             continue
         chunk = countable_chunk("each of chunks", item)
+        if assembly.is_unfinished(chunk):  # so it is one episode, too
+            if not drop_unfinished:
+                yield chunk
+            continue
         origin = origin_of(chunk)
         cutter = next((cutter for cutter in cutters if cutter.backlog.schema.fits(chunk)), None)
         for other in cutters:  # a stream may change its kind of data only between episodes

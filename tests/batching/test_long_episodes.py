@@ -1,5 +1,6 @@
 """Episodes that are longer than a buffer, and those that a dataset has not finished."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -74,3 +75,16 @@ def test_unread_episodes_give_the_batches_of_read_ones(run, chunks, tmp_path):
     for unread in (batching.episodes(chunks), stored(tmp_path, chunks).episodes()):
         for batch, expected in zip(run(unread), run(read), strict=True):
             assert_same(batch.flatten(), expected.flatten())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda e: e, lambda e: e.map_obs(np.negative), lambda e: pickle.loads(pickle.dumps(e))],
+    ids=["unread", "mapped", "pickled"],
+)
+def test_drop_unfinished_knows_episodes_that_were_cut_before(change, chunks, tmp_path):
+    for source in (stored(tmp_path, chunks).episodes, lambda: batching.episodes(chunks)):
+        for drop, lengths in [(True, [31, 2]), (False, [31, 2, 25])]:
+            kept = list(batching.episodes(map(change, source()), drop_unfinished=drop))
+            assert [episode.shape[0] for episode in kept] == lengths
+            assert len(list(batching.episodes(kept, drop_unfinished=True))) == 2
