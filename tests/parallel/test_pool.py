@@ -28,6 +28,7 @@ def read_until(pool, enough):
     while not enough(chunks):
         assert time.monotonic() < deadline, "read in vain"
         chunks.append(next(pool))
+        time.sleep(0.01)  # or the actors that run would take the cores from those that start
     return chunks
 
 
@@ -130,7 +131,7 @@ class Behaviour:
             (watched[pool._supervisor._threads[1]],) = pids(chunks, rank=1)
         (tmp_path / "fault1").write_text(how)
         with pytest.raises(WorkerError, match=message) as caught:
-            read_until(pool, lambda c: time.sleep(0.01))
+            read_until(pool, lambda c: False)
         assert caught.value.rank == 1 and str(caught.value).startswith("actor 1 ")
         h.wait_until(lambda: not any(map(h.running, pids(chunks))))
         for use in (lambda: next(pool), lambda: pool.publish({})):

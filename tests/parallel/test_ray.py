@@ -9,7 +9,6 @@ import gc
 import ipaddress
 import os
 import sys
-import time
 
 import pytest
 import ray
@@ -130,9 +129,9 @@ def test_a_lost_node_is_reported_or_its_actor_replaced_on_the_other(cluster, tmp
         assert_private()
         cluster.remove_node(doomed, allow_graceful=False)
         with pytest.raises(WorkerError, match="actor 0 was lost by Ray"):
-            read_until(strict, lambda c: time.sleep(0.01))
+            read_until(strict, lambda c: False)
         with pytest.warns(RuntimeWarning, match="replacing an actor: actor 0 was lost by Ray"):
-            chunks += read_until(lenient, lambda c: time.sleep(0.01) or pids(c) - pids(chunks))
+            chunks += read_until(lenient, lambda c: pids(c) - pids(chunks))
         chunks.append(next(lenient))
         assert nodes(chunks[-1:]) == {cluster.head_node.node_id}
     assert_never_joined(chunks)
