@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envtools._data import checks
+from envtools._data import arrays, checks, nest
 from envtools._data.chunk import Chunk
 from envtools._processes import protocol
 from envtools._processes.channel import Channel
@@ -58,7 +58,11 @@ class Actor:
                     f"make_policy must return a policy, got {checks.brief(self._policy)}"
                 )
         env = spec.make_env if isinstance(spec.make_env, str) else _make(spec.make_env, rank)
-        self._collector = Collector(env, self._policy, seed=seed, **spec.collector_options)
+        options = spec.collector_options
+        if options["initial_state"] is not None:
+            options["initial_state"] = nest.apply(_writable, options["initial_state"])
+        self._initial_state = options["initial_state"]  # the collector follows edits of it
+        self._collector = Collector(env, self._policy, seed=seed, **options)
 
     def collect(self, version: int, params: bytes | None) -> Collected | Packed:
         """Collect a chunk with this version of the policy. `params` come only if it is new."""
@@ -69,7 +73,10 @@ class Actor:
                     "publish needs a policy with a load_state_dict(params) method, as a torch "
                     f"module has, but make_policy returned {checks.brief(self._policy)}"
                 )
-            self._policy.load_state_dict(pickle.loads(params))
+            weights, initial_state = pickle.loads(params)
+            self._policy.load_state_dict(weights)
+            if initial_state is not None:
+                nest.put(self._initial_state, ..., nest.apply(_writable, initial_state))
         chunk = self._collector.collect()
         if "policy_version" in chunk.extras:
             raise ValueError("extras['policy_version'] is the pool's; give yours another name")
@@ -83,6 +90,11 @@ class Actor:
     def close(self) -> None:
         if self._collector is not None:
             self._collector.close()
+
+
+def _writable(leaf: Any) -> Any:
+    """Copy a leaf of a state, so that it can be written to. A tensor stays a tensor."""
+    return leaf.detach().clone() if arrays.is_tensor(leaf) else np.array(leaf)
 
 
 def _make(factory: Callable[..., object], rank: int) -> Any:

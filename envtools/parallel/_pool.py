@@ -209,7 +209,7 @@ class ActorPool:
         length: The rows in each chunk.
         backend: `"ray"` uses the cluster of `ray.init` or `RAY_ADDRESS`, or starts a local one.
         seed: The actors' seeds derive from it.
-        initial_state: As for `Collector`.
+        initial_state: As for `Collector`. If it is learned, each `publish` sends its new value.
         info_keys: As for `Collector`.
         total_steps: Stop with the chunk that brings the valid steps to this many.
         progress: Show a progress bar with the mean score of the last 100 episodes.
@@ -323,7 +323,7 @@ class ActorPool:
         if self._spec.make_policy is None:
             raise ValueError("params were published, but make_policy is None")
         file = io.BytesIO()
-        _ParamsPickler(file).dump(params)
+        _ParamsPickler(file).dump((params, self._spec.collector_options["initial_state"]))
         version = self._supervisor.published[0] + 1
         self._supervisor.published = (version, file.getvalue())
         return version

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from envtools import PolicyOutput
 from envtools.parallel import ActorPool, run_workers
 from envtools.torch import SharedAdam, move_gradients
 
@@ -147,3 +148,18 @@ def test_a_model_that_does_not_fit_into_shared_memory_is_told_its_size():
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "inside the function" not in str(caught.value)
+
+
+def test_publish_sends_a_learned_initial_state():
+    class Policy(nn.Module):
+        def forward(self, obs, state):
+            return PolicyOutput([0], extras={"seen": state[0]}, state=(state[0] + 1, state[1]))
+
+    start = nn.Parameter(torch.zeros(())), torch.zeros(1).expand(3)
+    options = {"actors": 1, "length": 32, "initial_state": start, "queue_size": 0}
+    with ActorPool("CartPole-v1", Policy, **options) as pool:
+        for value in (5.0, 7.0):
+            nn.init.constant_(start[0], value)
+            version = pool.publish({})
+            chunk = next(c for c in pool if c.extras["policy_version"].item(0) == version)
+            assert set(chunk.extras["seen"][chunk.reset].tolist()) == {value}
