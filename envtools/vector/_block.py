@@ -177,14 +177,20 @@ class Block:
         finals = []
         # Locals, as this loop runs for every step of every env.
         running_lane, needs_reset, observations = self._running_lane, self._needs_reset, self._obs
-        checked = self._converter.step
         for i, env in enumerate(self._envs):
             lane = running_lane[0] = self._first_lane + i
             if needs_reset[i]:  # filler: the action is ignored
                 needs_reset[i] = False
                 obs, info = conversion.reset_result(env.reset(), lane)
             else:
-                obs, rewards[i], terminated, truncated, info = checked(env.step(actions[i]), lane)
+                result = env.step(actions[i])
+                try:
+                    obs, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    raise conversion.step_error(result, lane) from None
+                if terminated or truncated or type(reward) is not float:  # others need no check
+                    obs, reward, terminated, truncated, info = self._converter.step(result, lane)
+                rewards[i] = reward
                 if terminated or truncated:
                     terminations[i] = terminated
                     truncations[i] = truncated
