@@ -82,7 +82,7 @@ class Converter:
                     "True; return True or False, as from any(...) or all(...)",
                     lane,
                 )
-        if obs is None or (terminated and not is_finite(self._arrays(obs, lane))):
+        if obs is None or (terminated and self._has_blown_up(obs, lane)):
             obs = self.blank(terminated, lane)
         return obs, value, bool(terminated), bool(truncated), info
 
@@ -110,6 +110,10 @@ class Converter:
             )
         self.has_stand_ins = True
         return _blank(self.space)
+
+    def _has_blown_up(self, obs: object, lane: int | None) -> bool:
+        arrays = self._arrays(obs, lane)
+        return nest.finite_finals(arrays, True) is not arrays
 
     def _arrays(self, obs: object, lane: int | None) -> Nest:
         try:
@@ -174,16 +178,6 @@ class _DictObservation(DictSpec):
             f"{self.name} must have the keys {list(self.items)} of its Dict space on every step, "
             f"got {got}; return them all, or take those that are missing out of the space"
         )
-
-
-def is_finite(obs: Any) -> bool:
-    """Tell whether converted observations are free of NaN and infinity.
-
-    A simulator that blows up may terminate on those, and a discount of 0 does not cancel them.
-    """
-    if isinstance(obs, (dict, tuple)):
-        return all(map(is_finite, nest.leaves(obs)))
-    return obs.dtype.kind != "f" or b"\0" not in np.isfinite(obs).tobytes()  # quicker than `all`
 
 
 def flags(name: str, value: object, shape: Shape) -> np.ndarray:

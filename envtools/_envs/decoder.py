@@ -178,17 +178,16 @@ class Decoder:
         else:
             step.waiting = ended
             obs = self._all_finals.convert(step.obs)
-            if not conversion.is_finite(nest.take(obs, lanes)):
-                step.obs = obs = self._all_finals.copy(obs)
-                self._blank_blown_up(obs, lanes, lanes, step.terminated)
+            if (finite := self._finite_finals(obs, step.terminated)) is not obs:
+                step.obs = finite
 
-    def _blank_blown_up(
-        self, finals: Nest, rows: np.ndarray, lanes: np.ndarray, terminated: np.ndarray
-    ) -> None:
-        """Blank the terminal observations that are not finite. `rows` has those of `lanes`."""
-        for row, lane in zip(rows.tolist(), lanes.tolist(), strict=True):
-            if terminated[lane] and not conversion.is_finite(nest.view(finals, (row, ...))):
-                self.converter.write(finals, row, self.converter.blank(True, lane), lane)
+    def _finite_finals(self, obs: Nest, terminated: np.ndarray) -> Nest:
+        """Do as `nest.finite_finals`, but with a blank from the space, which may not hold 0."""
+        result = nest.finite_finals(obs, terminated)
+        if result is not obs:
+            for row in np.flatnonzero(terminated & nest.differs(result, obs)).tolist():
+                self.converter.write(result, row, self.converter.blank(True, row), row)
+        return result
 
     def _check_mode(self, step: VectorStep) -> None:
         """Raise if an env that should not reset on an episode's last step does."""
@@ -257,9 +256,7 @@ class Decoder:
                 if final is None:
                     final = self._stand_in_for(lane, info, terminated)
                 self.converter.write(result, i, final, lane)
-        if not conversion.is_finite(result):
-            self._blank_blown_up(result, np.arange(len(lanes)), lanes, terminated)
-        return result
+        return self._finite_finals(result, terminated[lanes])
 
     def _stand_in_for(self, lane: int, info: Info, terminated: np.ndarray) -> object:
         """Return what takes the place of a final observation that is None or missing, or raise."""

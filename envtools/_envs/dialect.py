@@ -7,11 +7,13 @@ is worked out once, in `Decoder`.
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import inspect
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium
@@ -292,6 +294,42 @@ def is_plain_dummy(venv: VecEnv) -> bool:
     return type(venv) is sys.modules[_SB3_MODULE].DummyVecEnv
 
 
+def step_with_copies(step: Callable[[Any], StepResult], action: object) -> StepResult:
+    """Step one env, and copy an episode's last observation and info before a reset reuses them."""
+    obs, reward, terminated, truncated, info = step(action)
+    if terminated or truncated:
+        obs = copy.deepcopy(obs)
+        info = copy.deepcopy(info)
+    return obs, reward, terminated, truncated, info
+
+
+def _copy_finals(env: Any) -> bool:
+    """Send the steps of one env through `step_with_copies` for good. This returns True."""
+    if getattr(env.step, "func", None) is not step_with_copies:
+        env.step = functools.partial(step_with_copies, env.step)
+    return True
+
+
+def _copy_finals_in_worker() -> bool:
+    """Do `_copy_finals` for the env of the worker that calls this, and tell whether it has one.
+
+    `env_method` does not pass the env, so this looks among the variables of its caller.
+    """
+    frame: Any = inspect.currentframe()
+    env = frame.f_back.f_locals.get("env")
+    return isinstance(env, gymnasium.Env) and _copy_finals(env)
+
+
+def _keep_finals(venv: Any) -> bool:
+    """Have the envs of an unwrapped `VecEnv` copy their final observations, if that can be done."""
+    sb3 = sys.modules[_SB3_MODULE]
+    if isinstance(venv, sb3.SubprocVecEnv) and not venv.waiting:
+        venv.set_attr("envtools_copy_finals", _copy_finals_in_worker)
+        return all(venv.env_method("envtools_copy_finals"))
+    is_subclass = isinstance(venv, sb3.DummyVecEnv) and not is_plain_dummy(venv)
+    return is_subclass and all(map(_copy_finals, venv.envs))
+
+
 def for_each_lane(infos: Infos, num_lanes: int) -> Infos:
     """Return an info for each lane. A hand-written `VecEnv` may give none at all on most steps."""
     return infos if len(infos) else [{} for _ in range(num_lanes)]
@@ -346,7 +384,8 @@ class VecEnvDialect(Dialect):
     def __init__(self, venv: VecEnv) -> None:
         self.env = venv
         self.base = venv.unwrapped
-        self.may_overwrite_final_obs = not getattr(self.base, "copies_finals", False)
+        is_safe = getattr(self.base, "copies_finals", False) or _keep_finals(self.base)
+        self.may_overwrite_final_obs = not is_safe
 
     def unpack(self, result: StepResult) -> tuple[Any, Any, Any, Any, Any]:
         obs, reward, dones, infos = result

@@ -26,6 +26,8 @@ from envtools._data import checks, nest
 from envtools._data.assembly import numpy_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
+from envtools._data.spec import Spec
+from envtools._envs.conversion import Converter
 from envtools._envs.decoder import Decoder
 from envtools.sb3._direct.methods import is_original
 from envtools.sb3._raw_steps import keeping_raw_finals, raw_obs, refuse_reshaping, with_raw_final
@@ -63,6 +65,7 @@ class ReplayMixin(OffPolicyAlgorithm):
     """
 
     _inspector: Decoder | None = None  # checks the steps of a VecEnv that envtools cannot see into
+    _stored_obs: Spec  # checks their raw observations, which SB3's buffers would cast in silence
 
     if TYPE_CHECKING:  # SB3's own, which takes a vector env because it calls `_wrap_env`
 
@@ -80,7 +83,7 @@ class ReplayMixin(OffPolicyAlgorithm):
         return env
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_inspector"]
+        return [*super()._excluded_save_params(), "_inspector", "_stored_obs"]
 
     def prefill(self, chunks: Chunk[Any] | Iterable[Chunk[Any]]) -> None:
         """Add recorded steps to the replay buffer, as if the model had taken them.
@@ -252,6 +255,7 @@ class ReplayMixin(OffPolicyAlgorithm):
         assert self.env is not None
         is_checked = getattr(self.env.unwrapped, "copies_finals", False)
         self._inspector = None if is_checked else vec_env_decoder(self.env)
+        self._stored_obs = Converter(self.observation_space).spec((self.env.num_envs,))
         return result
 
     def _store_transition(
@@ -273,6 +277,9 @@ class ReplayMixin(OffPolicyAlgorithm):
             self._last_obs = raw_obs(normalizer, self._last_original_obs, self._last_obs)
             new_obs = raw_obs(normalizer, normalizer.get_original_obs(), seen)
             reward = normalizer.get_original_reward()
+        if self._inspector is not None:
+            self._stored_obs.convert(self._last_obs)
+            self._stored_obs.convert(new_obs)
         for lane in np.asarray(dones).nonzero()[0].tolist():
             infos = list(infos)  # callbacks keep the list as it was
             infos[lane] = with_raw_final(infos[lane], new_obs, normalizer, bootstraps)

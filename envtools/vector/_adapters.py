@@ -34,6 +34,7 @@ from envtools._envs.dialect import (
     is_plain_dummy,
     is_vec_env,
     refuse_filler,
+    step_with_copies,
     without_tensors,
 )
 from envtools._envs.info import Info
@@ -220,11 +221,7 @@ class _CopyingEnv:
         return getattr(self._env, name)
 
     def step(self, action: object) -> StepResult:
-        obs, reward, terminated, truncated, info = self._env.step(action)
-        if terminated or truncated:
-            obs = copy.deepcopy(obs)
-            info = copy.deepcopy(info)
-        return obs, reward, terminated, truncated, info
+        return step_with_copies(self._env.step, action)
 
 
 class _CopyingGame(_CopyingEnv):

@@ -1,5 +1,6 @@
 """What an env gives reaches a model as it was given, and the other way round, or is refused."""
 
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -7,9 +8,15 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+)
 
-from envtools import make_vec, sb3
+from envtools import Collector, make_vec, sb3
 from tests.sb3.off_helpers import BOX, build, painted, scripted
 
 
@@ -73,12 +80,19 @@ def test_an_env_may_reuse_its_array_and_its_info():
     assert ["episode" in info for info in infos] == [False, False, True]
 
 
-def test_a_final_observation_that_a_vec_env_may_have_lost_is_pointed_out():
-    class Own(DummyVecEnv):
-        pass
+class Own(DummyVecEnv):
+    pass
 
-    with pytest.warns(RuntimeWarning, match="reuses its observation array"):
-        build(Own([Reusing])).learn(3)
+
+@pytest.mark.filterwarnings("error:a final observation")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("last", [3, 0])  # with 0, an episode truly ends where it starts
+@pytest.mark.parametrize("kind", [Own, partial(SubprocVecEnv, start_method="fork")])
+def test_sb3s_other_vec_envs_keep_a_final_observation_in_a_reused_array(kind, last):
+    with closing(kind([partial(Reusing, last)])) as venv:
+        assert stored(build(venv)) == [1, 2, last]
+    with closing(kind([partial(Reusing, last)])) as venv:
+        assert Collector(venv, length=3).collect().next_obs.ravel().tolist() == [1, 2, last]
 
 
 def test_a_vec_env_may_reuse_its_batch():
@@ -135,6 +149,13 @@ def test_only_a_time_limit_needs_its_final_observation():
     assert stored(build(make(terminates=True))) == [1, 2, 0]
     with pytest.raises(ValueError, match="terminal_observation"):
         stored(build(make()))
+
+
+@pytest.mark.parametrize("wrap", [Edited, VecNormalize])
+def test_a_number_that_does_not_fit_is_refused_before_sb3s_own_buffer(wrap):
+    venv = Edited(Own([partial(Reusing, dtype=np.uint8)]), lambda x: x.astype(int) + 300)
+    with pytest.raises(ValueError, match="fit uint8, got 300"):
+        build(wrap(venv), replay_buffer_class=ReplayBuffer).learn(2)
 
 
 @pytest.mark.parametrize("make", [build, on_policy])
