@@ -157,7 +157,7 @@ class Collector:
         self._earlier_steps = 0
         self._board = ScoreBoard(self._total, progress)
         source = "reports" if scores == "info" else scores
-        self._tracker = ScoreTracker(self.env, decoder, source, self._board.take_back)
+        self._tracker = ScoreTracker(self.env, decoder, source)
 
     @property
     def steps(self) -> int:
@@ -214,7 +214,7 @@ class Collector:
             with their unclipped scores.
 
         Raises:
-            ValueError: If a wrapper normalizes or clips the rewards, and nothing inside it reports.
+            ValueError: If a stock wrapper changes the rewards, and nothing inside it reports.
         """
         self._tracker.check()
         return self._board.pop()

@@ -51,7 +51,7 @@ def evaluate(
         `(lane, score, length)` for each episode, lane by lane.
 
     Raises:
-        ValueError: If a wrapper normalizes or clips the rewards, and nothing inside it reports.
+        ValueError: If a stock wrapper changes the rewards, and nothing inside it reports.
 
     Examples:
         >>> def policy(obs):
@@ -96,23 +96,16 @@ class _Player(Collector):
 
         each, left_over = divmod(episodes, decoder.num_lanes)
         shares = [each + (lane < left_over) for lane in range(decoder.num_lanes)]
-        played: list[list[EpisodeScore]] = [[] for _ in shares]
-
-        def take_back(lane: int, count: int) -> None:
-            del played[lane][-count:]
-
-        self._tracker = ScoreTracker(self.env, decoder, scores, take_back)
-        total = 0
-        while total < episodes:
-            step = self._step()
+        played: list[EpisodeScore] = []
+        self._tracker = ScoreTracker(self.env, decoder, scores)
+        while len(played) < episodes:
+            self._step()
             self._recorder.chunks.clear()
-            if step.ended is None:
-                continue
             for episode in self._board.pop():
-                played[episode.lane].append(episode)
-                if len(played[episode.lane]) <= shares[episode.lane]:
+                if shares[episode.lane] > 0:
+                    shares[episode.lane] -= 1
+                    played.append(episode)
                     board.add(*episode)
-            total = sum(map(min, map(len, played), shares))
-            board.show(total)
+                    board.show(len(played))
         self._tracker.check()
-        return [episode for lane, share in enumerate(shares) for episode in played[lane][:share]]
+        return sorted(played, key=lambda episode: episode.lane)

@@ -6,9 +6,10 @@ import dataclasses
 import struct
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
@@ -23,10 +24,10 @@ from envtools.vector._adapters import Adapter, EnvPoolAdapter
 _KEY = "episode"  # of the info in which an env reports a score
 _MAX_LIVES = 100  # a lane with more endings than this and no report is not going to give one
 _PACKED = struct.Struct("<IdI")  # a lane, a score and a length
-# Wrappers go by name, as they may live in workers. `TransformReward` is not among those that hide
-# the game's rewards, since it may just as well define them.
+# Wrappers go by name, as they may live in workers.
 _REPORTERS = {"RecordEpisodeStatistics", "Monitor", "VecMonitor"}
-_HIDE_REWARDS = {"NormalizeReward", "ClipReward", "ClipRewardEnv"}
+_TRANSFORMS = {"TransformReward", "VectorizeTransformReward"}
+_HIDE_REWARDS = {"NormalizeReward", "ClipReward", "ClipRewardEnv", *_TRANSFORMS}
 
 
 class EpisodeScore(NamedTuple):
@@ -66,37 +67,25 @@ class ScoreTracker:
         source: `"reward"` sums the rewards, and reads no report. `"auto"` prefers reports. `"info"`
             does too, and takes every lane to have a reporter, as it may be one that we cannot see.
             `"reports"` never sums, so an ending with no report has no score.
-        take_back: Called as `take_back(lane, count)` when a lane's first report shows that its last
-            `count` episodes were only lives.
 
     Attributes:
         hidden_by: The names of the wrappers that have made the scores other than the game's own.
     """
 
-    def __init__(
-        self,
-        env: VectorEnv,
-        decoder: Decoder,
-        source: str,
-        take_back: Callable[[int, int], object] | None = None,
-    ) -> None:
+    def __init__(self, env: VectorEnv, decoder: Decoder, source: str) -> None:
         lanes = decoder.num_lanes
         layers = _layers(env)
         self._decoder = decoder
-        self._take_back = take_back
         is_pool = any(isinstance(layer, EnvPoolAdapter) for layer in layers)
         self._is_atari_pool = is_pool and "reward_clip" in layers[-1].config
         knows_scores = decoder.dialect.knows_true_scores or self._is_atari_pool
         self._source = "reward" if knows_scores else source
-        self._key = _KEY
-        self._has_reporter = [False] * lanes  # as far as is known: a first report shows one
         self._vec_normalize: Any = None
         self._hiding: set[str] = set()  # the wrappers that keep the game's rewards from the sums
         self.hidden_by: set[str] = set()
         if self._source != "reward":
             self._read_wrappers(env, layers)
         self._lives: list[list[EpisodeScore]] = [[] for _ in range(lanes)]  # awaiting a report
-        self._guesses = [0] * lanes  # the endings that were taken for episodes, with no reporter
         self._sum = np.zeros(lanes)  # of each lane's rewards since its last ending
         self._began = np.zeros(lanes, np.int64)  # the clock at that ending, plus any filler since
         self._is_first = np.ones(lanes, bool)  # that was no ending, but a reset
@@ -105,10 +94,10 @@ class ScoreTracker:
 
     def _read_wrappers(self, env: VectorEnv, layers: list[Any]) -> None:
         """Find the reporters, and the wrappers that change rewards."""
-        names = [type(layer).__name__ for layer in layers]
-        for text in _ask_lanes(env, "__str__")[:1]:  # as in "<Monitor<TimeLimit<...>>>"
-            names += str(text).split("<")
+        names = [_stock_name(type(layer)) for layer in layers] + _lane_wrappers(env)
         self._hiding = _HIDE_REWARDS.intersection(names)
+        if any(lanes_with(env, "return_rms")):  # its subclass may be known only to a worker
+            self._hiding.add("NormalizeReward")
         if "VecNormalize" in names:
             depth = names.index("VecNormalize")
             self._vec_normalize = layers[depth]
@@ -123,7 +112,7 @@ class ScoreTracker:
             self.hidden_by = _HIDE_REWARDS.intersection(names[depth:])
 
         self._key = _lanes_key(env) or next(iter(self._decoder.dialect.wrapper_keys or ()), _KEY)
-        self._has_reporter = lanes_with_reporter(env, self._key)
+        self._has_reporter = lanes_with_reporter(env, self._key)  # a first report shows one too
         if self._source == "info":
             self._has_reporter = [True] * env.num_envs
 
@@ -201,17 +190,11 @@ class ScoreTracker:
     def _with_report(self, summed: EpisodeScore, score: float, length: int) -> list[EpisodeScore]:
         """Settle an ending by its report, whose `length` is 0 if it gave none."""
         lane = summed.lane
-        earlier = self._lives[lane]
         # A report that goes back no further than the last ending shows that to have been no life.
-        if length != summed.length:
-            earlier = []
-            if self._guesses[lane] and self._take_back is not None:
-                self._take_back(lane, self._guesses[lane])
-                self.hidden_by = set()
+        earlier = self._lives[lane] if length == summed.length else []
         if earlier:
             self._warn(lane)
         self._lives[lane] = []
-        self._guesses[lane] = 0
         self._has_reporter[lane] = True
         return [*earlier, EpisodeScore(lane, score, length or summed.length)]
 
@@ -223,7 +206,6 @@ class ScoreTracker:
                 self._warn(lane)
             return []
         if not self._has_reporter[lane]:
-            self._guesses[lane] += 1
             self.hidden_by = self._hiding
             return [summed]
         lives = self._lives[lane]
@@ -272,6 +254,33 @@ def _layers(env: Any) -> list[Any]:
     base = layers[-1]
     inner = base.source if isinstance(base, Adapter) else getattr(base, "__dict__", {}).get("venv")
     return layers if inner is None else layers + _layers(inner)
+
+
+def _stock_name(kind: type) -> str:
+    """Name a class after the wrapper that it derives from, if that one bears on scores."""
+    known = {"VecNormalize", *_REPORTERS, *_HIDE_REWARDS}
+    return next((base.__name__ for base in kind.__mro__ if base.__name__ in known), kind.__name__)
+
+
+def _lane_wrappers(env: VectorEnv) -> list[str]:
+    """Name the first lane's wrappers from the outside in, each as `_stock_name` does.
+
+    A `TransformReward` in the definition of a registered env is left out: it makes the game's
+    rewards, and hides none.
+    """
+    kinds: list[type] = [gymnasium.Wrapper]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    stock = {kind.__name__: _stock_name(kind) for kind in kinds}
+    text = "".join(_ask_lanes(env, "__str__")[:1])  # as in "<Monitor<CartPoleEnv<CartPole-v1>>>"
+    names = [stock.get(name, name) for name in text.rstrip(">").split("<")]
+    spec = gymnasium.registry.get(names[-1])
+    if spec is None or "OrderEnforcing" not in names:
+        return names
+    # `make` wraps the entry point's env in OrderEnforcing, any TimeLimit, and the spec's wrappers.
+    own = names.index("OrderEnforcing")
+    own -= (names[own - 1] == "TimeLimit") + len(spec.additional_wrappers)
+    return names[:own] + [name for name in names[own:] if name not in _TRANSFORMS]
 
 
 def _ask_lanes(env: VectorEnv, method: str, *args: object) -> list[Any]:
@@ -341,13 +350,6 @@ class ScoreBoard:
         episodes = self.finished()
         self._packed.clear()
         return episodes
-
-    def take_back(self, lane: int, count: int) -> None:
-        """Forget the last `count` episodes of a lane, as far as they have not been popped."""
-        for at in reversed(range(0, len(self._packed), _PACKED.size)):
-            if count and _PACKED.unpack_from(self._packed, at)[0] == lane:
-                del self._packed[at : at + _PACKED.size]
-                count -= 1
 
     def restore(self, finished: list[EpisodeScore], recent: list[float], steps: int) -> None:
         """Go back to what a board held after so many steps."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import pickle
 from collections.abc import Callable
@@ -32,7 +33,7 @@ class Collected(NamedTuple):
     """A chunk, and the episodes that ended in it."""
 
     chunk: Chunk
-    episodes: list[EpisodeScore]
+    episodes: list[EpisodeScore] | None  # None if a wrapper hides their scores
 
 
 class Actor:
@@ -81,8 +82,10 @@ class Actor:
         if "policy_version" in chunk.extras:
             raise ValueError("extras['policy_version'] is the pool's; give yours another name")
         chunk.extras["policy_version"] = np.full(chunk.shape, version, np.int64)
-        first_lane = self._rank * chunk.shape[1]
-        episodes = [e._replace(lane=first_lane + e.lane) for e in self._collector.pop_episodes()]
+        first = self._rank * chunk.shape[1]
+        episodes = None
+        with contextlib.suppress(ValueError):  # the pool raises in its turn, if asked for scores
+            episodes = [e._replace(lane=first + e.lane) for e in self._collector.pop_episodes()]
         if self._compressor is not None:
             return self._compressor.pack(chunk, episodes)
         return Collected(chunk, episodes)

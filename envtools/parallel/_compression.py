@@ -120,7 +120,7 @@ class Received(NamedTuple):
     """A chunk whose frames are still compressed, and the episodes that ended in it."""
 
     hollow: Chunk  # for the two arrays of each leaf, it has integers that count from 0
-    episodes: list[EpisodeScore]
+    episodes: list[EpisodeScore] | None
     leaves: list[_Leaf]
     blocks: list[list[bytes]]
 
@@ -154,7 +154,7 @@ class Compressor:
         self._streams: dict[int, _FrameStream] = {}  # by the leaf's place in the observation
         self._chunks = 0
 
-    def pack(self, chunk: Chunk, episodes: list[EpisodeScore]) -> Packed:
+    def pack(self, chunk: Chunk, episodes: list[EpisodeScore] | None) -> Packed:
         """Encode the large leaves of the observations, and pickle the chunk without them."""
         self._chunks += 1
         numbered = assembly.numbered_observations(chunk)

@@ -285,6 +285,7 @@ class ActorPool:
         payload = serialize("make_env and make_policy", self._spec, local=backend == "process")
 
         self.steps = 0
+        self._scores_hidden = False
         self._total_steps = total_steps
         with contextlib.ExitStack() as resources:
             start_actor: Callable[[int], Any]
@@ -334,7 +335,15 @@ class ActorPool:
         Returns:
             `(lane, score, length)` for each. Lanes are numbered through the actors: with `N` each,
             `lane // N` is the actor's rank.
+
+        Raises:
+            ValueError: If a stock wrapper changes the rewards, and nothing inside it reports.
         """
+        if self._scores_hidden:
+            raise ValueError(
+                "a reward wrapper hides the game's scores. In make_env, put Gymnasium's "
+                "RecordEpisodeStatistics or SB3's Monitor inside it, and neither outside it"
+            )
         return self._scores.pop()
 
     def close(self) -> None:
@@ -362,7 +371,8 @@ class ActorPool:
             warnings.warn(f"replacing an actor: {taken.error}", RuntimeWarning, stacklevel=2)
         chunk = taken.expand() if isinstance(taken, Received) else taken.chunk
         self.steps += int(np.count_nonzero(chunk.valid))
-        for episode in taken.episodes:
+        self._scores_hidden |= taken.episodes is None
+        for episode in taken.episodes or ():
             self._scores.add(*episode)
         self._scores.show(self.steps)
         return chunk

@@ -204,6 +204,20 @@ def test_state_totals_episodes_and_the_bar(tmp_path, capfd):
     assert bar.count("\n") == 1 and "100%" in bar and "score=12.0" in bar
 
 
+@pytest.mark.parametrize("compress", [False, True])
+def test_hidden_scores_are_refused_only_where_they_are_read(compress):
+    def make_env():
+        return gymnasium.wrappers.NormalizeReward(gymnasium.make("CartPole-v1"))
+
+    if compress:
+        pytest.importorskip("lz4")
+    with ActorPool(make_env, None, actors=1, length=100, seed=0, compress=compress) as pool:
+        assert next(pool).terminated.any()
+        with pytest.raises(ValueError, match=r"In make_env, put .*RecordEpisodeStatistics"):
+            pool.pop_episodes()
+        assert next(pool).shape == (100, 1)
+
+
 def test_publishing_needs_a_policy_that_can_load():
     with ActorPool("CartPole-v1", lambda: cast.count, actors=1, length=4) as pool:
         pool.publish({})

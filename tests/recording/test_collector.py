@@ -85,7 +85,7 @@ def test_a_single_env_is_reset_without_options():
 @h.each_mode
 def test_episodes_leave_out_the_filler(mode):
     envs = gymnasium.wrappers.vector.TransformReward(h.vector(mode, [[2], [3]]), lambda r: r - 1)
-    collector = Collector(envs, length=2)
+    collector = Collector(envs, length=2, scores="reward")
     for _ in range(3):
         collector.collect()
     episodes = collector.pop_episodes()

@@ -177,15 +177,12 @@ def own_reporter():
     return Lives(h.Edited(ScriptedEnv(5), report))
 
 
-@pytest.mark.parametrize(("episodes", "scores"), [(1, "info"), (3, "auto")])
-def test_a_reporter_of_ones_own(episodes, scores):
-    found = evaluate(own_reporter(), None, episodes=episodes, scores=scores)
-    assert [episode.score for episode in found] == [50] * episodes
-
-
-def test_a_first_report_takes_back_the_lives_that_a_collector_took_for_episodes():
-    collector = Collector(own_reporter(), length=10)
-    collector.collect()
+def test_a_reporter_of_ones_own():
+    found = evaluate(own_reporter(), None, episodes=3, scores="info")
+    assert [episode.score for episode in found] == [50] * 3
+    collector = Collector(own_reporter(), length=10, scores="info")
+    with pytest.warns(RuntimeWarning, match="it has no score"):  # a life, before the first report
+        collector.collect()
     assert [episode.score for episode in collector.pop_episodes()] == [50, 50]
 
 
@@ -198,9 +195,25 @@ def test_an_info_of_that_name_may_be_no_report(value):
     assert collector.pop_episodes() == [(0, 3, 3)]
 
 
+class Halved(TransformReward):
+    def __init__(self, env):
+        super().__init__(env, lambda reward: reward / 2)
+
+
+def normalized_by_a_local_class():
+    class Local(NormalizeReward):
+        pass
+
+    return Local(plain(2))
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        normalized_by_a_local_class,
+        lambda: RecordEpisodeStatistics(Halved(plain(2))),
+        lambda: TransformReward(gymnasium.make("CartPole-v1", 3), lambda reward: reward / 100),
+        lambda: gymnasium.wrappers.vector.TransformReward(h.vector(h.NEXT), np.sign),
         lambda: NormalizeReward(plain(2)),
         lambda: RecordEpisodeStatistics(ClipReward(plain(2), 0, 1)),
         lambda: gymnasium.wrappers.vector.NormalizeReward(SyncVectorEnv(factories(plain))),
@@ -215,6 +228,33 @@ def test_scores_that_a_wrapper_hides_are_refused_where_they_are_read(make):
     with pytest.raises(ValueError, match="hides the game's scores"):
         collector.pop_episodes()
     assert len(evaluate(make(), None, episodes=1, scores="reward")) == 1
+
+
+def test_a_subclass_that_only_a_worker_knows_hides_scores_too():
+    def make():
+        return type("InWorker", (NormalizeReward,), {})(ScriptedEnv(2))
+
+    with make_vec(make, 1, workers=1) as envs, pytest.raises(ValueError, match="hides the game's"):
+        evaluate(envs, None, episodes=1)
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        {"entry_point": lambda: Halved(ScriptedEnv(4))},
+        {
+            "entry_point": lambda: ScriptedEnv(4),
+            "additional_wrappers": (TransformReward.wrapper_spec(func=lambda reward: reward / 2),),
+        },
+    ],
+)
+def test_a_registered_env_may_define_its_rewards_by_a_transform(definition, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Own-v0", disable_env_checker=True, **definition)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    half = evaluate(ScriptedEnv(4), None, episodes=1)[0].score / 2
+    assert evaluate(spec.id, None, episodes=1) == [(0, half, 4)]
+    with pytest.raises(ValueError, match="TransformReward hides"):
+        evaluate(Halved(gymnasium.make(spec.id)), None, episodes=1)
 
 
 def end_at_3(env):
