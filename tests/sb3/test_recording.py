@@ -81,14 +81,24 @@ class Toggle(gym.Env):
         return np.float32([self.steps % 2]), 0.0, self.steps == 2, False, {}
 
 
+class Opaque(VecNormalize):
+    """Stands for another library's `VecEnv`, whose envs are out of reach."""
+
+    unwrapped = property(lambda self: self)
+
+    def __init__(self, venv):
+        super().__init__(venv, norm_obs=False)
+
+
 def test_only_envs_that_can_lose_a_final_observation_are_suspected():
     def run(venv):
         venv = VecRecordChunks(venv, 2)
         venv.reset(), venv.step(ZEROS), venv.step(ZEROS)
 
     run(to_vec_env(make_vec(Toggle, 2)))
+    run(DummyVecEnv([Toggle] * 2))
     with pytest.warns(RuntimeWarning, match="reuses its observation array"):
-        run(DummyVecEnv([Toggle] * 2))
+        run(Opaque(DummyVecEnv([Toggle] * 2)))
 
 
 class Forgetful(VecEnvWrapper):
