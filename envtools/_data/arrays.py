@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import random
 import sys
 import zlib
 from collections.abc import Iterable
@@ -18,6 +20,8 @@ else:
     Array = TypeVar("Array")
 
 _HEAD = 512  # numbers that `checksum` reads one by one, so as to meet every feature
+# Where else it reads, as shares of the size. Even steps could all fall on the borders of images.
+_SCATTER = np.sort(np.fromiter(iter(random.Random(0).random, None), float, count=64))
 
 
 def is_tensor(value: object) -> bool:
@@ -105,11 +109,26 @@ def differs(a: np.ndarray, b: np.ndarray, lead: int) -> np.ndarray:
     return np.asarray(unequal.reshape(*shape, -1).any(axis=-1))
 
 
+def jumps(next_obs: np.ndarray, obs: np.ndarray, lead: int) -> np.ndarray:
+    """Do `differs`, but pass float64 items of which one is the other rounded to float32."""
+    found = differs(next_obs, obs, lead)
+    if obs.dtype == np.float64:
+        with np.errstate(over="ignore"):
+            for a, b in (next_obs, obs), (obs, next_obs):
+                found &= differs(a.astype(np.float32).astype(np.float64), b, lead)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _probes(size: int) -> np.ndarray:
+    return np.append(np.arange(_HEAD), (_SCATTER * size).astype(np.intp))
+
+
 def checksum(array: Any) -> int:
-    """Sum up the first numbers of an array or a tensor, and some 64 from all the rest."""
+    """Sum up the first numbers of an array or a tensor, and some from all over it."""
     flat = array.ravel()
     if len(flat) > _HEAD:
-        flat = concatenate(flat[:_HEAD], flat[_HEAD :: len(flat) // 64 | 1])
+        flat = take(flat, _probes(len(flat)))
     if type(flat) is not np.ndarray:
         flat = np.ascontiguousarray(as_numpy(flat))
     if not flat.dtype.isnative:  # a tensor made of it has the native order

@@ -167,6 +167,8 @@ class Chunk(StablePickle, Generic[Array]):
             masks = rows["valid"], rows["terminated"], rows["truncated"]
             linked = boundary.links(*masks, np.zeros_like(apart))
             gaps = linked & apart
+            at = np.flatnonzero(gaps)
+            gaps.flat[at] = nest.jumps(*nest.take_cells((successors, following), at))
             rows["truncated"] |= gaps
             rows["reset"] = boundary.starts(rows["valid"], linked & ~gaps)
         return Chunk(

@@ -121,6 +121,18 @@ def differs(a: Nest, b: Nest, lead: int = 1) -> np.ndarray:
     return np.logical_or.reduce(leaves(apply(lambda x, y: arrays.differs(x, y, lead), a, b)))
 
 
+def identical(a: Nest, b: Any) -> bool:
+    """Do `not differs` for one observation, several times quicker."""
+    if type(a) is not np.ndarray:
+        return all(leaves(apply(identical, apply(np.asarray, a), b)))
+    return not differs(a, b, 0) if a.dtype.hasobject else a.tobytes() == b.tobytes()
+
+
+def jumps(next_obs: Nest, obs: Nest, lead: int = 1) -> np.ndarray:
+    """Mark the gaps: where `obs` is not the `next_obs` before it, beyond rounding to float32."""
+    return np.logical_or.reduce(leaves(apply(lambda x, y: arrays.jumps(x, y, lead), next_obs, obs)))
+
+
 def finite_finals(next_obs: SomeNest, terminated: np.ndarray | np.bool_ | bool) -> SomeNest:
     """Put zeros in place of each terminal observation that holds a NaN or an infinity.
 

@@ -83,6 +83,8 @@ class StepTable:
         location: As for a `Column`, of `action` and `extras`.
     """
 
+    state_spacing = 0  # steps between stored states, once a sampler has measured it
+
     steps: np.ndarray
     obs: Column
     action: Nest
@@ -207,6 +209,8 @@ class MappedField(Column):
 
 class MappedTable:
     """Steps in several parts, read as a `StepTable` is. Indices count from 0 through all parts."""
+
+    state_spacing = 0  # steps between stored states, once a sampler has measured it
 
     capacity = CAPACITY
     location = NOWHERE

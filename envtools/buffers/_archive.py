@@ -9,7 +9,6 @@ import json
 import os
 import secrets
 import shutil
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -21,9 +20,6 @@ import numpy as np
 from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._data.saving import NewerFormatError
-
-if sys.platform != "win32":
-    import fcntl
 
 _HEADER = "envtools-replay.json"
 _BLOCK = 2**20
@@ -130,32 +126,19 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _draft_for(path: Path) -> Iterator[Path]:
-    """Name a draft of `path`, having deleted those of killed saves. Sync the folder afterwards.
-
-    Every save holds a shared lock on its folder, which a kill releases. So whoever can lock the
-    folder alone knows that no draft there is in use. Windows never deletes an open file.
-    """
+    """Name a draft of `path`, having deleted those of killed saves. Sync the folder afterwards."""
     prefix = f"envtools-{zlib.crc32(os.fsencode(path.name)):08x}-"  # the name may be too long
-    with contextlib.ExitStack() as at_exit:
-        folder = None
-        alone = True
+    for left in path.parent.glob(f"{prefix}*.partial"):
+        with contextlib.suppress(OSError):
+            left.unlink()
+    # With a name of its own, a save can never put another's unfinished draft in place.
+    yield path.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
+    with contextlib.suppress(OSError):  # Windows and some file systems cannot sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
         try:
-            if sys.platform != "win32":
-                folder = os.open(path.parent, os.O_RDONLY)
-                at_exit.callback(os.close, folder)
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # some file systems have no locks
-            alone = not isinstance(error, BlockingIOError)
-        for left in path.parent.glob(f"{prefix}*.partial") if alone else ():
-            with contextlib.suppress(OSError):
-                left.unlink()
-        if folder is not None:
-            with contextlib.suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        yield path.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
-        if folder is not None:
-            with contextlib.suppress(OSError):  # some file systems cannot sync a folder
-                os.fsync(folder)
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def write(path: Path, contents: Contents) -> None:

@@ -17,14 +17,12 @@ from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
 from envtools._table.backlog import ONE_STEP, Backlog, Size
-from envtools._table.link import Linker
 from envtools._table.schema import Flag, Schema
 from envtools.buffers import _archive
 from envtools.buffers._threads import Locked
 
 _KIND = "NStepBuffer"
 _VERSION = 1
-_MOST_STREAMS = 1024  # that may wait for their next chunk
 _NO_STEPS = np.zeros(0, np.int64)
 
 
@@ -103,8 +101,6 @@ class NStepBuffer(Locked):
             linker = waiting.backlog.linker
             if origin_of(chunk).last:
                 linker.truncate(linker.end_lanes(origin_of(chunk)))
-            if len(linker.streams) > _MOST_STREAMS:
-                _cut_idle_streams(linker)
             return self._take(waiting, self._n)
 
     def add_step(
@@ -145,7 +141,8 @@ class NStepBuffer(Locked):
             )
             follows = not self._step_lost
             if follows and step.unannounced and self._expected is not None:
-                follows = _identical(step.obs, self._expected)
+                pair = self._expected, step.obs
+                follows = nest.identical(*pair) or not nest.jumps(*pair, lead=0)
             self._step_lost = True
             ended = step.terminated or step.truncated
             self._expected = None if ended else nest.apply(np.ndarray.copy, step.next_obs)
@@ -251,24 +248,6 @@ class NStepBuffer(Locked):
         self._waiting = _Waiting(waiting.backlog, held, end)
         table.bounds[0] = held[0] if len(held) else end  # the rows before may be used again
         return result
-
-
-def _cut_idle_streams(linker: Linker) -> None:
-    """End the half of the streams that has waited longest. A dropped one never says that it is."""
-    streams = linker.streams
-    for stream in sorted(streams, key=lambda s: streams[s]["last"].max())[: len(streams) // 2]:
-        tails = streams[stream]
-        linker.truncate(tails[tails["length"] > 0])
-        del streams[stream]
-
-
-def _identical(a: Nest, b: Nest) -> bool:
-    """Do `not nest.differs` for one observation, several times quicker."""
-    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
-        return all(map(_identical, nest.leaves(a), nest.leaves(b)))
-    if a.dtype.hasobject:
-        return not nest.differs(a, b, lead=0)
-    return a.tobytes() == b.tobytes()
 
 
 def _encode(leaf: np.ndarray) -> str | list[object]:

@@ -281,11 +281,11 @@ class Observations(RowStore):
             self.write(np.array([row]), value, before, before_rows)
         return row
 
-    def holds(self, row: int, value: Nest) -> bool:
-        """Tell whether a row is identical to one observation."""
+    def one(self, row: int) -> Nest:
+        """Return the observation in a row. It may be a view."""
         if self._plain:
-            return self.data[row].tobytes() == value.tobytes()  # type: ignore[union-attr]
-        return not nest.differs(self.take(np.array([row])), nest.view(value, None))[0]
+            return self.data[row, ...]  # type: ignore[call-overload]
+        return nest.view(self.take(np.array([row])), (0, ...))
 
     def take(self, rows: np.ndarray) -> Nest:
         stored = nest.take(self.data, rows)

@@ -261,8 +261,8 @@ class ReplayBuffer(Locked, StablePickle):
         """Draw sequences of consecutive steps, with replacement.
 
         Sequences are padded where their lane's steps run out. If the added chunks carry `state`,
-        sequences start only where one of them did, and have that state. A `length` that would
-        then leave many steps out of every sequence is refused.
+        sequences start only where one of them did, and have that state. A `length` under that of
+        the chunks is then refused, as is `across_episodes=False` unless they have one row.
 
         Args:
             batch_size: How many.

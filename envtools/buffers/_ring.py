@@ -124,10 +124,11 @@ class Ring:
         oldest, index = self._make_room(1)
         previous, obs_row, ended = latest or (-1, -1, True)
         follows = latest is not None
-        if previous < oldest or not self.obs.holds(obs_row, step.obs):
-            obs_row = self.obs.add_one(step.obs)
+        expected = None if previous < oldest else self.obs.one(obs_row)
+        if expected is None or not nest.identical(expected, step.obs):
             if step.unannounced and not ended:
-                follows = False
+                follows = expected is not None and not nest.jumps(expected, step.obs, lead=0)
+            obs_row = self.obs.add_one(step.obs)
         next_obs_row = self.obs.add_one(step.next_obs, step.obs, (obs_row,))
         self.table.write_step(step)
         self.linker.link_step(env, follows, obs_row, next_obs_row, step)

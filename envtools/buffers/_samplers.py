@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Literal
 
@@ -12,16 +11,10 @@ from envtools._data import checks
 from envtools._data.chunk import Chunk
 from envtools._jit import helper, kernel, prefetch_row
 from envtools._table import gather, plans
-from envtools._table.plans import ahead, at, has_next_in_episode
 from envtools._table.table import StepTable, Table
 
 PRIORITY_FLOOR = 1e-6
-
-_MOST_OUT_OF_REACH = 0.08  # the share of steps that sequences from stored states may miss
-_FEWEST_TO_JUDGE = 256  # steps
-_STARTS_TO_JUDGE_BY = 1024
-# For each table and shape of sequence: how many steps it had been given when it last passed.
-_judged: weakref.WeakKeyDictionary[Table, dict[object, int]] = weakref.WeakKeyDictionary()
+_CHUNKS_TO_MEASURE = 256
 
 WeightScale = Literal["buffer", "batch"]  # where the importance weight that counts as 1 is sought
 Accept = Callable[[np.ndarray], np.ndarray]  # marks the steps, given by index, that may be drawn
@@ -185,7 +178,8 @@ class Sequences:
     def __init__(self, batch_size: int, length: int, burn_in: int, across_episodes: bool) -> None:
         self.batch_size = checks.integer("batch_size", batch_size)
         self.burn_in = checks.integer("burn_in", burn_in, low=0)
-        self.rows = self.burn_in + checks.integer("length", length)
+        self.length = checks.integer("length", length)
+        self.rows = self.burn_in + self.length
         self.one_episode = not checks.flag("across_episodes", across_episodes)
 
     def draw(
@@ -196,7 +190,7 @@ class Sequences:
         if not (self.burn_in or has_states):
             return sampler.draw(rng, self.batch_size)
         if has_states:
-            self._check_reach(table, owner)
+            self._check_settings(table)
 
         def can_start(index: np.ndarray) -> np.ndarray:
             first = table.rows_of(index)
@@ -217,31 +211,19 @@ class Sequences:
             raise ValueError(f"{owner}'s {len(table)} steps hold {lack}; add more first")
         return index
 
-    def _check_reach(self, table: Table, owner: str) -> None:
-        """Raise if many steps lie after no sequence's burn-in. Look again when the steps double."""
-        passed = _judged.setdefault(table, {})
-        shape = (self.burn_in, self.rows, self.one_episode)
-        end = table.bounds.item(1)
-        if len(table) < _FEWEST_TO_JUDGE or end < 2 * passed.get(shape, 0):
-            return
-        starts = Uniform(table).draw_where(
-            np.random.default_rng(0),  # the owner's own draws stay as they are
-            _STARTS_TO_JUDGE_BY,
-            lambda index: table.field("state", table.rows_of(index)) >= 0,
-        )
-        if starts is None:
-            return
-        due, missed = count_missed(table.steps, table.rows_of(starts) % table.capacity, *shape)
-        if missed > _MOST_OUT_OF_REACH * due:
-            cure = "Use a length of at least that of the recorded chunks"
-            if self.one_episode:
-                cure += ", and across_episodes=True with the reset mask"
+    def _check_settings(self, table: Table) -> None:
+        """Refuse settings with which the steps between two stored states are not all drawn."""
+        # It is measured once, so that settings that have passed never fail in mid-training.
+        spacing = table.state_spacing = table.state_spacing or _state_spacing(table)
+        # An episode that begins between two states is reached only from the one before it.
+        loses_starts = self.one_episode and spacing > 1
+        if self.length < spacing or loses_starts:
             raise ValueError(
-                f"sequences start only at a chunk's stored state, so with burn_in={self.burn_in} "
-                f"and length={self.rows - self.burn_in}, about {missed / due:.0%} of {owner}'s "
-                f"steps would never be trained on. {cure}"
+                f"sequences start only at stored states, which are {spacing} steps apart, so with "
+                f"length={self.length} and across_episodes={not self.one_episode} some steps would "
+                f"never be trained on. Use a length of at least {spacing}"
+                + (" and across_episodes=True, with the reset mask" if loses_starts else "")
             )
-        passed[shape] = end
 
     def read(self, table: Table, index: np.ndarray, weight: np.ndarray) -> Chunk:
         """Copy out the sequences that begin at the steps `index`."""
@@ -254,33 +236,23 @@ class Sequences:
         return gather.chunk(table, plan, index, weight)
 
 
-@kernel
-def count_missed(
-    steps: np.ndarray, starts: np.ndarray, burn_in: int, rows: int, one_episode: bool
-) -> tuple[int, int]:
-    """Count the steps that sequences from the rows `starts` should reach, and those they miss.
-
-    Each answers for the steps from the end of its burn-in to the end of the next start's.
-    """
-    due = 0
-    missed = 0
-    for row in starts:
-        stop = 100 * rows  # there may be no next start
-        cut = False
-        t = 0
-        while t < stop:
-            step = at(steps, row)
-            if t and step.state >= 0:
-                stop = min(stop, t + burn_in)
-            if burn_in <= t < stop:
-                due += 1
-                missed += cut or t >= rows
-            if not step.next:
-                break
-            cut = cut or (one_episode and not has_next_in_episode(step))
-            row = ahead(steps, row, step.next)
-            t += 1
-    return due, missed
+def _state_spacing(table: Table) -> int:
+    """Return the most steps from a stored state to its lane's next, in a sample. 0 if none."""
+    starts = Uniform(table).draw_where(
+        np.random.default_rng(0),  # the owner's own draws stay as they are
+        _CHUNKS_TO_MEASURE,
+        lambda index: table.field("state", table.rows_of(index)) >= 0,
+    )
+    if starts is None:
+        return 0
+    rows = table.rows_of(starts)
+    spacing = 0
+    while len(rows):
+        spacing += 1
+        ahead = table.field("next", rows)
+        rows = (rows + ahead)[ahead > 0] % table.capacity
+        rows = rows[table.field("state", rows) < 0]
+    return spacing
 
 
 @helper

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from envtools import NStepBuffer, ReplayBuffer
+from envtools import Chunk, NStepBuffer, ReplayBuffer
 from tests.buffers.replay_helpers import filled
 
 OBSERVATIONS = {
@@ -56,3 +56,30 @@ def test_sequences_stop_at_a_gap_but_not_at_an_ending():
 def test_a_terminal_observation_that_is_missing_or_not_finite_is_zeros(kind, final):
     ((batch, i),) = windows(kind, [({"x": np.float32([1, 1])}, 0, 1, final, True, False)])
     assert batch.next_obs["x"][i].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("kind", [NStepBuffer, ReplayBuffer, Chunk])
+@pytest.mark.parametrize("narrow", ["obs", "next_obs"])
+def test_rounding_to_float32_is_no_gap(kind, narrow):
+    values = np.random.default_rng(0).normal(size=(6, 2))
+    obs, next_obs = values[[0, 1, 2, 4]], values[[1, 2, 3, 5]]  # a real gap follows step 2
+    if narrow == "obs":
+        obs = [obs[0], *obs[1:].astype(np.float32)]
+    else:
+        next_obs = next_obs.astype(np.float32)
+    ends = np.arange(4) == 3
+    if kind is Chunk:
+        rest = {"action": ends, "reward": np.ones(4), "terminated": ends, "truncated": ends & False}
+        chunk = Chunk.from_arrays(obs=np.array(obs), next_obs=next_obs, **rest)
+        assert chunk.truncated[:, 0].tolist() == [False, False, True, False]
+    else:
+        found = windows(kind, [(obs[t], t, 1, next_obs[t], ends[t], False) for t in range(4)])
+        assert [batch.num_steps[i] for batch, i in found] == [3, 2, 1, 1]
+        assert [batch.obs[i].tolist() for batch, i in found] == np.array(obs).tolist()
+
+
+def test_no_window_is_cut_short_however_many_streams_wait():
+    buffer = NStepBuffer(2, 0.5)
+    for _ in range(1030):
+        episode = Chunk.from_episode([0, 1, 2], [0, 0], [1, 1], terminated=True)
+        assert len(buffer.add(episode[:1]).reward) == 0

@@ -244,18 +244,3 @@ def test_a_rejected_first_step_fixes_no_layout():
 def test_bad_settings(name, value):
     with pytest.raises((TypeError, ValueError), match=f"^{name} must be.*got {value}"):
         NStepBuffer(**{"n": 3, "gamma": GAMMA, name: value})
-
-
-def test_the_steps_of_dropped_streams_come_out_by_themselves():
-    def stream(number):
-        obs = 10 * number + np.arange(4)
-        return Chunk.from_episode(obs, [0, 0, 0], [1, 1, 1], terminated=True)
-
-    buffer, going = NStepBuffer(3, GAMMA), stream(-1)
-    batches = [buffer.add(stream(number)[:1]) for number in range(1000)]
-    batches.append(buffer.add(going[:1]))
-    batches += [buffer.add(stream(number)[:1]) for number in range(1000, 1100)]
-    out = rows(*batches)
-    assert out == [(10 * i, 1, 10 * i + 1, GAMMA, 1) for i in range(512)]
-    assert buffer.add(going[1:]).num_steps.tolist() == [3, 2, 1]
-    assert len(buffer.flush()) == 1100 - 512

@@ -121,26 +121,34 @@ def test_burn_in_starts_from_the_state_that_the_policy_had():
 
 
 @pytest.mark.parametrize(
-    ("episode", "chunk", "length", "across", "lost"),
+    ("chunk", "length", "across", "refusal"),
     [
-        (50, 10, 10, True, None),
-        (500, 10, 10, False, None),
-        (50, 20, 5, True, 75),
-        (20, 10, 20, False, 25),
+        (10, 10, True, None),
+        (1, 3, False, None),
+        (10, 9, True, "length=9 .* length of at least 10"),
+        (10, 20, False, "length of at least 10 and across_episodes=True"),
     ],
 )
-def test_stored_states_leave_few_steps_out_of_reach(episode, chunk, length, across, lost):
-    chunks = stack_chunks([episode], length=chunk, count=600 // chunk, recurrent=True, side=3)
-    replay = filled(600, *chunks)
+def test_stored_states_leave_no_steps_out_of_reach(chunk, length, across, refusal):
+    chunks = stack_chunks([500], length=chunk, count=200 // chunk, recurrent=True, side=3)
+    replay = filled(200, *chunks)
     options = {"burn_in": 5, "across_episodes": across}
-    if lost:
-        with pytest.raises(ValueError, match=rf"length={length}, about {lost // 10}\d%"):
+    if refusal:
+        with pytest.raises(ValueError, match=refusal):
             replay.sample_sequences(4, length, **options)
-        assert_same(replay.sample(9).index, filled(600, *chunks).sample(9).index)
+        assert_same(replay.sample(9).index, filled(200, *chunks).sample(9).index)
     else:
         drawn = replay.sample_sequences(999, length, **options)
         steps = drawn.index + np.arange(5 + length)[:, None]
         assert len(np.unique(steps[5:][drawn.valid[5:]])) > 0.97 * len(replay)
+
+
+def test_a_length_that_passed_is_not_refused_in_mid_training():
+    replay = filled(900, *stack_chunks([50], length=4, count=2, recurrent=True, side=3))
+    replay.sample_sequences(4, 4)
+    for chunk in stack_chunks([50], length=100, count=6, recurrent=True, side=3):
+        replay.add(chunk)
+        assert replay.sample_sequences(4, 4).shape == (4, 4)
 
 
 def test_episodes_of_any_length_come_whole_and_unpadded():

@@ -200,24 +200,25 @@ def test_a_save_that_fails_or_is_killed_leaves_the_earlier_file(killed, path):
     assert sorted(path.parent.iterdir()) == sorted([path, larger])
 
 
-def test_a_save_leaves_the_draft_of_one_that_is_under_way(path, monkeypatch):
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows never deletes an open file")
+def test_a_save_overtaken_by_another_fails_and_leaves_that_file_whole(path, monkeypatch):
     def save_another(descriptor):
         monkeypatch.undo()
         filled(9).save(path)
 
     monkeypatch.setattr("os.fsync", save_another)
-    filled(9, counting(0, 3)).save(path)
-    assert len(ReplayBuffer.load(path)) == 3
+    with pytest.raises(FileNotFoundError):
+        filled(9, counting(0, 3)).save(path)
+    assert len(ReplayBuffer.load(path)) == 0
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX paths and locks")
-def test_a_long_name_at_home_on_a_file_system_that_cannot_lock_or_sync_folders(path, monkeypatch):
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX paths")
+def test_a_long_name_at_home_on_a_file_system_that_cannot_sync_folders(path, monkeypatch):
     def unsupported(descriptor, *_):
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):
             raise OSError(errno.EINVAL, "Invalid argument")
 
     monkeypatch.setattr("os.fsync", unsupported)
-    monkeypatch.setattr("fcntl.flock", unsupported)
     monkeypatch.setenv("HOME", str(path.parent))
     name = "x" * os.pathconf(path.parent, "PC_NAME_MAX")
     filled(9, counting(0, 3)).save(f"~/{name}")
@@ -311,7 +312,7 @@ def test_a_file_of_format_1_with_every_option():
     assert_same(batch.extras["value"], 5 + batch.obs["parts"][1][:, 1])
     weight = {8: 1 / 4, 12: 1 / 6, 19: 1}
     np.testing.assert_allclose(batch.weight, [weight.get(i, 0.5) for i in batch.index], rtol=1e-6)
-    chunk = replay.sample_sequences(50, 2)
+    chunk = replay.sample_sequences(50, 4)
     assert set(chunk.index) == {8, 12, 16}
     assert_same(chunk.state[:, 0], chunk.extras["value"][0])
 

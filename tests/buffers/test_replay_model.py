@@ -254,7 +254,12 @@ class Machine(RuleBasedStateMachine):
             with pytest.raises(ValueError, match="no sequence"):
                 self.replay.sample_sequences(6, length, burn_in=burn_in)
             return
-        chunk = self.replay.sample_sequences(6, length, burn_in=burn_in)
+        try:
+            chunk = self.replay.sample_sequences(6, length, burn_in=burn_in)
+        except ValueError as error:  # the length that it advises must work
+            assert self.recurrent
+            length = int(str(error).split("length of at least ")[1])
+            chunk = self.replay.sample_sequences(6, length, burn_in=burn_in)
         assert chunk.shape == (burn_in + length, 6)
         fields = chunk.as_dict()
         for lane, index in enumerate(chunk.index):

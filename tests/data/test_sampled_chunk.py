@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from envtools import ReplayBuffer
+from envtools import Chunk, ReplayBuffer
 from tests.buffers.replay_helpers import filled
 from tests.strategies import assert_same, recurrent_chunks
 
@@ -74,4 +74,13 @@ def test_a_later_slice_of_a_recurrent_chunk_never_bootstraps_without_a_state():
     replay = ReplayBuffer(9, gamma=0.5)
     replay.add(chunk)
     with pytest.raises(ValueError, match="Pass next_state"):
-        replay.sample_sequences(1, 4, burn_in=1)[1:][1:].next_value(value[2:], value_fn)
+        replay.sample_sequences(1, 5, burn_in=1)[1:][2:].next_value(value[2:], value_fn)
+
+
+def test_an_edit_of_images_with_black_borders_is_seen():
+    obs = np.zeros((65, 84, 84), np.uint8)
+    obs[:, 20:60, 20:60] = 200
+    chunk = Chunk.from_episode(obs, np.zeros(64), np.zeros(64), terminated=True)
+    chunk.obs[:] //= 2
+    with pytest.raises(ValueError, match="edited in place"):
+        chunk.as_dict()
