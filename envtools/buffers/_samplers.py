@@ -247,7 +247,7 @@ def _state_spacing(table: Table) -> int:
         return 0
     rows = table.rows_of(starts)
     spacing = 0
-    while len(rows):
+    while len(rows) and spacing < len(table):  # a damaged file's links may never end
         spacing += 1
         ahead = table.field("next", rows)
         rows = (rows + ahead)[ahead > 0] % table.capacity

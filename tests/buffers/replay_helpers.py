@@ -94,4 +94,4 @@ def assert_same_samples(a, b):
     """Draw transitions and sequences from two buffers, and compare every field."""
     assert repr(a) == repr(b)
     assert_same(a.sample(64).as_dict(), b.sample(64).as_dict())
-    assert_same(a.sample_sequences(16, 5).as_dict(), b.sample_sequences(16, 5).as_dict())
+    assert_same(a.sample_sequences(8, 20).as_dict(), b.sample_sequences(8, 20).as_dict())

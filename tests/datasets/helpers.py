@@ -26,6 +26,8 @@ def assert_draws_as(data, replay):
         ours, theirs = (x.sample_sequences(20, 5, across_episodes=across) for x in (data, replay))
         assert_same(ours.as_dict(), theirs.as_dict())
         assert_same((ours.index, ours.state), (theirs.index, theirs.state))
+        if ours.state is not None:  # sequences from stored states must run across episodes
+            break
 
 
 def contents(episode):

@@ -112,7 +112,7 @@ def test_data_of_every_kind_in_two_parts(tmp_path, frame_stack, compress):
         written(tmp_path, second)  # it takes the dataset's options
     data, replay = Dataset(tmp_path, seed=0), filled(99, *first, *second)
     assert_draws_as(data, replay)
-    ours, theirs = (x.sample_sequences(9, 2, burn_in=3) for x in (data, replay))
+    ours, theirs = (x.sample_sequences(9, 4, burn_in=3) for x in (data, replay))
     assert_same(ours.as_dict(), theirs.as_dict())
     assert_holds(data, first + second)
     found, expected = (set(map(contents, x.sample_episodes(200))) for x in (data, replay))
