@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AsyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, VectorRewardWrapper
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from envtools.sb3 import A2C, PPO, TRPO, RecurrentPPO
@@ -34,14 +34,12 @@ def assert_real_steps(chunks, lengths):
         np.testing.assert_array_equal(ended, valid & (step + 1 == lengths))
 
 
-class PaysOnFiller(VectorWrapper):
-    def step(self, actions):
-        obs, reward, *rest = self.env.step(actions)
-        return obs, np.where(reward == 0, 99, reward), *rest
+class PaysOnFiller(VectorRewardWrapper):
+    def rewards(self, rewards):
+        return np.where(rewards == 0, 99, rewards)
 
 
 @every_kind
-@pytest.mark.filterwarnings("ignore:.*a reward on the step after an ending")
 def test_filler_is_not_counted(kind):
     envs = PaysOnFiller(Unfamiliar(scripts(2, 3, endings=["terminated", "truncated"])))
     hook = Hook()
