@@ -217,7 +217,9 @@ class NStepBuffer(Locked):
             if waiting is not None and saved["rows"]:
                 leaves = list(saved["leaves"])
                 arrays = nest.apply(lambda like: _decode(leaves.pop(0), saved["rows"], like), empty)
-                chunk = Chunk.from_arrays(**arrays)
+                # Only the flags end a run: steps may have been joined with `reset=False`.
+                reset = np.roll(arrays["terminated"] | arrays["truncated"], 1)
+                chunk = Chunk.from_arrays(**arrays, reset=reset)
                 waiting = waiting.copy(Size.of(chunk))
                 waiting.backlog.add_chunk(chunk)
         with self._lock:

@@ -63,3 +63,11 @@ def test_a_damaged_state_changes_nothing():
     with pytest.raises(ValueError, match="damaged"):
         buffer.load_state_dict(before | {"rows": 7})
     assert buffer.state_dict() == before
+
+
+def test_steps_that_were_joined_despite_a_mismatch_stay_joined():
+    buffer, resumed = NStepBuffer(3, 0.5), NStepBuffer(3, 0.5)
+    buffer.add_step(0, 0, 1.0, 1, False, False)
+    buffer.add_step(7, 0, 1.0, 8, False, False, reset=False)
+    resumed.load_state_dict(buffer.state_dict())
+    assert resumed.flush().num_steps.tolist() == [2, 1]
