@@ -32,7 +32,7 @@ _SCRIPTS = PROBES | {"Trace": "z0z a0m1z b0m0z"}
 # and `b` change over time. In "Hearsay", no reward ever follows `a` or `b`, but `a` leads to `m`,
 # which pays in other episodes. Its 29 steps are a prime number, so rollouts end at each in turn.
 _SCRIPTS["Drift"] = "z0z a1z z0z b2z"
-_SCRIPTS["Hearsay"] = "z0z a0m0m0m0m0m0z z0z b0n0n0n0n0n0z z0z" + " m4z" * 14
+_SCRIPTS["Hearsay"] = "z0z a0m0m0m0m0m0z z0z b0n0n0n0n0n0z z0z" + " m9z" * 14
 _PLAYED = [name for name in PROBES if name != "Endless"]  # which is for logs, and slow to learn
 
 _NOT_CONVERGED = """\
