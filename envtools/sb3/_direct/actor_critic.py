@@ -16,7 +16,7 @@ from envtools._data.nest import Nest
 from envtools.sb3._direct.distributions import Categorical, Gaussian
 from envtools.sb3._direct.eligibility import Snapshot
 from envtools.sb3._direct.mlp import Mlp, features_of
-from envtools.sb3._direct.optimizer import Stepper
+from envtools.sb3._direct.old_optimizer import Stepper
 
 
 class Judgement(NamedTuple):

@@ -13,7 +13,7 @@ from envtools._data.transitions import Transitions
 from envtools.sb3._direct.eligibility import Snapshot
 from envtools.sb3._direct.methods import NAMES
 from envtools.sb3._direct.mlp import Mlp, features_of
-from envtools.sb3._direct.optimizer import Stepper
+from envtools.sb3._direct.old_optimizer import Stepper
 
 
 class Errors(NamedTuple):

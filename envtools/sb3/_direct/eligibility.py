@@ -25,7 +25,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from envtools._data import checks
 from envtools.sb3._direct.methods import changed_method
 from envtools.sb3._direct.mlp import LAYER_TYPES
-from envtools.sb3._direct.optimizer import unsupported
+from envtools.sb3._direct.old_optimizer import unsupported
 from envtools.sb3.buffers import NStepReplayBuffer
 
 # Notices that a callback has changed a network, quickly enough to ask on every step.

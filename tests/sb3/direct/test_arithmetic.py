@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from envtools.sb3._direct.mlp import Mlp
-from envtools.sb3._direct.optimizer import Stepper
+from envtools.sb3._direct.old_optimizer import Stepper
 from tests.strategies import quick
 
 
