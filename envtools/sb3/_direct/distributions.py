@@ -1,155 +1,127 @@
-"""The distributions of actions, given the output of an actor network."""
+"""The distributions of actions, in the shape of `jax.vjp`: each result comes with its `back`.
+
+Arrays are float32 and `[B, actions]`, but a log-probability and its gradient are `[B]`. Random
+numbers come from torch's generator, just as many and in the same order as SB3 draws them.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple, SupportsIndex, cast
+import math
+from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.distributions import MultiCategoricalDistribution
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from envtools.sb3._direct import on_policy_kernels as kernels
-from envtools.sb3._direct.mlp import gradient_of, values_of
+from envtools.sb3._direct.nets import Back, Weight, product
 
-
-class Sample(NamedTuple):
-    actions: np.ndarray  # [N, parts]
-    log_probs: np.ndarray  # [N]
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+_BELOW_ONE = float(1 - np.finfo(np.float32).eps)
 
 
-class Evaluation(NamedTuple):
-    log_probs: np.ndarray  # [B]
-    entropy: float  # the batch's mean
+def standard_normal(*shape: int) -> np.ndarray:
+    """Draw the noise of a reparameterised sample, which is `mean + std * noise`."""
+    return torch.randn(shape).numpy()
 
 
-class Categorical:
-    """One independent choice for each part of the action. A `Discrete` action has one part."""
+def gaussian(offset: np.ndarray, std: np.ndarray) -> tuple[np.ndarray, Back]:
+    """Give the log-density of points that lie `offset` from their means.
 
-    def __init__(self, policy: ActorCriticPolicy, num_envs: int) -> None:
-        self._stock = policy.action_dist
-        if isinstance(self._stock, MultiCategoricalDistribution):
-            sizes = list(self._stock.action_dims)
-        else:
-            sizes = [cast(torch.nn.Linear, policy.action_net).out_features]
-        self._edges = np.cumsum([0, *sizes])
-        self._parts = [
-            (slice(int(start), int(start + size)), _Noise(num_envs, size))
-            for start, size in zip(self._edges, sizes, strict=False)
-        ]
+    `back(by_log_prob)` gives `by_offset, by_std`, both shaped as `offset`.
+    """
+    z = offset / std
+    log_prob = (-0.5 * z * z - (np.log(std) + _LOG_ROOT_TWO_PI)).sum(axis=1)
 
-    def sample(self, logits: np.ndarray) -> Sample | None:
-        """Draw as torch does, or return None if the logits make no distribution."""
-        actions = np.zeros((len(logits), len(self._parts)), np.int64)
-        log_probs = np.zeros(len(logits), np.float32)
-        latest = []
-        for part, (columns, noise) in enumerate(self._parts):
-            noise.tensor.exponential_()
-            start = columns.start
-            if not kernels.categorical_sample(logits, start, noise.array, part, actions, log_probs):
-                return None
-            latest.append(_Deferred(torch.distributions.Categorical, logits=logits[:, columns]))
-        is_list = type(self._stock) is MultiCategoricalDistribution
-        vars(self._stock)["distribution"] = latest if is_list else latest[0]
-        return Sample(actions, log_probs)
+    def back(by_log_prob: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scaled = by_log_prob[:, None] / std
+        return -scaled * z, scaled * (z * z - 1)
 
-    def evaluate(self, logits: np.ndarray, actions: np.ndarray) -> Evaluation:
-        """Judge `[B, parts]` float32 actions, and keep what `backward` needs."""
-        _check_actions(actions, (len(logits), len(self._parts)))
-        self._actions = actions
-        self._log_p = np.empty_like(logits)
-        self._entropies = np.empty_like(actions)
-        log_probs = np.empty(len(logits), np.float32)
-        kernels.categorical_evaluate(
-            logits, self._edges, actions, self._log_p, self._entropies, log_probs
-        )
-        return Evaluation(log_probs, float(self._entropies.sum()) / len(logits))
-
-    def backward(self, by_log_prob: np.ndarray, by_entropy: float) -> np.ndarray:
-        """Turn the gradients by each row's log-probability and entropy into that by the logits."""
-        by_logits = np.empty_like(self._log_p)
-        kernels.categorical_backward(
-            self._log_p, self._edges, self._actions, self._entropies, by_log_prob, by_entropy,
-            by_logits,
-        )  # fmt: skip
-        return by_logits
+    return log_prob, back
 
 
-class Gaussian:
-    """Independent normal distributions, whose deviations are the policy's `log_std`."""
+def squash(x: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray, Back]:
+    """Give `y = tanh(x)`, and `log_slope`, by which y's log-density is less than x's.
 
-    def __init__(self, policy: ActorCriticPolicy, num_envs: int) -> None:
-        self._stock = policy.action_dist
-        self._parameter = policy.log_std
-        self._log_std = values_of(policy.log_std)
-        self._noise = _Noise(num_envs, len(self._log_std))
+    `back(by_y, by_log_slope)` gives `by_x`.
+    """
+    y = np.tanh(x)
+    slope = 1 - y * y
 
-    def sample(self, means: np.ndarray) -> Sample | None:
-        """Draw as torch does, or return None if the parameters make no distribution."""
-        actions = np.empty_like(means)
-        log_probs = np.empty(len(means), np.float32)
-        self._noise.tensor.normal_()
-        if not kernels.gaussian_sample(means, self._log_std, self._noise.array, actions):
-            return None
-        kernels.gaussian_evaluate(means, self._log_std, actions, log_probs)
-        latest = _Deferred(torch.distributions.Normal, loc=means, scale=np.exp(self._log_std))
-        vars(self._stock)["distribution"] = latest
-        return Sample(actions, log_probs)
+    def back(by_y: np.ndarray, by_log_slope: np.ndarray) -> np.ndarray:
+        return slope * (by_y - 2 * y * by_log_slope[:, None] / (slope + epsilon))
 
-    def evaluate(self, means: np.ndarray, actions: np.ndarray) -> Evaluation:
-        """Judge `[B, parts]` float32 actions, and keep what `backward` needs."""
-        _check_actions(actions, means.shape)
-        self._means = means
-        self._actions = actions
-        log_probs = np.empty(len(means), np.float32)
-        entropy = kernels.gaussian_evaluate(means, self._log_std, actions, log_probs)
-        return Evaluation(log_probs, entropy)
-
-    def backward(self, by_log_prob: np.ndarray, by_entropy: float) -> np.ndarray:
-        """Return the gradient by the means, and set the `grad` of `log_std`."""
-        by_means = np.empty_like(self._means)
-        kernels.gaussian_backward(
-            self._means, self._log_std, self._actions, by_log_prob, by_entropy, by_means,
-            gradient_of(self._parameter),
-        )  # fmt: skip
-        return by_means
+    return y, np.log(slope + epsilon).sum(axis=1), back
 
 
-def _check_actions(actions: np.ndarray, shape: tuple[int, ...]) -> None:
-    if actions.shape != shape:  # the kernels trust it
-        raise ValueError(f"a minibatch's actions must have shape {shape}, got {actions.shape}")
+def unsquash(y: np.ndarray) -> np.ndarray:
+    """Invert tanh, just short of where the result is infinite."""
+    return np.arctanh(y.clip(-_BELOW_ONE, _BELOW_ONE))
 
 
-class _Noise:
-    """Memory that torch's generator fills, and NumPy reads."""
+class StateDependentNoise:
+    """gSDE (Raffin et al., 2021): `noise = latent @ matrix`, for a seldom drawn Gaussian matrix.
 
-    def __init__(self, rows: int, columns: int) -> None:
-        self.array = np.empty((rows, columns), np.float32)
-        self.tensor = torch.from_numpy(self.array)
+    The matrices stay in SB3's distribution, so that `reset_noise` and `resample` both renew them.
 
-
-class _Deferred:
-    """Turns into a torch distribution when it is first used.
-
-    SB3 leaves each step's in `policy.action_dist.distribution`, where a callback may read it. Few
-    do, and making one takes longer than the rest of acting.
+    Args:
+        stock: Gives the settings, and holds the matrices.
+        log_std: Sets the deviations of a matrix's entries. It is this part's one weight.
     """
 
-    def __init__(self, kind: type[torch.distributions.Distribution], **arrays: np.ndarray) -> None:
-        self._recipe = kind, arrays
+    def __init__(self, stock: StateDependentNoiseDistribution, log_std: torch.Tensor) -> None:
+        self._stock = stock
+        self._log_std = Weight(log_std)
+        self.weights = [self._log_std]
 
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("__"):  # as when `copy` looks for a method of its own
-            raise AttributeError(name)
-        self._become_real()
-        return getattr(self, name)
+    def _scales(self) -> tuple[np.ndarray, np.ndarray]:
+        """Give the entries' deviations, `[latent, actions]`, and their slopes by `log_std`."""
+        stock, log_std = self._stock, self._log_std.value
+        if stock.use_expln:  # above zero it grows as a logarithm
+            below = np.exp(np.minimum(log_std, 0))
+            above = np.maximum(log_std, 0) + (1 + stock.epsilon)
+            scales = np.where(log_std > 0, np.log(above) + 1, below)
+            slopes = np.where(log_std > 0, 1 / above, below)
+        else:
+            scales = slopes = np.exp(log_std)
+        return scales if stock.full_std else scales.repeat(stock.action_dim, axis=1), slopes
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        self._become_real()  # so that a pickled policy names no class of envtools
-        return self.__reduce_ex__(protocol)
+    def resample(self, num_envs: int = 1) -> None:
+        """Do as `reset_noise`: draw one matrix for any batch, and then one for each env."""
+        scales, _ = self._scales()
+        stock, shape = self._stock, scales.shape
+        stock.exploration_mat = torch.from_numpy(scales * standard_normal(*shape))
+        stock.exploration_matrices = torch.from_numpy(scales * standard_normal(num_envs, *shape))
 
-    def _become_real(self) -> None:
-        kind, arrays = vars(self).pop("_recipe")
-        made = kind(**{key: torch.from_numpy(array) for key, array in arrays.items()})
-        vars(self).update(vars(made))
-        self.__class__ = kind
+    def noise(self, latent: np.ndarray) -> np.ndarray:
+        """Give what is added to the mean. A batch with a row for each env uses their matrices."""
+        matrices = self._stock.exploration_matrices
+        if 1 < len(latent) == len(matrices):
+            return (latent[:, None] @ matrices.detach().numpy())[:, 0]
+        return product(latent, self._stock.exploration_mat.detach().numpy())
+
+    def std(self, latent: np.ndarray) -> tuple[np.ndarray, Back]:
+        """Give the noise's deviation: `std^2 = latent^2 @ scales^2 + epsilon`.
+
+        `back(by_std, by_noise=None)` sets the gradient of `log_std`, and gives `by_latent`, which
+        is 0 without `learn_features`. `by_noise` is for `noise(latent)` right after `resample()`.
+        """
+        stock = self._stock
+        scales, slopes = self._scales()
+        squares, variances = latent * latent, scales * scales
+        std = np.sqrt(product(squares, variances) + stock.epsilon)
+
+        def back(by_std: np.ndarray, by_noise: np.ndarray | None = None) -> Any:
+            ratio = by_std / std
+            by_scales = scales * product(squares.T, ratio)
+            by_latent = latent * product(ratio, variances.T) if stock.learn_features else 0
+            if by_noise is not None:
+                matrix = stock.exploration_mat.detach().numpy()
+                by_scales += product(latent.T, by_noise) * (matrix / scales)
+                if stock.learn_features:
+                    by_latent += product(by_noise, matrix.T)
+            if not stock.full_std:
+                by_scales = by_scales.sum(axis=1, keepdims=True)
+            np.multiply(by_scales, slopes, out=self._log_std.gradient)
+            return by_latent
+
+        return std, back
