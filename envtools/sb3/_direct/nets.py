@@ -23,7 +23,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import Tensor, nn
 
 from envtools._data import nest
@@ -149,9 +149,10 @@ class Autograd:
         def back(by_y: np.ndarray, train: bool = True, to_input: bool = True) -> np.ndarray | None:
             weights = self.weights if train else ()
             wanted = [*(weight.parameter for weight in weights), *sources]
-            if not wanted:
-                return None
-            found = torch.autograd.grad(y, wanted, torch.from_numpy(by_y), allow_unused=True)
+            found: Sequence[Any] = [None] * len(wanted)
+            if wanted and y.requires_grad:
+                by = torch.from_numpy(by_y)
+                found = torch.autograd.grad(y, wanted, by, retain_graph=True, allow_unused=True)
             for weight, gradient in zip(weights, found, strict=False):
                 weight.is_used = gradient is not None
                 if weight.is_used:
@@ -175,6 +176,9 @@ class Features(Autograd):
         plain = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
         only_flattens = all(type(module) in plain for module in extractor.modules())
         self._is_flat = only_flattens and not any(map(is_image_space, parts))
+        # Other code may depend on the order of memory, as `view` and dropout do.
+        known = (*plain, NatureCNN, nn.Sequential, nn.Conv2d, nn.ReLU, nn.Linear)
+        self._takes_any_order = all(type(module) in known for module in extractor.modules())
 
     def apply(self, obs: Nest) -> np.ndarray:
         if self._is_flat:
@@ -188,11 +192,11 @@ class Features(Autograd):
         return self._traced(self._extract(obs))
 
     def _extract(self, obs: Nest) -> Tensor:
-        tensors = nest.apply(_as_input, obs)
+        tensors = nest.apply(_channels_last if self._takes_any_order else torch.as_tensor, obs)
         return self._module(preprocess_obs(tensors, self._space, self._normalize_images))
 
 
-def _as_input(array: np.ndarray) -> Tensor:
+def _channels_last(array: np.ndarray) -> Tensor:
     """Give images the memory order in which torch's convolutions are quickest on the CPU."""
     tensor = torch.as_tensor(array)
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor

@@ -48,6 +48,8 @@ class Optimizer:
     def step(self, max_grad_norm: float | None = None) -> None:
         """Clip the weights' gradients to a joint norm, if one is given, and update the weights."""
         views = [self._views.get(w) or self._view(w) for w in self._weights if w.is_used]
+        for weight in self._weights:  # `zero_grad` takes it away
+            weight.parameter.grad = torch.from_numpy(weight.gradient) if weight.is_used else None
         scale = 1.0
         if max_grad_norm is not None:
             norm = math.sqrt(sum([_sum_of_squares(view[1]) for view in views]))
@@ -77,7 +79,6 @@ class Optimizer:
         if not state:  # as in torch, there is none before the first step
             state["step"] = torch.zeros(())
             state.update({name: torch.zeros_like(weight.parameter) for name in names})
-        weight.parameter.grad = torch.from_numpy(weight.gradient)
         size = weight.value.size  # the kernels trust it, and `view` raises where it would copy
         moments = [state[name].view(size).numpy() for name in names]
         steps = state["step"].view(1).numpy()
