@@ -5,21 +5,18 @@ from __future__ import annotations
 import warnings
 from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
 import sb3_contrib
 import stable_baselines3 as sb3
 import torch
-from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn
 from torch.nn import functional
 
 from envtools._data import checks
-from envtools._data.nest import Nest
-from envtools.sb3._direct.dqn import DirectQLearning
-from envtools.sb3._direct.eligibility import DirectSwitch
+from envtools.sb3._direct.mixin import DirectMixin
+from envtools.sb3._direct.q import log_updates
 from envtools.sb3._off_policy import ReplayMixin
 from envtools.sb3._shortcuts import batched_optimizers
-from envtools.sb3.buffers import NStepReplayBuffer, PrioritizedSamples
+from envtools.sb3.buffers import PrioritizedSamples
 
 Model = TypeVar("Model", bound="_PrioritizedQLearning")
 
@@ -86,20 +83,17 @@ class _PrioritizedQLearning(ReplayMixin):
     def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
         raise NotImplementedError
 
-    def _prioritized_buffer(self) -> NStepReplayBuffer:
-        buffer = self.replay_buffer
-        if not isinstance(buffer, NStepReplayBuffer) or buffer.replay.alpha is None:
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Do as SB3 does. If prioritized, weight each row's loss and update its priority."""
+        buffer = self._our_buffer()
+        if self.prioritized and (buffer is None or buffer.replay.alpha is None):
             raise ValueError(
                 "prioritized=True needs the replay buffer that the model builds when it is "
                 "given that keyword"
             )
-        return buffer
-
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Do as SB3 does. If prioritized, weight each row's loss and update its priority."""
-        if not self.prioritized:
+        if not self.prioritized or cast(DirectMixin, self).update_path().direct:
             return super().train(gradient_steps, batch_size)
-        buffer = self._prioritized_buffer()
+        assert buffer is not None
         self._sync_buffer()
         self.policy.set_training_mode(True)
         optimizer = self.policy.optimizer
@@ -117,12 +111,7 @@ class _PrioritizedQLearning(ReplayMixin):
                 optimizer.step()
                 buffer.update_priorities(batch.indices, errors.td_error.abs())
                 losses.append(errors.loss.mean().item())
-        self._log_updates(losses)
-
-    def _log_updates(self, losses: list[float]) -> None:
-        self._n_updates += len(losses)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", np.add.reduce(losses) / len(losses))
+        log_updates(self, losses)
 
 
 def _target(batch: PrioritizedSamples, next_value: torch.Tensor) -> torch.Tensor:
@@ -130,7 +119,7 @@ def _target(batch: PrioritizedSamples, next_value: torch.Tensor) -> torch.Tensor
     return batch.rewards + batch.discounts * (1 - batch.dones) * next_value
 
 
-class DQN(DirectSwitch, _PrioritizedQLearning, sb3.DQN):
+class DQN(_PrioritizedQLearning, DirectMixin, sb3.DQN):
     """SB3's `DQN` on the envtools replay buffer, with prioritized replay. See `ReplayMixin`.
 
     It takes all the arguments of SB3's `DQN`, and these keywords.
@@ -142,47 +131,6 @@ class DQN(DirectSwitch, _PrioritizedQLearning, sb3.DQN):
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
-    _views: DirectQLearning | None = None  # while the model is on the direct path
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_views"]
-
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if self._views is not None and not (self.direct and self._views.can_act(self)):
-            self._views = None  # until `train` has been through the gate again
-        if self._views is None or self.num_timesteps < learning_starts:
-            return super()._sample_action(learning_starts, action_noise, n_envs)
-        if np.random.rand() < self.exploration_rate:  # one draw for all envs, as in SB3
-            actions = np.array([self.action_space.sample() for _ in range(n_envs)])
-        else:
-            actions = self._views.greedy_actions(cast(Nest, self._last_obs))
-        return actions, actions
-
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Do as SB3 does. If prioritized, weight each row's loss and update its priority."""
-        if not self.update_path().direct:
-            self._views = None
-            return super().train(gradient_steps, batch_size)
-        if self._views is None or not self._views.can_train(self):
-            self._views = DirectQLearning(self)
-        buffer = cast(NStepReplayBuffer, self.replay_buffer)
-        if self.prioritized:
-            buffer = self._prioritized_buffer()
-        self._sync_buffer()
-        self._views.begin_update()
-        self._update_learning_rate(self.policy.optimizer)
-        losses = []
-        for _ in range(gradient_steps):
-            batch = buffer._sample_arrays(batch_size, self._vec_normalize_env)
-            weights = batch.weight if self.prioritized else 1.0
-            errors = self._views.update(batch, weights, self.max_grad_norm)
-            if self.prioritized:
-                buffer.update_priorities(batch.index, np.abs(errors.td_error))
-            losses.append(errors.mean_loss)
-        self._log_updates(losses)
-
     def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
         with torch.no_grad():
             best = self.q_net_target(batch.next_observations).amax(dim=1, keepdim=True)
@@ -191,7 +139,7 @@ class DQN(DirectSwitch, _PrioritizedQLearning, sb3.DQN):
         return _RowErrors(functional.huber_loss(taken, target, reduction="none"), target - taken)
 
 
-class QRDQN(_PrioritizedQLearning, sb3_contrib.QRDQN):
+class QRDQN(_PrioritizedQLearning, DirectMixin, sb3_contrib.QRDQN):
     """sb3-contrib's `QRDQN` on the envtools replay buffer. See `ReplayMixin`.
 
     It takes all the arguments of sb3-contrib's `QRDQN`, and these keywords.
@@ -200,6 +148,7 @@ class QRDQN(_PrioritizedQLearning, sb3_contrib.QRDQN):
         prioritized (bool): As for `DQN`. A step's priority is the TD error of its mean quantile.
         priority_alpha (float): As for `DQN`.
         priority_beta (float): As for `DQN`.
+        direct (bool): As for `DQN`.
     """
 
     def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:

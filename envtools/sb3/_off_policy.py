@@ -30,8 +30,9 @@ from envtools._data.spec import Spec
 from envtools._envs.conversion import Converter
 from envtools._envs.decoder import Decoder
 from envtools.sb3._direct.methods import is_original
+from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._raw_steps import keeping_raw_finals, raw_obs, refuse_reshaping, with_raw_final
-from envtools.sb3._shortcuts import batched_optimizers, temporarily
+from envtools.sb3._shortcuts import temporarily
 from envtools.sb3._steps import (
     convert_inside,
     refuse_offset_actions,
@@ -317,8 +318,7 @@ class ReplayMixin(OffPolicyAlgorithm):
     def train(self, gradient_steps: int, *args: Any, **kwargs: Any) -> None:
         """Do as SB3 does, with the model's present `n_steps` and `gamma`."""
         self._sync_buffer()
-        with batched_optimizers(self):
-            super().train(gradient_steps, *args, **kwargs)
+        super().train(gradient_steps, *args, **kwargs)
 
     def save(
         self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
@@ -417,21 +417,21 @@ def _channels_first(space: spaces.Space[Any], obs: Nest) -> Nest:
     return obs
 
 
-class SAC(ReplayMixin, sb3.SAC):
-    """SB3's `SAC` on the envtools replay buffer. See `ReplayMixin`."""
+class SAC(ReplayMixin, DirectMixin, sb3.SAC):
+    """SB3's `SAC` on the envtools replay buffer. See `ReplayMixin` and `update_path`."""
 
 
-class TD3(ReplayMixin, sb3.TD3):
-    """SB3's `TD3` on the envtools replay buffer. See `ReplayMixin`."""
+class TD3(ReplayMixin, DirectMixin, sb3.TD3):
+    """SB3's `TD3` on the envtools replay buffer. See `ReplayMixin` and `update_path`."""
 
 
-class DDPG(ReplayMixin, sb3.DDPG):
-    """SB3's `DDPG` on the envtools replay buffer. See `ReplayMixin`."""
+class DDPG(ReplayMixin, DirectMixin, sb3.DDPG):
+    """SB3's `DDPG` on the envtools replay buffer. See `ReplayMixin` and `update_path`."""
 
 
-class TQC(ReplayMixin, sb3_contrib.TQC):
-    """sb3-contrib's `TQC` on the envtools replay buffer. See `ReplayMixin`."""
+class TQC(ReplayMixin, DirectMixin, sb3_contrib.TQC):
+    """sb3-contrib's `TQC` on the envtools replay buffer. See `ReplayMixin` and `update_path`."""
 
 
-class CrossQ(ReplayMixin, sb3_contrib.CrossQ):
+class CrossQ(ReplayMixin, DirectMixin, sb3_contrib.CrossQ):
     """sb3-contrib's `CrossQ` on the envtools replay buffer. See `ReplayMixin`."""

@@ -13,9 +13,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import obs_as_tensor
 
 from envtools._data.nest import Nest
-from envtools.sb3._direct.old_distributions import Categorical, Gaussian
 from envtools.sb3._direct.eligibility import Snapshot
 from envtools.sb3._direct.mlp import Mlp, features_of
+from envtools.sb3._direct.old_distributions import Categorical, Gaussian
 from envtools.sb3._direct.old_optimizer import Stepper
 
 

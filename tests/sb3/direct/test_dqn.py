@@ -1,4 +1,4 @@
-"""DQN's direct path, held against stock SB3 and against the ordinary path."""
+"""The direct path of DQN and QRDQN, held against stock SB3 and against the ordinary path."""
 
 import copy
 import pickle
@@ -6,16 +6,21 @@ import pickle
 import gymnasium as gym
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from envtools.sb3 import DQN
+from envtools.sb3 import DQN, QRDQN
 from tests.sb3.off_helpers import build, weights
 
 VECTOR = spaces.Box(-3, 3, (3,), np.float32)
@@ -47,8 +52,8 @@ class Noise(gym.Env):
         return self.observation_space.sample(), reward, end < 0.1, end > 0.9, {}
 
 
-def make(algorithm=DQN, space="vector", envs=1, normalize=False, **options):
-    env = DummyVecEnv([lambda: Noise(SPACES[space])] * envs)
+def make(algorithm=DQN, space="vector", envs=1, normalize=False, env=None, **options):
+    env = DummyVecEnv([env or (lambda: Noise(SPACES[space]))] * envs)
     if normalize:
         env = VecNormalize(env, norm_obs=space == "vector")
     defaults = {"learning_starts": 6, "target_update_interval": 7, "exploration_final_eps": 0.3}
@@ -60,7 +65,7 @@ def outcome(model):
     logged = {k: v for k, v in model.logger.name_to_value.items() if not k.startswith("time/")}
     return {
         "weights": weights(model),
-        "gradients": [parameter.grad for parameter in model.q_net.parameters()],
+        "gradients": [parameter.grad for parameter in model.policy.parameters()],
         "state": model.policy.optimizer.state_dict()["state"],
         "logged": logged,
         "modes": [module.training for module in model.policy.modules()],
@@ -106,7 +111,7 @@ def test_one_update_is_stocks(options):
         model = make(algorithm, **options, learning_starts=10**6).learn(24)
         model.train(1, model.batch_size)
         results.append(outcome(model))
-        assert algorithm is sb3.DQN or model._views is not None
+        assert algorithm is sb3.DQN or model.update_path().direct
     assert {"train/loss", "train/n_updates", "train/learning_rate"} <= set(results[0]["logged"])
     assert_same(*results)
 
@@ -124,8 +129,38 @@ def test_a_prioritized_run_is_that_of_the_ordinary_path(options):
     results = []
     for direct in (True, False):
         model = make(**options | {"n_steps": 3}, prioritized=True, direct=direct).learn(40)
-        assert (model._views is not None) == direct
+        assert model.update_path().direct == direct
         results.append((outcome(model), model.replay_buffer.sample(50).weights))
+    assert_same(*results)
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 6)
+        self.layers = nn.Sequential(nn.Linear(3, 6, bias=False), nn.BatchNorm1d(6), nn.Dropout(0.2))
+
+    def forward(self, obs):
+        return self.layers(obs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_steps": 3, "max_grad_norm": 0.5},
+        {"policy_kwargs": {"features_extractor_class": Extractor, "n_quantiles": 7}},
+        {"replay_buffer_class": ReplayBuffer},
+        {
+            "env": lambda: BitFlippingEnv(3, max_steps=3),
+            "replay_buffer_class": sb3.HerReplayBuffer,
+        },
+    ],
+)
+def test_qrdqn_is_stocks_with_any_extractor_and_buffer(options):
+    results = []
+    for kind in (QRDQN, sb3_contrib.QRDQN):
+        model = make(kind, **options).learn(32)
+        assert kind is not QRDQN or model.update_path().direct
+        results.append(outcome(model))
     assert_same(*results)
 
 
@@ -190,8 +225,14 @@ def test_a_callbacks_change_counts_from_the_next_step(change, step):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_views_are_not_copied(duplicate):
-    assert duplicate(make().learn(10)._views) is None
+def test_a_copy_trains_its_own_weights(duplicate):
+    model = make().learn(10)
+    model.set_logger(Logger(None, []))
+    before = weights(model).clone()
+    twin = duplicate(model)
+    twin.train(1, 8)
+    assert torch.equal(weights(model), before)
+    assert not torch.equal(weights(twin), before)
 
 
 def test_stock_goes_on_from_a_saved_model(tmp_path):
@@ -199,6 +240,5 @@ def test_stock_goes_on_from_a_saved_model(tmp_path):
     results = []
     for kind in (DQN, sb3.DQN):
         model = kind.load(tmp_path / "model", DummyVecEnv([Noise]))
-        assert "_views" not in vars(model)
         results.append(outcome(model.learn(20)))
     assert_same(*results)
