@@ -1,0 +1,355 @@
+"""SAC, TQC, TD3 and DDPG: critics learn `Q(s, a)` from replayed steps, and an actor climbs them.
+
+`by_x` is the gradient of a loss by `x`. Actions are `[B, actions]`, scaled to [-1, 1]. The critics'
+outputs are `[critics, B, quantiles]`, where only TQC has more than one quantile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from sb3_contrib import TQC
+from sb3_contrib.tqc import policies as tqc_policies
+from stable_baselines3 import TD3
+from stable_baselines3.common.utils import get_parameters_by_name
+from stable_baselines3.sac import policies as sac_policies
+
+from envtools._data import nest
+from envtools._data.nest import Nest
+from envtools.sb3._direct.distributions import (
+    StateDependentNoise,
+    gaussian,
+    squash,
+    standard_normal,
+    unsquash,
+)
+from envtools.sb3._direct.nets import Back, Chain, Features, Weight
+from envtools.sb3._direct.optimizer import Optimizer, Polyak
+from envtools.sb3._direct.q import quantile_huber
+
+Draw: TypeAlias = tuple[np.ndarray, np.ndarray, Back]  # actions, their log-probabilities, and back
+
+
+class Batch(NamedTuple):
+    """Replayed steps. `reward` and `discount` are `[B, 1]`. A termination has a discount of 0."""
+
+    obs: Nest
+    action: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    next_obs: Nest
+
+
+def sample(model: Any, size: int) -> Batch:
+    """Draw from the model's replay buffer, as `train` does."""
+    drawn = model.replay_buffer.sample(size, env=model._vec_normalize_env)
+    discount = model.gamma if drawn.discounts is None else drawn.discounts.numpy()
+    fields = (
+        drawn.observations,
+        drawn.actions,
+        drawn.rewards,
+        drawn.dones,
+        drawn.next_observations,
+    )
+    obs, action, reward, done, next_obs = nest.apply(torch.Tensor.numpy, fields)
+    return Batch(obs, action, reward, (1 - done) * discount, next_obs)
+
+
+class Critics:
+    """Several estimates of `Q(s, a)`, on the same features.
+
+    Attributes:
+        features: Their extractor. One that is shared with the actor learns from the actor alone.
+        weights: Those of the layers after it.
+    """
+
+    def __init__(self, critic: Any) -> None:
+        self.features = Features(critic.features_extractor, critic)
+        self._nets = [Chain(net) for net in critic.q_networks]
+        self.weights = [weight for net in self._nets for weight in net.weights]
+        self._trains_features = bool(self.features.weights) and not critic.share_features_extractor
+        for weight in self.features.weights:
+            weight.is_used = self._trains_features
+
+    def apply(self, obs: Nest, action: np.ndarray) -> np.ndarray:
+        x = np.concatenate([self.features.apply(obs), action], axis=1)
+        return np.array([net.apply(x) for net in self._nets])
+
+    def __call__(self, obs: Nest, action: Any, count: int | None = None) -> tuple[np.ndarray, Back]:
+        """Give `q` of the first `count` critics, or of all.
+
+        `back(by_q)` only sets the weights' gradients. With `train=False` it only gives `by_action`.
+        """
+        features, features_back = self.features(obs)
+        x = np.concatenate([features, action], axis=1)
+        q, backs = zip(*[net(x) for net in self._nets[:count]], strict=True)
+
+        def back(by_q: np.ndarray, train: bool = True) -> Any:
+            to_input = self._trains_features or not train
+            by_x = [each(by_q[i], train, to_input) for i, each in enumerate(backs)]
+            if not train:
+                return sum(by_x)[:, features.shape[1] :]
+            if self._trains_features:
+                features_back(sum(by_x)[:, : features.shape[1]])
+
+        return np.array(q), back
+
+
+class DeterministicActor:
+    """TD3's actor: `a = mu(s)`, whose last layer is a tanh."""
+
+    def __init__(self, actor: Any) -> None:
+        self._features = Features(actor.features_extractor, actor)
+        self._mu = Chain(actor.mu)
+        self.weights = [*self._features.weights, *self._mu.weights]
+
+    def act(self, obs: Nest, deterministic: bool = True) -> np.ndarray:
+        return self._mu.apply(self._features.apply(obs))
+
+    def __call__(self, obs: Nest) -> tuple[np.ndarray, Back]:
+        """Give actions, and a `back(by_action)` that sets the gradients of `weights`."""
+        features, features_back = self._features(obs)
+        action, mu_back = self._mu(features)
+        deep = bool(self._features.weights)
+        return action, lambda by_action: features_back(mu_back(by_action, to_input=deep))
+
+
+class SquashedActor:
+    """SAC's and TQC's actor: `a = tanh(mean + noise)`, where the noise is Gaussian.
+
+    Attributes:
+        sde: The source of the noise under gSDE, else None.
+    """
+
+    def __init__(self, actor: Any) -> None:
+        self._features = Features(actor.features_extractor, actor)
+        self._trunk = Chain(actor.latent_pi)
+        self._mean = Chain(actor.mu)  # under gSDE its last layer applies `clip_mean`
+        self._epsilon = actor.action_dist.epsilon
+        self._limits = tqc_policies if isinstance(actor, tqc_policies.Actor) else sac_policies
+        self.sde = StateDependentNoise(actor.action_dist, actor.log_std) if actor.use_sde else None
+        self._log_std: Any = self.sde or Chain(actor.log_std)
+        parts = (self._features, self._trunk, self._mean, self._log_std)
+        self.weights = [weight for part in parts for weight in part.weights]
+
+    def act(self, obs: Nest, deterministic: bool) -> np.ndarray:
+        latent = self._trunk.apply(self._features.apply(obs))
+        x = self._mean.apply(latent)
+        if not deterministic:
+            x = x + (self.sde.noise(latent) if self.sde else self._fresh_noise(latent)[0])
+        if np.isnan(x).any():
+            raise ValueError("the actor gave NaN: check the observations and the learning rate")
+        return np.tanh(x)
+
+    def __call__(self, obs: Nest) -> Draw:
+        """Draw actions, and give them with their log-probabilities `[B]`.
+
+        `back(by_action, by_log_prob)` sets the gradients of `weights`.
+        """
+        features, features_back = self._features(obs)
+        latent, trunk_back = self._trunk(features)
+        mean, mean_back = self._mean(latent)
+        draw = self._draw_sde if self.sde else self._draw
+        action, log_prob, draw_back = draw(latent, mean)
+
+        def back(by_action: np.ndarray, by_log_prob: np.ndarray) -> None:
+            by_latent, by_mean = draw_back(by_action, by_log_prob)
+            by_latent += mean_back(by_mean)
+            features_back(trunk_back(by_latent, to_input=bool(self._features.weights)))
+
+        return action, log_prob, back
+
+    def _fresh_noise(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray, Back]:
+        """Give `noise ~ N(0, std^2)`, `std`, and a `back` from `by_log_std` to `by_latent`."""
+        unclipped, back = self._log_std(latent)
+        log_std = unclipped.clip(self._limits.LOG_STD_MIN, self._limits.LOG_STD_MAX)
+        std = np.exp(log_std)
+        return std * standard_normal(*std.shape), std, lambda by: back(by * (log_std == unclipped))
+
+    def _draw(self, latent: np.ndarray, mean: np.ndarray) -> Draw:
+        """`log_prob = log N(noise; 0, std^2) - log tanh'(mean + noise)`."""
+        noise, std, log_std_back = self._fresh_noise(latent)
+        action, log_slope, squash_back = squash(mean + noise, self._epsilon)
+        log_density, _ = gaussian(noise, std)
+
+        def back(by_action: np.ndarray, by_log_prob: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            by_mean = squash_back(by_action, -by_log_prob)
+            # `noise / std` is the draw, a constant, so of the density only `-log(std)` has a slope.
+            return log_std_back(by_mean * noise - by_log_prob[:, None]), by_mean
+
+        return action, log_density - log_slope, back
+
+    def _draw_sde(self, latent: np.ndarray, mean: np.ndarray) -> Draw:
+        """The same, but as in SB3 the density is taken at `x = unsquash(action)`."""
+        assert self.sde is not None
+        std, sde_back = self.sde.std(latent)
+        action = np.tanh(mean + self.sde.noise(latent))
+        x = unsquash(action)
+        _, log_slope, squash_back = squash(x, self._epsilon)
+        log_density, gaussian_back = gaussian(x - mean, std)
+
+        def back(by_action: np.ndarray, by_log_prob: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            by_offset, by_std = gaussian_back(by_log_prob)
+            by_x = by_offset + squash_back(0, -by_log_prob)
+            # `x` follows `mean + noise` one for one, until `unsquash` clips a saturated action.
+            follows = np.abs(action) <= 1 - np.finfo(np.float32).eps
+            by_noise = by_action * (1 - action * action) + by_x * follows
+            return sde_back(by_std, by_noise), by_noise - by_offset
+
+        return action, log_density - log_slope, back
+
+
+class OffPolicyActorCritic:
+    """The learner of a SAC, TQC, TD3 or DDPG model. DDPG is TD3 with one critic and no delay."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._is_td3, self._is_tqc = isinstance(model, TD3), isinstance(model, TQC)
+        self._actor: Any = (DeterministicActor if self._is_td3 else SquashedActor)(model.actor)
+        self._critics, self._target_critics = Critics(model.critic), Critics(model.critic_target)
+        critic_weights = self._critics.weights
+        if self._is_td3 or not model.critic.share_features_extractor:  # TD3 lists even a shared one
+            critic_weights = critic_weights + self._critics.features.weights
+        self._critic_optimizer = Optimizer(model.critic.optimizer, critic_weights)
+        self._actor_optimizer = Optimizer(model.actor.optimizer, self._actor.weights)
+        self._scheduled = [model.actor.optimizer, model.critic.optimizer]
+        followed = [(model.critic, model.critic_target)]
+        if self._is_td3:
+            self._target_actor = DeterministicActor(model.actor_target)
+            followed.append((model.actor, model.actor_target))
+        elif model.ent_coef_optimizer is not None:
+            self._log_alpha = Weight(model.log_ent_coef)
+            self._alpha_optimizer = Optimizer(model.ent_coef_optimizer, [self._log_alpha])
+            self._scheduled.append(model.ent_coef_optimizer)
+        self._averages = [Polyak(a.parameters(), b.parameters()) for a, b in followed]
+        self._copies = [Polyak(_statistics(a), _statistics(b)) for a, b in followed]
+
+    @np.errstate(all="ignore")  # torch does not warn of an overflow either
+    def act(self, obs: Nest, deterministic: bool, mask: None = None) -> np.ndarray:
+        """Give actions `[B, actions]` in [-1, 1], for a batch of raw observations."""
+        return self._actor.act(obs, deterministic)
+
+    @np.errstate(all="ignore")
+    def update(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        """Do all that the model's `train` does. A loss that is NaN raises `ValueError`."""
+        model = self._model
+        model.policy.set_training_mode(True)
+        model._update_learning_rate(self._scheduled)
+        history = defaultdict(list)
+        for step in range(gradient_steps):
+            batch = sample(model, batch_size or (100 if self._is_td3 else 64))  # SB3's defaults
+            model._n_updates += 1
+            logged = self._td3_step(batch) if self._is_td3 else self._sac_step(batch, step)
+            for name, value in logged.items():
+                history[name].append(float(value))
+        model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
+        for name, values in history.items():
+            model.logger.record(f"train/{name}", np.float64(sum(values) / len(values)))
+
+    def _td3_step(self, batch: Batch) -> dict[str, Any]:
+        """Fujimoto et al. (2018), algorithm 1.
+
+        a'          = clip(target_actor(s') + clip(noise))
+        target      = r + discount * min_i target_Q_i(s', a')
+        critic_loss = sum_i mean (Q_i(s, a) - target)^2
+        actor_loss  = -mean Q_1(s, actor(s)), at every `policy_delay`-th step
+        """
+        model = self._model
+        noise = torch.empty(batch.action.shape).normal_(0, model.target_policy_noise).numpy()
+        noise = noise.clip(-model.target_noise_clip, model.target_noise_clip)
+        next_action = (self._target_actor.act(batch.next_obs) + noise).clip(-1, 1)
+        next_q = self._target_critics.apply(batch.next_obs, next_action).min(axis=0)
+        logged = {"critic_loss": self._fit_critics(batch, next_q)}
+        if model._n_updates % model.policy_delay == 0:
+            action, actor_back = self._actor(batch.obs)
+            q, critics_back = self._critics(batch.obs, action, count=1)
+            logged["actor_loss"] = -q.mean()
+            actor_back(critics_back(np.full_like(q, -1 / q.size), train=False))
+            self._actor_optimizer.step()
+            self._move_targets()
+        return logged
+
+    def _sac_step(self, batch: Batch, step: int) -> dict[str, Any]:
+        """Haarnoja et al. (2018), algorithm 1, with `a'` and `a~` drawn from the actor.
+
+        target      = r + discount * (min_i target_Q_i(s', a') - alpha * log_prob(a'))
+        critic_loss = sum_i mean (Q_i(s, a) - target)^2 / 2
+        actor_loss  = mean (alpha * log_prob(a~) - min_i Q_i(s, a~))
+
+        TQC (Kuznetsov et al., 2020) has no minimum. Its targets are all the critics' quantiles but
+        the highest few, and its actor climbs the mean of them all.
+        """
+        model = self._model
+        if self._actor.sde:
+            self._actor.sde.resample()
+        action, log_prob, actor_back = self._actor(batch.obs)
+        logged = self._fit_alpha(log_prob)
+        alpha = logged["ent_coef"]
+
+        next_action, next_log_prob, _ = self._actor(batch.next_obs)
+        next_q = self._target_critics.apply(batch.next_obs, next_action)
+        if self._is_tqc:
+            pooled = np.sort(np.concatenate(next_q, axis=1))
+            kept = pooled.shape[1] - model.top_quantiles_to_drop_per_net * len(next_q)
+            next_q = pooled[:, :kept]
+        else:
+            next_q = next_q.min(axis=0)
+        logged["critic_loss"] = self._fit_critics(batch, next_q - alpha * next_log_prob[:, None])
+
+        q, critics_back = self._critics(batch.obs, action)
+        if self._is_tqc:
+            share = np.full_like(q, 1 / q.size)  # of each output, in the mean that the actor climbs
+        else:
+            is_least = np.arange(len(q))[:, None, None] == q.argmin(axis=0)
+            share = is_least / np.float32(len(action))
+        logged["actor_loss"] = alpha * log_prob.mean() - (share * q).sum()
+        actor_back(critics_back(-share, train=False), np.full_like(log_prob, alpha / len(action)))
+        self._actor_optimizer.step()
+        if step % model.target_update_interval == 0:
+            self._move_targets()
+        return logged
+
+    def _fit_alpha(self, log_prob: np.ndarray) -> dict[str, Any]:
+        """Lower `-log(alpha) * mean (log_prob + target_entropy)`, if alpha is learned.
+
+        The logged `ent_coef` is alpha before this step, which the other two losses use.
+        """
+        model = self._model
+        if model.ent_coef_optimizer is None:
+            return {"ent_coef": model.ent_coef_tensor.item()}
+        log_alpha = self._log_alpha.value.item()
+        excess_entropy = -log_prob.mean() - model.target_entropy
+        self._log_alpha.gradient[...] = excess_entropy
+        self._alpha_optimizer.step()
+        return {"ent_coef": math.exp(log_alpha), "ent_coef_loss": log_alpha * excess_entropy}
+
+    def _fit_critics(self, batch: Batch, next_value: np.ndarray) -> float:
+        """Step the critics towards `r + discount * next_value`, `[B, targets]`. Give their loss."""
+        target = batch.reward + batch.discount * next_value
+        q, back = self._critics(batch.obs, batch.action)
+        if self._is_tqc:
+            losses, slopes = np.array([quantile_huber(each, target) for each in q]).swapaxes(0, 1)
+            loss, by_q = losses.mean(), slopes / q.size
+        else:
+            scale = (1 if self._is_td3 else 0.5) / len(target)
+            error = q - target
+            loss, by_q = scale * (error * error).sum(), 2 * scale * error
+        if math.isnan(loss):
+            raise ValueError("the critics' loss is NaN: check the env's data and the learning rate")
+        back(by_q)
+        self._critic_optimizer.step()
+        return loss
+
+    def _move_targets(self) -> None:
+        for average, copy in zip(self._averages, self._copies, strict=True):
+            average.step(self._model.tau)
+            copy.step(1)
+
+
+def _statistics(network: torch.nn.Module) -> list[torch.Tensor]:
+    """The running means and variances of batch normalisation, which a target takes whole."""
+    return get_parameters_by_name(network, ["running_"])
