@@ -1,8 +1,13 @@
 """Whole `learn` calls of the drop-in algorithms, beside stock SB3 and SBX on the same env."""
 
 import copy
+import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 
 # SBX needs this. Imported after TensorFlow, which SB3's logger loads, it would ask for TF-Keras.
 import tensorflow_probability  # noqa: F401
@@ -15,23 +20,24 @@ import sb3_contrib
 import sbx
 import stable_baselines3
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
 
 import envtools.sb3
-from benchmarks.harness import named, take_turns, timed_row
+from benchmarks.harness import named, speed_row, take_turns, timed_row
 
 gym.register_envs(ale_py)
 
-ROLLOUT = 2048  # PPO's default `n_steps`
-ROUNDS = 9  # a single round can be off by half
+ROUNDS = 5
+CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
+NEVER_SLOWER = 0.95
 
 
 class Extractor(BaseFeaturesExtractor):
-    """A user's own layer in front of the policy, which rules out the direct path."""
+    """A user's own layer in front of the policy."""
 
     def __init__(self, space):
         super().__init__(space, features_dim=64)
@@ -41,18 +47,15 @@ class Extractor(BaseFeaturesExtractor):
         return self.layers(obs)
 
 
-class RewardSum(BaseCallback):
-    """Reads the loop's variables on every step, as a logging callback does."""
-
-    total = 0.0
-
-    def _on_step(self):
-        self.total += self.locals["rewards"].sum()
-        return True
-
-
 def normalized(env_id, lanes):
     return VecNormalize(make_vec_env(env_id, lanes))
+
+
+def masked(env_id, lanes):
+    def allow_both(env):
+        return ActionMasker(env, lambda env: np.ones(2, bool))
+
+    return make_vec_env(env_id, lanes, wrapper_class=allow_both)
 
 
 def atari(env_id, lanes):
@@ -61,74 +64,123 @@ def atari(env_id, lanes):
 
 @dataclass
 class Work:
-    """One algorithm on one env. Each timed call is a `learn` of `steps` steps."""
+    """One algorithm on one env. Each timed call is a `learn` of `steps` steps: for PPO, a rollout."""
 
     name: str
     env_id: str
-    lanes: int
     steps: int
     target: float
     note: str = ""
-    policy: str = "MlpPolicy"
     settings: dict = field(default_factory=dict)
+    lanes: int = 1
+    policy: str = "MlpPolicy"
     make_env: Callable = make_vec_env
-    callback: BaseCallback | None = None
     threads: int = 1
+    busy: bool = False
     sbx_net: list | None = None  # SB3's default layers, to race SBX too: its own defaults differ
 
 
-def small_networks():
-    cartpole = "CartPole-v1"
-    for lanes in (1, 8):
-        yield Work("PPO", cartpole, lanes, lanes * ROLLOUT, 4, sbx_net=[64, 64])
-    cheetah = "PPO", "HalfCheetah-v5", 8, 8 * ROLLOUT
-    yield Work(*cheetah, 3, "`VecNormalize`", make_env=normalized, sbx_net=[64, 64])
-    yield Work("PPO", cartpole, 1, ROLLOUT, 3, "a callback on every step", callback=RewardSum())
-    yield Work("A2C", cartpole, 8, 4000, 2.5)
-    for lanes, steps in ((1, 1000), (8, 4800)):
-        yield Work("DQN", cartpole, lanes, steps, 2.5, sbx_net=[64, 64])
+def of_policy(**keywords):
+    return {"policy_kwargs": keywords}
 
 
-def other_networks():
-    settings = {"policy_kwargs": {"features_extractor_class": Extractor}}
-    yield Work("PPO", "CartPole-v1", 1, ROLLOUT, 1.3, "a custom extractor", settings=settings)
-    for name, net in (("SAC", [256, 256]), ("TD3", [400, 300])):
-        yield Work(name, "Pendulum-v1", 1, 50, 1.3, sbx_net=net)
-    for size, target in ((64, 3.5), (256, 2.5)):
-        settings = {"n_steps": 128, "batch_size": 256, "policy_kwargs": {"lstm_hidden_size": size}}
-        note = f"LSTM {size}"
-        yield Work("RecurrentPPO", "CartPole-v1", 8, 1024, target, note, "MlpLstmPolicy", settings)
+WIDE = of_policy(net_arch=[256, 256])
+WIDE_PPO = Work("PPO", CARTPOLE, 512, 1.8, "256x256, batch 256", WIDE | {"batch_size": 256})
+WIDE_DQN = Work("DQN", CARTPOLE, 400, 1.7, "256x256, batch 128", WIDE | {"batch_size": 128})
+SAC = Work("SAC", PENDULUM, 24, 1.6)
 
 
-def large_networks():
-    """These are too slow for PPO's whole rollout, and Atari is too big for DQN's whole buffer."""
-    for name, settings in (("PPO", {"n_steps": 64}), ("DQN", {"buffer_size": 2000})):
-        pong = name, "PongNoFrameskip-v4", 1, 64
-        yield Work(*pong, 1, "CNN, 2 threads", "CnnPolicy", settings, atari, threads=2)
-        wide = {**settings, "policy_kwargs": {"net_arch": [1024, 1024]}}
-        yield Work(name, "CartPole-v1", 1, 64, 1, "1024 units, 2 threads", settings=wide, threads=2)
+def on_policy():
+    yield Work("PPO", CARTPOLE, 512, 4.5, sbx_net=[64, 64])
+    yield Work("PPO", "HalfCheetah-v5", 1024, 3, "`VecNormalize`", lanes=8, make_env=normalized)
+    elu = of_policy(activation_fn=nn.ELU, optimizer_class=torch.optim.AdamW)
+    yield Work("PPO", CARTPOLE, 512, 3.5, "ELU and AdamW", elu)
+    yield Work("PPO", PENDULUM, 512, 3, "gSDE", {"use_sde": True})
+    yield Work("MaskablePPO", CARTPOLE, 512, 3, make_env=masked)
+    custom = of_policy(features_extractor_class=Extractor)
+    yield Work("PPO", CARTPOLE, 512, 2.2, "a custom extractor", custom)
+    yield WIDE_PPO
+    cnn = "CNN, batch 256, 4 epochs", {"batch_size": 256, "n_epochs": 4}
+    yield Work("PPO", "PongNoFrameskip-v4", 256, 1.4, *cnn, 8, "CnnPolicy", atari)
+    yield Work("A2C", CARTPOLE, 2000, 2.5, lanes=8)
+    yield Work(
+        "RecurrentPPO", CARTPOLE, 256, 2.5, "batch 256", {"batch_size": 256}, 2, "MlpLstmPolicy"
+    )
+
+
+def off_policy():
+    yield Work("DQN", CARTPOLE, 500, 2.5, sbx_net=[64, 64])
+    yield WIDE_DQN
+    yield replace(WIDE_DQN, name="QRDQN", steps=32, target=1.5)
+    yield Work("SAC", PENDULUM, 40, 2.8, "64x64", of_policy(net_arch=[64, 64]))
+    yield replace(SAC, sbx_net=[256, 256])
+    yield Work("TQC", PENDULUM, 20, 1.5)
+    yield Work("TD3", PENDULUM, 24, 1.4)
+
+
+def never_slower():
+    """Where torch's own code is at its best, or where threads get in each other's way."""
+    widest = of_policy(net_arch=[1024, 1024])
+    yield Work("PPO", CARTPOLE, 64, NEVER_SLOWER, "1024x1024", widest, threads=2)
+    yield replace(WIDE_PPO, steps=256, target=NEVER_SLOWER, busy=True)
+    yield replace(SAC, steps=12, target=NEVER_SLOWER, busy=True)
+    yield replace(WIDE_DQN, steps=32, target=NEVER_SLOWER, threads=2, busy=True)
+
+
+@contextmanager
+def confined(cores):
+    """Keep every thread of this process to so many cores, as JAX has no setting for its threads."""
+
+    def allow(allowed):
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), allowed)
+
+    before = os.sched_getaffinity(0)
+    allow(sorted(before)[:cores])
+    try:
+        yield
+    finally:
+        allow(before)
+
+
+@contextmanager
+def busy_cores():
+    """Give each core another process that never rests."""
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
+            stack.callback(process.kill)
+        yield
 
 
 def learning(library, work, **more):
     """Return a function that carries on the training of one library's model."""
-    kind = getattr(library, work.name)
+    settings = copy.deepcopy(work.settings) | more
+    if "PPO" in work.name:
+        settings["n_steps"] = work.steps // work.lanes
     env = work.make_env(work.env_id, work.lanes)
-    model = kind(work.policy, env, seed=0, device="cpu", **copy.deepcopy(work.settings), **more)
+    model = getattr(library, work.name)(work.policy, env, seed=0, device="cpu", **settings)
     if hasattr(model, "learning_starts"):  # so that no timed step is one of the random first ones
         model.learn(model.learning_starts)
-    return lambda: model.learn(work.steps, work.callback, reset_num_timesteps=False)
+    return lambda: model.learn(work.steps, reset_num_timesteps=False)
 
 
 def rows(work):
     torch.set_num_threads(work.threads)
-    if work.name == "RecurrentPPO":
-        peers = {"sb3-contrib": learning(sb3_contrib, work)}
-    else:
-        peers = {"stable-baselines3": learning(stable_baselines3, work)}
-    if work.sbx_net:
-        peers["sbx-rl"] = learning(sbx, work, policy_kwargs={"net_arch": work.sbx_net})
-    ours, *theirs = take_turns([learning(envtools.sb3, work), *peers.values()], ROUNDS).T
-    parts = f"`{work.name}`", f"{work.env_id} x{work.lanes}", work.note, "a step"
+    with ExitStack() as stack:
+        if hasattr(sb3_contrib, work.name):
+            peers = {"sb3-contrib": learning(sb3_contrib, work)}
+        else:
+            peers = {"stable-baselines3": learning(stable_baselines3, work)}
+        if work.sbx_net:
+            stack.enter_context(confined(work.threads))
+            peers["sbx-rl"] = learning(sbx, work, **of_policy(net_arch=work.sbx_net))
+        sides = [learning(envtools.sb3, work), *peers.values()]
+        if work.busy:
+            stack.enter_context(busy_cores())
+        ours, *theirs = take_turns(sides, ROUNDS).T
+    parts = [f"`{work.name}`", f"{work.env_id} x{work.lanes}", work.note]
+    parts += [work.threads > 1 and f"{work.threads} threads", work.busy and "busy cores", "a step"]
     title = ", ".join(filter(None, parts))
     for package, times in zip(peers, theirs, strict=True):
         medians = np.median([ours, times, times / ours], axis=1)
@@ -136,6 +188,47 @@ def rows(work):
         yield timed_row(title, named(package, f"`{work.name}`"), *medians, target, per=work.steps)
 
 
+def predict_row():
+    torch.set_num_threads(1)
+    obs = np.zeros(4, np.float32)
+
+    def predicting(library):
+        model = library.PPO("MlpPolicy", CARTPOLE, seed=0, device="cpu")
+        return lambda: model.predict(obs, deterministic=True)
+
+    sides = predicting(envtools.sb3), predicting(stable_baselines3)
+    peer = named("stable-baselines3", "`PPO`")
+    return speed_row(f"`PPO.predict`, {CARTPOLE}, one observation", peer, *sides, 3, rounds=ROUNDS)
+
+
+FIRST_RUN = """
+import importlib, time
+import stable_baselines3, torch
+
+def seconds(package, steps):
+    start = time.perf_counter()
+    kind = importlib.import_module(package).{name}
+    kind("MlpPolicy", "CartPole-v1", seed=0, device="cpu").learn(steps)
+    return time.perf_counter() - start
+
+torch.set_num_threads(1)
+seconds("stable_baselines3", 0)  # torch's lazy imports, which either side would pay for
+print(seconds("envtools.sb3", 10_000), seconds("stable_baselines3", 10_000))
+"""
+
+
+def first_run_row(name):
+    """Time one run in a new process, where envtools is yet to be imported and compiled."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-c", FIRST_RUN.format(name=name)]
+        printed = subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache})
+    ours, stock = map(float, printed.split())
+    title = f"`{name}`, {CARTPOLE} x1, a first run of 10,000 steps, compiling included"
+    return timed_row(title, named("stable-baselines3", f"`{name}`"), ours, stock, stock / ours, 1)
+
+
 def run():
-    for work in (*small_networks(), *other_networks(), *large_networks()):
+    for work in (*on_policy(), *off_policy(), *never_slower()):
         yield from rows(work)
+    yield predict_row()
+    yield from map(first_run_row, ["PPO", "DQN"])

@@ -61,7 +61,7 @@ def row(task, ours, stock):
     work = f"`{task.name}`, {task.env_id}, score after {task.steps // 1000}k steps, seeds 0 to 2"
     shown = [", ".join(f"{x:.0f}" for x in side) for side in (ours, stock)]
     means = f"mean {np.mean(ours):.0f} and {np.mean(stock):.0f}"
-    level = np.mean(ours) >= min(0.9 * np.mean(stock), *stock)
+    level = np.mean(ours) >= min(np.mean(stock) - 0.1 * abs(np.mean(stock)), *stock)
     peer = named("stable-baselines3", f"`{task.name}`")
     return work, peer, *shown, means, verdict("level", level)
 

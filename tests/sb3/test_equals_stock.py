@@ -12,8 +12,11 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from sb3_contrib.ppo_recurrent import MlpLstmPolicy
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
@@ -34,8 +37,10 @@ from tests.sb3.on_helpers import (
 
 ON_POLICY = ["A2C", "PPO", "TRPO", "MaskablePPO", "RecurrentPPO"]
 OFF_POLICY = ["DQN", "QRDQN", "SAC", "TD3", "DDPG", "TQC", "CrossQ"]
+DIRECT = ["A2C", "PPO", "MaskablePPO", "DQN", "QRDQN", "SAC", "TD3", "DDPG", "TQC"]
 BOX = spaces.Box(-0.5, 1.5, (2,), np.float32)
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
+GOALS = spaces.Dict(observation=VECTOR, achieved_goal=VECTOR, desired_goal=VECTOR)
 
 
 # Scripts. Each gets a new model and a function that makes its env anew, and returns the model.
@@ -90,6 +95,23 @@ def change_the_policy(change, model, make_env):
 # Code of the user's, to put into a model.
 
 
+class Goals(Noise):
+    def __init__(self, action_space=BOX):
+        super().__init__(GOALS, action_space)
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, features_dim=5)
+        self.layer = nn.Linear(space.shape[0], 5)
+
+    def forward(self, obs):
+        return torch.sin(self.layer(obs))
+
+
 class Doubling(RolloutBuffer):
     def add(self, obs, action, reward, *rest):
         super().add(obs, action, 2 * reward, *rest)
@@ -135,13 +157,17 @@ CHANGES = {
 
 
 class Case(NamedTuple):
-    """Stock always gets a `DummyVecEnv` of `env`, and ours gets one from `vector`."""
+    """Stock always gets a `DummyVecEnv` of `env`, and ours gets one from `vector`.
+
+    Unless `direct` is False, each algorithm in `DIRECT` must take the direct path.
+    """
 
     env: Callable = Noise
     options: dict = {}  # noqa: RUF012
     script: Callable = learn
     vector: Callable = lambda envs: make_vec(envs, len(envs))
     wrap: Callable | None = None
+    direct: bool = True
 
 
 def between(observations, actions, **options):
@@ -159,23 +185,49 @@ SAVING["replay_buffer_kwargs"] = {"handle_timeout_termination": False}
 STACK = partial(VecFrameStack, n_stack=2)
 CONTINUOUS = partial(Noise, VECTOR, BOX)
 AC, LSTM = ["A2C", "PPO"], ["RecurrentPPO"]
+Q, SOFT = ["DQN", "QRDQN"], ["SAC", "TQC"]
+ADAMW = of_policy(optimizer_class=torch.optim.AdamW, optimizer_kwargs={"weight_decay": 0.5})
+DECAY = of_policy(optimizer_kwargs={"weight_decay": 0.5})
+SGD = of_policy(optimizer_class=torch.optim.SGD) | {"learning_rate": 0.01}
+OWN = of_policy(features_extractor_class=Extractor)
+SHARED, APART = (
+    of_policy(features_extractor_class=Extractor, share_features_extractor=share)
+    for share in (True, False)
+)
+HER = {"replay_buffer_class": HerReplayBuffer, "buffer_size": 40}
+NOISE = {"action_noise": NormalActionNoise(np.zeros(2), np.full(2, 0.1))}
 
 # Each row is the algorithms, and the case that they run.
 MATRIX = {
     "discrete": (AC, Case(options={"gae_lambda": 0.8, "normalize_advantage": True})),
     "box": (AC + LSTM, Case(CONTINUOUS)),
-    "ordinary": (AC, Case(options=of_policy(activation_fn=nn.ELU))),
-    "ordinary-box": (AC, Case(CONTINUOUS, of_policy(activation_fn=nn.ELU))),
+    "clipped": (["PPO", "MaskablePPO"], Case(Masked, {"clip_range_vf": 0.01, "clip_range": 0.01})),
+    "stopped-early": (["PPO"], Case(options={"target_kl": 1e-5, "ent_coef": 0.1})),
+    "sgd": (["PPO", "DQN"], Case(options=SGD, direct=False)),
+    "sgd-box": (["A2C", "SAC"], Case(CONTINUOUS, SGD, direct=False)),
+    "adamw": (["PPO", "DQN"], Case(options=ADAMW)),
+    "adamw-box": (["SAC", "TD3"], Case(CONTINUOUS, ADAMW)),
+    "decay": (["A2C", "QRDQN"], Case(options=DECAY)),
+    "elu": (["PPO", "DQN"], Case(options=of_policy(activation_fn=nn.ELU))),
+    "gelu": (["A2C", "SAC"], Case(CONTINUOUS, of_policy(activation_fn=nn.GELU))),
+    "leaky": (["TD3"], Case(CONTINUOUS, of_policy(activation_fn=nn.LeakyReLU))),
+    "no-layers": (["PPO", "SAC"], Case(CONTINUOUS, of_policy(net_arch=[]))),
+    "extractor": (Q, Case(options=OWN)),
+    "shared-extractor": (["PPO", "SAC", "TD3"], Case(CONTINUOUS, SHARED)),
+    "two-extractors": (["A2C", "TQC", "DDPG"], Case(CONTINUOUS, APART)),
     "float64": (["A2C"], between(*(spaces.Box(-1, 1, (n,), np.float64) for n in (3, 2)))),
     "integer-box": (["PPO"], between(VECTOR, spaces.Box(-3, 3, (2,), np.int64))),
-    "gsde": (["A2C"], Case(CONTINUOUS, SDE)),
+    "gsde": (AC + SOFT, Case(CONTINUOUS, SDE)),
+    "gsde-expln": (["PPO", "SAC"], Case(CONTINUOUS, SDE | of_policy(use_expln=True))),
     "squashed": (["PPO", "TRPO"], Case(CONTINUOUS, SDE | of_policy(squash_output=True))),
     "multi-discrete": (["A2C"], between(*map(spaces.MultiDiscrete, ([2, 3], [3, 2])))),
-    "multi-binary": (["PPO"], between(spaces.MultiBinary(3), spaces.MultiBinary(2))),
+    "multi-binary": (["PPO"], between(*map(spaces.MultiBinary, (3, 2)))._replace(direct=False)),
+    "masked-parts": (["MaskablePPO"], Case(partial(Masked, VECTOR, spaces.MultiDiscrete([3, 2])))),
     "discrete-obs": (["PPO", *LSTM], between(spaces.Discrete(4), spaces.MultiDiscrete([2, 3]))),
     "dict": (["A2C", *LSTM], between(MIXED, TWO)),
-    "image": (["PPO"], between(IMAGE, TWO, policy="CnnPolicy", **CNN)),
-    "own-buffer": (["A2C"], Case(options={"rollout_buffer_class": Doubling})),
+    "image": (["PPO", "DQN"], between(IMAGE, TWO, policy="CnnPolicy", **CNN)),
+    "image-box": (["SAC"], between(IMAGE, BOX, policy="CnnPolicy", **CNN)),
+    "own-buffer": (["A2C"], Case(options={"rollout_buffer_class": Doubling}, direct=False)),
     "normalised": (ON_POLICY, Case(Masked, wrap=VecNormalize)),
     "edited": (ON_POLICY, Case(Masked, script=edit_the_rollout, vector=DummyVecEnv)),
     "twice": (["A2C", *LSTM], Case(script=learn_twice)),
@@ -191,11 +243,18 @@ MATRIX = {
     "shared": (LSTM, Case(options=of_policy(shared_lstm=True, enable_critic_lstm=False))),
     "no-critic-lstm": (LSTM, Case(options=of_policy(enable_critic_lstm=False))),
     "no-bias": (LSTM, Case(options=of_policy(lstm_kwargs={"bias": False}))),
-    "n-step": (OFF_POLICY[:2], Case(options={"n_steps": 3})),
+    "n-step": (Q, Case(options={"n_steps": 3, "target_update_interval": 4, "tau": 0.5})),
     "n-step-box": (OFF_POLICY[2:], Case(CONTINUOUS, {"n_steps": 3})),
     "n-step-normalised": (["DQN"], Case(options={"n_steps": 2}, wrap=VecNormalize)),
     "memory-saving": (["DQN"], Case(options=SAVING)),
     "dict-box": (["SAC"], between(MIXED, BOX)),
+    "her": (["DQN"], Case(partial(Goals, TWO), HER)),
+    "her-box": (["TQC", "DDPG"], Case(Goals, HER)),
+    "normalised-box": (["SAC", "TD3"], Case(CONTINUOUS, wrap=VecNormalize)),
+    "fixed-entropy": (SOFT, Case(CONTINUOUS, {"ent_coef": 0.3, "gradient_steps": 3})),
+    "three-critics": (["SAC", "TD3"], Case(CONTINUOUS, of_policy(n_critics=3))),
+    "action-noise": (["TD3"], Case(CONTINUOUS, NOISE | {"policy_delay": 3})),
+    "resumed-box": (["SAC"], Case(CONTINUOUS, {"learning_starts": 4}, resume, DummyVecEnv)),
 }
 for mode in MODES:
     vector = partial(SyncVectorEnv, autoreset_mode=mode)
@@ -212,13 +271,13 @@ def run(kind, case, vector):
         return env
 
     options = copy.deepcopy(case.options)
+    policy = "MultiInput" if isinstance(case.env().observation_space, spaces.Dict) else "Mlp"
     if kind.__name__ in OFF_POLICY:
-        policy = "MultiInputPolicy" if case.env().observation_space == MIXED else "MlpPolicy"
         sizes = {"buffer_size": 15, "learning_starts": 18, "batch_size": 8, "train_freq": 1}
-        options |= sizes | of_policy(net_arch=[8]) | {"gamma": 0.5, "seed": 0, "device": "cpu"}
-        model = kind(policy, make_env(), **options)
+        usual = sizes | {"policy": policy + "Policy", "gamma": 0.5, "seed": 0, "device": "cpu"}
+        options["policy_kwargs"] = {"net_arch": [8]} | options.get("policy_kwargs", {})
+        model = kind(env=make_env(), **usual | options)
     else:
-        policy = "MultiInput" if case.env().observation_space == MIXED else "Mlp"
         if kind.__name__ in LSTM:
             policy += "Lstm"
             options.setdefault("policy_kwargs", {})["lstm_hidden_size"] = 5
@@ -239,6 +298,8 @@ def test_a_run_equals_stocks(label, name):
     ours, our_draws = run(getattr(sb3, name), case, case.vector)
     stock, stock_draws = run(stock_class(name), case, DummyVecEnv)
 
+    if name in DIRECT and case.direct:
+        assert ours.update_path().direct, ours.update_path().reason
     assert (ours.num_timesteps, our_draws) == (stock.num_timesteps, stock_draws)
     tolerance = {"atol": 1e-4, "rtol": 0} if name in ON_POLICY else {"atol": 1e-5, "rtol": 1e-4}
     torch.testing.assert_close(weights(ours), weights(stock), **tolerance)
