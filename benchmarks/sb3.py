@@ -64,7 +64,7 @@ def atari(env_id, lanes):
 
 @dataclass
 class Work:
-    """One algorithm on one env. Each timed call is a `learn` of `steps` steps: for PPO, a rollout."""
+    """One algorithm on one env. A round is a `learn` of `steps`, which for PPO is one rollout."""
 
     name: str
     env_id: str

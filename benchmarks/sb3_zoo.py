@@ -1,8 +1,8 @@
 """Whole `learn` calls on a sample of rl-zoo3's tuned set-ups, beside stock SB3.
 
 The sample is chosen by position alone. List the zoo's set-ups in the order of its files. Keep those
-of an algorithm that envtools has, on an env that comes with Gymnasium or on Atari. Cut the list into
-twelve equal parts, and take the middle of each.
+of an algorithm that envtools has, on an env that comes with Gymnasium or on Atari. Cut the list
+into twelve equal parts, and take the middle of each.
 """
 
 import argparse
