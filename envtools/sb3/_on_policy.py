@@ -25,11 +25,8 @@ from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
 from envtools._envs.dialect import delivered_space, keeps_filler
 from envtools._recording.recorder import VectorRecorder
-from envtools.sb3._direct.actor_critic import ActorCritic
-from envtools.sb3._direct.eligibility import DirectSwitch
-from envtools.sb3._direct.on_policy_updates import update_a2c, update_ppo
+from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware, rebuilt
-from envtools.sb3._shortcuts import act, batched_optimizers, quick_log_probs
 from envtools.sb3._steps import chosen_space, convert_inside, refuse_offset_actions, vec_env_decoder
 from envtools.sb3._to_vec_env import AnyEnv, bridge, needs_bridge
 
@@ -127,11 +124,6 @@ class ChunkMixin(OnPolicyAlgorithm):
         inherited = super().collect_rollouts.__func__  # type: ignore[attr-defined]
         return inherited is not self._stands_in_for.collect_rollouts
 
-    def train(self) -> None:
-        """Do as SB3 does."""
-        with batched_optimizers(self), quick_log_probs(self):
-            super().train()
-
     def collect_rollouts(
         self,
         env: VecEnv,
@@ -162,7 +154,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         mask_source = self._begin_rollout(env, callback, *args, **kwargs)
         rollout_buffer.reset()
         if self.use_sde:
-            self.policy.reset_noise(env.num_envs)
+            self._reset_noise(env.num_envs)
         callback.on_rollout_start()
         recorder = self._recorder_for(env, n_rollout_steps)
 
@@ -176,7 +168,7 @@ class ChunkMixin(OnPolicyAlgorithm):
                 rollout_buffer.reset()
             row = len(extras)
             if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
-                self.policy.reset_noise(env.num_envs)
+                self._reset_noise(env.num_envs)
             masks = {} if mask_source is None else {"action_masks": np.array(mask_source())}
             self._last_obs = nest.apply(np.copy, self._last_obs)  # the step may reuse its array
             obs_tensor = obs_as_tensor(self._last_obs, self.device)
@@ -264,10 +256,14 @@ class ChunkMixin(OnPolicyAlgorithm):
         self.policy.set_training_mode(False)
         return None
 
+    def _reset_noise(self, num_envs: int) -> None:
+        """Draw new matrices for gSDE."""
+        self.policy.reset_noise(num_envs)
+
     def _act(self, obs: Any, recorder: VectorRecorder, **masks: np.ndarray) -> RolloutStep:
         """Run the policy on `_last_obs`, which `obs` holds as tensors."""
         with torch.no_grad():
-            actions, values, log_probs = act(self, obs, **masks)
+            actions, values, log_probs = self.policy(obs, **masks)
         return RolloutStep(as_numpy(actions), values, log_probs)
 
     def _bounded(self, actions: np.ndarray) -> np.ndarray:
@@ -294,64 +290,32 @@ class ChunkMixin(OnPolicyAlgorithm):
         self._last_episode_starts = starts
 
 
-class _DirectOnPolicy(DirectSwitch, ChunkMixin):
-    """Sends the acting and training of PPO and A2C down the direct path, if the gate allows."""
+class DirectRollouts(ChunkMixin, DirectMixin):
+    """Runs the loop's networks through the model's learner, whenever it has one."""
 
-    _network: ActorCritic | None = None  # None on the ordinary path
+    def _begin_rollout(self, env: VecEnv, callback: BaseCallback) -> MaskSource | None:
+        (self._learner() or self.policy).set_training_mode(False)
+        return None
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_network"]
-
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        self._network = None  # so each `learn` begins by asking the gate
-        return super()._setup_learn(*args, **kwargs)
-
-    def _choose_path(self) -> ActorCritic | None:
-        """Ask the gate, and return the network if the direct path is open."""
-        if not self.update_path().direct:
-            self._network = None
-        elif self._network is None or not self._network.is_current(self.policy, self.n_envs):
-            self._network = ActorCritic(self.policy, self.n_envs)
-        return self._network
-
-    def _acting_network(self) -> ActorCritic | None:
-        """Return the network. The gate is too slow for every step, so ask only after a change."""
-        network = self._network
-        if network is None or (self.direct and network.is_current(self.policy, self.n_envs)):
-            return network
-        return self._choose_path()
-
-    def _begin_rollout(self, env: VecEnv, callback: BaseCallback) -> None:
-        if network := self._acting_network() or self._choose_path():
-            network.set_training_mode(False)
+    def _reset_noise(self, num_envs: int) -> None:
+        if learner := self._learner():
+            learner.distribution.sde.resample(num_envs)
         else:
-            super()._begin_rollout(env, callback)
+            super()._reset_noise(num_envs)
 
     def _act(self, obs: Any, recorder: VectorRecorder, **masks: np.ndarray) -> RolloutStep:
-        network = self._acting_network()
-        if network and (outputs := network.act(self._last_obs)):  # type: ignore[arg-type]
-            actions, values, log_probs = outputs
-            return RolloutStep(actions.numpy(), values, log_probs)
+        if learner := self._learner():
+            actions, values, log_probs = learner.step(self._last_obs, *masks.values())
+            return RolloutStep(actions, torch.from_numpy(values), torch.from_numpy(log_probs))
         return super()._act(obs, recorder, **masks)
 
     def _values(self, obs: Any, step: RolloutStep, lane: int | None = None) -> torch.Tensor:
-        if network := self._acting_network():
-            return network.values(obs)
+        if learner := self._learner():
+            return torch.from_numpy(learner.values(nest.apply(as_numpy, obs)))
         return super()._values(obs, step, lane)
 
-    def train(self) -> None:
-        """Do as SB3 does."""
-        network = self._choose_path()
-        if network is None:
-            super().train()
-        elif isinstance(self, sb3.PPO):
-            update_ppo(self, network)
-        else:
-            assert isinstance(self, sb3.A2C)
-            update_a2c(self, network)
 
-
-class A2C(_DirectOnPolicy, sb3.A2C):
+class A2C(DirectRollouts, sb3.A2C):
     """SB3's `A2C`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.
@@ -361,7 +325,7 @@ class A2C(_DirectOnPolicy, sb3.A2C):
     """
 
 
-class PPO(_DirectOnPolicy, sb3.PPO):
+class PPO(DirectRollouts, sb3.PPO):
     """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.
@@ -371,5 +335,5 @@ class PPO(_DirectOnPolicy, sb3.PPO):
     """
 
 
-class TRPO(ChunkMixin, sb3_contrib.TRPO):
+class TRPO(ChunkMixin, DirectMixin, sb3_contrib.TRPO):
     """sb3-contrib's `TRPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""

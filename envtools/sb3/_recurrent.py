@@ -20,6 +20,7 @@ from envtools._data.arrays import as_numpy
 from envtools._envs.dialect import keeps_filler
 from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._direct.methods import NAMES
+from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._on_policy import ChunkMixin, RolloutStep
 from envtools.sb3._rollout_buffers import (
     DictSequenceBuffer,
@@ -95,7 +96,7 @@ class RecurrentStep(RolloutStep):
     lstm_states: Any  # the actor's and the critic's, after the step
 
 
-class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
+class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
     """sb3-contrib's `RecurrentPPO`, quicker, with Gymnasium vector envs and `last_chunk`."""
 
     policy: RecurrentActorCriticPolicy
@@ -135,7 +136,7 @@ class RecurrentPPO(ChunkMixin, sb3_contrib.RecurrentPPO):
 
     def _could_notice_padding(self) -> bool:
         """Tell whether training might go otherwise than on stock if minibatches lost padding."""
-        inherited = super(ChunkMixin, type(self)).train
+        inherited = super(DirectMixin, type(self)).train
         own_train = type(self).train is not RecurrentPPO.train
         if own_train or inherited is not sb3_contrib.RecurrentPPO.train or not self._is_fused():
             return True

@@ -6,16 +6,20 @@ numbers come from torch's generator, just as many and in the same order as SB3 d
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from stable_baselines3.common.distributions import StateDependentNoiseDistribution
+from sb3_contrib.common.maskable import distributions as maskable
+from stable_baselines3.common import distributions as plain
 
-from envtools.sb3._direct.nets import Back, Weight, product
+from envtools.sb3._direct.nets import Back, Unsupported, Weight, product
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+_FORBIDDEN = np.float32(-1e8)  # the logit that sb3-contrib gives a masked action
 _BELOW_ONE = float(1 - np.finfo(np.float32).eps)
 
 
@@ -68,7 +72,7 @@ class StateDependentNoise:
         log_std: Sets the deviations of a matrix's entries. It is this part's one weight.
     """
 
-    def __init__(self, stock: StateDependentNoiseDistribution, log_std: torch.Tensor) -> None:
+    def __init__(self, stock: plain.StateDependentNoiseDistribution, log_std: torch.Tensor) -> None:
         self._stock = stock
         self._log_std = Weight(log_std)
         self.weights = [self._log_std]
@@ -89,6 +93,7 @@ class StateDependentNoise:
         """Do as `reset_noise`: draw one matrix for any batch, and then one for each env."""
         scales, _ = self._scales()
         stock, shape = self._stock, scales.shape
+        stock.weights_dist = _Deferred(torch.distributions.Normal, loc=0 * scales, scale=scales)
         stock.exploration_mat = torch.from_numpy(scales * standard_normal(*shape))
         stock.exploration_matrices = torch.from_numpy(scales * standard_normal(num_envs, *shape))
 
@@ -125,3 +130,208 @@ class StateDependentNoise:
             return by_latent
 
         return std, back
+
+
+# The distributions of an actor-critic policy. Each takes the `output` of its `action_net`, the
+# `latent` that went into that, and a mask or None, and has two methods:
+#
+#   actions, log_probs = choose(output, latent, mask, deterministic)
+#   log_probs, mean_entropy, back = judge(output, latent, mask, actions)
+#
+# `back(by_log_prob, by_entropy)` gives `by_output`, and sets the gradients of the `weights`.
+# `by_entropy` is one number, the gradient by each row's entropy.
+
+
+class Categorical:
+    """One independent choice for each part of the action. A `Discrete` action has one part."""
+
+    weights: Sequence[Weight] = ()
+
+    def __init__(self, policy: Any) -> None:
+        self._stock = policy.action_dist
+        self._has_parts = hasattr(self._stock, "action_dims")
+        sizes = self._stock.action_dims if self._has_parts else [self._stock.action_dim]
+        self._parts = [slice(*ends) for ends in itertools.pairwise(np.cumsum([0, *sizes]))]
+
+    def _log_p(self, output: np.ndarray, mask: Any) -> Iterator[tuple[np.ndarray, Any]]:
+        """Yield each part's log-probabilities, `[B, choices]`, and its mask."""
+        if mask is not None:
+            mask = np.asarray(mask, bool).reshape(output.shape)
+            output = np.where(mask, output, _FORBIDDEN)
+        for part in self._parts:
+            log_p = torch.from_numpy(output[:, part]).log_softmax(1).numpy()
+            if mask is not None:  # with nothing allowed, rounding leaves sb3-contrib with zeros
+                log_p *= mask[:, part].any(axis=1, keepdims=True)
+            yield log_p, None if mask is None else mask[:, part]
+
+    def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
+        is_maskable = isinstance(self._stock, maskable.MaskableDistribution)
+        choices, log_probs, latest = [], [], []
+        for log_p, allowed in self._log_p(output, mask):
+            scores = log_p
+            if not deterministic:  # the largest `p / exponential noise` is a sample of `p`
+                scores = np.exp(log_p) / torch.empty(log_p.shape).exponential_().numpy()
+            choices.append(scores.argmax(axis=1))
+            log_probs.append(log_p[np.arange(len(log_p)), choices[-1]])
+            if is_maskable:
+                latest.append(_Deferred(maskable.MaskableCategorical, logits=log_p, masks=allowed))
+            else:
+                latest.append(_Deferred(torch.distributions.Categorical, logits=log_p))
+        if not self._has_parts:
+            self._stock.distribution = latest[0]
+            return choices[0], log_probs[0]
+        setattr(self._stock, "distributions" if is_maskable else "distribution", latest)
+        return np.stack(choices, axis=1), sum(log_probs)
+
+    def judge(self, output: Any, latent: Any, mask: Any, actions: Any) -> tuple[Any, float, Back]:
+        """By logit i, `log p(a)` has the slope `[i = a] - p_i`, and H has `-p_i (log p_i + H)`."""
+        log_probs, entropy, parts = 0, 0.0, []
+        for chosen, (log_p, allowed) in zip(actions.T, self._log_p(output, mask), strict=True):
+            is_chosen = chosen[:, None] == np.arange(log_p.shape[1], dtype=np.float32)
+            if np.count_nonzero(is_chosen) != len(chosen):
+                raise ValueError("the rollout buffer holds an action outside the action space")
+            log_probs = log_probs + log_p[is_chosen]
+            p = np.exp(log_p)
+            p_log_p = p * np.maximum(log_p, -1e38)  # 0 log 0 is 0
+            entropy -= float(p_log_p.sum()) / len(p)
+            parts.append((is_chosen, p, p_log_p, allowed))
+
+        def back(by_log_prob: np.ndarray, by_entropy: float) -> np.ndarray:
+            by_output = np.empty_like(output)
+            for part, (is_chosen, p, p_log_p, allowed) in zip(self._parts, parts, strict=True):
+                by_logits = by_log_prob[:, None] * (is_chosen - p)
+                if by_entropy:
+                    by_logits += by_entropy * (p * p_log_p.sum(axis=1, keepdims=True) - p_log_p)
+                by_output[:, part] = by_logits if allowed is None else by_logits * allowed
+            return by_output
+
+        return log_probs, entropy, back
+
+
+class Bernoulli:
+    """Independent bits, each 1 with the probability `sigmoid(output)`."""
+
+    weights: Sequence[Weight] = ()
+
+    def __init__(self, policy: Any) -> None:
+        self._stock = policy.action_dist
+
+    def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
+        p = torch.from_numpy(output).sigmoid()
+        actions = (p.round() if deterministic else p.nan_to_num().bernoulli()).numpy()
+        self._stock.distribution = _Deferred(torch.distributions.Bernoulli, logits=output)
+        return actions, self.judge(output, latent, mask, actions)[0]
+
+    def judge(self, output: Any, latent: Any, mask: Any, actions: Any) -> tuple[Any, float, Back]:
+        normalizer = np.logaddexp(0, output)
+        p = np.exp(output - normalizer)
+
+        def back(by_log_prob: np.ndarray, by_entropy: float) -> np.ndarray:
+            return by_log_prob[:, None] * (actions - p) - by_entropy * output * p * (1 - p)
+
+        entropy = float((normalizer - p * output).sum()) / len(p)
+        return (actions * output - normalizer).sum(axis=1), entropy, back
+
+
+class Gaussian:
+    """Independent normals around `output`, with the deviations `exp(log_std)` or those of gSDE."""
+
+    def __init__(self, policy: Any) -> None:
+        self._stock = stock = policy.action_dist
+        self.sde = StateDependentNoise(stock, policy.log_std) if policy.use_sde else None
+        if self.sde and stock.learn_features:
+            raise Unsupported("gSDE has learn_features: leave it False, as PPO and A2C do")
+        self.weights = self.sde.weights if self.sde else [Weight(policy.log_std)]
+        self._bijector = stock.bijector if self.sde else None
+
+    def _std(self, latent: np.ndarray) -> tuple[np.ndarray, Back]:
+        if self.sde:
+            return self.sde.std(latent)
+        (log_std,) = self.weights
+        std = np.exp(log_std.value)
+        return std, lambda by_std: np.multiply(by_std.sum(axis=0), std, out=log_std.gradient)
+
+    def _log_probs(self, mean: Any, std: Any, actions: Any) -> tuple[np.ndarray, Back]:
+        if self._bijector is None:
+            return gaussian(actions - mean, std)
+        unsquashed = unsquash(actions)
+        log_probs, back = gaussian(unsquashed - mean, std)
+        return log_probs - squash(unsquashed, self._bijector.epsilon)[1], back
+
+    def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
+        std, _ = self._std(latent)
+        if deterministic:
+            actions = output.copy()
+        elif self.sde:
+            actions = output + self.sde.noise(latent)
+        else:
+            actions = output + std * standard_normal(*output.shape)
+        if self._bijector is not None:
+            actions = np.tanh(actions)
+        if self.sde:
+            self._stock._latent_sde = torch.from_numpy(latent)
+        self._stock.distribution = _Deferred(torch.distributions.Normal, loc=output, scale=std)
+        return actions, self._log_probs(output, std, actions)[0]
+
+    def judge(self, output: Any, latent: Any, mask: Any, actions: Any) -> tuple[Any, float, Back]:
+        """A squashed action's entropy has no closed form, so `-log p(a)` stands in for it."""
+        std, std_back = self._std(latent)
+        log_probs, log_probs_back = self._log_probs(output, std, actions)
+        is_squashed = self._bijector is not None
+
+        def back(by_log_prob: np.ndarray, by_entropy: float) -> np.ndarray:
+            by_offset, by_std = log_probs_back(by_log_prob - by_entropy * is_squashed)
+            std_back(by_std if is_squashed else by_std + by_entropy / std)
+            return -by_offset
+
+        if is_squashed:
+            return log_probs, -float(log_probs.sum()) / len(output), back
+        mean_log_std = float(np.log(std).sum()) / std.size
+        return log_probs, output.shape[1] * (mean_log_std + 0.5 + _LOG_ROOT_TWO_PI), back
+
+
+_DISTRIBUTIONS: dict[type, type[Categorical | Bernoulli | Gaussian]] = {
+    plain.CategoricalDistribution: Categorical,
+    plain.MultiCategoricalDistribution: Categorical,
+    maskable.MaskableCategoricalDistribution: Categorical,
+    maskable.MaskableMultiCategoricalDistribution: Categorical,
+    maskable.MaskableBernoulliDistribution: Categorical,  # each bit is a choice of two
+    plain.BernoulliDistribution: Bernoulli,
+    plain.DiagGaussianDistribution: Gaussian,
+    plain.StateDependentNoiseDistribution: Gaussian,
+}
+
+
+def distribution_of(policy: Any) -> Any:
+    """Return the counterpart of an actor-critic policy's `action_dist`."""
+    kind = type(policy.action_dist)
+    if kind not in _DISTRIBUTIONS:
+        raise Unsupported(f"the distribution is a {kind.__name__}: keep the one that SB3 picks")
+    return _DISTRIBUTIONS[kind](policy)
+
+
+class _Deferred:
+    """Turns into a torch distribution when it is first used.
+
+    SB3 leaves each step's in `policy.action_dist.distribution`, where a callback may read it. Few
+    do, and making one takes longer than the rest of acting.
+    """
+
+    def __init__(self, kind: type[torch.distributions.Distribution], **arrays: Any) -> None:
+        self._recipe = kind, arrays
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):  # as when `copy` looks for a method of its own
+            raise AttributeError(name)
+        self._become_real()
+        return getattr(self, name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        self._become_real()  # so that a pickled policy names no class of envtools
+        return self.__reduce_ex__(protocol)
+
+    def _become_real(self) -> None:
+        kind, arrays = vars(self).pop("_recipe")
+        made = kind(**{key: torch.from_numpy(x) for key, x in arrays.items() if x is not None})
+        vars(self).update(vars(made))
+        self.__class__ = kind
