@@ -78,6 +78,11 @@ def record_at(address: int, dtype: np.dtype) -> np.record:
     return np.frombuffer(ctypes.string_at(int(address), dtype.itemsize), dtype)[0]
 
 
+def floats_at(address: int | np.integer, size: int | np.integer) -> np.ndarray:
+    """Return a view of the `size` float32 numbers that lie at an address."""
+    return np.frombuffer((ctypes.c_float * int(size)).from_address(int(address)), np.float32)
+
+
 def copy_bytes(target: int | np.integer, source: int | np.integer, size: int | np.integer) -> None:
     """Copy from one address to another."""
     ctypes.memmove(int(target), int(source), int(size))
@@ -127,6 +132,8 @@ def _load_numba() -> dict[str, object]:
 
     type_callable(prefetch)(lambda context: lambda address: void(intp))
     type_callable(record_at)(lambda context: lambda address, dtype: dtype.dtype(intp, dtype))
+    floats = types.float32[::1]
+    type_callable(floats_at)(lambda context: lambda address, size: floats(intp, intp))
     type_callable(copy_bytes)(lambda context: lambda target, source, size: void(intp, intp, intp))
 
     @lower_builtin(prefetch, intp)
@@ -141,6 +148,15 @@ def _load_numba() -> dict[str, object]:
     @lower_builtin(record_at, intp, types.DType)
     def emit_record_at(context: Any, builder: Any, signature: Any, args: Any) -> object:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    @lower_builtin(floats_at, intp, intp)
+    def emit_floats_at(context: Any, builder: Any, signature: Any, args: Any) -> object:
+        array = context.make_array(floats)(context, builder)
+        data, width = builder.inttoptr(args[0], array.data.type), context.get_constant(intp, 4)
+        context.populate_array(
+            array, data=data, shape=[args[1]], strides=[width], itemsize=width, meminfo=None
+        )
+        return array._getvalue()
 
     @lower_builtin(copy_bytes, intp, intp, intp)
     def emit_copy_bytes(context: Any, builder: Any, signature: Any, args: Any) -> None:

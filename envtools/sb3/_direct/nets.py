@@ -7,16 +7,18 @@ Every part has the shape of `jax.vjp`:
 
 `by_y` is the loss's gradient by `y`. With `train`, `back` also sets the gradient of each of the
 part's `weights`, and without it leaves them alone. `to_input=False` says that nobody reads `by_x`,
-which may then be None. `part.apply(x)` gives `y` alone. A part never changes `x` or `by_y`.
+which may then be None. `part.apply(x)` gives `y` alone. `Chain` and `Features` never change
+`x` or `by_y`, and their caller must leave `x` and `y` as they are until `back` has run.
 
-`Linear` layers and the usual activations run on NumPy views of torch's memory, which stays the only
-copy. Any other module runs through autograd.
+A `Linear` layer, with one of the usual activations, runs on NumPy views of torch's memory, which
+stays the only copy. Any other module runs through autograd.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -28,109 +30,149 @@ from torch import Tensor, nn
 
 from envtools._data import nest
 from envtools._data.nest import Nest
+from envtools._jit import helper, kernel
 
 Back: TypeAlias = Callable[..., Any]  # (by_y, train=True, to_input=True) -> by_x
 
-# NumPy is the quicker to call. But above this many multiplications its BLAS starts threads, whatever
+# NumPy is the quicker to call. But from this many multiplications its BLAS starts threads, whatever
 # `torch.set_num_threads` says, and on some CPUs it takes three times as long as torch's.
 _SMALL_PRODUCT = 64**3
+# An older NumPy starts them much sooner for a matrix times a vector.
+_SMALL_VECTOR_PRODUCT = _SMALL_PRODUCT if np.lib.NumpyVersion(np.__version__) >= "2.2.0" else 9000
 
 
 class Unsupported(Exception):
     """Why a model cannot take the direct path, and what to change."""
 
 
+def view_of(tensor: Tensor) -> np.ndarray:
+    """Return a view of a tensor that kernels can read. It is stale once that gets other memory."""
+    if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
+        raise Unsupported("a parameter is not contiguous float32: keep torch's default format")
+    return tensor.detach().numpy()
+
+
 class Weight:
     """A parameter's memory, and room for its gradient.
 
     Attributes:
-        value: A view of the parameter. It is stale once the parameter gets other memory.
-        gradient: What the last `back` found. The optimizer shows it as `parameter.grad`.
+        value: A view of the parameter.
+        gradient: What the last `back` found. Write into it, and never replace it.
+        grad: The same memory as a tensor, which the optimizer shows as `parameter.grad`.
         is_used: False if the last `back` did not reach this weight, which torch then passes over.
     """
 
     def __init__(self, parameter: Tensor) -> None:
-        if parameter.dtype is not torch.float32 or not parameter.is_contiguous():
-            raise Unsupported("a parameter is not contiguous float32: keep torch's default format")
         self.parameter = parameter
-        self.value = parameter.detach().numpy()
-        self.gradient = np.zeros_like(self.value)
+        self.value = view_of(parameter)
+        self.grad = torch.zeros_like(parameter)
+        self.gradient = self.grad.numpy()
         self.is_used = True
-
-
-class Part(Protocol):
-    weights: Sequence[Weight]
-
-    def apply(self, x: Any) -> np.ndarray: ...
-
-    def __call__(self, x: Any) -> tuple[np.ndarray, Back]: ...
 
 
 def product(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Multiply two float32 matrices."""
-    if len(a) * b.size <= _SMALL_PRODUCT:
+    work = len(a) * b.size
+    if work <= _SMALL_VECTOR_PRODUCT or (work <= _SMALL_PRODUCT and min(len(a), b.shape[1]) > 1):
         return a.dot(b, out)
     target = None if out is None else torch.from_numpy(out)
     return torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=target).numpy()
 
 
-class Linear:
-    """`y = x W' + b`."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        self.weights = self._weight, self._bias = Weight(layer.weight), Weight(layer.bias)
-        self._transposed = self._weight.value.T
-
-    def apply(self, x: np.ndarray) -> np.ndarray:
-        y = product(x, self._transposed)
-        y += self._bias.value
-        return y
-
-    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Back]:
-        def back(by_y: np.ndarray, train: bool = True, to_input: bool = True) -> np.ndarray | None:
-            if train:
-                product(by_y.T, x, self._weight.gradient)
-                np.add.reduce(by_y, axis=0, out=self._bias.gradient)
-            return product(by_y, self._weight.value) if to_input else None
-
-        return self.apply(x), back
-
-
-def _elu(layer: nn.ELU, x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0) + layer.alpha * (np.exp(np.minimum(x, 0)) - 1)
-
-
-def _leak(layer: nn.LeakyReLU, x: np.ndarray) -> np.ndarray:
-    return np.float32(layer.negative_slope) * (x <= 0) + (x > 0)
-
-
-# For each activation, y as a function of the layer and x, and dy/dx as one of the layer, x and y.
-_ACTIVATIONS: dict[type, tuple[Callable[..., np.ndarray], Callable[..., np.ndarray]]] = {
-    nn.Tanh: (lambda _, x: np.tanh(x), lambda _, x, y: 1 - y * y),
-    nn.ReLU: (lambda _, x: np.maximum(x, 0), lambda _, x, y: y > 0),
-    nn.ELU: (_elu, lambda layer, x, y: (np.minimum(y, 0) + layer.alpha) * (x <= 0) + (x > 0)),
-    nn.LeakyReLU: (lambda layer, x: x * _leak(layer, x), lambda layer, x, y: _leak(layer, x)),
+# The kernels know three curves. Below zero, the first is `leak * z` and the second
+# `leak * (exp(z) - 1)`. A ReLU has a leak of 0, and no activation at all has one of 1.
+_LEAKY, _ELU, _TANH = range(3)
+_CURVES: dict[type, Callable[[Any], tuple[int, float]]] = {
+    nn.Identity: lambda layer: (_LEAKY, 1.0),
+    nn.ReLU: lambda layer: (_LEAKY, 0.0),
+    nn.LeakyReLU: lambda layer: (_LEAKY, float(layer.negative_slope)),
+    nn.ELU: lambda layer: (_ELU, float(layer.alpha)),
+    nn.Tanh: lambda layer: (_TANH, 0.0),
 }
 
 
-class Activation:
-    """One of `_ACTIVATIONS`."""
+class _Dense:
+    """`y = activation(z)`, where `z = x W' + b`. Its `back` overwrites `by_y`."""
 
-    weights: Sequence[Weight] = ()
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer = layer
-        self._function, self._slope = _ACTIVATIONS[type(layer)]
+    def __init__(self, layer: nn.Linear, activation: nn.Module) -> None:
+        self.weights = self._weight, self._bias = Weight(layer.weight), Weight(layer.bias)
+        self._transposed = self._weight.value.T
+        self._activation = activation
+        self._curve = _CURVES[type(activation)]
 
     def apply(self, x: np.ndarray) -> np.ndarray:
-        return self._function(self._layer, x)
+        y = product(x, self._transposed)
+        _activate(y, self._bias.value, *self._curve(self._activation))
+        return y
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Back]:
         y = self.apply(x)
-        return y, lambda by_y, train=True, to_input=True: by_y * self._slope(self._layer, x, y)
+
+        def back(by_y: np.ndarray, train: bool, to_input: bool) -> np.ndarray | None:
+            by_bias = self._bias.gradient if train else np.empty_like(self._bias.gradient)
+            _through_activation(by_y, y, by_bias, *self._curve(self._activation))
+            if train:
+                product(by_y.T, x, self._weight.gradient)
+            return product(by_y, self._weight.value) if to_input else None
+
+        return y, back
 
 
-class Autograd:
+@helper
+def _expm1(x: Any) -> Any:
+    """Return `exp(x) - 1` for `x <= 0`, as exactly as float32 allows.
+
+    A loop over it runs on vector instructions, and so several times as fast as NumPy's `tanh`.
+    It sums the series for `x / 16`, and doubles that four times: `e(2r) = e(r) (e(r) + 2)`.
+    """
+    real, one = np.float32, np.float32(1)
+    r = (real(-20) if x < real(-20) else x) * real(1 / 16)  # a NaN stays one
+    tail = real(1 / 24) + r * (real(1 / 120) + r * real(1 / 720))
+    e = r + r * r * (real(1 / 2) + r * (real(1 / 6) + r * tail))
+    for _ in range(4):
+        e += e * (e + one)
+    return e
+
+
+@kernel
+def _activate(y: np.ndarray, bias: np.ndarray, curve: int, setting: float) -> None:
+    """Turn `x W'` into `y`, in place."""
+    zero, two, leak = np.float32(0), np.float32(2), np.float32(setting)
+    for i in range(len(y)):
+        if curve == _LEAKY:
+            for j in range(len(bias)):
+                z = y[i, j] + bias[j]
+                y[i, j] = z if z > zero else leak * z
+        elif curve == _ELU:
+            for j in range(len(bias)):
+                z = y[i, j] + bias[j]
+                y[i, j] = z if z > zero else leak * _expm1(-abs(z))
+        else:
+            for j in range(len(bias)):
+                z = y[i, j] + bias[j]
+                e = _expm1(-two * abs(z))
+                y[i, j] = np.copysign(e / (e + two), z)
+
+
+@kernel
+def _through_activation(
+    by_y: np.ndarray, y: np.ndarray, by_bias: np.ndarray, curve: int, setting: float
+) -> None:
+    """Turn `by_y` into `by_z`, in place, and sum its rows into `by_bias`."""
+    zero, one, leak = np.float32(0), np.float32(1), np.float32(setting)
+    for j in range(len(by_bias)):
+        by_bias[j] = zero
+    for i in range(len(y)):
+        for j in range(len(by_bias)):
+            value = y[i, j]
+            below_zero = value + leak if curve == _ELU else leak
+            slope = one if value > zero else below_zero
+            by_z = by_y[i, j] * (one - value * value if curve == _TANH else slope)
+            by_y[i, j] = by_z
+            by_bias[j] += by_z
+
+
+class _Autograd:
     """Any module, through torch."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -139,33 +181,37 @@ class Autograd:
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         with torch.no_grad():
-            return self._module(torch.tensor(x)).numpy()
+            return self._module(torch.from_numpy(x.copy())).numpy()  # a module may work in place
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Back]:
         source = torch.from_numpy(x).requires_grad_()
-        return self._traced(self._module(source.clone()), source)  # a module may work in place
+        return self._traced(self._module(source.clone()), source)
 
     def _traced(self, y: Tensor, *sources: Tensor) -> tuple[np.ndarray, Back]:
         def back(by_y: np.ndarray, train: bool = True, to_input: bool = True) -> np.ndarray | None:
             weights = self.weights if train else ()
             wanted = [*(weight.parameter for weight in weights), *sources]
             found: Sequence[Any] = [None] * len(wanted)
-            if wanted and y.requires_grad:
+            # `y` may depend on no weight. But with autograd off, let torch raise as on stock.
+            if wanted and (y.requires_grad or not torch.is_grad_enabled()):
                 by = torch.from_numpy(by_y)
-                found = torch.autograd.grad(y, wanted, by, retain_graph=True, allow_unused=True)
+                found = torch.autograd.grad(
+                    y, wanted, by, retain_graph=bool(sources), allow_unused=True
+                )
             for weight, gradient in zip(weights, found, strict=False):
                 weight.is_used = gradient is not None
                 if weight.is_used:
-                    weight.gradient[...] = gradient.numpy()
-            return found[-1].numpy() if sources else None
+                    weight.grad.copy_(gradient)
+            return found[-1].contiguous().numpy() if sources else None
 
         return y.detach().numpy(), back
 
 
-class Features(Autograd):
+class Features(_Autograd):
     """A features extractor, from a batch of raw observations to `[B, features]`.
 
-    Nothing lies before it, so its `back` gives None. One without `weights` needs no `back` at all.
+    Nothing lies before it, so its `back` gives None, and serves once. One without `weights` needs
+    no `back` at all.
     """
 
     def __init__(self, extractor: nn.Module, network: BaseModel) -> None:
@@ -215,7 +261,7 @@ class Chain:
     """Modules in a row. A `Sequential` among them counts as its layers."""
 
     def __init__(self, *modules: nn.Module) -> None:
-        self._parts = list(_parts_of(modules))
+        self._parts = list(_parts_of(list(_layers_of(modules))))
         self.weights = [weight for part in self._parts for weight in part.weights]
 
     def apply(self, x: np.ndarray) -> np.ndarray:
@@ -230,6 +276,8 @@ class Chain:
             backs.append(part_back)
 
         def back(by_y: Any, train: bool = True, to_input: bool = True) -> Any:
+            # The parts overwrite it, and their kernels trust its shape.
+            by_y = np.array(by_y, np.float32, order="C").reshape(x.shape)
             for i in reversed(range(len(backs))):
                 by_y = backs[i](by_y, train, to_input or i > 0)
             return by_y
@@ -237,14 +285,26 @@ class Chain:
         return x, back
 
 
-def _parts_of(modules: Iterable[Any]) -> Iterable[Part]:
+def _layers_of(modules: Iterable[Any]) -> Iterator[nn.Module]:
     for module in modules:
-        kind = type(module)
-        if kind is nn.Sequential:
-            yield from _parts_of(module)
-        elif kind is nn.Linear and sum(p.requires_grad for p in module.parameters()) == 2:
-            yield Linear(module)
-        elif kind in _ACTIVATIONS:
-            yield Activation(module)
+        yield from _layers_of(module) if type(module) is nn.Sequential else [module]
+
+
+def _parts_of(layers: list[Any]) -> Iterator[_Dense | _Autograd]:
+    """Join each `Linear` to its activation, and all that lies between them into one traced call."""
+    while layers:
+        if _is_plain_linear(layers[0]):
+            linear = layers.pop(0)
+            # The gradient tells the sign of z from that of y, which a negative leak would flip.
+            curve = _CURVES.get(type(layers[0])) if layers else None
+            joins = curve is not None and curve(layers[0])[1] >= 0
+            yield _Dense(linear, layers.pop(0) if joins else nn.Identity())
         else:
-            yield Autograd(module)
+            others = list(itertools.takewhile(lambda layer: not _is_plain_linear(layer), layers))
+            del layers[: len(others)]
+            yield _Autograd(nn.Sequential(*others))
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    """Whether it is a `Linear` whose weight and bias both learn."""
+    return type(layer) is nn.Linear and sum(p.requires_grad for p in layer.parameters()) == 2

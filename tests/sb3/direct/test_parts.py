@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
@@ -51,6 +52,7 @@ def mlp(width, *between):
         lambda width: [nn.ReLU(inplace=True)],
         lambda width: [nn.ELU(0.7)],
         lambda width: [nn.LeakyReLU(0.2)],
+        lambda width: [nn.LeakyReLU(-0.2)],
         lambda width: [nn.Sigmoid(), nn.ReLU(), nn.Identity(), nn.Tanh(), nn.ReLU()],
         lambda width: [nn.Dropout(0.3), nn.LayerNorm(width), nn.SiLU(inplace=True)],
         lambda width: [nn.Linear(width, width, bias=False), nn.SELU(inplace=True)],
@@ -78,6 +80,18 @@ def test_a_chain_equals_autograd(between, rows, width):
     assert_close(applied, expected)
     assert_close(given[0], x)
     assert_close(given[1], by_y)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh(), nn.ELU(), nn.ReLU()])
+def test_an_activation_is_exact_over_its_range_and_keeps_a_nan(activation):
+    layer = nn.Linear(1, 20)
+    nn.init.ones_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    sizes = torch.cat([torch.logspace(-20, 20, 200), torch.linspace(0, 25, 5000)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])[:, None]
+    y = Chain(layer, activation).apply(x.numpy())
+    np.testing.assert_allclose(y, activation(x.double()).expand(y.shape), rtol=5e-7)
+    assert np.nanmin(y) >= -1
 
 
 class Viewing(nn.Module):
@@ -136,7 +150,9 @@ def test_features_equal_the_extractors(space, make, rows):
 
 @pytest.mark.parametrize("max_norm", [None, 0.5])
 @pytest.mark.parametrize("decay", [0, 0.1])
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop])
+@pytest.mark.parametrize(
+    "kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, RMSpropTFLike]
+)
 def test_an_optimizer_equals_torchs_and_takes_turns_with_it(kind, decay, max_norm):
     ours = mlp(8, nn.Tanh())
     stock = copy.deepcopy(ours)
@@ -160,6 +176,18 @@ def test_an_optimizer_equals_torchs_and_takes_turns_with_it(kind, decay, max_nor
         for a, b in zip(ours.parameters(), stock.parameters(), strict=True):
             torch.testing.assert_close((a, a.grad), (b, b.grad))
     torch.testing.assert_close(*(each.state_dict()["state"] for each in optimizers.values()))
+
+
+def test_an_optimizer_passes_over_a_weight_while_it_is_unused():
+    module = nn.Linear(2, 2)
+    weight, bias = Chain(module).weights
+    torchs = torch.optim.AdamW(module.parameters())
+    optimizer = Optimizer(torchs, [weight, bias])
+    for bias.is_used in (False, True, False):
+        before = bias.value.copy()
+        optimizer.step(1.0)
+        assert (bias.value != before).any() == (module.bias.grad is not None) == bias.is_used
+    assert [torchs.state[each]["step"] for each in module.parameters()] == [3, 1]
 
 
 def test_other_optimizers_are_refused():
