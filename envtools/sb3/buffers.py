@@ -201,8 +201,8 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
 
     def _note_newest(self, goes_on: np.ndarray) -> None:
         """Record for the steps that were just added whether their episodes go on."""
-        end = self._bounds()[1]
-        self._goes_on[np.arange(end - len(goes_on), end) % len(self._goes_on)] = goes_on
+        first = (self._bounds()[1] - len(goes_on)) % len(self._goes_on)
+        self._goes_on.put(np.arange(first, first + len(goes_on)), goes_on, mode="wrap")
 
     def _copy_steps(self, stock: buffers.ReplayBuffer) -> None:
         """Add all that one of SB3's own buffers holds, oldest first."""
@@ -262,7 +262,9 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
             prioritized model also have `weights`, `[batch_size, 1]`, to multiply each row's loss
             by, and `indices`, `[batch_size]`, for `update_priorities`.
         """
-        return self._as_samples(self._sample_arrays(batch_size, env))
+        self._sampled = True
+        choose = self._draw_steps if self._draws_as_stock else None
+        return self._as_samples(self._windows(batch_size, env, choose))
 
     def update_priorities(
         self, indices: ArrayLike | torch.Tensor, priorities: ArrayLike | torch.Tensor
@@ -277,11 +279,6 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
             raise ValueError("update_priorities needs a model made with prioritized=True")
         self.replay.update_priorities(_flat(indices), _flat(priorities))
         self._updated = True
-
-    def _sample_arrays(self, batch_size: int, env: VecNormalize | None = None) -> Transitions:
-        """Do `sample`, and leave the result as NumPy arrays."""
-        self._sampled = True
-        return self._windows(batch_size, env, self._draw_steps if self._draws_as_stock else None)
 
     def _get_samples(  # type: ignore[override]
         self, batch_inds: np.ndarray, env: VecNormalize | None = None
@@ -309,7 +306,9 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         dones = (batch.discount == 0).astype(np.float32)[:, None]
         discounts = (self.gamma**batch.num_steps).astype(np.float32)[:, None]
         columns = (batch.obs, batch.action, batch.next_obs, dones, batch.reward[:, None], discounts)
-        fields = nest.apply(lambda array: torch.from_numpy(array).to(self.device), columns)
+        fields = [nest.apply(torch.from_numpy, column) for column in columns]
+        if str(self.device) != "cpu":
+            fields = [nest.apply(lambda tensor: tensor.to(self.device), each) for each in fields]
         is_dict = isinstance(batch.obs, dict)
         if self.replay.alpha is None:
             return DictReplayBufferSamples(*fields) if is_dict else ReplayBufferSamples(*fields)

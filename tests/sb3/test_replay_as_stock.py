@@ -137,7 +137,7 @@ def test_after_a_prefill_every_step_is_as_likely_and_columns_are_envs(steps):
     buffer = model.learn(3).replay_buffer
     assert buffer.rewards[buffer.pos - 1].tolist() == [0, 1, 2]
     assert (buffer.rewards == 50).sum() == len(buffer.replay) - 3
-    _, counts = np.unique(buffer._sample_arrays(20_000).index, return_counts=True)
+    _, counts = np.unique(buffer._draw_steps(20_000), return_counts=True)
     np.testing.assert_allclose(counts, np.full(len(buffer.replay), counts.mean()), rtol=0.15)
     with pytest.raises(ValueError, match="read-only"):
         buffer.rewards[0] = 1

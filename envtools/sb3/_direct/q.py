@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from sb3_contrib import QRDQN
+from torch import nn
 
 from envtools._data import nest
 from envtools._data.nest import Nest
@@ -37,6 +38,10 @@ class QLearner:
         self._optimizer = Optimizer(model.policy.optimizer, weights)
         self._loss = quantile_huber if has_quantiles else _huber
         self._shape = (-1, online.n_quantiles if has_quantiles else 1, int(online.action_space.n))
+        # `set_training_mode` takes a fifth as long as a small update. All it does is set these
+        # modules' flags, unless one has a `train` of its own.
+        self._flags = [vars(module) for module in (model.policy, *online.modules())]
+        self._is_plain = all(type(each).train is nn.Module.train for each in online.modules())
 
     def act(self, obs: Nest, deterministic: bool, mask: None = None) -> np.ndarray:
         """Return the best action, `[B]`. The algorithm explores, and its policy does not."""
@@ -46,7 +51,11 @@ class QLearner:
     def update(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Do all that the algorithm's `train` does."""
         model = self._model
-        model.policy.set_training_mode(True)
+        if self._is_plain:
+            for flags in self._flags:
+                flags["training"] = True
+        else:
+            model.policy.set_training_mode(True)
         model._update_learning_rate(model.policy.optimizer)
         losses = [self._step(batch_size) for _ in range(gradient_steps)]
         log_updates(model, losses)
