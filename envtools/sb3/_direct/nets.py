@@ -28,7 +28,6 @@ from stable_baselines3.common.preprocessing import is_image_space, preprocess_ob
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import Tensor, nn
 
-from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._jit import helper, kernel
 
@@ -79,14 +78,16 @@ def product(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.n
     return torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=target).numpy()
 
 
-# The kernels know three curves. Below zero, the first is `leak * z` and the second
-# `leak * (exp(z) - 1)`. A ReLU has a leak of 0, and no activation at all has one of 1.
-_LEAKY, _ELU, _TANH = range(3)
+# The kernels know four curves, each with a setting c. _LEAKY is `c z` below zero, _ELU is
+# `c (exp(z) - 1)` there, and _CLIP holds z between -c and c. They find the slope from y alone,
+# which a negative c rules out: such a layer goes through autograd.
+_LEAKY, _CLIP, _ELU, _TANH = range(4)
 _CURVES: dict[type, Callable[[Any], tuple[int, float]]] = {
     nn.Identity: lambda layer: (_LEAKY, 1.0),
     nn.ReLU: lambda layer: (_LEAKY, 0.0),
-    nn.LeakyReLU: lambda layer: (_LEAKY, float(layer.negative_slope)),
-    nn.ELU: lambda layer: (_ELU, float(layer.alpha)),
+    nn.LeakyReLU: lambda layer: (_LEAKY, layer.negative_slope),
+    nn.ELU: lambda layer: (_ELU, layer.alpha),
+    nn.Hardtanh: lambda layer: (_CLIP, layer.max_val if layer.min_val == -layer.max_val else -1),
     nn.Tanh: lambda layer: (_TANH, 0.0),
 }
 
@@ -97,12 +98,12 @@ class _Dense:
     def __init__(self, layer: nn.Linear, activation: nn.Module) -> None:
         self.weights = self._weight, self._bias = Weight(layer.weight), Weight(layer.bias)
         self._transposed = self._weight.value.T
-        self._activation = activation
-        self._curve = _CURVES[type(activation)]
+        self._curve, setting = _CURVES[type(activation)](activation)
+        self._setting = float(setting)
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         y = product(x, self._transposed)
-        _activate(y, self._bias.value, *self._curve(self._activation))
+        _activate(y, self._bias.value, self._curve, self._setting)
         return y
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Back]:
@@ -110,7 +111,7 @@ class _Dense:
 
         def back(by_y: np.ndarray, train: bool, to_input: bool) -> np.ndarray | None:
             by_bias = self._bias.gradient if train else np.empty_like(self._bias.gradient)
-            _through_activation(by_y, y, by_bias, *self._curve(self._activation))
+            _through_activation(by_y, y, by_bias, self._curve, self._setting)
             if train:
                 product(by_y.T, x, self._weight.gradient)
             return product(by_y, self._weight.value) if to_input else None
@@ -137,16 +138,17 @@ def _expm1(x: Any) -> Any:
 @kernel
 def _activate(y: np.ndarray, bias: np.ndarray, curve: int, setting: float) -> None:
     """Turn `x W'` into `y`, in place."""
-    zero, two, leak = np.float32(0), np.float32(2), np.float32(setting)
+    zero, two, c = np.float32(0), np.float32(2), np.float32(setting)
     for i in range(len(y)):
-        if curve == _LEAKY:
+        if curve < _ELU:
             for j in range(len(bias)):
                 z = y[i, j] + bias[j]
-                y[i, j] = z if z > zero else leak * z
+                clipped = np.copysign(c, z) if abs(z) > c else z
+                y[i, j] = clipped if curve == _CLIP else (z if z > zero else c * z)
         elif curve == _ELU:
             for j in range(len(bias)):
                 z = y[i, j] + bias[j]
-                y[i, j] = z if z > zero else leak * _expm1(-abs(z))
+                y[i, j] = z if z > zero else c * _expm1(-abs(z))
         else:
             for j in range(len(bias)):
                 z = y[i, j] + bias[j]
@@ -159,17 +161,20 @@ def _through_activation(
     by_y: np.ndarray, y: np.ndarray, by_bias: np.ndarray, curve: int, setting: float
 ) -> None:
     """Turn `by_y` into `by_z`, in place, and sum its rows into `by_bias`."""
-    zero, one, leak = np.float32(0), np.float32(1), np.float32(setting)
+    zero, one, c = np.float32(0), np.float32(1), np.float32(setting)
     for j in range(len(by_bias)):
         by_bias[j] = zero
     for i in range(len(y)):
         for j in range(len(by_bias)):
             value = y[i, j]
-            below_zero = value + leak if curve == _ELU else leak
-            slope = one if value > zero else below_zero
-            by_z = by_y[i, j] * (one - value * value if curve == _TANH else slope)
-            by_y[i, j] = by_z
-            by_bias[j] += by_z
+            if curve == _TANH:
+                slope = one - value * value
+            elif curve == _CLIP:
+                slope = one if abs(value) < c else zero
+            else:
+                slope = one if value > zero else (value + c if curve == _ELU else c)
+            by_y[i, j] *= slope
+            by_bias[j] += by_y[i, j]
 
 
 class _Autograd:
@@ -230,22 +235,25 @@ class Features(_Autograd):
         if self._is_flat:
             return _flattened(obs, self._space)
         with torch.no_grad():
-            return self._extract(obs).numpy()
+            return self._module(self._input(obs, self._space, reorder=False)).numpy()
 
     def __call__(self, obs: Nest) -> tuple[np.ndarray, Back]:
         if not self.weights:
             return self.apply(obs), lambda *args, **kwargs: None
-        return self._traced(self._extract(obs))
+        return self._traced(self._module(self._input(obs, self._space, self._takes_any_order)))
 
-    def _extract(self, obs: Nest) -> Tensor:
-        tensors = nest.apply(_channels_last if self._takes_any_order else torch.as_tensor, obs)
-        return self._module(preprocess_obs(tensors, self._space, self._normalize_images))
+    def _input(self, obs: Any, space: spaces.Space[Any], reorder: bool) -> Any:
+        """Preprocess as SB3 does. With `reorder`, an image's channels come last in memory.
 
-
-def _channels_last(array: np.ndarray) -> Tensor:
-    """Give images the memory order in which torch's convolutions are quickest on the CPU."""
-    tensor = torch.as_tensor(array)
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+        That speeds up the gradients of convolutions, but does not pay for a forward pass alone.
+        """
+        if isinstance(space, spaces.Dict):
+            return {key: self._input(part, space[key], reorder) for key, part in obs.items()}
+        tensor = torch.as_tensor(obs)
+        if not (self._normalize_images and is_image_space(space)):
+            return preprocess_obs(tensor, space, normalize_images=False)
+        order = torch.channels_last if reorder else torch.preserve_format
+        return tensor.to(torch.float32, memory_format=order, copy=True).div_(255)
 
 
 def _flattened(obs: Any, space: spaces.Space[Any]) -> np.ndarray:
@@ -295,7 +303,6 @@ def _parts_of(layers: list[Any]) -> Iterator[_Dense | _Autograd]:
     while layers:
         if _is_plain_linear(layers[0]):
             linear = layers.pop(0)
-            # The gradient tells the sign of z from that of y, which a negative leak would flip.
             curve = _CURVES.get(type(layers[0])) if layers else None
             joins = curve is not None and curve(layers[0])[1] >= 0
             yield _Dense(linear, layers.pop(0) if joins else nn.Identity())

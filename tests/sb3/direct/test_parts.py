@@ -53,6 +53,8 @@ def mlp(width, *between):
         lambda width: [nn.ELU(0.7)],
         lambda width: [nn.LeakyReLU(0.2)],
         lambda width: [nn.LeakyReLU(-0.2)],
+        lambda width: [nn.Hardtanh(-0.5, 0.5)],
+        lambda width: [nn.Hardtanh(0, 0.5)],
         lambda width: [nn.Sigmoid(), nn.ReLU(), nn.Identity(), nn.Tanh(), nn.ReLU()],
         lambda width: [nn.Dropout(0.3), nn.LayerNorm(width), nn.SiLU(inplace=True)],
         lambda width: [nn.Linear(width, width, bias=False), nn.SELU(inplace=True)],
@@ -82,7 +84,7 @@ def test_a_chain_equals_autograd(between, rows, width):
     assert_close(given[1], by_y)
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh(), nn.ELU(), nn.ReLU()])
+@pytest.mark.parametrize("activation", [nn.Tanh(), nn.ELU(), nn.ReLU(), nn.Hardtanh()])
 def test_an_activation_is_exact_over_its_range_and_keeps_a_nan(activation):
     layer = nn.Linear(1, 20)
     nn.init.ones_(layer.weight)
