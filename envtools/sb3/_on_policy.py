@@ -290,8 +290,11 @@ class ChunkMixin(OnPolicyAlgorithm):
         self._last_episode_starts = starts
 
 
-class DirectRollouts(ChunkMixin, DirectMixin):
+class DirectRollouts(ChunkMixin):
     """Runs the loop's networks through the model's learner, whenever it has one."""
+
+    # From `DirectMixin`. As a base here it would follow SB3's class, whose `train` would win.
+    _learner: Callable[[], Any]
 
     def _begin_rollout(self, env: VecEnv, callback: BaseCallback) -> MaskSource | None:
         (self._learner() or self.policy).set_training_mode(False)
@@ -315,7 +318,7 @@ class DirectRollouts(ChunkMixin, DirectMixin):
         return super()._values(obs, step, lane)
 
 
-class A2C(DirectRollouts, sb3.A2C):
+class A2C(DirectRollouts, DirectMixin, sb3.A2C):
     """SB3's `A2C`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.
@@ -325,7 +328,7 @@ class A2C(DirectRollouts, sb3.A2C):
     """
 
 
-class PPO(DirectRollouts, sb3.PPO):
+class PPO(DirectRollouts, DirectMixin, sb3.PPO):
     """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.
