@@ -1,14 +1,18 @@
 """SAC, TQC, TD3 and DDPG: critics learn `Q(s, a)` from replayed steps, and an actor climbs them.
 
 `by_x` is the gradient of a loss by `x`. Actions are `[B, actions]`, scaled to [-1, 1]. The critics'
-outputs are `[critics, B, quantiles]`, where only TQC has more than one quantile.
+outputs are `[critics, B, quantiles]`, where only TQC has more than one quantile. A `discount` is
+gamma, or its power for an n-step row, and counts as 0 at a termination.
+
+The networks run as often as in SB3 and in its order, so dropout and batch norm see the same calls.
+But the actor's loss leaves the critics' gradients alone, as nothing would use them.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +22,10 @@ from stable_baselines3 import TD3
 from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.sac import policies as sac_policies
 
-from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools.sb3._direct.distributions import (
     StateDependentNoise,
+    _Deferred,
     gaussian,
     squash,
     standard_normal,
@@ -29,34 +33,7 @@ from envtools.sb3._direct.distributions import (
 )
 from envtools.sb3._direct.nets import Back, Chain, Features, Weight
 from envtools.sb3._direct.optimizer import Optimizer, Polyak
-from envtools.sb3._direct.q import quantile_huber
-
-Draw: TypeAlias = tuple[np.ndarray, np.ndarray, Back]  # actions, their log-probabilities, and back
-
-
-class Batch(NamedTuple):
-    """Replayed steps. `reward` and `discount` are `[B, 1]`. A termination has a discount of 0."""
-
-    obs: Nest
-    action: np.ndarray
-    reward: np.ndarray
-    discount: np.ndarray
-    next_obs: Nest
-
-
-def sample(model: Any, size: int) -> Batch:
-    """Draw from the model's replay buffer, as `train` does."""
-    drawn = model.replay_buffer.sample(size, env=model._vec_normalize_env)
-    discount = model.gamma if drawn.discounts is None else drawn.discounts.numpy()
-    fields = (
-        drawn.observations,
-        drawn.actions,
-        drawn.rewards,
-        drawn.dones,
-        drawn.next_observations,
-    )
-    obs, action, reward, done, next_obs = nest.apply(torch.Tensor.numpy, fields)
-    return Batch(obs, action, reward, (1 - done) * discount, next_obs)
+from envtools.sb3._direct.q import _arrays, quantile_huber
 
 
 class Critics:
@@ -76,7 +53,7 @@ class Critics:
             weight.is_used = self._trains_features
 
     def apply(self, obs: Nest, action: np.ndarray) -> np.ndarray:
-        x = np.concatenate([self.features.apply(obs), action], axis=1)
+        x = np.concatenate([self.features.apply(obs), action], axis=1, dtype=np.float32)
         return np.array([net.apply(x) for net in self._nets])
 
     def __call__(self, obs: Nest, action: Any, count: int | None = None) -> tuple[np.ndarray, Back]:
@@ -85,7 +62,7 @@ class Critics:
         `back(by_q)` only sets the weights' gradients. With `train=False` it only gives `by_action`.
         """
         features, features_back = self.features(obs)
-        x = np.concatenate([features, action], axis=1)
+        x = np.concatenate([features, action], axis=1, dtype=np.float32)
         q, backs = zip(*[net(x) for net in self._nets[:count]], strict=True)
 
         def back(by_q: np.ndarray, train: bool = True) -> Any:
@@ -114,8 +91,8 @@ class DeterministicActor:
         """Give actions, and a `back(by_action)` that sets the gradients of `weights`."""
         features, features_back = self._features(obs)
         action, mu_back = self._mu(features)
-        deep = bool(self._features.weights)
-        return action, lambda by_action: features_back(mu_back(by_action, to_input=deep))
+        to_input = bool(self._features.weights)
+        return action, lambda by_action: features_back(mu_back(by_action, to_input=to_input))
 
 
 class SquashedActor:
@@ -129,7 +106,7 @@ class SquashedActor:
         self._features = Features(actor.features_extractor, actor)
         self._trunk = Chain(actor.latent_pi)
         self._mean = Chain(actor.mu)  # under gSDE its last layer applies `clip_mean`
-        self._epsilon = actor.action_dist.epsilon
+        self._stock = actor.action_dist
         self._limits = tqc_policies if isinstance(actor, tqc_policies.Actor) else sac_policies
         self.sde = StateDependentNoise(actor.action_dist, actor.log_std) if actor.use_sde else None
         self._log_std: Any = self.sde or Chain(actor.log_std)
@@ -138,69 +115,60 @@ class SquashedActor:
 
     def act(self, obs: Nest, deterministic: bool) -> np.ndarray:
         latent = self._trunk.apply(self._features.apply(obs))
-        x = self._mean.apply(latent)
-        if not deterministic:
-            x = x + (self.sde.noise(latent) if self.sde else self._fresh_noise(latent)[0])
-        if np.isnan(x).any():
+        mean = self._mean.apply(latent)
+        std, _ = self._std(latent)
+        if np.isnan(mean + std).any():
             raise ValueError("the actor gave NaN: check the observations and the learning rate")
-        return np.tanh(x)
+        self._stock.distribution = _Deferred(torch.distributions.Normal, loc=mean, scale=std)
+        return np.tanh(mean if deterministic else mean + self._noise(latent, std))
 
-    def __call__(self, obs: Nest) -> Draw:
-        """Draw actions, and give them with their log-probabilities `[B]`.
+    def __call__(self, obs: Nest) -> tuple[np.ndarray, np.ndarray, Back]:
+        """Draw actions, and give them with their log-probabilities, `[B]`.
+
+            log_prob = log N(x - mean; 0, std^2) - log tanh'(x),  where x = mean + noise
 
         `back(by_action, by_log_prob)` sets the gradients of `weights`.
         """
         features, features_back = self._features(obs)
         latent, trunk_back = self._trunk(features)
         mean, mean_back = self._mean(latent)
-        draw = self._draw_sde if self.sde else self._draw
-        action, log_prob, draw_back = draw(latent, mean)
+        std, std_back = self._std(latent)
+        offset = self._noise(latent, std)
+        x = mean + offset
+        action = np.tanh(x)
+        if self.sde:  # here SB3 recovers x from the action, which clips a saturated one
+            x = unsquash(action)
+            offset = x - mean
+        log_density, gaussian_back = gaussian(offset, std)
+        _, log_slope, squash_back = squash(x, self._stock.epsilon)
 
         def back(by_action: np.ndarray, by_log_prob: np.ndarray) -> None:
-            by_latent, by_mean = draw_back(by_action, by_log_prob)
+            if self.sde:
+                by_offset, by_std = gaussian_back(by_log_prob)
+                by_x = by_offset + squash_back(0, -by_log_prob)
+                is_unclipped = np.abs(action) <= 1 - np.finfo(np.float32).eps
+                by_noise = by_action * (1 - action * action) + by_x * is_unclipped
+                by_mean = by_noise - by_offset
+                by_latent = std_back(by_std, by_noise)
+            else:  # `offset / std` is the draw, so of the density only `-log(std)` has a slope
+                by_mean = squash_back(by_action, -by_log_prob)
+                by_latent = std_back((by_mean * offset - by_log_prob[:, None]) / std)
             by_latent += mean_back(by_mean)
             features_back(trunk_back(by_latent, to_input=bool(self._features.weights)))
 
-        return action, log_prob, back
+        return action, log_density - log_slope, back
 
-    def _fresh_noise(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray, Back]:
-        """Give `noise ~ N(0, std^2)`, `std`, and a `back` from `by_log_std` to `by_latent`."""
+    def _std(self, latent: np.ndarray) -> tuple[np.ndarray, Back]:
+        """Give the noise's deviation, and a `back` from `by_std` to `by_latent`."""
+        if self.sde:
+            return self.sde.std(latent)
         unclipped, back = self._log_std(latent)
         log_std = unclipped.clip(self._limits.LOG_STD_MIN, self._limits.LOG_STD_MAX)
         std = np.exp(log_std)
-        return std * standard_normal(*std.shape), std, lambda by: back(by * (log_std == unclipped))
+        return std, lambda by_std: back(by_std * std * (log_std == unclipped))
 
-    def _draw(self, latent: np.ndarray, mean: np.ndarray) -> Draw:
-        """`log_prob = log N(noise; 0, std^2) - log tanh'(mean + noise)`."""
-        noise, std, log_std_back = self._fresh_noise(latent)
-        action, log_slope, squash_back = squash(mean + noise, self._epsilon)
-        log_density, _ = gaussian(noise, std)
-
-        def back(by_action: np.ndarray, by_log_prob: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            by_mean = squash_back(by_action, -by_log_prob)
-            # `noise / std` is the draw, a constant, so of the density only `-log(std)` has a slope.
-            return log_std_back(by_mean * noise - by_log_prob[:, None]), by_mean
-
-        return action, log_density - log_slope, back
-
-    def _draw_sde(self, latent: np.ndarray, mean: np.ndarray) -> Draw:
-        """The same, but as in SB3 the density is taken at `x = unsquash(action)`."""
-        assert self.sde is not None
-        std, sde_back = self.sde.std(latent)
-        action = np.tanh(mean + self.sde.noise(latent))
-        x = unsquash(action)
-        _, log_slope, squash_back = squash(x, self._epsilon)
-        log_density, gaussian_back = gaussian(x - mean, std)
-
-        def back(by_action: np.ndarray, by_log_prob: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            by_offset, by_std = gaussian_back(by_log_prob)
-            by_x = by_offset + squash_back(0, -by_log_prob)
-            # `x` follows `mean + noise` one for one, until `unsquash` clips a saturated action.
-            follows = np.abs(action) <= 1 - np.finfo(np.float32).eps
-            by_noise = by_action * (1 - action * action) + by_x * follows
-            return sde_back(by_std, by_noise), by_noise - by_offset
-
-        return action, log_density - log_slope, back
+    def _noise(self, latent: np.ndarray, std: np.ndarray) -> np.ndarray:
+        return self.sde.noise(latent) if self.sde else std * standard_normal(*std.shape)
 
 
 class OffPolicyActorCritic:
@@ -239,9 +207,10 @@ class OffPolicyActorCritic:
         model = self._model
         model.policy.set_training_mode(True)
         model._update_learning_rate(self._scheduled)
+        batch_size = batch_size or (100 if self._is_td3 else 64)  # the defaults of `train`
         history = defaultdict(list)
         for step in range(gradient_steps):
-            batch = sample(model, batch_size or (100 if self._is_td3 else 64))  # SB3's defaults
+            batch = model.replay_buffer.sample(batch_size, env=model._vec_normalize_env)
             model._n_updates += 1
             logged = self._td3_step(batch) if self._is_td3 else self._sac_step(batch, step)
             for name, value in logged.items():
@@ -250,7 +219,7 @@ class OffPolicyActorCritic:
         for name, values in history.items():
             model.logger.record(f"train/{name}", np.float64(sum(values) / len(values)))
 
-    def _td3_step(self, batch: Batch) -> dict[str, Any]:
+    def _td3_step(self, batch: Any) -> dict[str, Any]:
         """Fujimoto et al. (2018), algorithm 1.
 
         a'          = clip(target_actor(s') + clip(noise))
@@ -259,21 +228,22 @@ class OffPolicyActorCritic:
         actor_loss  = -mean Q_1(s, actor(s)), at every `policy_delay`-th step
         """
         model = self._model
-        noise = torch.empty(batch.action.shape).normal_(0, model.target_policy_noise).numpy()
+        obs, next_obs = _arrays(batch.observations), _arrays(batch.next_observations)
+        noise = torch.empty_like(batch.actions).normal_(0, model.target_policy_noise).numpy()
         noise = noise.clip(-model.target_noise_clip, model.target_noise_clip)
-        next_action = (self._target_actor.act(batch.next_obs) + noise).clip(-1, 1)
-        next_q = self._target_critics.apply(batch.next_obs, next_action).min(axis=0)
+        next_action = (self._target_actor.act(next_obs) + noise).clip(-1, 1)
+        next_q = self._target_critics.apply(next_obs, next_action).min(axis=0)
         logged = {"critic_loss": self._fit_critics(batch, next_q)}
         if model._n_updates % model.policy_delay == 0:
-            action, actor_back = self._actor(batch.obs)
-            q, critics_back = self._critics(batch.obs, action, count=1)
+            action, actor_back = self._actor(obs)
+            q, critics_back = self._critics(obs, action, count=1)
             logged["actor_loss"] = -q.mean()
             actor_back(critics_back(np.full_like(q, -1 / q.size), train=False))
             self._actor_optimizer.step()
             self._move_targets()
         return logged
 
-    def _sac_step(self, batch: Batch, step: int) -> dict[str, Any]:
+    def _sac_step(self, batch: Any, step: int) -> dict[str, Any]:
         """Haarnoja et al. (2018), algorithm 1, with `a'` and `a~` drawn from the actor.
 
         target      = r + discount * (min_i target_Q_i(s', a') - alpha * log_prob(a'))
@@ -284,14 +254,15 @@ class OffPolicyActorCritic:
         the highest few, and its actor climbs the mean of them all.
         """
         model = self._model
+        obs, next_obs = _arrays(batch.observations), _arrays(batch.next_observations)
         if self._actor.sde:
             self._actor.sde.resample()
-        action, log_prob, actor_back = self._actor(batch.obs)
+        action, log_prob, actor_back = self._actor(obs)
         logged = self._fit_alpha(log_prob)
         alpha = logged["ent_coef"]
 
-        next_action, next_log_prob, _ = self._actor(batch.next_obs)
-        next_q = self._target_critics.apply(batch.next_obs, next_action)
+        next_action, next_log_prob, _ = self._actor(next_obs)
+        next_q = self._target_critics.apply(next_obs, next_action)
         if self._is_tqc:
             pooled = np.sort(np.concatenate(next_q, axis=1))
             kept = pooled.shape[1] - model.top_quantiles_to_drop_per_net * len(next_q)
@@ -300,7 +271,7 @@ class OffPolicyActorCritic:
             next_q = next_q.min(axis=0)
         logged["critic_loss"] = self._fit_critics(batch, next_q - alpha * next_log_prob[:, None])
 
-        q, critics_back = self._critics(batch.obs, action)
+        q, critics_back = self._critics(obs, action)
         if self._is_tqc:
             share = np.full_like(q, 1 / q.size)  # of each output, in the mean that the actor climbs
         else:
@@ -327,10 +298,11 @@ class OffPolicyActorCritic:
         self._alpha_optimizer.step()
         return {"ent_coef": math.exp(log_alpha), "ent_coef_loss": log_alpha * excess_entropy}
 
-    def _fit_critics(self, batch: Batch, next_value: np.ndarray) -> float:
+    def _fit_critics(self, batch: Any, next_value: np.ndarray) -> float:
         """Step the critics towards `r + discount * next_value`, `[B, targets]`. Give their loss."""
-        target = batch.reward + batch.discount * next_value
-        q, back = self._critics(batch.obs, batch.action)
+        discount = self._model.gamma if batch.discounts is None else batch.discounts.numpy()
+        target = batch.rewards.numpy() + (1 - batch.dones.numpy()) * discount * next_value
+        q, back = self._critics(_arrays(batch.observations), batch.actions.numpy())
         if self._is_tqc:
             losses, slopes = np.array([quantile_huber(each, target) for each in q]).swapaxes(0, 1)
             loss, by_q = losses.mean(), slopes / q.size

@@ -47,7 +47,7 @@ CASES = [
 
 def build(library, name, options, policy_options):
     is_her = "replay_buffer_class" in options
-    model = getattr(library, name)(
+    return getattr(library, name)(
         "MultiInputPolicy" if is_her else "MlpPolicy",
         BitFlippingEnv(3, continuous=True) if is_her else two_actions(),
         **options,
@@ -61,7 +61,6 @@ def build(library, name, options, policy_options):
         seed=0,
         device="cpu",
     )
-    return model
 
 
 def outcome(model):
@@ -72,6 +71,8 @@ def outcome(model):
     logged = model.logger.name_to_value
     result["logged"] = {name: float(logged[name]) for name in logged if name.startswith("train/")}
     result["actions"] = [model.predict(model._last_obs, deterministic=d)[0] for d in (True, False)]
+    if hasattr(model.actor, "action_dist"):
+        result["std"] = model.actor.action_dist.distribution.stddev
     result["draws"] = [torch.rand(1), np.random.rand()]
     return result
 
@@ -93,3 +94,16 @@ def test_nan_raises_before_it_reaches_the_networks(name):
     with pytest.raises(ValueError, match="loss is NaN"):
         model.train(1, 16)
     assert all(p.isfinite().all() for p in [*model.actor.parameters(), *model.critic.parameters()])
+
+
+@pytest.mark.parametrize("use_sde", [False, True])
+def test_a_saturated_actor_learns_as_stock(use_sde):
+    outcomes = []
+    for library in (sb3, envtools.sb3):
+        model = build(library, "SAC", {"use_sde": use_sde}, {"clip_mean": 0, "log_std_init": 0})
+        with torch.no_grad():
+            model.actor.mu.bias[0] = 100  # its tanh is exactly 1
+            if not use_sde:
+                model.actor.log_std.bias[0] = 5  # above the cap
+        outcomes.append(outcome(model))
+    torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-5)
