@@ -202,7 +202,10 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     def _note_newest(self, goes_on: np.ndarray) -> None:
         """Record for the steps that were just added whether their episodes go on."""
         first = (self._bounds()[1] - len(goes_on)) % len(self._goes_on)
-        self._goes_on.put(np.arange(first, first + len(goes_on)), goes_on, mode="wrap")
+        if first + len(goes_on) <= len(self._goes_on):
+            self._goes_on[first : first + len(goes_on)] = goes_on
+        else:
+            self._goes_on.put(first + np.arange(len(goes_on)), goes_on, mode="wrap")
 
     def _copy_steps(self, stock: buffers.ReplayBuffer) -> None:
         """Add all that one of SB3's own buffers holds, oldest first."""

@@ -102,7 +102,9 @@ def _arrays(obs: Any) -> Nest:
 
 
 def _best(quantiles: np.ndarray) -> np.ndarray:
-    return np.einsum("bqa->ba", quantiles).argmax(axis=1)  # `sum` is slow along a middle axis
+    # `sum` is slow along a middle axis.
+    values = quantiles[:, 0] if quantiles.shape[1] == 1 else np.einsum("bqa->ba", quantiles)
+    return values.argmax(axis=1)
 
 
 def _huber(value: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
