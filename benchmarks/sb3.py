@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 # SBX needs this. Imported after TensorFlow, which SB3's logger loads, it would ask for TF-Keras.
@@ -133,7 +133,8 @@ def confined(cores):
 
     def allow(allowed):
         for thread in os.listdir("/proc/self/task"):
-            os.sched_setaffinity(int(thread), allowed)
+            with suppress(ProcessLookupError):  # it has just ended
+                os.sched_setaffinity(int(thread), allowed)
 
     before = os.sched_getaffinity(0)
     allow(sorted(before)[:cores])
