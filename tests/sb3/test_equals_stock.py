@@ -178,7 +178,9 @@ def of_policy(**keywords):
     return {"policy_kwargs": keywords}
 
 
-CNN = of_policy(features_extractor_kwargs={"features_dim": 4}) | {"learning_rate": 5e-4}
+# With its default `eps`, Adam turns the rounding in a gradient of almost 0 into a whole step.
+CNN = of_policy(features_extractor_kwargs={"features_dim": 4}, optimizer_kwargs={"eps": 1e-5})
+CNN["learning_rate"] = 5e-4
 SDE = {"use_sde": True, "sde_sample_freq": 3}
 SAVING = {"optimize_memory_usage": True}
 SAVING["replay_buffer_kwargs"] = {"handle_timeout_termination": False}
