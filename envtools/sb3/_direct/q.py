@@ -65,17 +65,18 @@ class QLearner:
         model = self._model
         batch = model.replay_buffer.sample(batch_size, env=model._vec_normalize_env)
         rows = np.arange(len(batch.rewards))
-        next_features = self._target_features.apply(_arrays(batch.next_observations))
+        next_features = self._target_features.apply(as_arrays(batch.next_observations))
         following = self._target_head.apply(next_features).reshape(self._shape)
         discount = model.gamma if batch.discounts is None else batch.discounts.numpy()
         discount = discount * (1 - batch.dones.numpy())
         target = batch.rewards.numpy() + discount * following[rows, :, _best(following)]
 
-        features, features_back = self._features(_arrays(batch.observations))
+        features, features_back = self._features(as_arrays(batch.observations))
         outputs, head_back = self._head(features)
         quantiles = outputs.reshape(self._shape)
         action = batch.actions.numpy()[:, 0].astype(np.int64)
-        np.ravel_multi_index([action], self._shape[2:])  # raises where a negative one would wrap
+        if action.min() < 0:  # it would count from the end
+            raise ValueError(f"stored actions must be from 0 to {self._shape[2] - 1}, got {action}")
         taken = quantiles[rows, :, action]
         loss, by_taken = self._loss(taken, target)
         if getattr(model, "prioritized", False) and hasattr(batch, "weights"):
@@ -97,8 +98,9 @@ def log_updates(model: Any, losses: list[float]) -> None:
     model.logger.record("train/loss", np.add.reduce(losses) / len(losses))
 
 
-def _arrays(obs: Any) -> Nest:
-    return nest.apply(torch.Tensor.numpy, obs)
+def as_arrays(tensors: Any) -> Any:
+    """View a nest of a sample's tensors as NumPy arrays."""
+    return nest.apply(torch.Tensor.numpy, tensors)
 
 
 def _best(quantiles: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ from envtools.sb3._direct.distributions import (
 )
 from envtools.sb3._direct.nets import Back, Chain, Features, Weight
 from envtools.sb3._direct.optimizer import Optimizer, Polyak
-from envtools.sb3._direct.q import _arrays, quantile_huber
+from envtools.sb3._direct.q import as_arrays, quantile_huber
 
 
 class Critics:
@@ -228,7 +228,7 @@ class OffPolicyActorCritic:
         actor_loss  = -mean Q_1(s, actor(s)), at every `policy_delay`-th step
         """
         model = self._model
-        obs, next_obs = _arrays(batch.observations), _arrays(batch.next_observations)
+        obs, next_obs = as_arrays(batch.observations), as_arrays(batch.next_observations)
         noise = torch.empty_like(batch.actions).normal_(0, model.target_policy_noise).numpy()
         noise = noise.clip(-model.target_noise_clip, model.target_noise_clip)
         next_action = (self._target_actor.act(next_obs) + noise).clip(-1, 1)
@@ -254,7 +254,7 @@ class OffPolicyActorCritic:
         the highest few, and its actor climbs the mean of them all.
         """
         model = self._model
-        obs, next_obs = _arrays(batch.observations), _arrays(batch.next_observations)
+        obs, next_obs = as_arrays(batch.observations), as_arrays(batch.next_observations)
         if self._actor.sde:
             self._actor.sde.resample()
         action, log_prob, actor_back = self._actor(obs)
@@ -302,7 +302,7 @@ class OffPolicyActorCritic:
         """Step the critics towards `r + discount * next_value`, `[B, targets]`. Give their loss."""
         discount = self._model.gamma if batch.discounts is None else batch.discounts.numpy()
         target = batch.rewards.numpy() + (1 - batch.dones.numpy()) * discount * next_value
-        q, back = self._critics(_arrays(batch.observations), batch.actions.numpy())
+        q, back = self._critics(as_arrays(batch.observations), batch.actions.numpy())
         if self._is_tqc:
             losses, slopes = np.array([quantile_huber(each, target) for each in q]).swapaxes(0, 1)
             loss, by_q = losses.mean(), slopes / q.size

@@ -143,11 +143,19 @@ class Extractor(BaseFeaturesExtractor):
         return self.layers(obs)
 
 
+class FixedStatistics(Extractor):
+    def train(self, mode=True):
+        super().train(mode)
+        self.layers[1].eval()
+        return self
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"n_steps": 3, "max_grad_norm": 0.5},
         {"policy_kwargs": {"features_extractor_class": Extractor, "n_quantiles": 7}},
+        {"policy_kwargs": {"features_extractor_class": FixedStatistics, "n_quantiles": 1}},
         {"replay_buffer_class": ReplayBuffer},
         {
             "env": lambda: BitFlippingEnv(3, max_steps=3),
@@ -162,6 +170,13 @@ def test_qrdqn_is_stocks_with_any_extractor_and_buffer(options):
         assert kind is not QRDQN or model.update_path().direct
         results.append(outcome(model))
     assert_same(*results)
+
+
+def test_a_stored_action_outside_the_space_is_refused():
+    model = make().learn(10)
+    model.replay_buffer.actions[...] = -1
+    with pytest.raises(ValueError, match="actions must be from 0 to 2"):
+        model.train(1, 8)
 
 
 def test_the_direct_path_runs_none_of_torchs_layers():
