@@ -69,9 +69,9 @@ class Critics:
             to_input = self._trains_features or not train
             by_x = [each(by_q[i], train, to_input) for i, each in enumerate(backs)]
             if not train:
-                return sum(by_x)[:, features.shape[1] :]
+                return np.sum(by_x, axis=0)[:, features.shape[1] :]
             if self._trains_features:
-                features_back(sum(by_x)[:, : features.shape[1]])
+                features_back(np.sum(by_x, axis=0)[:, : features.shape[1]])
 
         return np.array(q), back
 
