@@ -159,7 +159,7 @@ CHANGES = {
 class Case(NamedTuple):
     """Stock always gets a `DummyVecEnv` of `env`, and ours gets one from `vector`.
 
-    Unless `direct` is False, each algorithm in `DIRECT` must take the direct path.
+    `direct` is the path that each algorithm in `DIRECT` must take.
     """
 
     env: Callable = Noise
@@ -223,13 +223,13 @@ MATRIX = {
     "gsde-expln": (["PPO", "SAC"], Case(CONTINUOUS, SDE | of_policy(use_expln=True))),
     "squashed": (["PPO", "TRPO"], Case(CONTINUOUS, SDE | of_policy(squash_output=True))),
     "multi-discrete": (["A2C"], between(*map(spaces.MultiDiscrete, ([2, 3], [3, 2])))),
-    "multi-binary": (["PPO"], between(*map(spaces.MultiBinary, (3, 2)))._replace(direct=False)),
+    "multi-binary": (["PPO"], between(spaces.MultiBinary(3), spaces.MultiBinary(2))),
     "masked-parts": (["MaskablePPO"], Case(partial(Masked, VECTOR, spaces.MultiDiscrete([3, 2])))),
     "discrete-obs": (["PPO", *LSTM], between(spaces.Discrete(4), spaces.MultiDiscrete([2, 3]))),
     "dict": (["A2C", *LSTM], between(MIXED, TWO)),
     "image": (["PPO", "DQN"], between(IMAGE, TWO, policy="CnnPolicy", **CNN)),
     "image-box": (["SAC"], between(IMAGE, BOX, policy="CnnPolicy", **CNN)),
-    "own-buffer": (["A2C"], Case(options={"rollout_buffer_class": Doubling}, direct=False)),
+    "own-buffer": (["A2C"], Case(options={"rollout_buffer_class": Doubling})),
     "normalised": (ON_POLICY, Case(Masked, wrap=VecNormalize)),
     "edited": (ON_POLICY, Case(Masked, script=edit_the_rollout, vector=DummyVecEnv)),
     "twice": (["A2C", *LSTM], Case(script=learn_twice)),
@@ -300,8 +300,8 @@ def test_a_run_equals_stocks(label, name):
     ours, our_draws = run(getattr(sb3, name), case, case.vector)
     stock, stock_draws = run(stock_class(name), case, DummyVecEnv)
 
-    if name in DIRECT and case.direct:
-        assert ours.update_path().direct, ours.update_path().reason
+    path = ours.update_path()
+    assert path.direct == (name in DIRECT and case.direct), path.reason
     assert (ours.num_timesteps, our_draws) == (stock.num_timesteps, stock_draws)
     tolerance = {"atol": 1e-4, "rtol": 0} if name in ON_POLICY else {"atol": 1e-5, "rtol": 1e-4}
     torch.testing.assert_close(weights(ours), weights(stock), **tolerance)
