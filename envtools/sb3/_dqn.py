@@ -12,10 +12,10 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 from torch.nn import functional
 
 from envtools._data import checks
+from envtools.sb3._direct.batched import batched_optimizers
 from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._direct.q import log_updates
 from envtools.sb3._off_policy import ReplayMixin
-from envtools.sb3._shortcuts import batched_optimizers
 from envtools.sb3.buffers import PrioritizedSamples
 
 Model = TypeVar("Model", bound="_PrioritizedQLearning")
@@ -91,7 +91,7 @@ class _PrioritizedQLearning(ReplayMixin):
                 "prioritized=True needs the replay buffer that the model builds when it is "
                 "given that keyword"
             )
-        if not self.prioritized or cast(DirectMixin, self).update_path().direct:
+        if not self.prioritized or cast(DirectMixin, self)._learner_to_train():
             return super().train(gradient_steps, batch_size)
         assert buffer is not None
         self._sync_buffer()

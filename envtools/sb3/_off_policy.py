@@ -29,8 +29,8 @@ from envtools._data.nest import Nest
 from envtools._data.spec import Spec
 from envtools._envs.conversion import Converter
 from envtools._envs.decoder import Decoder
-from envtools.sb3._direct.methods import is_original
 from envtools.sb3._direct.mixin import DirectMixin
+from envtools.sb3._direct.watch import is_original
 from envtools.sb3._raw_steps import keeping_raw_finals, raw_obs, refuse_reshaping, with_raw_final
 from envtools.sb3._shortcuts import temporarily
 from envtools.sb3._steps import (

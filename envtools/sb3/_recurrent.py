@@ -19,8 +19,8 @@ from envtools._data import nest
 from envtools._data.arrays import as_numpy
 from envtools._envs.dialect import keeps_filler
 from envtools._recording.recorder import VectorRecorder
-from envtools.sb3._direct.methods import NAMES
 from envtools.sb3._direct.mixin import DirectMixin
+from envtools.sb3._direct.watch import runs_own_code
 from envtools.sb3._on_policy import ChunkMixin, RolloutStep
 from envtools.sb3._rollout_buffers import (
     DictSequenceBuffer,
@@ -30,7 +30,6 @@ from envtools.sb3._rollout_buffers import (
     rebuilt,
 )
 
-_LIBRARIES = ("envtools", "sb3_contrib", "stable_baselines3", "torch")
 _stock_process_sequence = RecurrentActorCriticPolicy._process_sequence
 
 
@@ -45,7 +44,7 @@ def _process_sequence(features: torch.Tensor, states: Any, starts: torch.Tensor,
     """
     if isinstance(states, PieceStates):
         return states.pieces.run(lstm, features, states), None  # training has no use for the state
-    is_plain = type(lstm) is torch.nn.LSTM and not _runs_own_code(lstm)
+    is_plain = type(lstm) is torch.nn.LSTM and not runs_own_code(lstm)
     if not is_plain or lstm.proj_size or (lstm.dropout and lstm.training):
         return _stock_process_sequence(features, states, starts, lstm)
 
@@ -71,17 +70,9 @@ def _process_sequence(features: torch.Tensor, states: Any, starts: torch.Tensor,
     return features, (torch.stack(hidden), torch.stack(cell))
 
 
-def _runs_own_code(module: torch.nn.Module) -> bool:
-    """Tell whether a module has a class, a method or a hook of the user's."""
-    if type(module).__module__.partition(".")[0] not in _LIBRARIES:
-        return True
-    has_hooks = bool(module._forward_pre_hooks or module._forward_hooks)
-    return has_hooks or not NAMES.isdisjoint(vars(module))
-
-
 def _depends_on_padding(module: torch.nn.Module) -> bool:
     """Tell whether a layer's statistics or random draws may change with the rows that it gets."""
-    if _runs_own_code(module):
+    if runs_own_code(module):
         return True
     if isinstance(module, torch.nn.LSTM):
         return module.dropout > 0
