@@ -22,8 +22,8 @@ from envtools.sb3._direct.watch import Watch, refuse_changed_methods
 
 Model = TypeVar("Model", bound="DirectMixin")
 
-# An update's work is its trained weights times its rows. Up to here, a CPU takes a few milliseconds,
-# which is about what SB3's calls cost on a GPU, however little they compute.
+# An update's work is its trained weights times its rows. Up to here, a CPU takes a few
+# milliseconds, which is about what SB3's calls cost on a GPU, however little they compute.
 _SMALL_WORK = 40_000_000
 _NEVER_COPIED = ("_choice", "_trials", "_printed_path")
 

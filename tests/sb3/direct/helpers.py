@@ -40,7 +40,7 @@ def make(kind, obs=VECTOR, action=None, policy=None, policy_kwargs=(), **options
         defaults |= {"buffer_size": 50, "learning_starts": 4, "batch_size": 4, "train_freq": 4}
     env = DummyVecEnv([partial(Noise, copy.deepcopy(obs), copy.deepcopy(action))])
     policy = policy or ("MultiInputPolicy" if isinstance(obs, spaces.Dict) else "MlpPolicy")
-    policy_kwargs = {"net_arch": [4, 4], **dict(policy_kwargs)}
+    policy_kwargs = {"net_arch": [4, 4], "activation_fn": torch.nn.Tanh, **dict(policy_kwargs)}
     return kind(policy, env, policy_kwargs=policy_kwargs, **defaults | options)
 
 
