@@ -7,8 +7,8 @@ Every part has the shape of `jax.vjp`:
 
 `by_y` is the loss's gradient by `y`. With `train`, `back` also sets the gradient of each of the
 part's `weights`, and without it leaves them alone. `to_input=False` says that nobody reads `by_x`,
-which may then be None. `part.apply(x)` gives `y` alone. `Chain` and `Features` never change
-`x` or `by_y`, and their caller must leave `x` and `y` as they are until `back` has run.
+which may then be None. `part.apply(x)` gives `y` alone. A `Chain` never changes `x` or
+`by_y`. Leave `x` and `y` as they are until `back` has run.
 
 A `Linear` layer, with one of the usual activations, runs on NumPy views of torch's memory, which
 stays the only copy. Any other module runs through autograd.
@@ -38,6 +38,7 @@ Back: TypeAlias = Callable[..., Any]  # (by_y, train=True, to_input=True) -> by_
 _SMALL_PRODUCT = 64**3
 # An older NumPy starts them much sooner for a matrix times a vector.
 _SMALL_VECTOR_PRODUCT = _SMALL_PRODUCT if np.lib.NumpyVersion(np.__version__) >= "2.2.0" else 9000
+_LARGE_PRODUCT = 2**23  # from here it pays to look for columns of zeros, and to leave them out
 
 
 class Unsupported(Exception):
@@ -100,6 +101,7 @@ class _Dense:
         self._transposed = self._weight.value.T
         self._curve, setting = _CURVES[type(activation)](activation)
         self._setting = float(setting)
+        self._is_relu = type(activation) is nn.ReLU
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         y = product(x, self._transposed)
@@ -112,6 +114,15 @@ class _Dense:
         def back(by_y: np.ndarray, train: bool, to_input: bool) -> np.ndarray | None:
             by_bias = self._bias.gradient if train else np.empty_like(self._bias.gradient)
             _through_activation(by_y, y, by_bias, self._curve, self._setting)
+            # In training, half the ReLUs of a wide layer are often off for a whole batch.
+            if self._is_relu and x.size * y.shape[1] >= _LARGE_PRODUCT:
+                live = np.flatnonzero(y.max(axis=0))
+                if len(live) < 0.75 * y.shape[1]:
+                    by_live = by_y.take(live, axis=1, mode="clip")  # the quickest mode
+                    if train:
+                        self._weight.gradient.fill(0)
+                        self._weight.gradient[live] = product(by_live.T, x)
+                    return product(by_live, self._weight.value[live]) if to_input else None
             if train:
                 product(by_y.T, x, self._weight.gradient)
             return product(by_y, self._weight.value) if to_input else None

@@ -96,6 +96,20 @@ def test_an_activation_is_exact_over_its_range_and_keeps_a_nan(activation):
     assert np.nanmin(y) >= -1
 
 
+@pytest.mark.parametrize("dead", [100, 256])
+def test_a_wide_layer_whose_units_have_died(dead):
+    module = nn.Sequential(nn.Linear(256, 256), nn.ReLU())
+    chain = Chain(module)
+    x, by_y = torch.randn(128, 256), torch.randn(128, 256)
+    chain(x.numpy())[1](by_y.numpy())  # leaves a gradient in every row
+    module[0].bias.data[torch.randperm(256)[:dead]] = -100
+    _, back = chain(x.numpy())
+    module(x.requires_grad_()).backward(by_y)
+    assert_close(back(by_y.numpy()), x.grad)
+    assert_close(back(2 * by_y.numpy(), train=False), 2 * x.grad)
+    assert_same_gradients(chain)
+
+
 class Viewing(nn.Module):
     def __init__(self):
         super().__init__()
