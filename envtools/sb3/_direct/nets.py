@@ -16,6 +16,7 @@ stays the only copy. Any other module runs through autograd.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -86,9 +87,9 @@ _LEAKY, _CLIP, _ELU, _TANH = range(4)
 _CURVES: dict[type, Callable[[Any], tuple[int, float]]] = {
     nn.Identity: lambda layer: (_LEAKY, 1.0),
     nn.ReLU: lambda layer: (_LEAKY, 0.0),
-    nn.LeakyReLU: lambda layer: (_LEAKY, layer.negative_slope),
-    nn.ELU: lambda layer: (_ELU, layer.alpha),
-    nn.Hardtanh: lambda layer: (_CLIP, layer.max_val if layer.min_val == -layer.max_val else -1),
+    nn.LeakyReLU: lambda layer: (_LEAKY, float(layer.negative_slope)),
+    nn.ELU: lambda layer: (_ELU, float(layer.alpha)),
+    nn.Hardtanh: lambda h: (_CLIP, float(h.max_val if h.min_val == -h.max_val else -1)),
     nn.Tanh: lambda layer: (_TANH, 0.0),
 }
 
@@ -99,13 +100,12 @@ class _Dense:
     def __init__(self, layer: nn.Linear, activation: nn.Module) -> None:
         self.weights = self._weight, self._bias = Weight(layer.weight), Weight(layer.bias)
         self._transposed = self._weight.value.T
-        self._curve, setting = _CURVES[type(activation)](activation)
-        self._setting = float(setting)
+        self._curve = functools.partial(_CURVES[type(activation)], activation)
         self._is_relu = type(activation) is nn.ReLU
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         y = product(x, self._transposed)
-        _activate(y, self._bias.value, self._curve, self._setting)
+        _activate(y, self._bias.value, *self._curve())
         return y
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Back]:
@@ -113,7 +113,7 @@ class _Dense:
 
         def back(by_y: np.ndarray, train: bool, to_input: bool) -> np.ndarray | None:
             by_bias = self._bias.gradient if train else np.empty_like(self._bias.gradient)
-            _through_activation(by_y, y, by_bias, self._curve, self._setting)
+            _through_activation(by_y, y, by_bias, *self._curve())
             # In training, half the ReLUs of a wide layer are often off for a whole batch.
             if self._is_relu and x.size * y.shape[1] >= _LARGE_PRODUCT:
                 live = np.flatnonzero(y.max(axis=0))
