@@ -15,10 +15,12 @@ import numpy as np
 import torch
 from sb3_contrib.common.maskable import distributions as maskable
 from stable_baselines3.common import distributions as plain
+from torch import distributions
 
 from envtools.sb3._direct.nets import Back, Unsupported, Weight, product
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+_FEW_LOGITS = 512  # up to here a call of torch costs more than its quicker loop saves
 _FORBIDDEN = np.float32(-1e8)  # the logit that sb3-contrib gives a masked action
 _BELOW_ONE = float(1 - np.finfo(np.float32).eps)
 
@@ -93,7 +95,7 @@ class StateDependentNoise:
         """Do as `reset_noise`: draw one matrix for any batch, and then one for each env."""
         scales, _ = self._scales()
         stock, shape = self._stock, scales.shape
-        stock.weights_dist = _Deferred(torch.distributions.Normal, loc=0 * scales, scale=scales)
+        stock.weights_dist = Deferred(distributions.Normal, loc=0 * scales, scale=scales)
         stock.exploration_mat = torch.from_numpy(scales * standard_normal(*shape))
         stock.exploration_matrices = torch.from_numpy(scales * standard_normal(num_envs, *shape))
 
@@ -150,8 +152,9 @@ class Categorical:
     def __init__(self, policy: Any) -> None:
         self._stock = policy.action_dist
         self._has_parts = hasattr(self._stock, "action_dims")
-        sizes = self._stock.action_dims if self._has_parts else [self._stock.action_dim]
-        self._parts = [slice(*ends) for ends in itertools.pairwise(np.cumsum([0, *sizes]))]
+        ends = [0, *np.cumsum(self._stock.action_dims).tolist()] if self._has_parts else [0, None]
+        self._parts = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        self._is_maskable = isinstance(self._stock, maskable.MaskableDistribution)
 
     def _log_p(self, output: np.ndarray, mask: Any) -> Iterator[tuple[np.ndarray, Any]]:
         """Yield each part's log-probabilities, `[B, choices]`, and its mask."""
@@ -159,13 +162,15 @@ class Categorical:
             mask = np.asarray(mask, bool).reshape(output.shape)
             output = np.where(mask, output, _FORBIDDEN)
         for part in self._parts:
-            log_p = torch.from_numpy(output[:, part]).log_softmax(1).numpy()
-            if mask is not None:  # with nothing allowed, rounding leaves sb3-contrib with zeros
-                log_p *= mask[:, part].any(axis=1, keepdims=True)
-            yield log_p, None if mask is None else mask[:, part]
+            logits = output[:, part]
+            if logits.size <= _FEW_LOGITS:
+                normalizer = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+            else:
+                normalizer = torch.from_numpy(logits).logsumexp(1, keepdim=True).numpy()
+            yield logits - normalizer, None if mask is None else mask[:, part]
 
     def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
-        is_maskable = isinstance(self._stock, maskable.MaskableDistribution)
+        kind = maskable.MaskableCategorical if self._is_maskable else distributions.Categorical
         choices, log_probs, latest = [], [], []
         for log_p, allowed in self._log_p(output, mask):
             scores = log_p
@@ -173,14 +178,11 @@ class Categorical:
                 scores = np.exp(log_p) / torch.empty(log_p.shape).exponential_().numpy()
             choices.append(scores.argmax(axis=1))
             log_probs.append(log_p[np.arange(len(log_p)), choices[-1]])
-            if is_maskable:
-                latest.append(_Deferred(maskable.MaskableCategorical, logits=log_p, masks=allowed))
-            else:
-                latest.append(_Deferred(torch.distributions.Categorical, logits=log_p))
+            latest.append(Deferred(kind, logits=log_p, masks=allowed))
         if not self._has_parts:
             self._stock.distribution = latest[0]
             return choices[0], log_probs[0]
-        setattr(self._stock, "distributions" if is_maskable else "distribution", latest)
+        setattr(self._stock, "distributions" if self._is_maskable else "distribution", latest)
         return np.stack(choices, axis=1), sum(log_probs)
 
     def judge(self, output: Any, latent: Any, mask: Any, actions: Any) -> tuple[Any, float, Back]:
@@ -219,7 +221,7 @@ class Bernoulli:
     def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
         p = torch.from_numpy(output).sigmoid()
         actions = (p.round() if deterministic else p.nan_to_num().bernoulli()).numpy()
-        self._stock.distribution = _Deferred(torch.distributions.Bernoulli, logits=output)
+        self._stock.distribution = Deferred(distributions.Bernoulli, logits=output)
         return actions, self.judge(output, latent, mask, actions)[0]
 
     def judge(self, output: Any, latent: Any, mask: Any, actions: Any) -> tuple[Any, float, Back]:
@@ -239,8 +241,8 @@ class Gaussian:
     def __init__(self, policy: Any) -> None:
         self._stock = stock = policy.action_dist
         self.sde = StateDependentNoise(stock, policy.log_std) if policy.use_sde else None
-        if self.sde and stock.learn_features:
-            raise Unsupported("gSDE has learn_features: leave it False, as PPO and A2C do")
+        if stock.learn_features if self.sde else policy.log_std.shape != (stock.action_dim,):
+            raise Unsupported("log_std's shape or learn_features was changed: keep SB3's")
         self.weights = self.sde.weights if self.sde else [Weight(policy.log_std)]
         self._bijector = stock.bijector if self.sde else None
 
@@ -260,17 +262,14 @@ class Gaussian:
 
     def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
         std, _ = self._std(latent)
-        if deterministic:
-            actions = output.copy()
-        elif self.sde:
-            actions = output + self.sde.noise(latent)
-        else:
-            actions = output + std * standard_normal(*output.shape)
+        actions = output.copy()
+        if not deterministic:
+            actions += self.sde.noise(latent) if self.sde else std * standard_normal(*output.shape)
         if self._bijector is not None:
             actions = np.tanh(actions)
         if self.sde:
             self._stock._latent_sde = torch.from_numpy(latent)
-        self._stock.distribution = _Deferred(torch.distributions.Normal, loc=output, scale=std)
+        self._stock.distribution = Deferred(distributions.Normal, loc=output, scale=std)
         return actions, self._log_probs(output, std, actions)[0]
 
     def judge(self, output: Any, latent: Any, mask: Any, actions: Any) -> tuple[Any, float, Back]:
@@ -310,14 +309,14 @@ def distribution_of(policy: Any) -> Any:
     return _DISTRIBUTIONS[kind](policy)
 
 
-class _Deferred:
-    """Turns into a torch distribution when it is first used.
+class Deferred:
+    """Turns into the torch distribution `kind(**arrays)` when it is first used.
 
     SB3 leaves each step's in `policy.action_dist.distribution`, where a callback may read it. Few
     do, and making one takes longer than the rest of acting.
     """
 
-    def __init__(self, kind: type[torch.distributions.Distribution], **arrays: Any) -> None:
+    def __init__(self, kind: type[distributions.Distribution], **arrays: Any) -> None:
         self._recipe = kind, arrays
 
     def __getattr__(self, name: str) -> object:

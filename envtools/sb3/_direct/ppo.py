@@ -1,9 +1,9 @@
-"""The learner of PPO, MaskablePPO and A2C. All descend `policy loss + c1 value loss - c2 entropy`."""
+"""The learner of PPO, MaskablePPO and A2C. Its loss is `policy + c1 value - c2 entropy`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3 import A2C
 from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.utils import explained_variance
-from torch import nn
+from torch import Tensor, nn
 
 from envtools._data import nest
+from envtools._data.arrays import as_numpy
 from envtools._data.nest import Nest
 from envtools.sb3._direct.distributions import distribution_of
 from envtools.sb3._direct.nets import Chain, Features, Unsupported
@@ -45,6 +46,8 @@ class ActorCritic:
         bodies = policy.mlp_extractor
         if type(bodies) is not MlpExtractor:
             raise Unsupported(f"mlp_extractor is a {type(bodies).__name__}: use net_arch instead")
+        if isinstance(model.ent_coef, Tensor) or isinstance(model.vf_coef, Tensor):
+            raise Unsupported("ent_coef or vf_coef is a tensor: give a float")
         extractors = [policy.pi_features_extractor, policy.vf_features_extractor]
         self._is_shared = policy.share_features_extractor
         if self._is_shared and any(each is not policy.features_extractor for each in extractors):
@@ -114,7 +117,7 @@ class ActorCritic:
     def _a2c(self) -> dict[str, Any]:
         """Take one step, whose policy loss is `-mean(A log p(a))`. Return what is to be logged."""
         model = self._model
-        for batch in map(_as_arrays, model.rollout_buffer.get(batch_size=None)):
+        for batch in self._minibatches(None):
             values, log_probs, entropy, descend = self._evaluate(batch)
             advantages = batch.advantages
             if model.normalize_advantage:
@@ -151,7 +154,7 @@ class ActorCritic:
         """Schulman et al. (2017), equation 7: the policy loss is `-mean(min(r A, clip(r) A))`."""
         model = self._model
         found = []
-        for batch in map(_as_arrays, model.rollout_buffer.get(model.batch_size)):
+        for batch in self._minibatches(model.batch_size):
             values, log_probs, entropy, descend = self._evaluate(batch)
             advantages, size = batch.advantages, len(values)
             # One advantage has no deviation. PPO leaves it as it is, and MaskablePPO gets a NaN.
@@ -171,6 +174,10 @@ class ActorCritic:
                 break
             descend(by_value, gain * (gain == objective) / -size)
         return found
+
+    def _minibatches(self, size: int | None) -> Iterator[Any]:
+        """Yield what the buffer's own `get` does, as arrays."""
+        return (nest.apply(as_numpy, batch) for batch in self._model.rollout_buffer.get(size))
 
     def _has_strayed(self, kl: float) -> bool:
         return self._model.target_kl is not None and kl > _KL_MARGIN * self._model.target_kl
@@ -208,10 +215,6 @@ class ActorCritic:
             self._optimizer.step(model.max_grad_norm)
 
         return values.ravel(), log_probs, entropy, descend
-
-
-def _as_arrays(batch: Any) -> Any:
-    return nest.apply(lambda tensor: tensor.numpy(), batch)
 
 
 def _refuse_nan(log_probs: np.ndarray) -> None:

@@ -24,8 +24,8 @@ from stable_baselines3.sac import policies as sac_policies
 
 from envtools._data.nest import Nest
 from envtools.sb3._direct.distributions import (
+    Deferred,
     StateDependentNoise,
-    _Deferred,
     gaussian,
     squash,
     standard_normal,
@@ -119,7 +119,7 @@ class SquashedActor:
         std, _ = self._std(latent)
         if np.isnan(mean + std).any():
             raise ValueError("the actor gave NaN: check the observations and the learning rate")
-        self._stock.distribution = _Deferred(torch.distributions.Normal, loc=mean, scale=std)
+        self._stock.distribution = Deferred(torch.distributions.Normal, loc=mean, scale=std)
         return np.tanh(mean if deterministic else mean + self._noise(latent, std))
 
     def __call__(self, obs: Nest) -> tuple[np.ndarray, np.ndarray, Back]:

@@ -73,6 +73,7 @@ OWN = {"features_extractor_class": Extractor}
         ("MaskablePPO", spaces.Discrete(6), {}, {}),
         ("MaskablePPO", spaces.MultiDiscrete([2, 4]), {}, {}),
         ("MaskablePPO", spaces.MultiBinary(3), {}, {}),
+        ("PPO", spaces.Discrete(300), {}, {}),
     ],
 )
 def test_a_seeded_run_equals_stock(name, space, options, policy):
