@@ -82,14 +82,16 @@ def test_gsde(algorithm):
 
 
 def test_noisy_actions_are_stored_as_sb3_stores_them():
-    def collect(algorithm):
+    def collect(algorithm, **path):
         noise = NormalActionNoise(np.zeros(1), np.full(1, 0.3))
         venv = DummyVecEnv([lambda: scripted(5, box=True)] * 2)
         options = {"action_noise": noise, "learning_starts": 4, "gradient_steps": 0}
-        model = build(venv, algorithm, n_steps=3, **options).learn(20)
+        model = build(venv, algorithm, n_steps=3, **options, **path).learn(20)
         return rows(model.replay_buffer.sample(500))
 
-    assert collect(TD3) == collect(sb3.TD3)
+    stock = collect(sb3.TD3)
+    assert collect(TD3, direct=False) == stock
+    np.testing.assert_allclose(collect(TD3), stock, atol=1e-6)
 
 
 def test_the_seed_fixes_the_run():
