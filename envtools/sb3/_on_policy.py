@@ -26,12 +26,15 @@ from envtools._data.chunk import Chunk
 from envtools._envs.dialect import delivered_space, keeps_filler
 from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._direct.mixin import DirectMixin
+from envtools.sb3._direct.watch import is_original
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware, rebuilt
 from envtools.sb3._steps import chosen_space, convert_inside, refuse_offset_actions, vec_env_decoder
 from envtools.sb3._to_vec_env import AnyEnv, bridge, needs_bridge
 
 Model = TypeVar("Model", bound="ChunkMixin")
 MaskSource: TypeAlias = Callable[[], ArrayLike]  # gives the present masks, `[N, width]`
+# SB3's own method, or False if it was patched before this import.
+_ADD = is_original(RolloutBuffer.add, "add") and RolloutBuffer.add
 
 
 @dataclasses.dataclass
@@ -290,6 +293,10 @@ class ChunkMixin(OnPolicyAlgorithm):
         self._last_episode_starts = starts
 
 
+class _DirectStep(RolloutStep):
+    """A step that a learner took, whose tensors are on the CPU and have the usual shapes."""
+
+
 class DirectRollouts(ChunkMixin):
     """Runs the loop's networks through the model's learner, whenever it has one."""
 
@@ -309,13 +316,28 @@ class DirectRollouts(ChunkMixin):
     def _act(self, obs: Any, recorder: VectorRecorder, **masks: np.ndarray) -> RolloutStep:
         if learner := self._learner():
             actions, values, log_probs = learner.step(self._last_obs, *masks.values())
-            return RolloutStep(actions, torch.from_numpy(values), torch.from_numpy(log_probs))
+            return _DirectStep(actions, torch.from_numpy(values), torch.from_numpy(log_probs))
         return super()._act(obs, recorder, **masks)
 
     def _values(self, obs: Any, step: RolloutStep, lane: int | None = None) -> torch.Tensor:
         if learner := self._learner():
             return torch.from_numpy(learner.values(nest.apply(as_numpy, obs)))
         return super()._values(obs, step, lane)
+
+    def _store(self, buffer: Any, step: RolloutStep, rewards: np.ndarray, **more: Any) -> None:
+        if not isinstance(step, _DirectStep) or getattr(buffer.add, "__func__", None) is not _ADD:
+            return super()._store(buffer, step, rewards, **more)
+        # SB3's `add` copies each of these twice, and clones tensors, for a tenth of a small run.
+        obs: Any = self._last_obs
+        row = buffer.pos
+        buffer.observations[row] = obs.reshape(buffer.observations.shape[1:])
+        buffer.actions[row] = step.actions.reshape(buffer.n_envs, -1)
+        buffer.rewards[row] = rewards
+        buffer.episode_starts[row] = self._last_episode_starts
+        buffer.values[row] = step.values.numpy()[:, 0]
+        buffer.log_probs[row] = step.log_probs.numpy()
+        buffer.pos += 1
+        buffer.full = buffer.pos == buffer.buffer_size
 
 
 class A2C(DirectRollouts, DirectMixin, sb3.A2C):

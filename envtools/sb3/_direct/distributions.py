@@ -175,7 +175,9 @@ class Categorical:
         for log_p, allowed in self._log_p(output, mask):
             scores = log_p
             if not deterministic:  # the largest `p / exponential noise` is a sample of `p`
-                scores = np.exp(log_p) / torch.empty(log_p.shape).exponential_().numpy()
+                noise = np.empty(log_p.shape, np.float32)
+                torch.from_numpy(noise).exponential_()
+                scores = np.exp(log_p) / noise
             choices.append(scores.argmax(axis=1))
             log_probs.append(log_p[np.arange(len(log_p)), choices[-1]])
             latest.append(Deferred(kind, logits=log_p, masks=allowed))

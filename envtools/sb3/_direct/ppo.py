@@ -14,7 +14,6 @@ from stable_baselines3.common.utils import explained_variance
 from torch import Tensor, nn
 
 from envtools._data import nest
-from envtools._data.arrays import as_numpy
 from envtools._data.nest import Nest
 from envtools.sb3._direct.distributions import distribution_of
 from envtools.sb3._direct.nets import Chain, Features, Unsupported
@@ -177,7 +176,7 @@ class ActorCritic:
 
     def _minibatches(self, size: int | None) -> Iterator[Any]:
         """Yield what the buffer's own `get` does, as arrays."""
-        return (nest.apply(as_numpy, batch) for batch in self._model.rollout_buffer.get(size))
+        return (nest.apply(Tensor.numpy, each) for each in self._model.rollout_buffer.get(size))
 
     def _has_strayed(self, kl: float) -> bool:
         return self._model.target_kl is not None and kl > _KL_MARGIN * self._model.target_kl
