@@ -57,8 +57,7 @@ class QLearner:
         else:
             model.policy.set_training_mode(True)
         model._update_learning_rate(model.policy.optimizer)
-        losses = [self._step(batch_size) for _ in range(gradient_steps)]
-        log_updates(model, losses)
+        log_updates(model, [self._step(batch_size) for _ in range(gradient_steps)])
 
     def _step(self, batch_size: int) -> float:
         """Learn from one sample, and return its mean loss, without the rows' weights."""
@@ -132,8 +131,7 @@ def quantile_huber(quantiles: np.ndarray, targets: np.ndarray) -> tuple[np.ndarr
     count = quantiles.shape[1]
     levels = (np.arange(count, dtype=np.float32) + 0.5) / count
     loss, slope = np.zeros((2, *quantiles.shape), np.float32)
-    pair = (np.ascontiguousarray(each, np.float32) for each in (quantiles, targets))
-    _add_up_pairs(*pair, levels, loss, slope)
+    _add_up_pairs(quantiles.copy(), targets.copy(), levels, loss, slope)  # copies are contiguous
     return loss / targets.shape[1], slope / targets.shape[1]
 
 
