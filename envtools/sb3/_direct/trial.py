@@ -170,8 +170,8 @@ def _copy(model: Any) -> Any:
         for name, value in vars(twin).items()
         if isinstance(value, (nn.Module, Optimizer, Tensor, spaces.Space)) or "batch_norm" in name
     }
-    with _Detached():
-        vars(twin).update(copy.deepcopy(changing))
+    with _Detached():  # a module may hold the model, whose buffer must not be copied
+        vars(twin).update(copy.deepcopy(changing, {id(model): twin}))
     vars(twin).update(env=None, _vec_normalize_env=None, prioritized=False)
     twin.action_space.seed(0)
     twin._n_updates = getattr(twin, "policy_delay", 1) - 1  # so that TD3's actor has a turn
@@ -184,12 +184,14 @@ def _copy(model: Any) -> Any:
 @torch.no_grad()
 def _stir(twin: Any, watch: Watch) -> None:
     """Put the copy in a state where true differences show, and rounding does not."""
-    # Trained layers may saturate a tanh, where one rounding changes a slope by a half.
+    for parameter in watch.parameters:  # no bias is 0, and no target is its source
+        parameter += 0.05 * torch.randn(parameter.shape)
+    # Trained layers, or a wide noise, may saturate a tanh, where one rounding halves a slope.
     for module in twin.policy.modules():
         if type(module) is nn.Linear:
             module.reset_parameters()
-    for parameter in watch.parameters:  # no bias is 0, and no target is its source
-        parameter += 0.05 * torch.randn(parameter.shape)
+        elif isinstance(log_std := getattr(module, "log_std", None), Tensor):
+            log_std.fill_(-3 if twin.use_sde else -0.5)  # gSDE adds up a noise from each unit
     for optimizer in watch.optimizers:
         optimizer.state = defaultdict(dict)
         # With a tiny `eps`, a gradient that is mere rounding moves its weight as far as any other.
@@ -200,13 +202,14 @@ def _stir(twin: Any, watch: Watch) -> None:
 
 
 def _draw(space: Any, count: int) -> Any:
-    """Return a batch of values in a space. Real numbers are about 1 in size, if they can be."""
+    """Return a batch of values in a space. A Box's are about 1 in size, whatever its bounds."""
     if isinstance(space, spaces.Dict):
         return {key: _draw(part, count) for key, part in space.items()}
     if is_image_space(space):
         return np.random.randint(256, size=(count, *space.shape), dtype=np.uint8)
     if isinstance(space, spaces.Box):
-        return np.random.randn(count, *space.shape).clip(space.low, space.high).astype(space.dtype)
+        low, high = np.minimum(space.low, 1), np.maximum(space.high, -1)
+        return np.random.randn(count, *space.shape).clip(low, high).astype(space.dtype)
     space.seed(np.random.randint(1000))
     return np.array([space.sample() for _ in range(count)])
 

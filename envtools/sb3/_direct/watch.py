@@ -148,9 +148,11 @@ class Watch:
         return {self._kind, *map(type, objects)}
 
     def _methods(self, names: frozenset[str]) -> tuple[Any, ...]:
+        """Return a reading for `_snapshot`, which changes when a class is patched."""
         kinds = self._bypassed_classes()
-        # `__call__` would be looked up on the class of a class.
+        # Any class has a `__call__`, which makes its instances, so that name is read on `Module`.
         pairs = [(kind, n) for kind in kinds for n in names - {"__call__"} if getattr(kind, n, 0)]
+        pairs += [(base, n) for base in self._kind.__mro__ for n in names.intersection(vars(base))]
         return getattr, *zip(*pairs, (nn.Module, "__call__"), strict=True)
 
     def refuse_bypassed_code(self, model: Any) -> None:

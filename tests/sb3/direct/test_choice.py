@@ -96,9 +96,8 @@ def test_a_change_to_torch_or_sb3_counts_while_it_lasts(reason, surrounding, tor
     model = make(DQN).learn(12)
     torch_layers_ran.reset_mock()
     with surrounding():
-        if reason != "DQN.train is patched":  # under our own `train`, it counts from `learn`
-            model.train(1, 4)
-            assert torch_layers_ran.called
+        model.train(1, 4)
+        assert torch_layers_ran.called
         assert_ordinary(model, reason)
     assert model.update_path().direct
 

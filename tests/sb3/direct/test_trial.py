@@ -109,7 +109,8 @@ def test_it_runs_once_for_each_structure():
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
 def test_the_weights_that_a_model_has_reached_raise_no_alarm(name):
-    model = make(name, action=BOX, use_sde=True, direct=False).learn(8)
+    wide = {"net_arch": [64], "log_std_init": 1}
+    model = make(name, action=BOX, use_sde=True, policy_kwargs=wide, direct=False).learn(8)
     for module in model.policy.modules():
         if isinstance(module, nn.Linear):
             module.weight.data *= 30
