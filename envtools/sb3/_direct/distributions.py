@@ -94,10 +94,11 @@ class StateDependentNoise:
     def resample(self, num_envs: int = 1) -> None:
         """Do as `reset_noise`: draw one matrix for any batch, and then one for each env."""
         scales, _ = self._scales()
-        stock, shape = self._stock, scales.shape
+        stock: Any = self._stock
         stock.weights_dist = Deferred(distributions.Normal, loc=0 * scales, scale=scales)
-        stock.exploration_mat = torch.from_numpy(scales * standard_normal(*shape))
-        stock.exploration_matrices = torch.from_numpy(scales * standard_normal(num_envs, *shape))
+        stock.exploration_mat = torch.from_numpy(scales * standard_normal(*scales.shape))
+        for_envs = standard_normal(num_envs, *scales.shape)
+        stock.exploration_matrices = torch.from_numpy(scales * for_envs)
 
     def noise(self, latent: np.ndarray) -> np.ndarray:
         """Give what is added to the mean. A batch with a row for each env uses their matrices."""

@@ -56,11 +56,11 @@ class ActorCritic:
         self._action_net = Chain(policy.action_net)
         self._critic = Chain(bodies.value_net, policy.value_net)
         self.distribution = distribution_of(policy)
-        parts = [self._actor_features, self._actor, self._action_net, self._critic]
-        parts += (
-            [self.distribution] if self._is_shared else [self.distribution, self._critic_features]
-        )
-        weights = [w for part in parts for w in part.weights if w.parameter.requires_grad]
+        parts: list[Any] = [self._actor_features, self._actor, self._action_net, self._critic]
+        if not self._is_shared:
+            parts.append(self._critic_features)
+        weights = [weight for part in parts for weight in part.weights]
+        weights += [each for each in self.distribution.weights if each.parameter.requires_grad]
         self._optimizer = Optimizer(policy.optimizer, weights)
         self._modules = list(policy.modules())
         self._has_own_modes = any(type(each).train is not nn.Module.train for each in self._modules)
@@ -104,9 +104,8 @@ class ActorCritic:
         self.set_training_mode(True)
         model._update_learning_rate(self._policy.optimizer)
         logged = self._a2c() if isinstance(model, A2C) else self._ppo()
-        logged["explained_variance"] = explained_variance(
-            buffer.values.ravel(), buffer.returns.ravel()
-        )
+        values, returns = buffer.values.ravel(), buffer.returns.ravel()
+        logged["explained_variance"] = explained_variance(values, returns)
         if hasattr(self._policy, "log_std"):
             logged["std"] = float(np.exp(self._policy.log_std.detach().numpy()).mean())
         for name, value in logged.items():
@@ -203,14 +202,14 @@ class ActorCritic:
         def descend(by_value: np.ndarray, by_log_prob: np.ndarray) -> None:
             by_output = back(by_log_prob, -float(model.ent_coef) / len(output))
             by_value = float(model.vf_coef) * by_value[:, None]
-            trains_features = bool(self._actor_features.weights or self._critic_features.weights)
-            by_features = actor_back(action_net_back(by_output), True, trains_features)
-            by_critic_features = critic_back(by_value, True, trains_features)
-            if trains_features and self._is_shared:
-                features_back(by_features + by_critic_features)
-            elif trains_features:
+            to_input = bool(self._actor_features.weights or self._critic_features.weights)
+            by_features = actor_back(action_net_back(by_output), to_input=to_input)
+            by_critic_features = critic_back(by_value, to_input=to_input)
+            if not self._is_shared:
                 features_back(by_features)
                 critic_features_back(by_critic_features)
+            elif to_input:
+                features_back(by_features + by_critic_features)
             self._optimizer.step(model.max_grad_norm)
 
         return values.ravel(), log_probs, entropy, descend

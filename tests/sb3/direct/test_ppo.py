@@ -7,6 +7,7 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -100,3 +101,19 @@ def test_a_nan_stops_training(space):
     model = envtools.sb3.PPO("MlpPolicy", env, n_steps=8, batch_size=4, device="cpu")
     with pytest.raises(ValueError, match="invalid values"):
         model.learn(8)
+
+
+def test_a_buffer_of_the_users_gets_each_step_and_gives_each_minibatch():
+    class Doubling(RolloutBuffer):
+        def add(self, obs, action, reward, *rest):
+            super().add(obs, action, 2 * reward, *rest)
+
+        def get(self, batch_size=None):
+            return (each._replace(returns=each.returns + 1) for each in super().get(batch_size))
+
+    weights = []
+    for kind in (sb3.A2C, envtools.sb3.A2C):
+        model = kind("MlpPolicy", Noise(BOX), rollout_buffer_class=Doubling, seed=0, device="cpu")
+        weights.append(model.learn(15).policy.state_dict())
+    assert model.update_path().direct
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=2e-5)
