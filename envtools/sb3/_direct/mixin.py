@@ -16,7 +16,7 @@ from envtools._data import checks
 from envtools.sb3._direct import trial
 from envtools.sb3._direct.batched import batched_optimizers
 from envtools.sb3._direct.build import Learner, build, stock_class
-from envtools.sb3._direct.nets import Unsupported
+from envtools.sb3._direct.nets import Unsupported, view_of
 from envtools.sb3._direct.predict import predict
 from envtools.sb3._direct.watch import Watch, refuse_changed_methods
 
@@ -111,6 +111,9 @@ class DirectMixin(BaseAlgorithm):
             watch.refuse_bypassed_code(self)
             if torch.is_autocast_enabled("cpu"):
                 raise Unsupported("torch's autocast is on: turn it off")
+            for state in (s for each in watch.optimizers for s in each.state.values()):
+                for moment in filter(torch.is_tensor, state.values()):
+                    view_of(moment)  # a learner would find this out in the middle of an update
             learner = build(self)
         except Unsupported as obstacle:
             self._choice = _Choice(None, str(obstacle), watch)
@@ -141,6 +144,8 @@ class DirectMixin(BaseAlgorithm):
         """Do as SB3 does, on the path that `update_path` names."""
         if learner := self._learner_to_train():
             watch: Any = self._choice and self._choice.watch
+            for parameter in watch.frozen:  # as SB3's `zero_grad` leaves them
+                parameter.grad = None
             try:
                 learner.update(*args, **kwargs)
             finally:
@@ -202,8 +207,7 @@ class DirectMixin(BaseAlgorithm):
             build(twin)
         except Exception:  # the real set-up raises any error that matters
             return False
-        groups = [group for each in watch.optimizers for group in each.param_groups]
-        weights = [parameter for group in groups for parameter in group["params"]]
+        weights = watch.optimized
         rows = getattr(self, "batch_size", None) or twin.n_envs * vars(self)["n_steps"]  # A2C
         has_convolutions = any(each.ndim > 2 for each in weights)  # they use each weight many times
         is_small = not has_convolutions and rows * sum(map(torch.numel, weights)) <= _SMALL_WORK

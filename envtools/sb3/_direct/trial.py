@@ -208,7 +208,7 @@ def _draw(space: Any, count: int) -> Any:
     if is_image_space(space):
         return np.random.randint(256, size=(count, *space.shape), dtype=np.uint8)
     if isinstance(space, spaces.Box):
-        low, high = np.minimum(space.low, 1), np.maximum(space.high, -1)
+        low, high = np.minimum(space.low, 1.0), np.maximum(space.high, -1.0)
         return np.random.randn(count, *space.shape).clip(low, high).astype(space.dtype)
     space.seed(np.random.randint(1000))
     return np.array([space.sample() for _ in range(count)])

@@ -50,6 +50,8 @@ class Watch:
     Attributes:
         parameters: The policy's, and any tensor on the model itself, like SAC's `log_ent_coef`.
         optimizers: All that the model or its networks hold.
+        optimized: The parameters that those hold.
+        frozen: Those of them that get no gradient.
     """
 
     def __init__(self, model: Any) -> None:
@@ -57,6 +59,9 @@ class Watch:
         self._attributes = [vars(module) for module in self._modules]
         values = [value for table in (vars(model), *self._attributes) for value in table.values()]
         self.optimizers = _instances(values, Optimizer)
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        self.optimized = [parameter for group in groups for parameter in group["params"]]
+        self.frozen = [parameter for parameter in self.optimized if not parameter.requires_grad]
         self._distributions = _instances(values, Distribution)
         self.parameters = [*model.policy.parameters(), *_instances(vars(model).values(), Tensor)]
         self._names = [k for k, v in vars(model).items() if isinstance(v, (*_PARTS, Tensor))]

@@ -31,6 +31,7 @@ def forms(space):
         ("PPO", MIXED, spaces.MultiDiscrete([3, 2]), {}),
         ("PPO", VECTOR, BOX, {"use_sde": True, "policy_kwargs": {"squash_output": True}}),
         ("A2C", spaces.Discrete(4), spaces.Box(-1, 1, (2, 2), np.float64), {}),
+        ("A2C", spaces.Box(0, 9, (2,), np.uint8), None, {}),
         ("A2C", IMAGE, None, {}),
         ("DQN", MIXED, None, {}),
         ("QRDQN", spaces.MultiBinary(3), None, {}),
