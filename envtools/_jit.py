@@ -80,7 +80,7 @@ def record_at(address: int, dtype: np.dtype) -> np.record:
 
 def floats_at(address: int | np.integer, size: int | np.integer) -> np.ndarray:
     """Return a view of the `size` float32 numbers that lie at an address."""
-    return np.frombuffer((ctypes.c_float * int(size)).from_address(int(address)), np.float32)
+    return np.ctypeslib.as_array((ctypes.c_float * int(size)).from_address(int(address)))
 
 
 def copy_bytes(target: int | np.integer, source: int | np.integer, size: int | np.integer) -> None:

@@ -17,6 +17,7 @@ from sb3_contrib.common.maskable import distributions as maskable
 from stable_baselines3.common import distributions as plain
 from torch import distributions
 
+from envtools._jit import kernel
 from envtools.sb3._direct.nets import Back, Unsupported, Weight, product
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -165,10 +166,11 @@ class Categorical:
         for part in self._parts:
             logits = output[:, part]
             if logits.size <= _FEW_LOGITS:
-                normalizer = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+                log_p = logits.copy()
+                _normalize(log_p)
             else:
-                normalizer = torch.from_numpy(logits).logsumexp(1, keepdim=True).numpy()
-            yield logits - normalizer, None if mask is None else mask[:, part]
+                log_p = torch.from_numpy(logits).log_softmax(1).numpy()
+            yield log_p, None if mask is None else mask[:, part]
 
     def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
         kind = maskable.MaskableCategorical if self._is_maskable else distributions.Categorical
@@ -176,9 +178,9 @@ class Categorical:
         for log_p, allowed in self._log_p(output, mask):
             scores = log_p
             if not deterministic:  # the largest `p / exponential noise` is a sample of `p`
-                noise = np.empty(log_p.shape, np.float32)
-                torch.from_numpy(noise).exponential_()
-                scores = np.exp(log_p) / noise
+                scores = np.empty(log_p.shape, np.float32)
+                torch.from_numpy(scores).exponential_()
+                np.divide(np.exp(log_p), scores, scores)
             choices.append(scores.argmax(axis=1))
             log_probs.append(log_p[np.arange(len(log_p)), choices[-1]])
             latest.append(Deferred(kind, logits=log_p, masks=allowed))
@@ -211,6 +213,20 @@ class Categorical:
             return by_output
 
         return log_probs, entropy, back
+
+
+@kernel
+def _normalize(logits: np.ndarray) -> None:
+    """Turn each row of logits into log-probabilities, in place."""
+    for row in logits:
+        highest = row[0]
+        for logit in row:
+            highest = max(highest, logit)
+        total = np.float32(0)
+        for logit in row:
+            total += np.exp(logit - highest)
+        for i in range(len(row)):
+            row[i] = row[i] - highest - np.log(total)
 
 
 class Bernoulli:

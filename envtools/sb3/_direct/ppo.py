@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sb3_contrib import MaskablePPO
+from sb3_contrib.common.maskable.buffers import MaskableRolloutBuffer
 from stable_baselines3 import A2C
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.utils import explained_variance
 from torch import Tensor, nn
@@ -20,6 +22,8 @@ from envtools.sb3._direct.nets import Chain, Features, Unsupported
 from envtools.sb3._direct.optimizer import Optimizer
 
 _KL_MARGIN = 1.5  # SB3 stops at this many times `target_kl`
+_PLAIN_GETS = {kind: kind.get for kind in (RolloutBuffer, MaskableRolloutBuffer)}
+_FEW_BYTES = 2**24  # of observations, which may then be held twice
 
 
 class _Losses(NamedTuple):
@@ -175,7 +179,18 @@ class ActorCritic:
 
     def _minibatches(self, size: int | None) -> Iterator[Any]:
         """Yield what the buffer's own `get` does, as arrays."""
-        return (nest.apply(Tensor.numpy, each) for each in self._model.rollout_buffer.get(size))
+        buffer = self._model.rollout_buffer
+        own_get = getattr(buffer.get, "__func__", None)
+        is_plain = type(buffer) in _PLAIN_GETS and own_get is _PLAIN_GETS[type(buffer)]
+        if not (size and is_plain and buffer.observations.nbytes < _FEW_BYTES):
+            yield from (nest.apply(Tensor.numpy, each) for each in buffer.get(size))
+            return
+        # Making each small minibatch's tensors would take a quarter of the update. These buffers
+        # shuffle alike for any size, so one batch of all rows can be cut into the same minibatches.
+        (whole,) = buffer.get(None)
+        columns = [tensor.numpy() for tensor in whole]
+        for start in range(0, len(whole.actions), size):
+            yield whole._make([column[start : start + size] for column in columns])
 
     def _has_strayed(self, kl: float) -> bool:
         return self._model.target_kl is not None and kl > _KL_MARGIN * self._model.target_kl
