@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.utils import get_device
 
 from envtools._data import checks
@@ -223,14 +222,11 @@ class DirectMixin(BaseAlgorithm):
         **kwargs: Any,
     ) -> Model:
         """Do as SB3 does. `device="auto"` chooses as it does for a new model."""
-        if device != "auto" or get_device("auto").type == "cpu":
-            return super().load(path, env, device, *args, **kwargs)
-        # The file is read to the CPU, since the choice needs the settings in it.
-        model = super().load(path, env, "cpu", *args, _chooses_device=True, **kwargs)
-        for name in model._get_torch_save_params()[1]:  # SB3 leaves these where they were read to
-            if (tensor := recursive_getattr(model, name)) is not None:
-                tensor.data = tensor.data.to(model.device)
-        return model
+        if device == "auto" and get_device("auto").type != "cpu":
+            model = super().load(path, env, "cpu", *args, **kwargs)  # the choice needs its settings
+            if model._is_small_and_direct():
+                return model
+        return super().load(path, env, device, *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *_NEVER_COPIED]

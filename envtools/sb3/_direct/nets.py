@@ -66,8 +66,9 @@ class Weight:
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
         self.value = view_of(parameter)
-        self.grad = torch.zeros_like(parameter)
-        self.gradient = self.grad.numpy()
+        # NumPy owns this memory, since torch frees a tensor's own when it sends it to a process.
+        self.gradient = np.zeros_like(self.value)
+        self.grad = torch.from_numpy(self.gradient)
         self.is_used = True
 
 
@@ -217,7 +218,7 @@ class _Autograd:
             for weight, gradient in zip(weights, found, strict=False):
                 weight.is_used = gradient is not None
                 if weight.is_used:
-                    weight.grad.copy_(gradient)
+                    weight.gradient[...] = gradient.numpy()
             return found[-1].contiguous().numpy() if sources else None
 
         return y.detach().numpy(), back

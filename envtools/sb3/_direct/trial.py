@@ -130,9 +130,7 @@ def _outcome(model: Any, seed: int, is_direct: bool) -> dict[str, Any]:
         if learner:
             step = learner.step(obs, *masks.values())
         else:
-            step = [
-                x.detach().numpy() for x in twin.policy(obs_as_tensor(obs, twin.device), **masks)
-            ]
+            step = [x.numpy() for x in _stock_step(twin, obs, masks)]
         outcome.update(
             zip(("a rollout's actions", "values", "log-probabilities"), step, strict=True)
         )
@@ -185,7 +183,8 @@ def _copy(model: Any) -> Any:
 def _stir(twin: Any, watch: Watch) -> None:
     """Put the copy in a state where true differences show, and rounding does not."""
     for parameter in watch.parameters:  # no bias is 0, and no target is its source
-        parameter += 0.05 * torch.randn(parameter.shape)
+        if parameter.is_floating_point():
+            parameter += 0.05 * torch.randn(parameter.shape)
     # Trained layers, or a wide noise, may saturate a tanh, where one rounding halves a slope.
     for module in twin.policy.modules():
         if type(module) is nn.Linear:
@@ -209,7 +208,8 @@ def _draw(space: Any, count: int) -> Any:
         return np.random.randint(256, size=(count, *space.shape), dtype=np.uint8)
     if isinstance(space, spaces.Box):
         low, high = np.minimum(space.low, 1.0), np.maximum(space.high, -1.0)
-        return np.random.randn(count, *space.shape).clip(low, high).astype(space.dtype)
+        # A network may take a logarithm or an index of them, so none is negative if it need not be.
+        return abs(np.random.randn(count, *space.shape)).clip(low, high).astype(space.dtype)
     space.seed(np.random.randint(1000))
     return np.array([space.sample() for _ in range(count)])
 

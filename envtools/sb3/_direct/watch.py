@@ -133,8 +133,10 @@ class Watch:
         entries += [(vars(each), k) for each in self.optimizers for k in ("state", "param_groups")]
         others += map(vars, self.optimizers)
         entries.append((vars(nn.utils), "clip_grad_norm_"))
+        state = _instances((value for table in tables for value in table.values()), Tensor)
         return _snapshot(
             entries,
+            (Tensor.data_ptr, state),  # sending a tensor to another process moves its memory
             (len, tables + others + self._other_hooks),
             (attrgetter("requires_grad"), self.parameters),
             (Tensor.is_contiguous, self.parameters),

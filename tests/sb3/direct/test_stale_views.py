@@ -66,6 +66,17 @@ def replace_moment(model):
         state["exp_avg"] = -state["exp_avg"]
 
 
+def share_moments(model):  # as sending them to another process does
+    for state in network(model).optimizer.state.values():
+        state["exp_avg"].share_memory_()
+
+
+def share_gradients(model):
+    for parameter in network(model).parameters():
+        if parameter.grad is not None:
+            parameter.grad.share_memory_()
+
+
 def freeze(model):
     layers(model)[0].requires_grad_(False)
 
@@ -84,7 +95,7 @@ def add_hook(model):
     [
         load_weights, set_data, set_vector, convert_and_back, replace_optimizer,
         replace_parameter_on_the_same_memory, reload_optimizer, clear_optimizer, replace_moment,
-        freeze, replace_layer, add_hook,
+        share_moments, share_gradients, freeze, replace_layer, add_hook,
     ],
 )  # fmt: skip
 def test_a_callback_may_change_the_model(name, change):

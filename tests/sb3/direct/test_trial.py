@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
+from gymnasium import spaces
 from sb3_contrib import QRDQN, TQC, MaskablePPO
 from stable_baselines3.common import distributions, policies
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -115,6 +116,18 @@ def test_the_weights_that_a_model_has_reached_raise_no_alarm(name):
         if isinstance(module, nn.Linear):
             module.weight.data *= 30
     model.direct = True
+    assert model.update_path().direct
+
+
+class Logarithms(FlattenExtractor):
+    def forward(self, obs):
+        return super().forward(obs).log1p()
+
+
+def test_made_up_data_and_a_models_own_counts_raise_no_alarm():
+    space = spaces.Box(-np.inf, np.inf, (3,))
+    model = make("PPO", space, policy_kwargs={"features_extractor_class": Logarithms})
+    model.visits = torch.zeros(3, dtype=torch.int64)
     assert model.update_path().direct
 
 
