@@ -136,6 +136,42 @@ def joined_observations(columns: Sequence[Chunk]) -> tuple[Nest, np.ndarray]:
     return nest.apply(arrays.cells, joined), np.where(slot < 0, _next_cells(len(slot), 1), own)
 
 
+def side_by_side(
+    parts: Sequence[Chunk], fields: dict[str, Any], join: Callable[[str, list[Nest]], Nest]
+) -> Chunk:
+    """Make one chunk of the lanes of several, which have one length.
+
+    Args:
+        parts: The chunks.
+        fields: Their `ROW_FIELDS` and `weight`, joined already.
+        join: Takes a field's name and the parts' nests, and joins those along their first axis.
+    """
+
+    def join_sparse(name: str, sparses: list[Sparse]) -> Sparse:
+        slots, values, count = [], [], 0
+        for slot, own in sparses:
+            slots.append(np.where(slot < 0, slot, slot + count))
+            if used := int(slot.max()) + 1:
+                values.append(nest.view(own, slice(used)))
+                count += used
+        return Sparse(np.hstack(slots), join(name, values) if values else sparses[0].values)
+
+    for i, part in enumerate(parts):
+        part._check_unedited()
+        if (part.state is None) != (parts[0].state is None):
+            raise ValueError(f"of parts[0] and parts[{i}], both or neither must have a state")
+    state = None if parts[0].state is None else join("state", [part.state for part in parts])
+    next_states = None
+    if any(part._next_states for part in parts):
+        known = [p._next_states or Sparse.at(np.zeros(p.shape, bool), ()) for p in parts]
+        next_states = join_sparse("state", known)
+    successors = join_sparse("next_obs", [part._successors for part in parts])
+    overlapping = any(part._origin.overlapping for part in parts)
+    origin = Origin.alone(successors.slot.shape[1])._replace(overlapping=overlapping)
+    chunk = assemble(**fields, successors=successors, origin=origin, state=state)
+    return chunk._with(_next_states=next_states, _pieces=any(map(holds_pieces, parts)))
+
+
 def _next_cells(size: int, lanes: int) -> np.ndarray:
     """Give each cell the number of the one in the next row."""
     numbers = np.arange(lanes, size + lanes, dtype=np.int32)

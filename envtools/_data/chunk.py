@@ -65,7 +65,7 @@ class Chunk(StablePickle, Generic[Array]):
         valid: `[T, N]` bool, False on padding and on next-step autoreset filler.
         extras: A dict of `[T, N, ...]`: the policy's other outputs, and chosen info keys.
         state: The policy's recurrent state on entering row 0, `[N, ...]`, or None.
-        index: `[N]` int64, for `update_priorities`. None unless from `sample_sequences`.
+        index: `[N]` int64, for `update_priorities`. None unless drawn or read from a store.
         weight: `[N]` float32, the importance weights of such a sample.
     """
 
@@ -106,7 +106,7 @@ class Chunk(StablePickle, Generic[Array]):
         obs: object,
         action: object,
         reward: ArrayLike,
-        next_obs: object,
+        next_obs: object = None,
         terminated: ArrayLike,
         truncated: ArrayLike,
         reset: ArrayLike | None = None,
@@ -120,7 +120,10 @@ class Chunk(StablePickle, Generic[Array]):
             action: `[T, N, ...]`, likewise.
             reward: `[T, N]`. It is cleared on invalid rows, as are the flags.
             next_obs: Like `obs`, with the final observation where an episode ended. A terminal
-                one that is not finite is stored as zeros.
+                one that is not finite is stored as zeros. By default it is the next row's `obs`,
+                where that row is valid and carries on the episode. Any other row has no successor.
+                If it terminated, it repeats its own `obs`. If not, it becomes invalid, and the row
+                before it bootstraps from its `obs`, and takes over its `truncated`.
             terminated: `[T, N]` flags.
             truncated: `[T, N]` flags.
             reset: `[T, N]` flags. By default an episode begins at row 0, after either flag,
@@ -142,14 +145,23 @@ class Chunk(StablePickle, Generic[Array]):
         valid = checks.flags("valid", valid, lead).copy()
         terminated = checks.flags("terminated", terminated, lead) & valid
         truncated = checks.flags("truncated", truncated, lead) & valid
+        begins = checks.flags("reset", np.zeros(lead, bool) if reset is None else reset, lead)
+        obs = owned_nest("obs", obs, lead)
+        if next_obs is None:
+            linked = boundary.links(valid, terminated, truncated, begins)
+            next_obs = nest.apply(np.array, obs)
+            nest.put(next_obs, linked, nest.view(obs, np.roll(linked, 1, axis=0)))
+            valid = linked | terminated
+            before_time_limit = linked & np.roll(truncated & ~terminated, -1, axis=0)
+            truncated = (truncated & terminated) | before_time_limit
         rows: dict[str, Any] = {
-            "obs": owned_nest("obs", obs, lead),
+            "obs": obs,
             "action": owned_nest("action", action, lead),
             "reward": np.where(valid, reward, 0).astype(np.float32),
             "next_obs": owned_nest("next_obs", next_obs, lead),
             "terminated": terminated,
             "truncated": truncated,
-            "reset": checks.flags("reset", valid if reset is None else reset, lead) & valid,
+            "reset": begins & valid,
             "valid": valid,
             "extras": owned_extras(extras, lead),
         }
@@ -517,7 +529,8 @@ class Chunk(StablePickle, Generic[Array]):
         return {name: getattr(self, name) for name in ROW_FIELDS}
 
     def _sampled(self) -> dict[str, Any]:
-        return {} if self.index is None else {"index": self.index, "weight": self.weight}
+        fields = {"index": self.index, "weight": self.weight}
+        return {name: value for name, value in fields.items() if value is not None}
 
     def _links(self) -> np.ndarray:
         """`continues`, as a NumPy array whatever the chunk holds."""

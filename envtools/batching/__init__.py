@@ -3,6 +3,7 @@
 The iterators are lazy, and drop nothing. `compare` tells which strategy suits your episode lengths.
 """
 
+from envtools.batching._concatenate import concatenate
 from envtools.batching._episodes import episodes
 from envtools.batching._grouping import compare
 from envtools.batching._minibatches import attention_mask, lane_batches, minibatches, positions
@@ -14,6 +15,7 @@ __all__ = [
     "bucket",
     "chunk_and_shuffle",
     "compare",
+    "concatenate",
     "episodes",
     "interleave",
     "lane_batches",

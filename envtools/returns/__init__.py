@@ -13,8 +13,11 @@ one lane of `Steps`. In the equations, `r` is the reward, `V[t]` is `value[t]`, 
   have the first of those axes or all of them, and are repeated along the rest.
 - Results are float32, or float64 if the values are. Torch values give detached torch results on
   the same device, and JAX values give NumPy results.
+
+`transitions` needs no values: it folds a chunk's rewards by the same rules, and takes no `Steps`.
 """
 
 from envtools.returns._estimators import gae, nstep, retrace, td_lambda, vtrace
+from envtools.returns._transitions import transitions
 
-__all__ = ["gae", "nstep", "retrace", "td_lambda", "vtrace"]
+__all__ = ["gae", "nstep", "retrace", "td_lambda", "transitions", "vtrace"]

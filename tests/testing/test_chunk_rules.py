@@ -140,3 +140,17 @@ def test_draws_shrink():
 def test_a_wrong_size_is_refused(name):
     with pytest.raises(ValueError, match=name):
         strategies.chunks(**{name: 0})
+
+
+@pytest.mark.parametrize("name", ["obs", "action", "reward", "next_obs", "extras"])
+def test_a_nan_is_named_in_a_valid_row_only(name):
+    def with_nan(row):
+        arrays = {**ARRAYS, "obs": np.float32(ARRAYS["obs"])}
+        values = np.array(ARRAYS.get(name, [0, 0, 0, 0]), float)
+        values[row] = np.nan
+        arrays[name] = {"value": values} if name == "extras" else values
+        return Chunk.from_arrays(**arrays)
+
+    assert_chunk(with_nan(2))
+    with pytest.raises(AssertionError, match=f"no NaN in {name}.*row 3 of lane 0"):
+        assert_chunk(with_nan(3))
