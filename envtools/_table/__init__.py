@@ -4,6 +4,7 @@
 
 `link` says which step follows which. A plan turns a request into row numbers, and `gather` copies
 those rows. Plans and `gather` only read a table, so its arrays may be mapped files.
+`around` plans the steps before and after a given one.
 
 These words have one meaning here:
 

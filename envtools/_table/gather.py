@@ -42,11 +42,17 @@ def chunk(
     plan: ChunkPlan,
     index: np.ndarray | None = None,
     weight: np.ndarray | None = None,
+    *,
+    with_obs: bool = True,
+    with_state: bool = True,
 ) -> Chunk:
-    """Copy out a chunk. Only a sample has an `index`, a `weight`, and its first steps' states."""
+    """Copy out a chunk. Only a sample has an `index`, a `weight`, and its first steps' states.
+
+    `with_obs=False` leaves `obs` an empty dict, and `with_state=False` leaves out the states.
+    """
     shape = plan.row.shape
-    obs, successors, action, extras = _rows(table, plan.row, plan.obs_rows)
-    state = None if index is None else table.take_states(plan.row[0])
+    obs, successors, action, extras = _rows(table, plan.row, plan.obs_rows if with_obs else None)
+    state = table.take_states(plan.row[0]) if with_state and index is not None else None
     return assemble(
         obs=nest.apply(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), obs),
         action=action,
@@ -64,10 +70,14 @@ def chunk(
     )
 
 
-def _rows(table: Table, rows: np.ndarray, obs_rows: np.ndarray) -> tuple[Nest, Nest, Nest, Nest]:
+def _rows(
+    table: Table, rows: np.ndarray, obs_rows: np.ndarray | None
+) -> tuple[Nest, Nest, Nest, Nest]:
     """Return the steps' observations, the further ones that follow those, actions and extras."""
-    observations = table.obs.take(obs_rows)  # in one go, as stacks of frames overlap
     action, extras = table.take_actions(rows)
+    if obs_rows is None:
+        return {}, {}, action, extras
+    observations = table.obs.take(obs_rows)  # in one go, as stacks of frames overlap
     obs = nest.view(observations, slice(rows.size))
     further = nest.view(observations, slice(rows.size, None))
     return obs, further, action, extras

@@ -65,11 +65,7 @@ def each_chunk(name: str, chunks: Any) -> Iterator[object]:
     if isinstance(chunks, Chunk):
         return iter([chunks])
     if not isinstance(chunks, Iterable) and not hasattr(chunks, "__getitem__"):
-        advice = ""
-        if hasattr(chunks, "episodes"):
-            advice = "; pass its episodes()"
-        elif hasattr(chunks, "sample_episodes"):
-            advice = "; pass its sample_episodes(count)"
+        advice = "; pass its episodes()" if hasattr(chunks, "episodes") else ""
         raise TypeError(f"{name} must be an iterable of Chunk, got {checks.brief(chunks)}{advice}")
     return iter(chunks)
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import multiprocessing.context
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from envtools._data import checks, nest
-from envtools._data.assembly import countable_chunk, map_arrays
+from envtools._data.assembly import as_unfinished, countable_chunk, map_arrays
 from envtools._data.chunk import Chunk
 from envtools._data.saving import StablePickle, check_version
 from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
+from envtools._table.around import Request, checked_index
 from envtools._table.schema import EnvSteps, Flag, Schema
 from envtools._table.table import STEP, StepTable
 from envtools.buffers import _archive, _replay_format
@@ -308,6 +309,75 @@ class ReplayBuffer(Locked, StablePickle):
             lengths = plans.reach(table, first, table.capacity, one_episode=True)
             each = (plans.one_lane(table, first[[i]], lengths[[i]]) for i in range(count))
             return [_unshared(ring, gather.chunk(table, plan)) for plan in each]
+
+    def read(
+        self, index: ArrayLike, length: int = 1, *, start: ArrayLike = 0, obs: bool = True
+    ) -> Chunk:
+        """Copy out the steps around some steps, within their episodes.
+
+        A row outside the stored part of an episode is invalid. It repeats the nearest stored
+        step's observations, action and extras, and has no reward and no flag.
+
+        Args:
+            index: `[B]`, from a sample. One whose step has been dropped gives only invalid rows.
+            length: How many rows.
+            start: Row 0 lies so many steps after each index. An integer or `[B]`, of either sign.
+            obs: False copies no observations: `obs` and `next_obs` are then empty dicts.
+
+        Returns:
+            A `[length, B]` chunk with this `index`, and no `state`. Its `weight` is 1, or with
+            `alpha` None: use the sample's.
+        """
+        request = Request.checked(index, length, start, obs)
+        with self._lock:
+            ring = self._ring_for("index times length", request.steps_copied)
+            return _unshared(ring, ring.reader.read(request, weighted=self.alpha is None))
+
+    def extent(self, index: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Count the stored steps of some steps' episodes. A gap in an episode ends it.
+
+        Args:
+            index: `[B]`, from a sample. One whose step has been dropped gives 0 and 0.
+
+        Returns:
+            `before` and `after`, each `[B]`. Neither counts the step itself.
+        """
+        index = checked_index(index)
+        with self._lock:
+            return self._ring_for("index", 0).reader.extent(index)
+
+    def episodes(self) -> Iterator[Chunk]:
+        """Go through every step that is stored at this call exactly once, oldest episode first.
+
+        Each episode is copied when its turn comes. If an add has dropped a step of it by then,
+        the iterator raises a `RuntimeError`.
+
+        Returns:
+            An iterator of unpadded `[L, 1]` chunks. One that is unfinished ends as truncated, and
+            one whose first steps were dropped begins without a `reset`.
+        """
+        with self._lock:
+            ring = self._ring
+            if ring is None or not len(ring.table):
+                return iter(())
+            index = np.arange(ring.table.oldest, ring.table.end)
+            before, after = ring.reader.extent(index)
+        return self._episodes(ring, index[before == 0], after[before == 0] + 1)
+
+    def _episodes(self, ring: Ring, first: np.ndarray, lengths: np.ndarray) -> Iterator[Chunk]:
+        for i in range(len(first)):
+            with self._lock:
+                if first[i] < ring.table.oldest:
+                    raise RuntimeError(
+                        "an add has dropped steps that episodes() had yet to give; "
+                        "take list(replay.episodes()) before adding more"
+                    )
+                plan = plans.one_lane(ring.table, first[[i]], lengths[[i]])
+                episode = _unshared(ring, gather.chunk(ring.table, plan))
+            if not (episode.terminated[-1, 0] or episode.truncated[-1, 0]):
+                episode.truncated[-1] = True
+                episode = as_unfinished(episode)
+            yield episode
 
     def update_priorities(self, index: ArrayLike, priority: ArrayLike) -> None:
         """Set the priorities of sampled transitions or sequences.

@@ -14,6 +14,7 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import owned
 from envtools._jit import helper, kernel
+from envtools._table.around import Reader
 from envtools._table.link import Linker
 from envtools._table.schema import EnvSteps, Schema, Step
 from envtools._table.table import STEP, StepTable, locate
@@ -110,6 +111,7 @@ class Ring:
             location=locate((action, extras)),
         )
         self.linker = Linker(self.table)
+        self.reader = Reader(self.table, capacity)
         self.priorities = None if settings.alpha is None else Priorities(self.table, settings.alpha)
         # For each env of `add_step`: its latest step, the row of that step's `next_obs`, and
         # whether it ended its episode.

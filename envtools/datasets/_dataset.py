@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from envtools._data import checks, nest
 from envtools._data.assembly import unread_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
+from envtools._table.around import Reader, Request, checked_index
 from envtools._table.table import DAMAGED, PART_BITS, MappedField, MappedTable, Parts
 from envtools.batching._episodes import Range
 from envtools.buffers._ring import check_sample
@@ -184,6 +186,7 @@ class MappedFolder:
         self.table = MappedTable(
             files[STEPS], fields["obs"], fields["action"], fields["extras"], fields.get("state")
         )
+        self.reader = Reader(self.table, len(self.table))
 
     @functools.cached_property
     def episodes(self) -> np.ndarray:
@@ -336,6 +339,40 @@ class Dataset(Locked):
             chosen = self._rng.choice(files.whole_episodes, count)
         return list(_episodes(files.table, files.episodes[chosen]))
 
+    def read(
+        self, index: ArrayLike, length: int = 1, *, start: ArrayLike = 0, obs: bool = True
+    ) -> Chunk:
+        """Copy out the steps around some steps, within their episodes.
+
+        A row outside the stored part of an episode is invalid. It repeats the nearest stored
+        step's observations, action and extras, and has no reward and no flag.
+
+        Args:
+            index: `[B]`, from 0 to `len(self) - 1`, as a sample's is. A `refresh` may renumber.
+            length: How many rows.
+            start: Row 0 lies so many steps after each index. An integer or `[B]`, of either sign.
+            obs: False copies no observations: `obs` and `next_obs` are then empty dicts.
+
+        Returns:
+            A `[length, B]` chunk with this `index`, a `weight` of 1, and no `state`.
+        """
+        request = Request.checked(index, length, start, obs)
+        with self._lock:
+            return self._filled("index times length", request.steps_copied).reader.read(request)
+
+    def extent(self, index: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Count the stored steps of some steps' episodes. A gap in an episode ends it.
+
+        Args:
+            index: `[B]`, as for `read`.
+
+        Returns:
+            `before` and `after`, each `[B]`. Neither counts the step itself.
+        """
+        index = checked_index(index)
+        with self._lock:
+            return self._filled("index", 0).reader.extent(index)
+
     def episodes(self) -> Iterator[Chunk]:
         """Go through every step exactly once. An episode is read when it is first used.
 
@@ -371,7 +408,8 @@ class Dataset(Locked):
 
     def _show(self, records: list[Record]) -> None:
         layout = _folder.layout_of(self._path, records)
-        self._files = MappedFolder(self._path, layout, records, self._files) if layout else None
+        if self._files is None or records != self._files.records:  # else keep what was derived
+            self._files = MappedFolder(self._path, layout, records, self._files) if layout else None
 
     def _after_fork(self, child: tuple[int, ...]) -> None:
         key = (*self._seeds.spawn_key, _FORKED, *child)

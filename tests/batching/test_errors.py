@@ -82,7 +82,7 @@ def test_a_store_of_steps_is_told_how_to_give_its_episodes(tmp_path):
         writer.add(one_step())
     with pytest.raises(TypeError, match=r"got Dataset.*pass its episodes\(\)"):
         batching.pack(Dataset(tmp_path), length=2, batch_size=2)
-    with pytest.raises(TypeError, match=r"got ReplayBuffer.*pass its sample_episodes"):
+    with pytest.raises(TypeError, match=r"got ReplayBuffer.*pass its episodes"):
         batching.pad(ReplayBuffer(10, gamma=0.5))
 
 
