@@ -42,33 +42,39 @@ def transitions(
     rows, lanes = chunk.shape
     reward = checks.numeric("reward", chunk.reward if reward is None else reward)
     checks.trailing_axes("reward", reward.shape, chunk.shape)
-    if gamma is None or checks.numeric("gamma", gamma).ndim == 0:
+    masks = {name: as_numpy(getattr(chunk, name)) for name in MASKS}
+    if type(gamma) is float or gamma is None or checks.numeric("gamma", gamma).ndim == 0:
         gamma = checks.real("gamma", gamma)
     else:
-        gamma = checks.numeric("gamma", gamma, chunk.shape).astype(np.float64)
-    masks = {name: as_numpy(getattr(chunk, name)) for name in MASKS}
+        gamma = checks.numeric("gamma", gamma, chunk.shape)
+        wrong = gamma[masks["valid"] & ~masks["terminated"] & ~((gamma >= 0) & (gamma <= 1))]
+        if wrong.size:
+            raise ValueError(f"gamma must hold numbers from 0 to 1, got {wrong[0]}")
     if not masks["valid"][0].all():
         raise ValueError(
             f"row 0 of chunk must be valid, but in lane {masks['valid'][0].argmin()} it is padding "
             "or a step that has been dropped; leave such lanes out with chunk[:, chunk.valid[0]]"
         )
 
-    last = boundary.links(**masks).argmin(axis=0)  # the first row that does not continue
-    inside = np.arange(rows)[:, None] <= last
-    g = np.where(inside, np.where(masks["terminated"], 0.0, gamma), 1.0)
-    wrong = g[~((g >= 0) & (g <= 1))]
-    if wrong.size:
-        raise ValueError(f"gamma must hold numbers from 0 to 1, got {wrong[0]}")
-    discounts = g.cumprod(axis=0)
-    r = np.where(inside.reshape(inside.shape + (1,) * (reward.ndim - 2)), reward, 0)
-    total = r[0] + np.einsum("tn,tn...->n...", discounts[:-1], r[1:])
+    linked = boundary.links(**masks)
+    g = np.where(masks["terminated"], 0.0, gamma)
+    r = reward.T  # lanes and rows come last, so that a lane's discount meets each trailing axis
+    total = np.zeros(r.shape[:-1])
+    discount = np.ones(lanes)
+    num_steps = np.zeros(lanes, np.int64)
+    inside = masks["valid"][0]  # the lanes whose windows reach row t
+    for t in range(rows):
+        total += discount * np.where(inside, r[..., t], 0.0)
+        discount *= np.where(inside, g[t], 1.0)
+        num_steps += inside
+        inside = inside & linked[t]
     return Transitions(
         obs=nest.take(chunk.obs, 0),
         action=nest.take(chunk.action, 0),
-        reward=arrays.like(total.astype(np.float32), chunk.reward),
-        discount=arrays.like(discounts[-1].astype(np.float32), chunk.reward),
-        next_obs=next_obs_at(chunk, last * lanes + np.arange(lanes)),
-        num_steps=arrays.like(last + 1, chunk.reward),
+        reward=arrays.like(total.T.astype(np.float32, order="C"), chunk.reward),
+        discount=arrays.like(discount.astype(np.float32), chunk.reward),
+        next_obs=next_obs_at(chunk, (num_steps - 1) * lanes + np.arange(lanes)),
+        num_steps=arrays.like(num_steps, chunk.reward),
         extras=nest.take(chunk.extras, 0),
         index=chunk.index,
         weight=chunk.weight,

@@ -15,6 +15,7 @@ def test_each_lane_is_folded_as_a_plain_loop_does(arrays, rng):
     chunk = Chunk.from_arrays(**arrays, extras={"tag": arrays["obs"]})
     rows, lanes = chunk.shape
     gamma, reward = rng.random((rows, lanes)), rng.normal(size=(rows, lanes, 2))
+    gamma[~arrays["valid"]] = np.nan
     expected = []
     for n in range(lanes):
         total, discount = 0.0, 1.0
@@ -23,7 +24,7 @@ def test_each_lane_is_folded_as_a_plain_loop_does(arrays, rng):
             discount *= 0 if arrays["terminated"][t, n] else gamma[t, n]
             if t + 1 == rows or arrays["reset"][t + 1, n] or not arrays["valid"][t + 1, n]:
                 break
-        gamma[t + 1 :, n] = reward[t + 1 :, n] = np.nan
+        reward[t + 1 :, n] = np.nan
         expected.append((total, discount, arrays["next_obs"][t, n], t + 1))
     total, discount, next_obs, num_steps = map(np.array, zip(*expected, strict=True))
 
