@@ -4,6 +4,7 @@ from envtools import batching, returns
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._normalize import Normalizer
+from envtools._recording.any_order import Recorder
 from envtools._recording.collector import Collector
 from envtools._recording.evaluate import evaluate
 from envtools._recording.observe import ObserveInfo, VectorObserveInfo
@@ -26,6 +27,7 @@ __all__ = [
     "ObserveInfo",
     "PolicyOutput",
     "RecordChunks",
+    "Recorder",
     "ReplayBuffer",
     "Steps",
     "Transitions",

@@ -167,7 +167,9 @@ def refuse_pettingzoo(env: object) -> None:
     """Raise for a PettingZoo game, and name the route for it."""
     if comes_from(env, "pettingzoo") or hasattr(env, "possible_agents"):
         raise TypeError(
-            f"{type(env).__name__} is a PettingZoo game. Make each agent a lane with SuperSuit: "
+            f"{type(env).__name__} is a PettingZoo game. Record it with envtools.Recorder, as "
+            "docs/recipes.md shows. If all its agents act and end together, SuperSuit can make "
+            "each a lane: "
             "envtools.as_vector_env(supersuit.pettingzoo_env_to_vec_env_v1(parallel_env))"
         )
 

@@ -358,9 +358,12 @@ class Collector:
         if self._state is not None and next_state is not None:
             self._state.current = next_state
         for episode in self._tracker.step(step):
-            self._board.add(*episode)
+            self._keep(episode)
         token.intact = True
         return step
+
+    def _keep(self, episode: EpisodeScore) -> None:
+        self._board.add(*episode)
 
     def _ask_policy(self) -> tuple[Nest, Nest | None]:
         """Annotate the coming step, and return its action and the state that follows it."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from gymnasium.vector import AutoresetMode
 
 from envtools._data import checks
 from envtools._envs import modes
+from envtools._envs.info import InfoKeys, parse_info_keys
 from envtools._recording.collector import Collector, EnvLike
 from envtools._recording.policy import Arrays, PolicyOutput
 from envtools._recording.scores import EpisodeScore, ScoreBoard, ScoreTracker, lanes_with
@@ -28,6 +30,7 @@ def evaluate(
     scores: Literal["auto", "info", "reward"] = "auto",
     autoreset_mode: AutoresetMode | str | None = None,
     reset_options: Mapping[str, object] | None = None,
+    info_keys: InfoKeys = (),
 ) -> list[EpisodeScore]:
     """Play whole episodes, and return their scores.
 
@@ -46,12 +49,15 @@ def evaluate(
             sums them. `"info"` waits for reports, for a reporting wrapper of your own.
         autoreset_mode: How a vector env resets, if it does not declare that itself.
         reset_options: The `options` of the reset that begins each episode, as for `Collector`.
+        info_keys: Keys of the info of each episode's last step, to keep in `EpisodeScore.info`. For
+            keys that only some endings have, pass a dict of keys and their defaults.
 
     Returns:
         `(lane, score, length)` for each episode, lane by lane.
 
     Raises:
         ValueError: If a stock wrapper changes the rewards, and nothing inside it reports.
+        KeyError: If an episode's last step lacks one of the `info_keys`, which has no default.
 
     Examples:
         >>> def policy(obs):
@@ -62,6 +68,7 @@ def evaluate(
     episodes = checks.integer("episodes", episodes)
     progress = checks.flag("progress", progress)
     checks.choice("scores", scores, ("auto", "info", "reward"))
+    keys, defaults = parse_info_keys(info_keys)
     player = _Player(
         env,
         policy,
@@ -80,32 +87,58 @@ def evaluate(
             stack.callback(setattr, player.env, "closed", True)
         board = ScoreBoard(episodes, progress, unit="episode")
         stack.callback(board.close)
-        return player.play(episodes, scores, board)
+        return player.play(episodes, scores, board, keys, defaults)
 
 
 class _Player(Collector):
     """A collector that keeps the scores, and no chunks."""
 
-    def play(self, episodes: int, scores: str, board: ScoreBoard) -> list[EpisodeScore]:
+    def play(
+        self,
+        episodes: int,
+        scores: str,
+        board: ScoreBoard,
+        info_keys: list[str],
+        defaults: dict[str, Any],
+    ) -> list[EpisodeScore]:
         """Step until every lane has played its share of the episodes, and return those."""
         # The `EpisodicLifeEnv` of SB3 and CleanRL ignores a reset in mid-game, unless it is told.
         if all(lanes_with(self.env, "was_real_done")):
             modes.layers(self.env)[-1].call("set_wrapper_attr", "was_real_done", True)
         decoder = self._recorder.decoder
         decoder.dialect.may_overwrite_final_obs = False  # no score depends on them
+        decoder.dialect.check_setup(decoder.mode, info_keys)
 
         each, left_over = divmod(episodes, decoder.num_lanes)
         shares = [each + (lane < left_over) for lane in range(decoder.num_lanes)]
         played: list[EpisodeScore] = []
-        self._tracker = ScoreTracker(self.env, decoder, scores)
+        self._tracker = ScoreTracker(self.env, decoder, scores, info_keys)
         while len(played) < episodes:
+            self._finished: list[EpisodeScore] = []
             self._step()
             self._recorder.chunks.clear()
-            for episode in self._board.pop():
+            for episode in self._finished:
                 if shares[episode.lane] > 0:
                     shares[episode.lane] -= 1
+                    _fill_info(episode, info_keys, defaults)
                     played.append(episode)
                     board.add(*episode)
                     board.show(len(played))
         self._tracker.check()
         return sorted(played, key=lambda episode: episode.lane)
+
+    def _keep(self, episode: EpisodeScore) -> None:
+        self._finished.append(episode)  # a board would drop its info
+
+
+def _fill_info(episode: EpisodeScore, keys: list[str], defaults: dict[str, Any]) -> None:
+    """Give an episode the default of each key that its last step lacked."""
+    for key in keys:
+        if key in episode.info:
+            continue
+        if key not in defaults:
+            raise KeyError(
+                f"info[{key!r}] is missing on an episode's last step in lane {episode.lane}; if "
+                f"only some endings have it, give a default, as in info_keys={{{key!r}: 0.0}}"
+            )
+        episode.info[key] = copy.deepcopy(defaults[key])

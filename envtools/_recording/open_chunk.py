@@ -121,6 +121,13 @@ class OpenChunk:
         result.valid[0] = self.valid[rows]
         return result
 
+    def from_open_row(self) -> OpenChunk:
+        """Return the chunk that carries on from the open row, with its `obs` and `action`."""
+        result = self.following(self.rows)
+        nest.put(result.obs, (0, ...), nest.view(self.obs, (self.rows, ...)))
+        nest.put(result.action, (0, ...), nest.view(self.action, (self.rows, ...)))
+        return result
+
     def to_chunk(self, rows: int, next_obs: Nest, stream: int) -> Chunk | None:
         """Give the arrays away as a finished chunk.
 

@@ -1,14 +1,12 @@
-"""The recorder, which turns resets and steps into chunks."""
+"""The recorders of envs, which turn resets and steps of all lanes at once into chunks."""
 
 from __future__ import annotations
 
 import copy
 import itertools
-import os
-import warnings
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -18,7 +16,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envtools._data import checks, nest
 from envtools._data.assembly import origin_of
-from envtools._data.boundary import new_stream
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import Shape, Spec, owned, spec_of
@@ -28,16 +25,13 @@ from envtools._envs.dialect import StepResult, VectorStep
 from envtools._envs.info import InfoColumns, InfoKeys, InfoSource
 from envtools._recording.open_chunk import Annotation, OpenChunk
 from envtools._recording.policy import Arrays
-
-OnChunk: TypeAlias = Callable[[Chunk], object]
+from envtools._recording.source import ChunkSource
+from envtools._recording.source import OnChunk as OnChunk
 
 _ONLY_LANE = np.arange(1)
-# Waiting chunks bring a warning at so many, or so large in all.
-_MANY_CHUNKS = 1024
-_MANY_BYTES = 256 * 2**20
 
 
-class Recorder:
+class LockstepRecorder(ChunkSource):
     """Fills one chunk at a time. A subclass adds `record`, and its owner calls the env:
 
         recorder.in_sync = False
@@ -66,7 +60,6 @@ class Recorder:
         env: Looked at only to learn whether its copies keep their state.
 
     Attributes:
-        chunks: The finished chunks that no `on_chunk` has taken, oldest first.
         in_sync: The recorder knows where every lane is, and the env can be stepped.
         env_was_rebuilt: This is a copy, whose env came back fresh and has not been reset since.
     """
@@ -81,13 +74,12 @@ class Recorder:
         on_chunk: OnChunk | None,
         env: object,
     ) -> None:
-        checks.callable_or_none("on_chunk", on_chunk)
+        super().__init__(on_chunk)
         self.length = length = checks.integer("length", length)
         self.num_lanes = lead[0] if lead else 1
         self.converter = converter
         self.obs_spec = converter.spec(lead)
         self.action_spec = spec_of("action", action_space, lead)
-        self.chunks: deque[Chunk] = deque()
         self.in_sync = False
         self.env_was_rebuilt = False
         self._open = OpenChunk(
@@ -99,33 +91,17 @@ class Recorder:
         )
         self.info_keys = self._open.info.keys
         self._lead = lead
-        self._on_chunk = on_chunk
         self._copies_rebuild_env = _holds_ezpickle(env)
-        self._streams: dict[int, int] = {}  # by process id, as a fork goes its own way
         self._annotation_specs: dict[str, Spec] = {}  # of the parts that the first step had
         self._annotation: Annotation | None = None  # for the open row
 
-        arrays = nest.leaves((self._open.obs, self._open.action, self._open.reward))
-        size = sum(leaf.nbytes for leaf in arrays)
-        self._chunk_bytes = size + size // length  # with the observations after its last row
-        self._warn_at = max(2, min(_MANY_CHUNKS, _MANY_BYTES // self._chunk_bytes))
-        # glibc keeps freed memory for reuse only up to twice the largest block yet freed. Without
-        # this one, which is never touched, each new chunk would be faulted in page by page.
-        np.empty(min(2 * size, 30 * 2**20), np.uint8)
+        self._expect(self._open)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        # A copied env goes its own way, so its chunks must never be joined to the original's.
-        vars(self).update(state, _streams={})
+        super().__setstate__(state)
         if self._copies_rebuild_env:
             self.in_sync = False
             self.env_was_rebuilt = True
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Recorder:
-        """Leave `on_chunk` behind: a copied env's steps are imagined, as in a tree search."""
-        state = copy.deepcopy({**vars(self), "_on_chunk": None, "chunks": None}, memo)
-        twin = object.__new__(type(self))
-        twin.__setstate__({**state, "chunks": self.chunks.copy()})
-        return twin
 
     @property
     def row(self) -> int:
@@ -234,11 +210,8 @@ class Recorder:
         if rows == 0:
             return
         chunk.clear_open_row()
-        following = chunk.following(rows)
-        nest.put(following.obs, (0, ...), nest.view(chunk.obs, (rows, ...)))
         # Between SB3's `step_async` and `step_wait`, the open row has its action already.
-        nest.put(following.action, (0, ...), nest.view(chunk.action, (rows, ...)))
-        self._finish(rows, following, in_sync=self.in_sync)
+        self._finish(rows, chunk.from_open_row(), in_sync=self.in_sync)
 
     def held_chunks(self) -> list[Chunk]:
         """Return all rows that nobody has taken, as if the stream ended here.
@@ -264,12 +237,6 @@ class Recorder:
         self._streams = {}
         self.chunks = deque(held)
 
-    def _stream(self) -> int:
-        process = os.getpid()
-        if process not in self._streams:
-            self._streams = {process: new_stream()}
-        return self._streams[process]
-
     def _commit(self, next_obs: object, *, any_ended: bool, in_sync: bool) -> None:
         """Complete the open row, whose reward and flags have been written."""
         chunk = self._open
@@ -294,28 +261,11 @@ class Recorder:
         chunk = self._open.to_chunk(rows, following.obs_at(0), self._stream())
         self._open = following
         self.in_sync = in_sync
-        if chunk is None:
-            return
-        if self._on_chunk is not None:
-            try:
-                self._on_chunk(chunk)
-            except Exception:
-                self.chunks.append(chunk)
-                raise
-            return
-        self.chunks.append(chunk)
-        if (count := len(self.chunks)) == self._warn_at:
-            self._warn_at *= 2
-            warnings.warn(
-                f"{count} recorded chunks (about {count * self._chunk_bytes / 2**20:.0f} MiB) are "
-                "waiting, and none will be dropped; call pop_chunks() now and then, or pass "
-                "on_chunk",
-                RuntimeWarning,
-                stacklevel=5,
-            )
+        if chunk is not None:
+            self._hand_over(chunk, stacklevel=6)
 
 
-class SingleRecorder(Recorder):
+class SingleRecorder(LockstepRecorder):
     """Records one env, which never resets by itself."""
 
     def record(self, result: tuple[Any, ...]) -> None:
@@ -337,7 +287,7 @@ class SingleRecorder(Recorder):
         self._commit(obs, any_ended=ended, in_sync=not ended)
 
 
-class VectorRecorder(Recorder):
+class VectorRecorder(LockstepRecorder):
     """Records a vector env of any dialect, in any autoreset mode, as its decoder reads it."""
 
     def __init__(
@@ -387,7 +337,7 @@ class VectorRecorder(Recorder):
 
     def act(self, action: object, env_action: object = None) -> None:
         """Check and copy `action`. The env is about to get it, or `env_action` in its place."""
-        Recorder.act(self, action)
+        LockstepRecorder.act(self, action)
         self.in_sync = True  # if the decoder refuses the step, nothing has moved
         self.decoder.before_step(action if env_action is None else env_action)
         self.in_sync = False
@@ -420,7 +370,7 @@ class RecordingMethods:
     shares the recording too, and the recorder alone decides what a deep copy keeps.
     """
 
-    _recorder: Recorder
+    _recorder: LockstepRecorder
 
     def annotate(
         self,
@@ -444,9 +394,7 @@ class RecordingMethods:
         Returns:
             The `[length, N]` chunks, oldest first. The wrapper forgets them.
         """
-        chunks = list(self._recorder.chunks)
-        self._recorder.chunks.clear()
-        return chunks
+        return self._recorder.pop_chunks()
 
     def flush(self) -> None:
         """Finish the open chunk now, padded to `length`. Episodes carry on in the next one."""

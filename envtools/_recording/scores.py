@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import struct
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -30,8 +32,14 @@ _TRANSFORMS = {"TransformReward", "VectorizeTransformReward"}
 _HIDE_REWARDS = {"NormalizeReward", "ClipReward", "ClipRewardEnv", *_TRANSFORMS}
 
 
-class EpisodeScore(NamedTuple):
-    """A finished episode, as `pop_episodes` reports it.
+class _ScoreFields(NamedTuple):
+    lane: int
+    score: float
+    length: int
+
+
+class EpisodeScore(_ScoreFields):
+    """A finished episode, as `pop_episodes` reports it: the named tuple `(lane, score, length)`.
 
     Attributes:
         lane: Where it ran.
@@ -43,9 +51,14 @@ class EpisodeScore(NamedTuple):
     score: float
     length: int
 
+    @functools.cached_property
+    def info(self) -> dict[str, Any]:
+        """The last step's values of `evaluate`'s `info_keys`. It is no part of the tuple."""
+        return {}
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickles of 0.2.0 name this module, so the class must stay in it.
-        return PublicName("envtools:EpisodeScore"), tuple(self)
+        return PublicName("envtools:EpisodeScore"), tuple(self), vars(self) or None
 
 
 class ScoreTracker:
@@ -67,15 +80,19 @@ class ScoreTracker:
         source: `"reward"` sums the rewards, and reads no report. `"auto"` prefers reports. `"info"`
             does too, and takes every lane to have a reporter, as it may be one that we cannot see.
             `"reports"` never sums, so an ending with no report has no score.
+        info_keys: What to keep of each episode's last info, as far as that has them.
 
     Attributes:
         hidden_by: The names of the wrappers that have made the scores other than the game's own.
     """
 
-    def __init__(self, env: VectorEnv, decoder: Decoder, source: str) -> None:
+    def __init__(
+        self, env: VectorEnv, decoder: Decoder, source: str, info_keys: Sequence[str] = ()
+    ) -> None:
         lanes = decoder.num_lanes
         layers = _layers(env)
         self._decoder = decoder
+        self._info_keys = info_keys
         is_pool = any(isinstance(layer, EnvPoolAdapter) for layer in layers)
         self._is_atari_pool = is_pool and "reward_clip" in layers[-1].config
         knows_scores = decoder.dialect.knows_true_scores or self._is_atari_pool
@@ -147,8 +164,12 @@ class ScoreTracker:
             return []
         episodes = []
         infos = self._infos_with_reports(step)
+        last_infos = self._decoder.lane_infos(step) if self._info_keys else []
         for lane in ended.nonzero()[0].tolist():
             summed = EpisodeScore(lane, self._sum.item(lane), self._clock - self._began.item(lane))
+            for key in self._info_keys:
+                if key in last_infos[lane]:
+                    summed.info[key] = copy.deepcopy(last_infos[lane][key])
             self._sum[lane] = 0.0
             self._began[lane] = self._clock
             if self._source == "reward":
@@ -196,7 +217,7 @@ class ScoreTracker:
             self._warn(lane)
         self._lives[lane] = []
         self._has_reporter[lane] = True
-        return [*earlier, EpisodeScore(lane, score, length or summed.length)]
+        return [*earlier, _rescored(summed, score, length or summed.length)]
 
     def _without_report(self, summed: EpisodeScore, truncated: bool) -> list[EpisodeScore]:
         """Hold back an ending that may be a lost life, unless no report can be coming."""
@@ -216,7 +237,7 @@ class ScoreTracker:
         self._lives[lane] = []
         if truncated:  # a time limit outside the reporter has ended the whole game
             score = sum(life.score for life in lives)
-            return [EpisodeScore(lane, score, sum(life.length for life in lives))]
+            return [_rescored(summed, score, sum(life.length for life in lives))]
         self._has_reporter[lane] = False
         return lives
 
@@ -235,6 +256,13 @@ class ScoreTracker:
             RuntimeWarning,
             stacklevel=6,
         )
+
+
+def _rescored(ending: EpisodeScore, score: float, length: int) -> EpisodeScore:
+    """Return the whole game of which `ending` is the last part."""
+    game = EpisodeScore(ending.lane, score, length)
+    vars(game).update(vars(ending))  # its info, if it has any
+    return game
 
 
 def _report(value: Any) -> tuple[float, int] | None:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import pickle
 import tracemalloc
 
 import gymnasium
@@ -355,3 +356,17 @@ def test_bad_arguments(bad):
         evaluate("CartPole-v1", None, **bad)
     with pytest.raises(ValueError, match="scores must be"):
         Collector("CartPole-v1", length=1, scores="best")
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.parametrize("make", [plain, with_lives])
+def test_info_keys_give_the_values_of_each_episodes_last_step(make, mode):
+    envs = SyncVectorEnv([lambda: make([3, 5]), lambda: make([1, 4])], autoreset_mode=mode)
+    episodes = evaluate(envs, None, episodes=4, info_keys={"step": -1, "won": False})
+    assert episodes == played(0, [3, 5], 2) + played(1, [1, 4], 2)
+    expected = [{"step": length, "won": False} for _, _, length in episodes]
+    assert [episode.info for episode in episodes] == expected
+    assert [episode.info for episode in pickle.loads(pickle.dumps(episodes))] == expected
+    assert evaluate(envs, None, episodes=1)[0].info == {}
+    with pytest.raises(KeyError, match=r"'won'.* lane 0.* default"):
+        evaluate(envs, None, episodes=1, info_keys=["won"])
