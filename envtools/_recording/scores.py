@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import struct
 import warnings
 from collections import deque
@@ -51,10 +50,10 @@ class EpisodeScore(_ScoreFields):
     score: float
     length: int
 
-    @functools.cached_property
+    @property
     def info(self) -> dict[str, Any]:
         """The last step's values of `evaluate`'s `info_keys`. It is no part of the tuple."""
-        return {}
+        return vars(self).setdefault("info", {})
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickles of 0.2.0 name this module, so the class must stay in it.
