@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from envtools import Chunk, returns
+from envtools import Chunk, ReplayBuffer, returns
 from tests.strategies import assert_same, chunk_arrays, generators, nested_chunk, quick
 
 
@@ -67,3 +67,16 @@ def test_a_lane_with_no_first_step_is_refused_and_the_advice_works():
     with pytest.raises(ValueError, match=r"lane 1 .* chunk\[:, chunk.valid\[0\]\]"):
         returns.transitions(chunk, gamma=1)
     assert returns.transitions(chunk[:, chunk.valid[0]], gamma=1).reward.tolist() == [5]
+
+
+@quick
+@given(chunk_arrays())
+def test_a_read_folds_into_what_replay_samples(arrays):
+    arrays["valid"][0] = True
+    replay = ReplayBuffer(100, gamma=0.9, n=3, seed=0)
+    replay.add(Chunk.from_arrays(**arrays, extras={"tag": arrays["obs"]}))
+    sample = replay.sample(16)
+    batch = returns.transitions(replay.read(sample.index, 3), gamma=0.9)
+    assert_same(batch.as_dict(), sample.as_dict())
+    blind = returns.transitions(replay.read(sample.index, 3, obs=False), gamma=0.9)
+    assert_same(blind.as_dict(), {**sample.as_dict(), "obs": {}, "next_obs": {}})
