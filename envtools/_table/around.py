@@ -14,7 +14,6 @@ the stored runs are. So a step is listed a few times at most, on average.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,50 +23,8 @@ from envtools._data.chunk import Chunk
 from envtools._jit import helper, kernel
 from envtools._table import gather, plans
 from envtools._table.link import goes_on
-from envtools._table.plans import ahead, at, capacity, has_next_in_episode, prefetch_step
-from envtools._table.table import CAPACITY, PART_BITS, Table
-
-_INT64 = np.dtype(np.int64)
-
-
-class Request(NamedTuple):
-    """The checked arguments of `read`."""
-
-    indices: np.ndarray  # [B]
-    length: int
-    start: np.ndarray | None  # [B], or None for 0
-    obs: bool
-
-    @classmethod
-    def checked(cls, index: ArrayLike, length: int, start: ArrayLike, obs: bool) -> Request:
-        indices = checked_index(index)
-        offsets = None
-        if type(start) is not int or start != 0:
-            offsets = _integers("start", start)
-            wanted = f"an integer, or have the shape of index, {indices.shape}"
-            checks.holds("start", start, offsets.shape in ((), indices.shape), wanted)
-            offsets = np.maximum(offsets, np.full(indices.shape, -CAPACITY))  # it can be negated
-        return cls(indices, checks.integer("length", length), offsets, checks.flag("obs", obs))
-
-    @property
-    def steps_copied(self) -> int:
-        """The size of the result, for the check on memory. Steps without `obs` are small."""
-        return len(self.indices) * self.length if self.obs else 0
-
-
-def checked_index(index: ArrayLike) -> np.ndarray:
-    """Return an argument as a new `[B]` array of int64."""
-    indices = _integers("index", index)
-    if indices.ndim != 1 or not len(indices):
-        raise ValueError(f"index must have shape [B] with B of at least 1, got {indices.shape}")
-    return indices.copy()
-
-
-def _integers(name: str, value: ArrayLike) -> np.ndarray:
-    array = checks.numeric(name, value)
-    if array.dtype.kind == "b":
-        raise TypeError(f"{name} must hold integers, got bools: {checks.brief(value)}")
-    return checks.cast(name, array, _INT64)
+from envtools._table.plans import ahead, at, has_next_in_episode, prefetch_step
+from envtools._table.table import PART_BITS, Table
 
 
 class Reader:
@@ -81,47 +38,51 @@ class Reader:
         self._table = table
         self._size = size
 
-    def extent(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def extent(self, index: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Count the stored steps of each one's run, before it and after it."""
-        self._check(index)
-        before, after, _ = self._find(index, np.zeros_like(index))
+        index = self._checked(index)
+        before, after, _, _ = self._find(index, index)  # any `start` will do
         return before, after
 
-    def read(self, request: Request, *, weighted: bool = True) -> Chunk:
-        """Copy out a `[length, B]` chunk. If `weighted`, it has weights of 1."""
+    def read(
+        self, index: ArrayLike, length: int, start: ArrayLike, obs: bool, *, weighted: bool = True
+    ) -> Chunk:
+        """Copy out a `[length, B]` chunk. Only `length` has been checked. Weights are 1 or None."""
         table = self._table
-        index, length, start, obs = request
-        self._check(index)
-        oldest = table.bounds.item(0)
-        # `first` is each lane's first valid step, and `begins` its row in the chunk, or -1.
-        if start is None:  # the links are enough
-            first = np.maximum(index, oldest)
-            begins = np.where(index < oldest, -1, 0)
-        else:
-            before, after, first = self._find(index, start)
-            begins = np.maximum(-before - start, 0)
-            begins[(index < oldest) | (start > after)] = -1
+        first = index = self._checked(index)
+        obs = checks.flag("obs", obs)
+        begins = zeros = np.zeros(len(index), np.int64)
+        if type(start) is not int or start != 0:  # otherwise the links are enough
+            start = _integers("start", start)
+            if start.shape not in ((), index.shape):
+                raise ValueError(f"start must be an integer or {index.shape}, got {start.shape}")
+            _, _, first, begins = self._find(index, zeros + start)
         rows = np.empty((length, len(index)), np.int64)
         valid = np.empty(rows.shape, bool)
-        walk(table.steps, table.rows_of(first), begins, rows, valid)
-        plan = plans._chunk(table, rows, np.zeros(len(index), np.int64), False)
+        walk(table.steps, table.bounds.item(0), first, begins, rows, valid)
+        plan = plans._chunk(table, rows, zeros, False)  # it takes every row for a real step
         mark_padding(valid, plan.reward, plan.terminated, plan.truncated, plan.reset, plan.valid)
         weight = np.ones(len(index), np.float32) if weighted else None
         return gather.chunk(table, plan, index, weight, with_obs=obs, with_state=False)
 
-    def _check(self, index: np.ndarray) -> None:
+    def _checked(self, given: ArrayLike) -> np.ndarray:
+        """Return indices that the table has given out, as a new `[B]` array."""
+        index = _integers("index", given).copy()
+        if index.ndim != 1 or not len(index):
+            raise ValueError(f"index must have shape [B] with B of at least 1, got {index.shape}")
         end = self._table.bounds.item(1)
-        if index.view(np.uint64).max() >= end:  # as unsigned, a negative one is huge
-            wrong = index[(index < 0) | (index >= end)][0]
-            raise ValueError(f"index must be from 0 to {end - 1}, as a sample's is, got {wrong}")
+        highest = index.item(index.view(np.uint64).argmax())  # or a negative one, if there is any
+        if not 0 <= highest < end:
+            raise ValueError(f"index must be from 0 to {end - 1}, as a sample's is, got {highest}")
+        return index
 
     def _find(self, index: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """Return `[3, B]`: `before`, `after`, and the stored step nearest to `start` steps on."""
+        """Return `[4, B]`: `before`, `after`, and for a read from `start` what `walk` needs."""
         oldest, end = self._table.bounds.tolist()
         progress, order, places, open_runs = self._lists
         while progress.item(0) < end:  # a second time if `order` was full
             list_new_steps(self._table.steps, oldest, end, progress, order, places, open_runs)
-        found = np.empty((3, len(index)), np.int64)
+        found = np.empty((4, len(index)), np.int64)
         find(order, places, oldest, index, start, found)
         return found
 
@@ -132,6 +93,13 @@ class Reader:
         order = np.empty(slots, np.int64)
         places = np.empty((self._size, 2), np.int64)
         return np.zeros(3, np.int64), order, places, np.empty((slots // 2, 2), np.int64)
+
+
+def _integers(name: str, value: ArrayLike) -> np.ndarray:
+    array = checks.numeric(name, value)
+    if array.dtype.kind == "b":
+        raise TypeError(f"{name} must hold integers, got bools: {checks.brief(value)}")
+    return checks.cast(name, array, np.dtype(np.int64))
 
 
 @helper
@@ -237,31 +205,35 @@ def find(
     order: np.ndarray, places: np.ndarray, oldest: int, index: np.ndarray, start: np.ndarray,
     found: np.ndarray,
 ) -> None:  # fmt: skip
-    """Fill in the result of `Reader._find`. A dropped step has no run: it gets the oldest step."""
+    """Fill in the result of `Reader._find`. A dropped step has no run, and stays as it is."""
     for i in range(len(index)):
-        before = after = 0
-        nearest = oldest
-        if index[i] >= oldest:
-            head = places[index[i] % len(places), 0]
-            slot = places[index[i] % len(places), 1]
+        before = after = begins = 0
+        first = index[i]
+        if first >= oldest:
+            head = places[first % len(places), 0]
+            slot = places[first % len(places), 1]
             before = slot - first_stored(order, head, oldest)
             after = order[head] - 1 - slot
-            nearest = order[slot + min(max(start[i], -before), after)]
-        found[0, i] = before
-        found[1, i] = after
-        found[2, i] = nearest
+            nearest = min(max(start[i], -before), after)
+            first = order[slot + nearest]
+            begins = nearest - start[i]  # negative if the whole read lies after the run
+        found[0, i], found[1, i], found[2, i], found[3, i] = before, after, first, begins
 
 
 @kernel
 def walk(
-    steps: np.ndarray, first: np.ndarray, begins: np.ndarray, rows: np.ndarray, valid: np.ndarray
-) -> None:
-    """Let lane `j` stay on `first[j]` until row `begins[j]`, and then follow its run to the end."""
+    steps: np.ndarray, oldest: int, first: np.ndarray, begins: np.ndarray,
+    rows: np.ndarray, valid: np.ndarray,
+) -> None:  # fmt: skip
+    """Let lane `j` stay on step `first[j]` until row `begins[j]`, then follow its run to the end.
+
+    If that step has been dropped, the lane stays on the oldest one, and is never valid.
+    """
     length, lanes = rows.shape
     for t in range(length):
         for j in range(lanes):
-            row = rows[t - 1, j] if t else first[j] % capacity(steps)
-            valid[t, j] = t == begins[j]
+            row = rows[t - 1, j] if t else row_of(steps, max(first[j], oldest))
+            valid[t, j] = t == begins[j] and first[j] >= oldest
             if t and valid[t - 1, j] and has_next_in_episode(at(steps, row)):
                 row = ahead(steps, row, at(steps, row).next)
                 valid[t, j] = True

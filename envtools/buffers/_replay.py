@@ -21,7 +21,6 @@ from envtools._data.saving import StablePickle, check_version
 from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
-from envtools._table.around import Request, checked_index
 from envtools._table.schema import EnvSteps, Flag, Schema
 from envtools._table.table import STEP, StepTable
 from envtools.buffers import _archive, _replay_format
@@ -328,10 +327,12 @@ class ReplayBuffer(Locked, StablePickle):
             A `[length, B]` chunk with this `index`, and no `state`. Its `weight` is 1, or with
             `alpha` None: use the sample's.
         """
-        request = Request.checked(index, length, start, obs)
+        length = checks.integer("length", length)
+        copied = checks.numeric("index", index).size * length if obs else 0
         with self._lock:
-            ring = self._ring_for("index times length", request.steps_copied)
-            return _unshared(ring, ring.reader.read(request, weighted=self.alpha is None))
+            ring = self._ring_for("index times length", copied)
+            chunk = ring.reader.read(index, length, start, obs, weighted=self.alpha is None)
+            return _unshared(ring, chunk)
 
     def extent(self, index: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Count the stored steps of some steps' episodes. A gap in an episode ends it.
@@ -342,7 +343,6 @@ class ReplayBuffer(Locked, StablePickle):
         Returns:
             `before` and `after`, each `[B]`. Neither counts the step itself.
         """
-        index = checked_index(index)
         with self._lock:
             return self._ring_for("index", 0).reader.extent(index)
 

@@ -20,7 +20,7 @@ from envtools._data.assembly import unread_chunk
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
-from envtools._table.around import Reader, Request, checked_index
+from envtools._table.around import Reader
 from envtools._table.table import DAMAGED, PART_BITS, MappedField, MappedTable, Parts
 from envtools.batching._episodes import Range
 from envtools.buffers._ring import check_sample
@@ -356,9 +356,10 @@ class Dataset(Locked):
         Returns:
             A `[length, B]` chunk with this `index`, a `weight` of 1, and no `state`.
         """
-        request = Request.checked(index, length, start, obs)
+        length = checks.integer("length", length)
+        copied = checks.numeric("index", index).size * length if obs else 0
         with self._lock:
-            return self._filled("index times length", request.steps_copied).reader.read(request)
+            return self._filled("index times length", copied).reader.read(index, length, start, obs)
 
     def extent(self, index: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Count the stored steps of some steps' episodes. A gap in an episode ends it.
@@ -369,7 +370,6 @@ class Dataset(Locked):
         Returns:
             `before` and `after`, each `[B]`. Neither counts the step itself.
         """
-        index = checked_index(index)
         with self._lock:
             return self._filled("index", 0).reader.extent(index)
 

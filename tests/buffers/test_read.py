@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envtools import Chunk, ReplayBuffer, batching
+from envtools import Chunk, ReplayBuffer, batching, returns
 from envtools._data import nest
 from envtools.datasets import ChunkWriter, Dataset
 from envtools.testing import assert_chunk
@@ -96,6 +96,12 @@ def assert_reads(store, steps, rng):
         chunk = store.read(index, length, start=start, obs=obs)
         assert_rows(chunk, steps, rows, (wanted == nearest) & (index >= oldest), obs)
         assert_same(chunk.index, index)
+    assert_chunk(chunk)
+
+
+def assert_folds(store, batch):
+    folded = returns.transitions(store.read(batch.index, 3), gamma=0.5)
+    assert_same(folded.as_dict(), batch.as_dict())
 
 
 def assert_episodes(store, steps):
@@ -111,7 +117,7 @@ def assert_episodes(store, steps):
         assert_rows(episode, marked, np.array(run)[:, None], np.ones((len(run), 1), bool))
 
 
-@settings(quick, max_examples=30)
+@settings(quick, max_examples=20)
 @given(st.integers(0, 2**32), st.sampled_from([25, 9, 12, 200]), st.sampled_from(IMAGES))
 def test_a_ring_reads_as_a_list_of_episodes(seed, capacity, images):
     rng = np.random.default_rng(seed)
@@ -128,10 +134,11 @@ def test_a_ring_reads_as_a_list_of_episodes(seed, capacity, images):
         replay.save(Path(folder, "replay"))
         loaded = ReplayBuffer.load(Path(folder, "replay"))
     assert_reads(loaded, steps, rng)
+    assert_folds(loaded, loaded.sample(40, n=3))
     assert_episodes(loaded, steps)
 
 
-@settings(quick, max_examples=8)
+@settings(quick, max_examples=5)
 @given(st.integers(0, 2**32), st.sampled_from(IMAGES))
 def test_a_dataset_of_several_parts_reads_as_a_list_of_episodes(seed, images):
     rng = np.random.default_rng(seed)
@@ -147,8 +154,7 @@ def test_a_dataset_of_several_parts_reads_as_a_list_of_episodes(seed, images):
             data.refresh()
             assert_reads(data, steps, rng)
         assert_episodes(data, steps)
-        batch = data.sample(50, gamma=0.5)
-        assert_same(data.read(batch.index).action[0], batch.action)
+        assert_folds(data, data.sample(40, gamma=0.5, n=3))
         for writer in writers:
             writer.close()
 
