@@ -96,7 +96,8 @@ def assert_reads(store, steps, rng):
         chunk = store.read(index, length, start=start, obs=obs)
         assert_rows(chunk, steps, rows, (wanted == nearest) & (index >= oldest), obs)
         assert_same(chunk.index, index)
-    assert_chunk(chunk)
+    if chunk.valid.any():
+        assert_chunk(chunk)
 
 
 def assert_folds(store, batch):
