@@ -552,8 +552,10 @@ class Chunk(StablePickle, Generic[Array]):
         """Build `next_obs` for some cells, numbered `t * N + n`."""
         self._check_unedited()
         slot = self._successors.slot
-        result = nest.take_cells(self.obs, np.minimum(cells + slot.shape[1], slot.size - 1))
         slots = slot.take(cells)
+        if slots.size and slots.min() >= 0:  # as for the last rows of windows: one copy will do
+            return nest.take(self._successors.values, slots)
+        result = nest.take_cells(self.obs, np.minimum(cells + slot.shape[1], slot.size - 1))
         apart = (slots >= 0).nonzero()[0]
         nest.put(result, apart, nest.take(self._successors.values, slots[apart]))
         return result
