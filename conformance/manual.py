@@ -1,4 +1,4 @@
-"""The tables of docs/simulators.md, so that the tests run the lines that readers copy."""
+"""The manual's simulators and recipes, so that the tests run the lines that readers copy."""
 
 import importlib
 import re
@@ -41,3 +41,10 @@ class Packages(dict):
 def make(family, **names):
     """Run a family's line. `names` replace the manual's own."""
     return eval(ROWS[family].line, {}, Packages(gym=gym, **names))
+
+
+def run_recipe(heading, **names):
+    """Run the block under a heading of docs/recipes.md, given `names`, and return its chunks."""
+    section = PAGE.with_name("recipes.md").read_text().split(f"\n## {heading}\n")[1]
+    exec(section.split("```text\n")[1].split("```")[0], names)
+    return names["chunks"]

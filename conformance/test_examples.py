@@ -38,3 +38,12 @@ def test_it_learns_cartpole(command, least, tmp_path):
 def test_offline_learns_more_than_the_policy_that_it_recorded(tmp_path):
     output = run(tmp_path, "offline.py --steps 50000 --updates 1500")
     assert score(output) > 2 * float(re.search(r"at a score of (\S+)", output)[1])
+
+
+def test_bit_flipping_is_learnt_with_hindsight_alone(tmp_path):
+    assert score(run(tmp_path, "hindsight.py")) > 0.9
+    assert score(run(tmp_path, "hindsight.py --no-hindsight")) < 0.05
+
+
+def test_self_play_seldom_loses_to_a_random_player(tmp_path):
+    assert float(re.search(r"lost (\S+)%", run(tmp_path, "self_play.py"))[1]) < 5

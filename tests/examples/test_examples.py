@@ -97,3 +97,8 @@ def test_recurrent_a2c_trains_with_and_without_memory(main, network):
 def test_offline_records_and_trains(main):
     output = main("offline", "--steps 2000 --updates 20")
     assert "Recorded 2000 steps" in output and score(output) > 5
+
+
+@pytest.mark.parametrize("goals", ["", "--no-hindsight"])
+def test_hindsight_trains_with_and_without_new_goals(main, goals):
+    assert 0 <= score(main("hindsight", f"--steps 400 {goals}")) < 0.5
