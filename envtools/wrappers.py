@@ -18,7 +18,8 @@ from envtools._envs.info import InfoKeys
 from envtools._envs.spaces import as_gymnasium
 from envtools._recording.observe import ObserveInfo, VectorObserveInfo
 from envtools._recording.policy import Arrays
-from envtools._recording.recorder import OnChunk, RecordingMethods, SingleRecorder, VectorRecorder
+from envtools._recording.recorder import RecordingMethods, SingleRecorder, VectorRecorder
+from envtools._recording.source import OnChunk
 
 __all__ = ["ObserveInfo", "RecordChunks", "VectorObserveInfo", "VectorRecordChunks"]
 

@@ -25,8 +25,7 @@ from envtools._envs.dialect import StepResult, VectorStep
 from envtools._envs.info import InfoColumns, InfoKeys, InfoSource
 from envtools._recording.open_chunk import Annotation, OpenChunk
 from envtools._recording.policy import Arrays
-from envtools._recording.source import ChunkSource
-from envtools._recording.source import OnChunk as OnChunk
+from envtools._recording.source import ChunkSource, OnChunk
 
 _ONLY_LANE = np.arange(1)
 

@@ -137,18 +137,19 @@ def side_by_side(
     rows[0, : len(first)] = first % table.capacity
     all_lengths = np.zeros(shape[1], np.int64)
     all_lengths[: len(first)] = lengths
-    return _chunk(table, rows, all_lengths, pad_with_next_obs)
+    return chunk_of_rows(table, rows, all_lengths, pad_with_next_obs)
 
 
 def one_lane(table: Table, first: np.ndarray, lengths: np.ndarray) -> ChunkPlan:
     """Plan a chunk with the runs of `end_to_end` in its only lane."""
     rows = end_to_end(table, first, lengths)
-    return _chunk(table, rows[:, None], np.zeros(1, np.int64), False)
+    return chunk_of_rows(table, rows[:, None], np.zeros(1, np.int64), False)
 
 
-def _chunk(
+def chunk_of_rows(
     table: Table, rows: np.ndarray, lengths: np.ndarray, pad_with_next_obs: bool
 ) -> ChunkPlan:
+    """Plan a chunk of the steps at `rows`, `[T, N]`. `chunk_kernel` explains the other two."""
     terminated, truncated, reset, valid = np.zeros((4, *rows.shape), bool)
     obs_rows = np.empty(2 * rows.size, np.int64)  # the most: every `next_obs` lies apart
     slot = np.empty(rows.shape, np.int32)

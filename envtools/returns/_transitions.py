@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from envtools._data import arrays, boundary, checks, nest
-from envtools._data.arrays import Array, as_numpy
+from envtools._data import arrays, checks, nest
+from envtools._data.arrays import Array
 from envtools._data.assembly import next_obs_at
 from envtools._data.checks import Numbers
-from envtools._data.chunk import MASKS, Chunk
+from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
+from envtools._jit import kernel
+from envtools.returns._estimators import Packed, StepArrays, discount_at, linked, scaled
+from envtools.returns._steps import Call
 
 
 def transitions(
@@ -39,43 +42,55 @@ def transitions(
         (array([3.], dtype=float32), array([0.25], dtype=float32), array([2]))
     """
     checks.instance("chunk", chunk, Chunk, "a Chunk")
-    rows, lanes = chunk.shape
+    lanes = chunk.shape[1]
     reward = checks.numeric("reward", chunk.reward if reward is None else reward)
     checks.trailing_axes("reward", reward.shape, chunk.shape)
-    masks = {name: as_numpy(getattr(chunk, name)) for name in MASKS}
-    if type(gamma) is float or gamma is None or checks.numeric("gamma", gamma).ndim == 0:
-        gamma = checks.real("gamma", gamma)
-    else:
-        gamma = checks.numeric("gamma", gamma, chunk.shape)
-        wrong = gamma[masks["valid"] & ~masks["terminated"] & ~((gamma >= 0) & (gamma <= 1))]
-        if wrong.size:
-            raise ValueError(f"gamma must hold numbers from 0 to 1, got {wrong[0]}")
-    if not masks["valid"][0].all():
+    if type(gamma) is not float and np.ndim(gamma):
+        checks.numeric("gamma", gamma, chunk.shape)
+    call = Call(chunk, reward, gamma, {"next_value": reward})  # the results take its shape
+    total = np.empty(reward.shape[1:], np.float32)
+    discount = np.empty(lanes, np.float32)
+    num_steps = np.empty(lanes, np.int64)
+    refused = fold_kernel(call.arrays, call.terms[:2], total, discount, num_steps)
+    if refused >= 0:
         raise ValueError(
-            f"row 0 of chunk must be valid, but in lane {masks['valid'][0].argmin()} it is padding "
-            "or a step that has been dropped; leave such lanes out with chunk[:, chunk.valid[0]]"
+            f"row 0 of chunk must be valid, but in lane {refused} it is padding or a step that "
+            "has been dropped; leave such lanes out with chunk[:, chunk.valid[0]]"
         )
-
-    linked = boundary.links(**masks)
-    g = np.where(masks["terminated"], 0.0, gamma)
-    r = reward.T  # lanes and rows come last, so that a lane's discount meets each trailing axis
-    total = np.zeros(r.shape[:-1])
-    discount = np.ones(lanes)
-    num_steps = np.zeros(lanes, np.int64)
-    inside = masks["valid"][0]  # the lanes whose windows reach row t
-    for t in range(rows):
-        total += discount * np.where(inside, r[..., t], 0.0)
-        discount *= np.where(inside, g[t], 1.0)
-        num_steps += inside
-        inside = inside & linked[t]
     return Transitions(
         obs=nest.take(chunk.obs, 0),
         action=nest.take(chunk.action, 0),
-        reward=arrays.like(total.T.astype(np.float32, order="C"), chunk.reward),
-        discount=arrays.like(discount.astype(np.float32), chunk.reward),
+        reward=arrays.like(total, chunk.reward),
+        discount=arrays.like(discount, chunk.reward),
         next_obs=next_obs_at(chunk, (num_steps - 1) * lanes + np.arange(lanes)),
         num_steps=arrays.like(num_steps, chunk.reward),
         extras=nest.take(chunk.extras, 0),
         index=chunk.index,
         weight=chunk.weight,
     )
+
+
+@kernel
+def fold_kernel(
+    arrays: Packed, terms: Packed, total: np.ndarray, discount: np.ndarray, num_steps: np.ndarray
+) -> int:
+    """Write each lane's window. Return the first lane that has none, or -1."""
+    steps = StepArrays(*arrays)
+    gamma, gammas = terms
+    rows, columns = steps.reward.shape  # a lane has a column for each entry of its reward
+    for column in range(columns):
+        lane = column // (columns // len(discount))
+        if not steps.valid[0, column]:
+            return lane
+        paid = 0.0
+        weight = 1.0
+        for t in range(rows):
+            cell = t * columns + column
+            paid += scaled(weight, steps.reward.flat[cell])
+            weight *= discount_at(steps, gamma, gammas, cell)
+            num_steps[lane] = t + 1
+            if t + 1 == rows or not linked(steps, cell, cell + columns):
+                break
+        total.flat[column] = paid
+        discount[lane] = weight
+    return -1

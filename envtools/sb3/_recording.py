@@ -12,7 +12,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from envtools._envs.dialect import SB3Dialect
 from envtools._envs.info import InfoKeys
-from envtools._recording.recorder import OnChunk, RecordingMethods, VectorRecorder
+from envtools._recording.recorder import RecordingMethods, VectorRecorder
+from envtools._recording.source import OnChunk
 from envtools.sb3._steps import chosen_space, convert_inside, require_vec_env, vec_env_decoder
 from envtools.vector._adapters import VecEnvAdapter
 
