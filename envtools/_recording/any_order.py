@@ -215,6 +215,6 @@ def _write(
         specs[2].write(chunk.action[1], row, extras)
     except ValueError as error:
         raise ValueError(
-            f"{error}. The recorder's first step fixed the keys, shapes and dtypes, so where "
-            "floats follow, begin with 0.0 and not 0"
+            f"{error}. The recorder's first step fixed the keys, shapes and dtypes, so use "
+            "one recorder for each kind of agent, and where floats follow, begin with 0.0, not 0"
         ) from None

@@ -69,7 +69,7 @@ class Reader:
         """Return indices that the table has given out, as a new `[B]` array."""
         index = _integers("index", given).copy()
         if index.ndim != 1 or not len(index):
-            raise ValueError(f"index must have shape [B] with B of at least 1, got {index.shape}")
+            raise ValueError(f"index must have shape [B], even for one step, got {index.shape}")
         end = self._table.bounds.item(1)
         highest = index.item(index.view(np.uint64).argmax())  # or a negative one, if there is any
         if not 0 <= highest < end:

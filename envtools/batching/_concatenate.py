@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from envtools._data.chunk import ROW_FIELDS, Chunk
 from envtools._data.nest import Nest
 from envtools._data.transitions import Transitions
 
-Batch = TypeVar("Batch", Chunk, Transitions)
+Batch = TypeVar("Batch", bound=Chunk[Any] | Transitions[Any])
 
 _WINDOW_FIELDS = ("obs", "action", "reward", "discount", "next_obs", "num_steps", "extras")
 
@@ -27,8 +27,9 @@ def concatenate(parts: Iterable[Batch]) -> Batch:
             so are integers that fit it.
 
     Returns:
-        A copy, with the extras that all parts have. A part without `weight` gets ones. There is
-        no `index`, as each part's belongs to its own store. A chunk is a stream of its own.
+        A copy, with the extras that all parts have. A part without `weight` gets ones, unless
+        it was read from a prioritized buffer, which is refused. There is no `index`, as each
+        part's belongs to its own store. A chunk is a stream of its own.
 
     Examples:
         >>> chunk = Chunk.from_episode([0, 1, 2], [0, 0], [1, 4], terminated=True)
@@ -43,8 +44,14 @@ def concatenate(parts: Iterable[Batch]) -> Batch:
     for i, part in enumerate(parts):
         checks.instance(f"parts[{i}]", part, kind, f"{kind.__name__}, as all parts have one type")
         checks.instance(f"parts[{i}].reward", part.reward, np.ndarray, "NumPy's, before to_torch")
-        if kind is Chunk and part.shape[0] != parts[0].shape[0]:
-            raise ValueError(f"parts[{i}] must have {parts[0].shape[0]} rows, got {part.shape[0]}")
+        if part.index is not None and part.weight is None:
+            raise ValueError(
+                f"parts[{i}] was read from a prioritized buffer, so ones would be wrong weights; "
+                "fold it, and give it dataclasses.replace(batch, weight=sample.weight)"
+            )
+        if kind is Chunk and len(part.reward) != len(parts[0].reward):
+            rows = len(parts[0].reward)
+            raise ValueError(f"parts[{i}] must have {rows} rows, got {len(part.reward)}")
 
     names, axis = (ROW_FIELDS, 1) if kind is Chunk else (_WINDOW_FIELDS, 0)
     columns = {name: [getattr(part, name) for part in parts] for name in names}
@@ -54,8 +61,8 @@ def concatenate(parts: Iterable[Batch]) -> Batch:
     weights = [np.ones(p.reward.shape[axis]) if p.weight is None else p.weight for p in parts]
     fields["weight"] = np.concatenate(weights, dtype=np.float32)
     if kind is Chunk:
-        return assembly.side_by_side(parts, fields, _join)
-    return Transitions(**fields)
+        return cast(Batch, assembly.side_by_side(cast("list[Chunk]", parts), fields, _join))
+    return cast(Batch, Transitions(**fields))
 
 
 def _join(name: str, nests: Sequence[Nest], axis: int = 0) -> Nest:

@@ -45,7 +45,7 @@ def transitions(
     lanes = chunk.shape[1]
     reward = checks.numeric("reward", chunk.reward if reward is None else reward)
     checks.trailing_axes("reward", reward.shape, chunk.shape)
-    if type(gamma) is not float and np.ndim(gamma):
+    if type(gamma) is not float and checks.numeric("gamma", gamma).ndim:
         checks.numeric("gamma", gamma, chunk.shape)
     call = Call(chunk, reward, gamma, {"next_value": reward})  # the results take its shape
     total = np.empty(reward.shape[1:], np.float32)

@@ -18,7 +18,7 @@ def assert_chunk(chunk: Chunk[Any]) -> None:
 
     It checks shapes and dtypes; that some row is valid; that invalid rows have no reward and no
     flags; that `reset` follows every ending; that no valid row has a NaN in its observations,
-    action, reward or extras; and that within an episode, `next_obs` is the next row's `obs`.
+    action or reward; and that within an episode, `next_obs` is the next row's `obs`.
 
     Args:
         chunk: Any chunk, of arrays or of tensors.
@@ -49,7 +49,7 @@ def assert_chunk(chunk: Chunk[Any]) -> None:
     for t in range(1, len(valid)):
         owed[t] = np.where(valid[t - 1], ended[t - 1], owed[t - 1])
     _nowhere(owed & valid & ~chunk.reset, "the first valid row after an ending must have reset set")
-    for name in ("obs", "action", "reward", "next_obs", "extras"):
+    for name in ("obs", "action", "reward", "next_obs"):  # in extras, a NaN may mean "absent"
         for path, leaf in nest.named_leaves(getattr(chunk, name), name):
             if leaf.dtype.kind == "f":
                 has_nan = np.isnan(leaf).any(axis=tuple(range(2, leaf.ndim)))

@@ -336,7 +336,8 @@ class EnvPoolAdapter(Adapter):
         if config["batch_size"] not in (0, config["num_envs"]):
             raise ValueError(
                 f"batch_size={config['batch_size']} with num_envs={config['num_envs']} makes "
-                "EnvPool return other envs on every step, so a lane is not one env; leave it out"
+                "EnvPool return other envs on every step, so a lane is not one env; leave it out, "
+                "or record the pool with envtools.Recorder"
             )
         players = config.get("max_num_players", 1)
         checks.holds("EnvPool's max_num_players", players, players == 1, "1")

@@ -83,3 +83,15 @@ def test_overlapping_windows_stay_marked():
 def test_a_part_that_does_not_fit_is_named(other, message):
     with pytest.raises((TypeError, ValueError), match=message):
         batching.concatenate([episode(action=np.int8([0, 1])), other])
+
+
+def test_a_read_from_a_prioritized_buffer_needs_its_samples_weights():
+    replay = ReplayBuffer(8, gamma=0.5, alpha=0.6, seed=0)
+    replay.add(Chunk.from_episode([0, 1, 2], [0, 0], [1, 4], terminated=True))
+    replay.update_priorities([0, 1], [1.0, 9.0])
+    sample = replay.sample(16)
+    folded = returns.transitions(replay.read(sample.index, 2), gamma=0.5)
+    with pytest.raises(ValueError, match="prioritized"):
+        batching.concatenate([folded, sample])
+    joined = batching.concatenate([dataclasses.replace(folded, weight=sample.weight), sample])
+    np.testing.assert_array_equal(joined.weight, np.tile(sample.weight, 2))

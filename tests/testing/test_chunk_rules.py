@@ -142,13 +142,13 @@ def test_a_wrong_size_is_refused(name):
         strategies.chunks(**{name: 0})
 
 
-@pytest.mark.parametrize("name", ["obs", "action", "reward", "next_obs", "extras"])
+@pytest.mark.parametrize("name", ["obs", "action", "reward", "next_obs"])
 def test_a_nan_is_named_in_a_valid_row_only(name):
     def with_nan(row):
         arrays = {**ARRAYS, "obs": np.float32(ARRAYS["obs"])}
         values = np.array(ARRAYS.get(name, [0, 0, 0, 0]), float)
         values[row] = np.nan
-        arrays[name] = {"value": values} if name == "extras" else values
+        arrays[name] = values
         return Chunk.from_arrays(**arrays)
 
     assert_chunk(with_nan(2))
