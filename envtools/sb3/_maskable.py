@@ -80,6 +80,11 @@ class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
         >>> action, state = model.predict(obs, action_masks=[False, False, True, False])
         >>> int(action)
         2
+
+    Besides the usual arguments, it takes this keyword.
+
+    Args:
+        direct (bool): It has no effect, since this algorithm has no direct path.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

@@ -418,20 +418,50 @@ def _channels_first(space: spaces.Space[Any], obs: Nest) -> Nest:
 
 
 class SAC(ReplayMixin, DirectMixin, sb3.SAC):
-    """SB3's `SAC` on the envtools replay buffer. See `ReplayMixin` and `update_path`."""
+    """SB3's `SAC` on the envtools replay buffer. See `ReplayMixin`.
+
+    Besides the usual arguments, it takes this keyword.
+
+    Args:
+        direct (bool): False always acts and trains through SB3's own code. See `update_path`.
+    """
 
 
 class TD3(ReplayMixin, DirectMixin, sb3.TD3):
-    """SB3's `TD3` on the envtools replay buffer. See `ReplayMixin` and `update_path`."""
+    """SB3's `TD3` on the envtools replay buffer. See `ReplayMixin`.
+
+    Besides the usual arguments, it takes this keyword.
+
+    Args:
+        direct (bool): False always acts and trains through SB3's own code. See `update_path`.
+    """
 
 
 class DDPG(ReplayMixin, DirectMixin, sb3.DDPG):
-    """SB3's `DDPG` on the envtools replay buffer. See `ReplayMixin` and `update_path`."""
+    """SB3's `DDPG` on the envtools replay buffer. See `ReplayMixin`.
+
+    Besides the usual arguments, it takes this keyword.
+
+    Args:
+        direct (bool): False always acts and trains through SB3's own code. See `update_path`.
+    """
 
 
 class TQC(ReplayMixin, DirectMixin, sb3_contrib.TQC):
-    """sb3-contrib's `TQC` on the envtools replay buffer. See `ReplayMixin` and `update_path`."""
+    """sb3-contrib's `TQC` on the envtools replay buffer. See `ReplayMixin`.
+
+    Besides the usual arguments, it takes this keyword.
+
+    Args:
+        direct (bool): False always acts and trains through SB3's own code. See `update_path`.
+    """
 
 
 class CrossQ(ReplayMixin, DirectMixin, sb3_contrib.CrossQ):
-    """sb3-contrib's `CrossQ` on the envtools replay buffer. See `ReplayMixin`."""
+    """sb3-contrib's `CrossQ` on the envtools replay buffer. See `ReplayMixin`.
+
+    Besides the usual arguments, it takes this keyword.
+
+    Args:
+        direct (bool): It has no effect, since this algorithm has no direct path.
+    """

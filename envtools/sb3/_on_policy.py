@@ -361,4 +361,10 @@ class PPO(DirectRollouts, DirectMixin, sb3.PPO):
 
 
 class TRPO(ChunkMixin, DirectMixin, sb3_contrib.TRPO):
-    """sb3-contrib's `TRPO`, which also takes Gymnasium vector envs, and has `last_chunk`."""
+    """sb3-contrib's `TRPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
+
+    Besides the usual arguments, it takes this keyword.
+
+    Args:
+        direct (bool): It has no effect, since this algorithm has no direct path.
+    """

@@ -88,7 +88,13 @@ class RecurrentStep(RolloutStep):
 
 
 class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
-    """sb3-contrib's `RecurrentPPO`, quicker, with Gymnasium vector envs and `last_chunk`."""
+    """sb3-contrib's `RecurrentPPO`, quicker, with Gymnasium vector envs and `last_chunk`.
+
+    Besides the usual arguments, it takes this keyword.
+
+    Args:
+        direct (bool): It has no effect, since this algorithm has no direct path.
+    """
 
     policy: RecurrentActorCriticPolicy
     _last_lstm_states: Any

@@ -46,7 +46,7 @@ def test_sequences_start_at_known_states_with_room_for_the_burn_in(alpha, batch_
     if alpha:
         replay.update_priorities(index, index)
     drawn = [
-        replay.sample_sequences(batch_size, 1, burn_in=5).index for _ in range(4000 // batch_size)
+        replay.sample_sequences(batch_size, 5, burn_in=5).index for _ in range(4000 // batch_size)
     ]
     mass = np.isin(index, [5, 10, 15, 20]) * index ** (alpha or 0)
     assert_frequencies(np.concatenate(drawn), mass)

@@ -169,7 +169,7 @@ class Categorical:
                 log_p = logits.copy()
                 _normalize(log_p)
             else:
-                log_p = torch.from_numpy(logits).log_softmax(1).numpy()
+                log_p = logits - torch.from_numpy(logits).logsumexp(1, keepdim=True).numpy()
             yield log_p, None if mask is None else mask[:, part]
 
     def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
@@ -225,8 +225,9 @@ def _normalize(logits: np.ndarray) -> None:
         total = np.float32(0)
         for logit in row:
             total += np.exp(logit - highest)
+        normalizer = highest + np.log(total)  # rounded as torch does, which shows if all are masked
         for i in range(len(row)):
-            row[i] = row[i] - highest - np.log(total)
+            row[i] -= normalizer
 
 
 class Bernoulli:
