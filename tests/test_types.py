@@ -69,7 +69,7 @@ def omissions(doc, fn):
     signature = inspect.signature(fn)
     parameters = [key for key in signature.parameters if key != "self" and key[0] != "_"]
     # The arguments of a dataclass are its attributes.
-    listed = re.findall(r"^ *(?:Args|Attributes):\n((?: +.*\n?)+)", doc, re.MULTILINE)
+    listed = re.findall(r"^ *(?:Args|Keyword Args|Attributes):\n((?: +.*\n?)+)", doc, re.MULTILINE)
     if parameters and not listed:
         yield "Args"
     gives = signature.return_annotation not in (None, "None") and fn.__name__ != "__init__"

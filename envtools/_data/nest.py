@@ -146,6 +146,11 @@ def finite_finals(next_obs: SomeNest, terminated: np.ndarray | np.bool_ | bool) 
         `next_obs` itself if all is finite. Otherwise a copy, in which all the numbers of such an
         observation are 0, in every part.
     """
+    # This runs at every ending, so the usual case gets two calls in place of ten.
+    given: Any = next_obs
+    is_floats = type(given) is np.ndarray and given.dtype.kind == "f"
+    if is_floats and b"\0" not in np.isfinite(given).tobytes():  # no flag is False
+        return next_obs
     lead = np.shape(terminated)
     broken = np.zeros(lead, bool)
     for leaf in leaves(next_obs):

@@ -124,7 +124,7 @@ class DQN(_PrioritizedQLearning, DirectMixin, sb3.DQN):
 
     It takes all the arguments of SB3's `DQN`, and these keywords.
 
-    Args:
+    Keyword Args:
         prioritized (bool): Sample by the TD error's size, and weight the loss to make up for it.
         priority_alpha (float): The exponent of the priorities.
         priority_beta (float): The weights' exponent at the start. It rises to 1 during `learn`.
@@ -144,7 +144,7 @@ class QRDQN(_PrioritizedQLearning, DirectMixin, sb3_contrib.QRDQN):
 
     It takes all the arguments of sb3-contrib's `QRDQN`, and these keywords.
 
-    Args:
+    Keyword Args:
         prioritized (bool): As for `DQN`. A step's priority is the TD error of its mean quantile.
         priority_alpha (float): As for `DQN`.
         priority_beta (float): As for `DQN`.

@@ -59,7 +59,7 @@ class MaskablePPO(_MaskMixin, DirectRollouts, DirectMixin, sb3_contrib.MaskableP
 
     It takes all the arguments of sb3-contrib's, and this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
@@ -83,7 +83,7 @@ class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
 
     Besides the usual arguments, it takes this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): It has no effect, since this algorithm has no direct path.
     """
 

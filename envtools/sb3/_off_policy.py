@@ -422,7 +422,7 @@ class SAC(ReplayMixin, DirectMixin, sb3.SAC):
 
     Besides the usual arguments, it takes this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
@@ -432,7 +432,7 @@ class TD3(ReplayMixin, DirectMixin, sb3.TD3):
 
     Besides the usual arguments, it takes this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
@@ -442,7 +442,7 @@ class DDPG(ReplayMixin, DirectMixin, sb3.DDPG):
 
     Besides the usual arguments, it takes this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
@@ -452,7 +452,7 @@ class TQC(ReplayMixin, DirectMixin, sb3_contrib.TQC):
 
     Besides the usual arguments, it takes this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
@@ -462,6 +462,6 @@ class CrossQ(ReplayMixin, DirectMixin, sb3_contrib.CrossQ):
 
     Besides the usual arguments, it takes this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): It has no effect, since this algorithm has no direct path.
     """

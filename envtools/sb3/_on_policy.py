@@ -345,7 +345,7 @@ class A2C(DirectRollouts, DirectMixin, sb3.A2C):
 
     It takes all the arguments of SB3's, and this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
@@ -355,7 +355,7 @@ class PPO(DirectRollouts, DirectMixin, sb3.PPO):
 
     It takes all the arguments of SB3's, and this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
@@ -365,6 +365,6 @@ class TRPO(ChunkMixin, DirectMixin, sb3_contrib.TRPO):
 
     Besides the usual arguments, it takes this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): It has no effect, since this algorithm has no direct path.
     """

@@ -92,7 +92,7 @@ class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
 
     Besides the usual arguments, it takes this keyword.
 
-    Args:
+    Keyword Args:
         direct (bool): It has no effect, since this algorithm has no direct path.
     """
 
