@@ -1,6 +1,7 @@
 PYTHON ?= python3
+NUMPY_1_TESTS = $(addprefix tests/,data returns recording buffers batching datasets torch test_saved.py test_normalizer.py)
 
-.PHONY: demo test lint docs installs conformance bench clean
+.PHONY: demo test lint docs installs conformance windows bench clean
 
 demo: .venv/.demo  ## Train A2C on CartPole-v1 until it is solved
 	.venv/bin/python examples/a2c.py
@@ -23,11 +24,15 @@ installs: .venv-tools/.ready  ## Install in clean environments, and run there. A
 conformance: .venv-conformance/.ready  ## Test against other people's envs, and run SB3's own tests. ARGS goes to pytest.
 	.venv-conformance/bin/python -m pytest -o testpaths=conformance $(ARGS)
 
+windows: .venv-tools/.ready  ## Run the tests on Python for Windows, under Wine. ARGS goes to pytest.
+	.ci/wine.sh -m pytest -n 2 $(ARGS)
+	NUMPY=1 .ci/wine.sh -m pytest -n 2 $(or $(ARGS),$(NUMPY_1_TESTS))
+
 bench: .venv-bench/.ready  ## Rewrite the tables of docs/benchmarks.md. ARGS picks benchmarks.
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-bench .venv-conformance .venv-tools site
+	rm -rf .venv .venv-bench .venv-conformance .venv-tools .venv-wine site
 
 %/bin/python:
 	$(PYTHON) -m venv $*

@@ -26,7 +26,7 @@ PROTOCOLS = {"__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 # Each row, with its parts in order and the other packages that it and the rows below may import.
 LAYERS = [
     (["_data"], ["numpy", "gymnasium"]),
-    (["_jit", "returns"], ["numba", "llvmlite"]),
+    (["_jit", "_system", "returns"], ["numba", "llvmlite"]),
     (
         ["_envs", "_processes", "vector", "_recording", "wrappers"],
         ["cloudpickle", "tqdm", "ale_py", "gym", "shimmy"],
@@ -108,7 +108,7 @@ def public_api():
 
 
 def test_the_public_names_and_signatures_are_those_on_record():
-    record = RECORD.read_text().splitlines()
+    record = RECORD.read_text("utf-8").splitlines()
     if "envtools.minari" not in PUBLIC:
         record = [line for line in record if not line.startswith("envtools.minari.")]
     assert list(public_api()) == record
@@ -117,7 +117,7 @@ def test_the_public_names_and_signatures_are_those_on_record():
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_module_lists_and_documents_all_that_it_defines(name):
     module = importlib.import_module(name)
-    tree = ast.parse(MODULES[name].read_text())
+    tree = ast.parse(MODULES[name].read_text("utf-8"))
     defined = {node.name for node in tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
     assert {key for key in defined if not key.startswith("_")} <= set(module.__all__)
     assert all(getattr(module, key).__doc__ for key in module.__all__)
@@ -131,7 +131,7 @@ def test_the_fields_of_the_data_types_have_hints_that_resolve(kind):
 def imports(path):
     """Yield what a file imports when it runs, at any depth, by statement or by name."""
     source = re.sub(
-        r"^if TYPE_CHECKING:\n(?: .*\n|\n)*", "if 0: pass\n", path.read_text(), flags=re.M
+        r"^if TYPE_CHECKING:\n(?: .*\n|\n)*", "if 0: pass\n", path.read_text("utf-8"), flags=re.M
     )
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -163,7 +163,7 @@ def test_each_part_imports_only_from_the_layers_above_it():
 def test_no_modules_import_each_other_in_a_circle_even_lazily_or_for_types():
     graph = {name: set() for name in MODULES}
     for name, path in MODULES.items():
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module in MODULES:
                 parts = (f"{node.module}.{alias.name}" for alias in node.names)
                 graph[name] |= {part if part in MODULES else node.module for part in parts}

@@ -25,23 +25,23 @@ SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMANDS = [
     shlex.split(line, comments=True)
     for page in PAGES
-    for block in SHELL.findall(page.read_text())
+    for block in SHELL.findall(page.read_text("utf-8"))
     for line in block.splitlines()
 ]
 PACKAGE = Path(envtools.__file__).parent
-WITH_EXAMPLES = [path for path in PACKAGE.rglob("*.py") if ">>> " in path.read_text()]
+WITH_EXAMPLES = [path for path in PACKAGE.rglob("*.py") if ">>> " in path.read_text("utf-8")]
 
 
 def name(path):
     return str(path.relative_to(ROOT if path.suffix == ".md" else PACKAGE.parent))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name)
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=name)
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.setenv("MPLBACKEND", "agg")
-    text, namespace = page.read_text(), {"__name__": "__main__"}
+    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     left_out = False
     for block in BLOCK.finditer(text):
         if "envtools.minari" in block[1] and sys.version_info < (3, 11):
@@ -62,7 +62,7 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_no_block_escapes_the_tests(page):
-    fences = re.findall(r"^.*(?:```|~~~).*$", page.read_text(), re.MULTILINE)
+    fences = re.findall(r"^.*(?:```|~~~).*$", page.read_text("utf-8"), re.MULTILINE)
     assert set(fences[::2]) <= {"```python", "```sh", "```text"}
     assert fences[1::2] == ["```"] * len(fences[::2])
 
@@ -94,12 +94,12 @@ def parse_only(monkeypatch, arguments):
 def test_shell_commands_are_accepted(command, monkeypatch):
     match command[bool(re.match(r"[A-Z_]+=", command[0])) :]:
         case ["make", target, *variables]:
-            makefile = (ROOT / "Makefile").read_text()
+            makefile = (ROOT / "Makefile").read_text("utf-8")
             assert f"\n{target}:" in makefile
             recipe = makefile.split(f"\n{target}:")[1].split("\n\n")[0]
             assert all(f"$({variable.split('=')[0]})" in recipe for variable in variables)
         case ["pip", "install", source]:
-            table = (ROOT / "pyproject.toml").read_text().split("optional-dependencies]")[1]
+            table = (ROOT / "pyproject.toml").read_text("utf-8").split("optional-dependencies]")[1]
             extras = re.findall(r"^([\w-]+) = ", table.split("\n[")[0], re.MULTILINE)
             assert set(re.fullmatch(r"\.\[(.*)\]", source)[1].split(",")) <= set(extras)
         case ["python", *arguments]:
@@ -117,12 +117,12 @@ def test_shell_commands_are_accepted(command, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text())
+    prose = BLOCK.sub("", page.read_text("utf-8"))
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
@@ -133,7 +133,7 @@ def test_docstring_examples(path):
         ".__init__"
     )
     names, runner = vars(importlib.import_module(module)), doctest.DocTestRunner()
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef)):
             text = ast.get_docstring(node) or ""
             runner.run(doctest.DocTestParser().get_doctest(text, dict(names), module, None, 0))
@@ -141,5 +141,7 @@ def test_docstring_examples(path):
 
 
 def test_the_manual_lists_every_example():
-    listed = re.findall(r"^\| `(\w+\.py)`", (ROOT / "docs" / "examples.md").read_text(), re.M)
+    listed = re.findall(
+        r"^\| `(\w+\.py)`", (ROOT / "docs" / "examples.md").read_text("utf-8"), re.M
+    )
     assert sorted(listed) == sorted(path.name for path in (ROOT / "examples").glob("*.py"))

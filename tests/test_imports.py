@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import envtools
+from tests.vector import helpers as h
 
 PACKAGE = Path(envtools.__file__).parent
 
@@ -64,6 +65,7 @@ print(envtools.returns.td_lambda(steps, next_value=[0, 0], gamma=0.5, lam=1).tol
 
 def test_eight_processes_compile_at_once_on_a_cold_cache(tmp_path):
     code = """
+from tests.vector import helpers as h
 from envtools import Steps, returns
 from envtools.parallel import run_workers
 
@@ -96,6 +98,7 @@ print(returns.td_lambda(steps, next_value=np.zeros(2, "{}"), gamma=0.5, lam=1).t
     assert warm.endswith("[3.0, 4.0]")
 
 
+@h.needs_limits
 def test_kernels_work_when_the_cache_cannot_take_them(tmp_path):
     code = """
 import resource, signal
@@ -119,22 +122,6 @@ steps = Steps([1], terminated=[1], truncated=[0])
 print(".zip" in returns.__file__, returns.td_lambda(steps, next_value=[0], gamma=1, lam=1))
 """
     assert python(code, tmp_path, PYTHONPATH=archive, XDG_CACHE_HOME=str(tmp_path)) == "True [1.]"
-
-
-def test_nothing_needs_fork():
-    code = """
-import os
-from envtools import make_vec
-from envtools.parallel import ActorPool, run_workers
-
-del os.fork
-with make_vec("CartPole-v1", 2, workers=1) as envs:
-    print(envs.reset()[0].shape)
-with ActorPool("CartPole-v1", None, actors=1, length=3) as pool:
-    print(next(pool).shape)
-print(run_workers(lambda ctx: ctx.claim(9), workers=1, total_steps=5))
-"""
-    assert python(code).splitlines() == ["(2, 4)", "(3, 1)", "[5]"]
 
 
 def test_loading_kernels_leaves_the_garbage_collector_as_it_was():

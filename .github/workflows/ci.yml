@@ -33,3 +33,18 @@ jobs:
             3.13
             3.11
       - run: make ${{ matrix.targets }}
+
+  other-systems:
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-2025, macos-15]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: python -m pip install -c constraints.txt -e ".[dev]"
+      - run: python -m pytest -n 2

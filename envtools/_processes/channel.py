@@ -7,13 +7,14 @@ import ctypes
 import os
 import select
 import socket
-import struct
 import sys
 import time
 
 import numpy as np
 
-HAS_DOORBELLS = sys.platform == "linux"  # macOS cannot put a semaphore into shared memory
+from envtools._system import WHOLE_MESSAGE, limit_waits
+
+HAS_DOORBELLS = sys.platform == "linux"  # no other system can put a semaphore into shared memory
 WATCH_SECONDS = 500e-6  # the longest that one wait stays awake
 
 _SEMAPHORE_BYTES = 64  # a cache line, and twice a `sem_t`
@@ -123,7 +124,7 @@ class Channel:
 
     A child uses `send` and `receive`, which wait for as long as it takes. A parent must come back
     even in the middle of a message. It calls `begin_send`, and then `resume_send` or
-    `resume_receive` whenever `poll` finds the socket ready. Each makes one system call.
+    `resume_receive` whenever a selector finds the socket ready. Each makes one system call.
 
     Once the other end is gone, sending raises `OSError` and receiving raises that or `EOFError`.
 
@@ -138,12 +139,7 @@ class Channel:
     """
 
     def __init__(self, end: socket.socket, wait_seconds: float = 0.0) -> None:
-        # A blocking socket moves a long message in one call. Python's own timeouts move it in
-        # pieces, and a thread would have to win the GIL back from the learner after each.
-        end.setblocking(True)
-        limit = struct.pack("ll", 0, int(wait_seconds * 1e6))
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+        limit_waits(end, wait_seconds)
         end.set_inheritable(False)
         self.descriptor = end.fileno()
         self.unsent = memoryview(b"")
@@ -192,7 +188,7 @@ class Channel:
             self._partial = np.empty(size, np.uint8).data  # a bytearray would be zeroed first
             self._partial[: self._filled] = first[_HEADER_BYTES:]
             return None
-        count = self._socket.recv_into(message[self._filled :], 0, socket.MSG_WAITALL)
+        count = self._socket.recv_into(message[self._filled :], 0, WHOLE_MESSAGE)
         if not count:
             raise EOFError
         self._filled += count

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import select
+import selectors
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ import cloudpickle
 from envtools._processes.channel import Channel
 from envtools._processes.child import CHECK_SECONDS, Child
 from envtools._processes.failure import Failure
+from envtools._system import Selector
 
 PLAIN_STEP = b""  # the request for `step()`
 _START_SECONDS = 60.0  # added to a timeout while a new interpreter imports its modules
@@ -163,13 +164,13 @@ def replies(
 
     last_check = time.monotonic()
     while waiting:
-        # All long waits are in `poll`, which keeps to its deadline. After a signal, as from a
+        # All long waits are in `select`, which keeps to its deadline. After a signal, as from a
         # profiler, Python would repeat a `recv` that has moved no byte, with a fresh time limit.
-        poller = select.poll()
+        selector = Selector()
         for worker in waiting:
-            event = select.POLLOUT if worker.channel.unsent else select.POLLIN
-            poller.register(worker.channel.descriptor, event)
-        ready = dict(poller.poll(1000 * CHECK_SECONDS))
+            event = selectors.EVENT_WRITE if worker.channel.unsent else selectors.EVENT_READ
+            selector.register(worker.channel.descriptor, event)
+        ready = {key.fd for key, _ in selector.select(CHECK_SECONDS)}
         checking = time.monotonic() - last_check >= CHECK_SECONDS
         if checking:
             on_check()

@@ -28,6 +28,8 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from envtools._system import PIPE_TYPES
+
 # Text is stored as it is in a pickle, whether it was in a spec or in a function's code.
 _SCRIPT_ENTRY_POINT = re.compile(rb"__main__:(\w+)")
 _NO_SHARED_MEMORY = re.compile("No space left on device|</torch_")  # torch's names for its blocks
@@ -38,11 +40,11 @@ class Payload(NamedTuple):
     """An object for a child, with what else it takes for that to work there."""
 
     pickled: bytes
-    descriptors: list[int]  # which the child must inherit
+    handles: list[int]  # which the child must inherit
     specs: dict[str, bytes]  # Gymnasium's registry, by id
     definitions: dict[str, bytes]  # of the user's script, by name
     authkey: bytes  # so that the child may use the parent's managers and queues
-    tracker: int | None  # the one of `descriptors` that leads to the parent's resource tracker
+    tracker: int | None  # the one of `handles` that leads to the parent's resource tracker
 
     def load(self) -> Any:
         """Return the object. Call this once, in the child."""
@@ -51,8 +53,6 @@ class Payload(NamedTuple):
             multiprocessing.current_process().authkey = self.authkey
         if self.tracker is not None:  # `multiprocessing` has no public way to join a tracker
             resource_tracker._resource_tracker._fd = self.tracker  # type: ignore[attr-defined]
-        for descriptor in self.descriptors:
-            os.set_inheritable(descriptor, False)
         # A package that is imported later on registers the parent's ids a second time.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
         _loading = True
@@ -104,18 +104,19 @@ def serialize(
             `multiprocessing`'s spawn context.
         share_tensors: Move torch tensors into shared memory, rather than copy them.
     """
+    spawner = _Spawner()
     reducers = {}
     if local:
         for kind, reducer in reduction.ForkingPickler(io.BytesIO()).dispatch_table.items():
             if share_tensors or not kind.__module__.startswith("torch"):
                 reducers[kind] = reducer
+        reducers |= dict.fromkeys(PIPE_TYPES, spawner.reduce_pipe)
     table = ChainMap(cloudpickle.Pickler.dispatch_table, reducers)
 
     class Pickler(cloudpickle.Pickler):
         dispatch_table = table
 
     file = io.BytesIO()
-    spawner = _Spawner()
     context.set_spawning_popen(spawner if local else None)  # type: ignore[arg-type]
     try:
         Pickler(file).dump(content)
@@ -132,12 +133,12 @@ def serialize(
     # A tracker of the child's own would delete each `SharedMemory` that the child had attached to.
     # A tracker is a process that stays, so none is started for a program without such memory.
     tracker = None
-    if local and "multiprocessing.shared_memory" in sys.modules:
+    if local and os.name == "posix" and "multiprocessing.shared_memory" in sys.modules:
         tracker = spawner.duplicate_for_child(resource_tracker.getfd())  # type: ignore[arg-type]
     pickled = file.getvalue()
     specs = {env_id: _dump(env_id, spec) for env_id, spec in gymnasium.registry.items()}
     definitions = _script_definitions([pickled, *specs.values()])
-    return Payload(pickled, spawner.descriptors, specs, definitions, authkey, tracker)
+    return Payload(pickled, spawner.handles, specs, definitions, authkey, tracker)
 
 
 def _shared_memory_size() -> str:
@@ -205,11 +206,14 @@ class _Spawner:
     DupFd = _Inherited
 
     def __init__(self) -> None:
-        self.descriptors: list[int] = []
+        self.handles: list[int] = []
 
-    def duplicate_for_child(self, descriptor: int) -> int:
-        self.descriptors.append(descriptor)
-        return descriptor
+    def duplicate_for_child(self, handle: int) -> int:
+        self.handles.append(handle)
+        return handle
+
+    def reduce_pipe(self, pipe: Any) -> tuple[type, tuple[int, bool, bool]]:
+        return type(pipe), (self.duplicate_for_child(pipe.fileno()), pipe.readable, pipe.writable)
 
 
 def seed_for(seed: int | None, *key: int) -> int:

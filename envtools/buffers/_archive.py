@@ -9,6 +9,7 @@ import json
 import os
 import secrets
 import shutil
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from envtools import _system
 from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._data.saving import NewerFormatError
@@ -100,7 +102,9 @@ def _expect_end(entry: IO[bytes]) -> None:
 
 def _refuse_special_file(path: Path) -> None:
     """Saving would replace a pipe or a device, and loading would wait on it."""
-    if path.exists() and not (path.is_file() or path.is_dir()):
+    if path.is_dir():
+        raise IsADirectoryError(f"path must be a file, but {path} is a folder")
+    if path.exists() and not path.is_file():
         raise ValueError(f"path must be a regular file, but {path} is a pipe, socket or device")
 
 
@@ -114,7 +118,7 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        _system.patiently(os.replace, draft, path)
     except OSError as error:
         if error.errno is None:
             raise
@@ -130,15 +134,13 @@ def _draft_for(path: Path) -> Iterator[Path]:
     prefix = f"envtools-{zlib.crc32(os.fsencode(path.name)):08x}-"  # the name may be too long
     for left in path.parent.glob(f"{prefix}*.partial"):
         with contextlib.suppress(OSError):
-            left.unlink()
+            # On Windows, another save may be waiting for a reader to close the file.
+            is_recent = abs(time.time() - left.stat().st_mtime) < _system.BUSY_FILE_SECONDS
+            if not (is_recent and zipfile.is_zipfile(left)):
+                left.unlink()
     # With a name of its own, a save can never put another's unfinished draft in place.
     yield path.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
-    with contextlib.suppress(OSError):  # Windows and some file systems cannot sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    _system.sync_folder(path.parent)
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -185,7 +187,7 @@ def _write_objects(
 def read(path: Path) -> Iterator[Contents]:
     """Open a file for reading, and name the cause of whatever goes wrong with it."""
     _refuse_special_file(path)
-    with open(path, "rb") as raw:
+    with _system.patiently(open, path, "rb") as raw:
         start = raw.read(30 + len(_HEADER))  # a ZIP begins with its first entry's name, at byte 30
         if not (b"PK\x03\x04".startswith(start[:4]) and _HEADER.encode().startswith(start[30:])):
             raise ValueError(f"cannot load {path}: it is not an envtools replay file")

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import mmap
 import os
-import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from envtools._data import checks, nest
-from envtools._data.assembly import unread_chunk
+from envtools._data.assembly import unread_chunk, unread_source
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
+from envtools._system import map_file
 from envtools._table import gather, plans
 from envtools._table.around import Reader
 from envtools._table.table import DAMAGED, PART_BITS, MappedField, MappedTable, Parts
@@ -30,57 +28,12 @@ from envtools.datasets import _folder, _journal, _lanes
 from envtools.datasets._folder import Extent, Record, column_path, step_sum
 from envtools.datasets._layout import EPISODE, EPISODES, STEPS, FileLayout
 
+SomeDataset = TypeVar("SomeDataset", bound="Dataset")
+
 _EPISODES_AT_ONCE = 256
 _CHECKED_AT_ONCE = 2**20  # bytes
 _FORKED = 2**32 - 1  # sets the seeds of forked copies apart from those of pickled ones
-_MAP_FAILED = ctypes.c_void_p(-1).value
-
-
-def map_file(path: Path, size: int, *, private: bool, scattered: bool) -> np.ndarray:
-    """View a file's first `size` bytes, which it must have, until the last view is dropped.
-
-    Python's `mmap` holds a descriptor for each mapping, and a process often gets only 1,024. A
-    dataset of 64 parts with 16 arrays in a step has more files than that, so this calls the C
-    library.
-
-    Args:
-        private: The view can be written to, which leaves the file as it is.
-        scattered: It will be read at random places.
-    """
-    with open(path, "rb") as file:
-        if sys.platform == "win32":  # which has no such limit, and no such library
-            access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
-            return np.frombuffer(mmap.mmap(file.fileno(), size, access=access), np.uint8)
-        protection = mmap.PROT_READ | (mmap.PROT_WRITE if private else 0)
-        sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-        address = _libc().mmap(None, size, protection, sharing, file.fileno(), 0)
-        if address == _MAP_FAILED:
-            number = ctypes.get_errno()
-            raise OSError(number, f"cannot map the file: {os.strerror(number)}", str(path))
-    if scattered:  # reading ahead would fetch 128 kB for each row
-        _libc().madvise(address, size, mmap.MADV_RANDOM)
-    return np.asarray(_Mapping(address, size, writeable=private))
-
-
-class _Mapping:
-    """The owner of mapped memory. Every array that views the memory refers to it."""
-
-    def __init__(self, address: int, size: int, *, writeable: bool) -> None:
-        data = (address, not writeable)
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
-        unmap = weakref.finalize(self, _libc().munmap, address, size)
-        unmap.atexit = False  # a daemon thread may still be reading
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    span = (ctypes.c_void_p, ctypes.c_size_t)
-    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-    libc.mmap.restype = ctypes.c_void_p
-    libc.madvise.argtypes = [*span, ctypes.c_int]
-    libc.munmap.argtypes = span
-    return libc
+_READ_ON_CLOSE = 2**30  # bytes
 
 
 def map_column(
@@ -232,7 +185,7 @@ class Dataset(Locked):
     """The steps that a `ChunkWriter` has added, sampled straight from their mapped files.
 
     It shows the dataset as it was when opened, until `refresh`. A copy of it, as in a forked or
-    spawned `DataLoader` worker, draws samples of its own.
+    spawned `DataLoader` worker, draws samples of its own. A `with` block closes it at its end.
 
     Args:
         path: The dataset's folder.
@@ -244,8 +197,8 @@ class Dataset(Locked):
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     with ChunkWriter(folder) as writer:
         ...         writer.add(Chunk.from_episode([0, 1, 2], [0, 0], [1, 4], terminated=True))
-        ...     data = Dataset(folder, seed=0)
-        ...     print(data.episode_lengths, data.sample(3, gamma=0.5, n=2).reward)
+        ...     with Dataset(folder, seed=0) as data:
+        ...         print(data.episode_lengths, data.sample(3, gamma=0.5, n=2).reward)
         [2] [4. 3. 3.]
     """
 
@@ -260,22 +213,24 @@ class Dataset(Locked):
 
     def __len__(self) -> int:
         """The number of steps."""
-        return 0 if self._files is None else len(self._files.table)
+        files = self._current()
+        return 0 if files is None else len(files.table)
 
     def __repr__(self) -> str:
-        return f"Dataset({str(self._path)!r}, len={len(self)})"
+        size = "closed" if self._closed else f"len={len(self)}"
+        return f"Dataset({str(self._path)!r}, {size})"
 
     @property
     def episode_lengths(self) -> np.ndarray:
         """`[E]`: the length of each of `episodes()`, in their order."""
-        if self._files is None:
-            return np.zeros(0, np.int64)
-        return self._files.episodes["length"].copy()
+        files = self._current()
+        return np.zeros(0, np.int64) if files is None else files.episodes["length"].copy()
 
     def refresh(self) -> None:
         """Take in what has been added since. Iterators that have begun go on as they were."""
         with self._lock:
-            self._show(latest_records(self._path, self._files.records if self._files else []))
+            files = self._current()
+            self._show(latest_records(self._path, files.records if files else []))
 
     def sample(self, batch_size: int, *, gamma: float, n: int = 1) -> Transitions:
         """Draw n-step transitions, uniformly and with replacement.
@@ -337,7 +292,7 @@ class Dataset(Locked):
             )
         with self._lock:
             chosen = self._rng.choice(files.whole_episodes, count)
-        return list(_episodes(files.table, files.episodes[chosen]))
+        return list(_episodes(files.table, files.episodes[chosen], self._given))
 
     def read(
         self, index: ArrayLike, length: int = 1, *, start: ArrayLike = 0, obs: bool = True
@@ -379,20 +334,44 @@ class Dataset(Locked):
         Returns:
             An iterator of unpadded `[L, 1]` chunks. One that is unfinished ends as truncated.
         """
-        files = self._files
+        files = self._current()
         if files is None:
             return iter(())
-        return _episodes(files.table, files.episodes)
+        return _episodes(files.table, files.episodes, self._given)
 
     def verify(self) -> None:
         """Read all the data. A `ValueError` names each file whose checksum is wrong."""
-        if self._files is not None:
-            self._files.verify()
+        files = self._current()
+        if files is not None:
+            files.verify()
+
+    def close(self) -> None:
+        """Let go of the files, which Windows cannot delete before. Any later use is an error.
+
+        What it has returned stays valid, so episodes that are still unread are read now, up to
+        1 GiB of them. Any others, and an iterator that is under way, keep the files until dropped.
+        """
+        with self._lock:
+            room = _READ_ON_CLOSE
+            for episode in list(self._given):
+                if self._files is not None and unread_source(episode):
+                    room -= episode.shape[0] * self._files.layout.schema.step_bytes
+                    if room >= 0:
+                        episode.valid  # noqa: B018  # using a field reads them all
+            self._closed = True
+            self._files = None
+
+    def __enter__(self: SomeDataset) -> SomeDataset:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             seeds = self._seeds.spawn(1)[0]
-        records = [] if self._files is None else self._files.records
+        files = self._current()
+        records = [] if files is None else files.records
         return {"path": self._path, "seeds": seeds, "records": records}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -404,6 +383,8 @@ class Dataset(Locked):
         self._seeds: np.random.SeedSequence = seeds  # each copy gets a child of these
         self._rng = np.random.default_rng(seeds)
         self._files: MappedFolder | None = None  # None until the dataset has a part
+        self._given: weakref.WeakSet[Chunk] = weakref.WeakSet()  # episodes, which may be unread
+        self._closed = False
         self._show(records)
 
     def _show(self, records: list[Record]) -> None:
@@ -416,9 +397,15 @@ class Dataset(Locked):
         self._seeds = np.random.SeedSequence(self._seeds.entropy, spawn_key=key)
         self._rng = np.random.default_rng(self._seeds)
 
+    def _current(self) -> MappedFolder | None:
+        """Return the files, or None if the dataset has no part yet."""
+        if self._closed:
+            raise ValueError(f"the dataset at {self._path} is closed; open it again")
+        return self._files
+
     def _filled(self, name: str, steps: int) -> MappedFolder:
         """Return the files, if a sample of so many steps can be drawn from it."""
-        files = self._files
+        files = self._current()
         if files is None or not len(files.table):
             raise ValueError(
                 f"the dataset at {self._path} is empty; add a chunk, and call refresh()"
@@ -427,11 +414,15 @@ class Dataset(Locked):
         return files
 
 
-def _episodes(table: MappedTable, episodes: np.ndarray) -> Iterator[Chunk]:
+def _episodes(
+    table: MappedTable, episodes: np.ndarray, given: weakref.WeakSet[Chunk]
+) -> Iterator[Chunk]:
     for start in range(0, len(episodes), _EPISODES_AT_ONCE):
         some = episodes[start : start + _EPISODES_AT_ONCE]
         linked = plans.reach(table, some["first"].copy(), len(table), one_episode=True)
         if (linked != some["length"]).any():
             raise ValueError(DAMAGED)
         for first, length, ended, _ in some.tolist():
-            yield unread_chunk(Range(table, first, length, unfinished=not ended))
+            episode = unread_chunk(Range(table, first, length, unfinished=not ended))
+            given.add(episode)
+            yield episode

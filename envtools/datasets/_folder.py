@@ -1,13 +1,12 @@
 """A dataset's folder: its manifest, its parts, and each part's record.
 
-Writers need no lock. Each has a part to itself, which it wins by a rename that only one can make.
+Writers need no lock. Each has a part to itself, which it wins by a step that only one can take.
 A part's columns only grow, and its record, `part.json`, says how much of each has been synced.
 Its journal tells of the rest.
 """
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import secrets
@@ -20,6 +19,7 @@ import numpy as np
 
 from envtools._data import checks, nest
 from envtools._data.saving import check_version
+from envtools._system import patiently, sync_folder
 from envtools.buffers._archive import replacing
 from envtools.datasets._layout import STEPS, FileLayout
 
@@ -31,7 +31,6 @@ _FORMAT = "envtools.dataset"
 _MISSING = "is missing, as from an unfinished copy"
 # What systems put in a new volume or an empty folder, besides hidden files.
 _SYSTEM_NAMES = {"lost+found", "System Volume Information", "$RECYCLE.BIN", "desktop.ini"}
-_DISK_FAULTS = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 class Extent(NamedTuple):
@@ -104,7 +103,7 @@ class Record(NamedTuple):
     def read(cls, part: Path) -> Record:
         path = part / RECORD
         try:
-            saved = json.loads(path.read_bytes())
+            saved = json.loads(patiently(path.read_bytes))
             if saved.pop("checksum") != _checksum(saved):
                 raise ValueError("it does not match its checksum")
             columns = saved["columns"].items()
@@ -154,7 +153,7 @@ def create(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if all(name.startswith(".") or name in _SYSTEM_NAMES for name in os.listdir(folder)):
         _write_manifest(folder)
-        _sync_folder(folder.parent)
+        sync_folder(folder.parent)
 
 
 def read(folder: Path) -> list[Record]:
@@ -221,7 +220,7 @@ def _read_manifest(folder: Path) -> int:
             hint = "a ChunkWriter makes one in a new or empty folder"
         raise ValueError(f"{folder} is not an envtools dataset, as it has no {_MANIFEST}; {hint}")
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(patiently(path.read_bytes))
     except ValueError as error:
         raise ValueError(f"{path} is damaged or cut short ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
@@ -237,13 +236,19 @@ def take_free_part(folder: Path, count: int) -> Path | None:
     """Take over one of the first `count` parts that was closed. Only one writer can win each."""
     for number in range(count):
         part = part_folder(folder, number)
-        taken = _hidden(part)
-        try:
-            os.rename(part / FREE, taken)
-        except FileNotFoundError:
+        if not (part / FREE).exists():
             continue
-        taken.unlink()
-        _sync_folder(part)  # or a power cut could free the part again, with steps in its journal
+        # On Windows, two processes can both succeed in deleting or renaming one file.
+        taking = part / ".taking"
+        try:
+            taking.mkdir()
+            try:
+                (part / FREE).unlink()
+            finally:
+                taking.rmdir()
+        except (FileExistsError, FileNotFoundError, PermissionError):
+            continue
+        sync_folder(part)  # or a power cut could free the part again, with steps in its journal
         return part
     return None
 
@@ -258,14 +263,14 @@ def add_part(folder: Path, number: int, layout: FileLayout) -> Path | None:
             column_path(draft, column).touch()
         extents = dict.fromkeys(layout.columns, Extent())
         Record(layout.to_json(), extents, [], []).write(draft, layout)
-        os.rename(draft, part)  # it cannot replace a folder that has files in it
+        patiently(os.rename, draft, part)  # it cannot replace a folder that has files in it
     except OSError:
         if part.exists():
             return None
         raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    _sync_folder(folder)
+    sync_folder(folder)
     _write_manifest(folder)
     return part
 
@@ -274,22 +279,8 @@ def _write_json(path: Path, value: object) -> None:
     """Replace a file at one stroke, and return once that is on the disk."""
     with replacing(path, _hidden(path.parent)) as file:
         file.write(json.dumps(value).encode() + b"\n")
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 def _hidden(folder: Path) -> Path:
     return folder / f".{secrets.token_hex(8)}.partial"
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make a new name in a folder survive a power cut, where the system has a way to."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        # Windows and some network file systems refuse, each with an error of its own.
-        if error.errno in _DISK_FAULTS:
-            raise

@@ -29,12 +29,13 @@ from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.chunk import Chunk
 from envtools._envs.info import parse_info_keys
-from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS, MAX_CHILDREN, ONE_THREAD
+from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS, ONE_THREAD
 from envtools._processes.failure import Failure, WorkerError
 from envtools._processes.protocol import StallTimer, Worker, encode_request
 from envtools._processes.serialization import Payload, refuse_while_loading, seed_for, serialize
 from envtools._recording.policy import Arrays, RecurrentState
 from envtools._recording.scores import EpisodeScore, ScoreBoard
+from envtools._system import MAX_CHILDREN
 from envtools.parallel import _actor
 from envtools.parallel._actor import Collected
 from envtools.parallel._compression import Packed, Received, Receiver
@@ -280,7 +281,7 @@ class ActorPool:
         if isinstance(make_env, str):
             make_vec(make_env, 1).close()
         options = {"length": length, "initial_state": initial_state, "info_keys": defaults or keys}
-        # Keeping the spec keeps the payload's descriptors open, for actors that start later.
+        # Keeping the spec keeps the payload's handles open, for actors that start later.
         self._spec = _actor.ActorSpec(make_env, make_policy, options, compress)
         payload = serialize("make_env and make_policy", self._spec, local=backend == "process")
 
@@ -297,7 +298,7 @@ class ActorPool:
                 start_actor = functools.partial(_ray.RayHandle, ray_options)
             else:
                 start_actor = functools.partial(
-                    Worker, _actor.main, descriptors=payload.descriptors, environment=ONE_THREAD
+                    Worker, _actor.main, handles=payload.handles, environment=ONE_THREAD
                 )
             self._scores = ScoreBoard(total_steps, progress)
             resources.callback(self._scores.close)

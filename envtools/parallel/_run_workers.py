@@ -23,6 +23,7 @@ from envtools._processes.channel import Channel
 from envtools._processes.failure import Failure
 from envtools._processes.protocol import StallTimer, Worker, encode_request, replies
 from envtools._processes.serialization import Payload, seed_everything, seed_for, serialize
+from envtools._system import MAX_CHILDREN
 
 Result = TypeVar("Result")
 
@@ -118,7 +119,7 @@ def run_workers(
 
     Args:
         fn: It gets a `WorkerContext`, and should loop `while steps := ctx.claim(k)`.
-        workers: How many processes to run, up to 4,096.
+        workers: How many processes to run, up to 4,096, or 512 on Windows.
         total_steps: The budget. The grants add up to exactly this.
         args: Each worker gets a copy, except that torch tensors are shared, as are the queues,
             locks and values of `multiprocessing.get_context("spawn")`.
@@ -136,7 +137,7 @@ def run_workers(
     """
     checks.function("fn", fn)
     checks.instance("args", args, tuple | list, "a tuple, such as (model,)")
-    workers = checks.integer("workers", workers, 1, child.MAX_CHILDREN)
+    workers = checks.integer("workers", workers, 1, MAX_CHILDREN)
     total_steps = checks.integer("total_steps", total_steps)
     seed = checks.seed(seed)
     timeout = checks.seconds("timeout", timeout)
@@ -164,7 +165,7 @@ def run_workers(
         for rank in range(workers):
             # Each needs its own payload: a shared tensor's handle can be used only once.
             payload = serialize("fn and args", (fn, args), share_tensors=True)
-            started.append(Worker(main, rank, payload.descriptors, child.ONE_THREAD))
+            started.append(Worker(main, rank, payload.handles, child.ONE_THREAD))
             request = encode_request("build", payload, rank, seed_for(seed, rank))
             started[rank].send(request, StallTimer.for_start(timeout))
         for worker, reply in replies(started):  # none runs until all have loaded the function

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 from envtools._data import checks
 from envtools._envs.decoder import Decoder, VectorStep
 from envtools._envs.dialect import TrustedDialect
-from envtools._processes.child import usable_cores
+from envtools._system import usable_cores
 from envtools.sb3 import _to_vec_env
 from envtools.sb3._to_vec_env import GymnasiumVecEnv
 from envtools.vector._base import Final

@@ -1,7 +1,6 @@
 """A worker's side of `make_vec`: a block of envs whose arrays go through shared memory.
 
-That memory is a file with no name, passed by descriptor, so nothing is left behind however a
-process ends. It begins with a header for each worker, and grows once the spaces are known:
+That memory begins with a header for each worker, and grows once the spaces are known:
 
     | running lane, doorbell | ... | the arrays of `StepArrays`, with a row for each env |
 
@@ -13,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import mmap
 import os
 import pickle
 import time
@@ -31,6 +29,7 @@ from envtools._data.spec import ARRAY_SPACES, spec_of
 from envtools._processes import protocol
 from envtools._processes.channel import DOORBELL_BYTES, Channel, Doorbell
 from envtools._processes.serialization import Payload, seed_everything, seed_for
+from envtools._system import SharedMemory
 from envtools.vector._base import Final
 from envtools.vector._block import Actions, Block, Description, Infos, Method, is_numeric
 
@@ -56,15 +55,15 @@ class StepArrays(NamedTuple):
 
 
 class StepMemory(NamedTuple):
-    """The file, as a worker is told of it."""
+    """The memory, as a worker is told of it."""
 
-    descriptor: int
+    shared: SharedMemory
     workers: int
     num_envs: int
 
     def map_headers(self) -> list[tuple[memoryview, memoryview]]:
         """Map, for each worker, the `running_lane` of its `Block` and its `Doorbell`'s memory."""
-        memory = memoryview(self._map(self.workers * _HEADER_BYTES))
+        memory = memoryview(self.shared.map(self.workers * _HEADER_BYTES))
         return [
             (memory[start : start + 8].cast("q"), memory[start + _LINE : start + _HEADER_BYTES])
             for start in range(0, len(memory), _HEADER_BYTES)
@@ -94,7 +93,7 @@ class StepMemory(NamedTuple):
         for leaf in nest.leaves(templates):
             size = self.num_envs * leaf.itemsize * math.prod(leaf.shape[1:])
             offsets.append(offsets[-1] + math.ceil(size / _LINE) * _LINE)
-        memory = self._map(offsets[-1])
+        memory = self.shared.map(offsets[-1])
         starts = iter(offsets)
 
         def place(leaf: np.ndarray) -> np.ndarray:
@@ -102,11 +101,6 @@ class StepMemory(NamedTuple):
             return np.ndarray(shape, leaf.dtype, memory, next(starts))[lanes]
 
         return StepArrays(**{name: nest.apply(place, item) for name, item in templates.items()})
-
-    def _map(self, size: int) -> mmap.mmap:
-        if os.fstat(self.descriptor).st_size < size:
-            os.ftruncate(self.descriptor, size)
-        return mmap.mmap(self.descriptor, size)
 
 
 class BlockServer:
@@ -129,7 +123,6 @@ class BlockServer:
         has_doorbell: bool,
     ) -> list[Description]:
         """Make the envs of `lanes`, and describe them."""
-        os.set_inheritable(memory.descriptor, False)
         self._memory = memory
         self._rank = rank
         self._lanes = slice(lanes.start, lanes.stop)

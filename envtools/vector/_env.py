@@ -15,7 +15,7 @@ from envtools._data import arrays, checks, nest
 from envtools._data.spec import ARRAY_SPACES
 from envtools._envs.modes import parse_mode, reset_needed
 from envtools._envs.spaces import widened
-from envtools._processes.child import MAX_CHILDREN
+from envtools._system import MAX_CHILDREN
 from envtools.vector._base import MAX_ENVS, BaseVectorEnv, Seeds
 from envtools.vector._block import Actions, Block, Infos, Method
 from envtools.vector._worker_group import WorkerGroup

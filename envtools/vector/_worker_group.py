@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import pickle
-import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,10 +17,10 @@ from gymnasium.vector import AutoresetMode
 from envtools._data import nest
 from envtools._processes import child
 from envtools._processes.channel import HAS_DOORBELLS, Doorbell
-from envtools._processes.child import usable_cores
 from envtools._processes.failure import Failure, WorkerError
 from envtools._processes.protocol import PLAIN_STEP, StallTimer, Worker, encode_request, replies
 from envtools._processes.serialization import serialize
+from envtools._system import SHARES_SESSION, SharedMemory, usable_cores
 from envtools.vector import _block_server
 from envtools.vector._block import NO_LANE, BlockStep, Description, Infos, Method, Stacker
 from envtools.vector._block_server import StepArrays, StepMemory, Unshared
@@ -57,15 +56,15 @@ class WorkerGroup:
         # The parent can do without one, if its yields pass its core to a worker.
         cores = usable_cores()
         has_doorbells = HAS_DOORBELLS and count <= cores
-        watches = count < cores or child.SHARES_SESSION
+        watches = count < cores or SHARES_SESSION
 
-        memory = StepMemory(_nameless_file(), count, len(factories))
+        memory = StepMemory(SharedMemory(), count, len(factories))
         try:
             self._headers = memory.map_headers()
             builds = []
             for rank, lanes in enumerate(self._lanes):
                 payload = serialize("env and its keywords", factories[lanes.start : lanes.stop])
-                worker = Worker(_block_server.main, rank, [memory.descriptor, *payload.descriptors])
+                worker = Worker(_block_server.main, rank, memory.shared.handles + payload.handles)
                 self._workers.append(worker)
                 running_lane, bell = self._headers[rank]
                 running_lane[0] = NO_LANE
@@ -84,7 +83,7 @@ class WorkerGroup:
             self._stop()
             raise
         finally:
-            os.close(memory.descriptor)
+            memory.shared.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -234,14 +233,6 @@ class WorkerGroup:
         self._stop_workers()
         self._arrays = None
         self._headers = []
-
-
-def _nameless_file() -> int:
-    """Open a file for shared memory, and return its descriptor. What is mapped outlives that."""
-    if hasattr(os, "memfd_create"):  # which no disk backs
-        return os.memfd_create("envtools")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def _original(error: WorkerError) -> Exception:

@@ -16,8 +16,7 @@ import pytest
 from envtools import Chunk, NStepBuffer, ReplayBuffer
 from tests.buffers.replay_helpers import counting, filled
 from tests.strategies import assert_same
-
-needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+from tests.vector import helpers as h
 
 
 def send_sample(replay, queue):
@@ -38,8 +37,8 @@ def samples_in_children(replay, count, method="fork"):
             child.join()
 
 
-@needs_fork
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@h.needs_fork
+@pytest.mark.parametrize("method", [h.FORK, "spawn"])
 def test_an_unseeded_buffer_draws_other_samples_in_each_process(method, tmp_path):
     filled(100, counting(0, 100), seed=None).save(tmp_path / "replay")
     replay = ReplayBuffer.load(tmp_path / "replay")
@@ -57,7 +56,7 @@ def samples_through_a_pipe(replay, count):
         return [tuple(each.sample(16).index) for each in copies]
 
 
-@needs_fork
+@h.needs_fork
 @pytest.mark.parametrize("kind", [ReplayBuffer, Subclass])
 def test_each_worker_of_a_seeded_buffer_draws_its_own_samples_alike_in_each_run(kind):
     def run(workers):
@@ -72,7 +71,7 @@ def test_each_worker_of_a_seeded_buffer_draws_its_own_samples_alike_in_each_run(
     assert run(0) == drawn[-1:]
 
 
-@needs_fork
+@h.needs_fork
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 def test_forking_and_copying_while_a_thread_adds():
     chunk = counting(0, 2000, width=50)
@@ -95,7 +94,7 @@ def test_forking_and_copying_while_a_thread_adds():
         thread.join()
 
 
-@needs_fork
+@h.needs_fork
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 def test_one_thread_copies_while_another_forks():
     replay = filled(100)

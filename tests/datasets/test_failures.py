@@ -19,6 +19,7 @@ from envtools.datasets import ChunkWriter, Dataset
 from envtools.datasets._part_writer import PartWriter
 from tests.datasets.helpers import assert_holds, numbered, of_every_kind, written
 from tests.recording.interrupts import at_every_line
+from tests.vector import helpers as h
 
 ROOT = Path(__file__).parents[2]
 
@@ -67,6 +68,7 @@ print(json.dumps(added))
 """
 
 
+@h.needs_fork
 def test_100_kills_lose_no_added_step_and_give_no_wrong_row(tmp_path):
     added = json.loads(python(KILLER, tmp_path))
     assert sum(rows > 0 for rows in added) > 20
@@ -132,6 +134,7 @@ Dataset(sys.argv[1]).verify()
 
 
 @pytest.mark.parametrize(("limit", "file"), [(20_001, "obs.0.bin"), (40_001, "steps.bin")])
+@h.needs_limits
 def test_a_write_that_finds_no_room_can_be_repeated(tmp_path, limit, file):
     assert file in python(FULL_DISK, tmp_path, limit)
 
@@ -424,11 +427,13 @@ assert_holds(data, chunks)
 """
 
 
+@h.needs_limits
 def test_a_dataset_may_have_more_files_than_a_process_can_open(tmp_path):
     python(MANY_PARTS, tmp_path)
     assert len(list(tmp_path.rglob("*.bin"))) > 64
 
 
+@h.deletes_open_files
 def test_an_open_dataset_outlives_its_folder(tmp_path):
     path = tmp_path / "data"
     data = written(path, [numbered(0, 9)])

@@ -11,6 +11,7 @@ from envtools.datasets import ChunkWriter, Dataset, _writer
 from envtools.parallel import ActorPool
 from tests.datasets.helpers import assert_holds, numbered, written
 from tests.datasets.test_failures import python
+from tests.vector import helpers as h
 
 WORKERS = """
 import multiprocessing, sys
@@ -35,7 +36,7 @@ assert_holds(data, [whole] + [numbered(run, 40) for run in range(3)])
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [h.FORK, "spawn"])
 def test_processes_write_at_once_while_one_reads(tmp_path, method):
     python(WORKERS, tmp_path, method)
     assert len(Dataset(tmp_path)) == 4 * 80
@@ -78,7 +79,7 @@ for attempt in range(1 + (sys.argv[2] == "fork")):
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [h.FORK, "spawn"])
 def test_data_loader_workers_draw_different_samples_that_repeat(tmp_path, method):
     written(tmp_path, [numbered(0, 500)])
     runs = python(LOADER, tmp_path, method).splitlines()

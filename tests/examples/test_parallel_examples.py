@@ -1,11 +1,10 @@
 """The A3C and IMPALA examples, run as a user runs them."""
 
 import contextlib
-import os
-import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -21,7 +20,7 @@ def example(folder, name, arguments):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        start_new_session=True,
+        **h.ON_ITS_OWN,
     ) as process:
         try:
             yield process
@@ -37,7 +36,6 @@ def test_a3c_takes_exactly_its_steps_and_saves(tmp_path):
     assert torch.load(tmp_path / "a3c.pt")
 
 
-@h.needs_proc
 @pytest.mark.parametrize("event", ["failure", "ctrl-c"])
 def test_a3c_saves_when_it_is_cut_short(event, tmp_path):
     curve = tmp_path / "curve.csv"
@@ -45,15 +43,13 @@ def test_a3c_saves_when_it_is_cut_short(event, tmp_path):
         h.wait_until(lambda: curve.exists() and curve.read_text().count("\n") > 2, 200)
         family = h.children(process.pid)
         if event == "failure":
-            (worker,) = (
-                p for p in family if b"_run_workers" in (h.PROC / f"{p}/cmdline").read_bytes()
-            )
-            os.kill(worker, signal.SIGKILL)
+            (worker,) = (p for p in family if "_run_workers" in str(psutil.Process(p).cmdline()))
+            h.kill(worker)
         else:
-            os.killpg(process.pid, signal.SIGINT)
+            h.press_ctrl_c(process.pid)
         _, err = process.communicate(timeout=60)
     assert process.returncode != 0 and not any(map(h.running, family))
-    assert ("worker 0 was killed" if event == "failure" else "KeyboardInterrupt") in err
+    assert (f"worker 0 {h.KILLED}" if event == "failure" else "KeyboardInterrupt") in err
     torch.manual_seed(0)
     untrained = a3c.Agent("CartPole-v1").actor[0].weight
     assert not torch.equal(torch.load(tmp_path / "a3c.pt")["actor.0.weight"], untrained)

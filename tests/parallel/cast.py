@@ -1,13 +1,13 @@
 """What the tests run in workers and actors. It imports neither pytest nor torch, to start fast."""
 
 import os
-import signal
 import sys
 import threading
 import time
 
 import gymnasium
 import numpy as np
+import psutil
 
 from envtools import PolicyOutput
 
@@ -29,7 +29,9 @@ def misbehave(how):
         os._exit(4)
     if how == "sleep":
         time.sleep(600)
-    os.kill(os.getpid(), signal.Signals[how])
+    if how == "SIGKILL":
+        psutil.Process().kill()
+    psutil.Process().suspend()
 
 
 def spend(ctx, k=7):

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from tests.vector import helpers as h
@@ -7,8 +5,6 @@ from tests.vector import helpers as h
 
 @pytest.fixture(autouse=True)
 def no_process_is_left():
-    if sys.platform != "linux":
-        pytest.skip("reads /proc")
     before = h.children()
     yield
     assert h.children() <= before

@@ -110,8 +110,8 @@ class Behaviour:
         ("how", "message"),
         [
             ("raise", "(?s)raised IndexError.*in misbehave"),
-            ("SIGKILL", "SIGKILL|lost by Ray"),
-            ("SIGSTOP", "stalled: it made no chunk for 2 s"),
+            ("SIGKILL", f"{h.KILLED}|lost by Ray"),
+            pytest.param("SIGSTOP", "stalled: it made no chunk for 2 s", marks=h.needs_signals),
         ],
     )
     def test_a_failure_is_reported_and_closes_the_pool(

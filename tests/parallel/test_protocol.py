@@ -3,13 +3,13 @@
 import functools
 import os
 import pickle
-import signal
 import socket
 import threading
 import time
 import types
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 
@@ -31,7 +31,7 @@ def a_hang_fails_the_test():
 
     def kill():
         for pid in h.children() - before:
-            os.kill(pid, signal.SIGKILL)
+            h.kill(pid)
 
     timer = threading.Timer(90, kill)
     timer.start()
@@ -40,8 +40,8 @@ def a_hang_fails_the_test():
 
 
 def stop(pid):
-    os.kill(pid, signal.SIGSTOP)
-    h.wait_until(lambda: h.stat(pid)[0] == "T")
+    psutil.Process(pid).suspend()
+    h.wait_until(lambda: not h.runnable(pid))
 
 
 @pytest.mark.parametrize("big", ["options", "actions"])
@@ -99,9 +99,7 @@ def test_an_actors_timeout_covers_sending_it_parameters(tmp_path):
 
 
 def test_a_workers_timeout_covers_sending_it_arguments(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)"
-    )
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(protocol, "_START_SECONDS", 0)
     with pytest.raises(WorkerError, match=r"^worker 0 stalled: it took over 0\.3 s to start"):
@@ -109,6 +107,7 @@ def test_a_workers_timeout_covers_sending_it_arguments(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [0, 2**20], ids=["receiving", "sending"])
+@h.needs_signals
 def test_frequent_signals_as_from_a_profiler_do_not_put_a_timeout_off(tmp_path, size):
     source = f"""
         import os, signal

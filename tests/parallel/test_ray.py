@@ -8,8 +8,8 @@ import functools
 import gc
 import ipaddress
 import os
-import sys
 
+import psutil
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -19,8 +19,6 @@ from envtools.parallel._ray import loopback_only
 from tests.parallel import cast
 from tests.parallel.test_pool import Behaviour, assert_never_joined, pids, read_until
 from tests.vector import helpers as h
-
-pytestmark = h.needs_proc
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -36,21 +34,12 @@ def descendants(parent=None):
 
 def listening(processes):
     """Find the addresses on which the processes accept TCP connections."""
-    held = set()
     for pid in processes:
-        with contextlib.suppress(OSError):
-            for descriptor in (h.PROC / str(pid) / "fd").iterdir():
-                with contextlib.suppress(OSError):
-                    held.add(os.readlink(descriptor))
-    for table in (h.PROC / "self/net").glob("tcp*"):
-        for fields in map(str.split, table.read_text().splitlines()[1:]):
-            if fields[3] == "0A" and f"socket:[{fields[9]}]" in held:
-                text = fields[1].partition(":")[0]
-                words = (int(text[i : i + 8], 16) for i in range(0, len(text), 8))
-                address = ipaddress.ip_address(
-                    b"".join(w.to_bytes(4, sys.byteorder) for w in words)
-                )
-                yield getattr(address, "ipv4_mapped", None) or address
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for connection in psutil.Process(pid).net_connections("tcp"):
+                if connection.status == psutil.CONN_LISTEN:
+                    address = ipaddress.ip_address(connection.laddr.ip)
+                    yield getattr(address, "ipv4_mapped", None) or address
 
 
 def assert_private():
@@ -58,8 +47,8 @@ def assert_private():
     addresses = set(listening({os.getpid(), *family}))
     assert addresses and all(address.is_loopback for address in addresses), addresses
     for pid in family:
-        with contextlib.suppress(OSError):
-            assert b"dashboard/dashboard.py" not in (h.PROC / str(pid) / "cmdline").read_bytes()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert not any(word.endswith("dashboard.py") for word in psutil.Process(pid).cmdline())
 
 
 @pytest.mark.parametrize("wrong", [1, {"num_cpu": 1}])

@@ -1,8 +1,10 @@
 """Workers and actors under a whole script: its interruption, its death and its imports."""
 
 import os
-import signal
+import subprocess
+import sys
 import time
+import venv
 
 import pytest
 
@@ -13,7 +15,8 @@ STUCK = """
     from envtools.parallel import ActorPool, run_workers
 
     def stuck(*_):
-        os.write(1, b"%d\\n" % subprocess.Popen(["sleep", "600"]).pid)
+        simulator = subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(600)"])
+        os.write(1, b"%d %d\\n" % (os.getpid(), simulator.pid))
         time.sleep(600)
 
     try:
@@ -32,15 +35,17 @@ STUCK = """
 @pytest.mark.parametrize("event", ["ctrl-c", "ctrl-c twice", "death"])
 def test_nothing_outlives_ctrl_c_or_the_parent(tool, event, tmp_path):
     with h.script(tmp_path, STUCK, tool) as parent:
-        family = {int(parent.stdout.readline()) for _ in range(2)} | h.children(parent.pid)
-        assert len(family) == 6  # each worker has a watchdog, and a child of its own
+        family = {int(pid) for _ in range(2) for pid in parent.stdout.readline().split()}
+        assert len(family) == 4
+        if not h.WINDOWS:
+            family |= h.children(parent.pid)  # the watchdogs
         if event == "death":
             parent.kill()
         else:
-            os.killpg(parent.pid, signal.SIGINT)
+            h.press_ctrl_c(parent.pid)
             if event == "ctrl-c twice":
                 time.sleep(0.3)
-                os.killpg(parent.pid, signal.SIGINT)
+                h.press_ctrl_c(parent.pid)
             assert parent.stdout.readline() == "interrupted\n"
         h.wait_until(lambda: not any(map(h.running, family)), 10)
 
@@ -62,6 +67,46 @@ def test_queues_and_values_of_the_spawn_context_are_shared(tmp_path):
         print(sorted([queue.get(), queue.get()]), value.value)
     """
     assert h.run_script(tmp_path, source) == (["[0, 1] 100"], "")
+
+
+def test_every_actor_can_use_a_queue(tmp_path):
+    source = """
+        import multiprocessing
+        import gymnasium
+        from envtools.parallel import ActorPool
+
+        def make_env(rank):
+            queue.put(rank)
+            return gymnasium.make("CartPole-v1")
+
+        queue = multiprocessing.get_context("spawn").Queue()
+        with ActorPool(make_env, None, actors=2, length=2) as pool:
+            next(pool)
+            print(sorted([queue.get(timeout=60), queue.get(timeout=60)]))
+    """
+    assert h.run_script(tmp_path, source) == (["[0, 1]"], "")
+
+
+def test_a_worker_dies_with_a_parent_that_runs_in_a_venv(tmp_path):
+    """On Windows a venv's `python` is a launcher, and the interpreter is its child."""
+    venv.create(tmp_path / "venv")
+    python = tmp_path / "venv" / ("Scripts/python.exe" if h.WINDOWS else "bin/python")
+    source = """if True:
+        import os, sys, time
+        from envtools.parallel import run_workers
+
+        def stuck(ctx, parent):
+            print(parent, os.getpid(), flush=True)
+            time.sleep(600)
+
+        run_workers(stuck, workers=1, total_steps=1, args=(os.getpid(),))
+    """
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([python, "-c", source], env=env, stdout=subprocess.PIPE) as launcher:
+        parent, worker = map(int, launcher.stdout.readline().split())
+        assert h.running(worker)
+        h.kill(parent)
+        h.wait_until(lambda: not h.running(worker), 10)
 
 
 def test_shared_memory_outlives_the_workers_that_attach_to_it(tmp_path):
@@ -161,6 +206,7 @@ ON_A_TERMINAL = """
 """
 
 
+@h.needs_signals
 def test_a_worker_prints_to_the_terminal_but_cannot_take_it_or_be_stopped_by_it(tmp_path):
     with h.script(tmp_path, ON_A_TERMINAL) as parent:
         assert parent.stdout.readline() == "[(False, True, set())] set()\n"

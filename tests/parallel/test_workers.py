@@ -2,11 +2,12 @@
 
 import os
 import random
-import signal
+import sys
 import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from envtools import Collector
@@ -38,7 +39,9 @@ def test_with_one_worker_dead_and_one_slow_the_rest_stop_together_on_the_exact_t
 
 def test_seeds_differ_between_workers_and_repeat_between_runs():
     def draw(ctx):
-        threads = len(os.listdir("/proc/self/task"))  # NumPy's BLAS has started its own by now
+        threads = int(os.environ["OPENBLAS_NUM_THREADS"])
+        if sys.platform == "linux":
+            threads = psutil.Process().num_threads()  # NumPy's BLAS has started its own by now
         return ctx.rank, threads, (ctx.seed, random.random(), np.random.random())
 
     first, again, other = (run_workers(draw, workers=2, total_steps=1, seed=s) for s in (0, 0, 1))
@@ -52,13 +55,15 @@ FAULTS = {
     "unpicklable": ("Unpicklable: it holds a lock", "in misbehave", type(None)),
     "sys.exit": ("raised SystemExit: 3", "in misbehave", SystemExit),
     "os._exit": ("exited with code 4", "", type(None)),
-    "SIGKILL": ("was killed by signal SIGKILL", "", type(None)),
+    "SIGKILL": (h.KILLED, "", type(None)),
     "SIGSTOP": ("stalled: it made no claim for 1.5 s", "in misbehave", type(None)),
     "sleep": ("stalled: it made no claim for 1.5 s", "in misbehave", type(None)),
 }
 
 
-@pytest.mark.parametrize("how", FAULTS)
+@pytest.mark.parametrize(
+    "how", [pytest.param(how, marks=[h.needs_signals] * (how == "SIGSTOP")) for how in FAULTS]
+)
 @pytest.mark.usefixtures("only_idle_workers_stall")
 def test_a_failure_is_reported_with_its_rank_and_cause(how, tmp_path):
     what, where, cause = FAULTS[how]
@@ -83,11 +88,11 @@ def test_continue_gives_the_rest_of_the_budget_to_the_others(tmp_path):
         ctx.claim(5)
         (tmp_path / "new").write_text(str(os.getpid()))
         (tmp_path / "new").rename(tmp_path / "pid")
-        os.kill(os.getpid(), signal.SIGSTOP)
+        psutil.Process().suspend()
         ctx.claim(10**6)  # it is woken to show its stack
 
     def alive():
-        return os.path.exists("/proc/" + (tmp_path / "pid").read_text())
+        return psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
     steps = []
     with pytest.warns(RuntimeWarning, match="worker 1 stalled"):

@@ -1,5 +1,6 @@
 """What an env gives reaches a model as it was given, and the other way round, or is refused."""
 
+import os
 from contextlib import closing
 from functools import partial
 
@@ -87,7 +88,9 @@ class Own(DummyVecEnv):
 @pytest.mark.filterwarnings("error:a final observation")
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("last", [3, 0])  # with 0, an episode truly ends where it starts
-@pytest.mark.parametrize("kind", [Own, partial(SubprocVecEnv, start_method="fork")])
+@pytest.mark.parametrize(
+    "kind", [Own, partial(SubprocVecEnv, start_method="spawn" if os.name == "nt" else "fork")]
+)
 def test_sb3s_other_vec_envs_keep_a_final_observation_in_a_reused_array(kind, last):
     with closing(kind([partial(Reusing, last)])) as venv:
         assert stored(build(venv)) == [1, 2, last]

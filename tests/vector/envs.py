@@ -4,7 +4,6 @@ import copy
 import ctypes
 import os
 import pathlib
-import signal
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ from typing import ClassVar
 
 import gymnasium
 import numpy as np
+import psutil
 from gymnasium import spaces
 
 
@@ -101,11 +101,13 @@ def misbehave(fault):
     if fault in ("exit", "exit, leaving a fork"):
         os._exit(3)
     if fault == "kill":
-        os.kill(os.getpid(), signal.SIGKILL)
+        psutil.Process().kill()
     if fault == "sleep":
         time.sleep(600)
     if fault == "hold the GIL":
-        ctypes.PyDLL(None).sleep(600)
+        ctypes.PyDLL("kernel32").Sleep(600_000) if os.name == "nt" else ctypes.PyDLL(None).sleep(
+            600
+        )
 
 
 class Faulty(gymnasium.Env):
@@ -137,5 +139,5 @@ class Faulty(gymnasium.Env):
         return os.getpid()
 
     def start_simulator(self):
-        self.simulator = subprocess.Popen(["sleep", "600"])
+        self.simulator = subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(600)"])
         return self.simulator.pid

@@ -3,17 +3,26 @@
 import contextlib
 import os
 import pathlib
+import signal
 import subprocess
 import sys
 import textwrap
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
 PROC = pathlib.Path("/proc")
+WINDOWS = sys.platform == "win32"
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+needs_fork = pytest.mark.skipif(WINDOWS, reason="Windows has no fork")
+needs_signals = pytest.mark.skipif(WINDOWS, reason="Windows lacks this signal")
+needs_limits = pytest.mark.skipif(WINDOWS, reason="Windows has no setrlimit")
+deletes_open_files = pytest.mark.skipif(WINDOWS, reason="Windows cannot delete an open file")
+KILLED = "exited with code 15" if WINDOWS else "was killed by signal SIGKILL"  # by `kill`
+FORK = pytest.param("fork", marks=needs_fork)
 each_place = pytest.mark.parametrize("workers", [0, 2], ids=["in-process", "workers"])
 
 
@@ -40,7 +49,34 @@ def stat(pid):
 
 
 def running(pid):
-    return (stat(pid) or "Z")[0] != "Z"
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(pid):
+    psutil.Process(pid).kill()
+
+
+def press_ctrl_c(pid):
+    """Interrupt all the processes on the terminal of one that was started `ON_ITS_OWN`."""
+    if not WINDOWS:
+        return os.killpg(pid, signal.SIGINT)
+    press = f"""if True:
+        import ctypes
+        windows = ctypes.windll.kernel32
+        windows.FreeConsole()
+        assert windows.AttachConsole({pid})
+        windows.SetConsoleCtrlHandler(None, True)  # not this process
+        assert windows.GenerateConsoleCtrlEvent(0, 0)
+    """
+    subprocess.run([sys.executable, "-c", press], check=True)
+
+
+ON_ITS_OWN = (
+    {"creationflags": subprocess.CREATE_NEW_CONSOLE} if WINDOWS else {"start_new_session": True}
+)
 
 
 def runnable(pid):
@@ -53,13 +89,13 @@ def runnable(pid):
 
 def children(parent=None):
     """Find a process's children, zombies too."""
-    parent = str(parent or os.getpid())
-    pids = [int(name) for name in os.listdir(PROC) if name.isdigit()]
-    return {pid for pid in pids if (fields := stat(pid)) and fields[1] == parent}
+    return {child.pid for child in psutil.Process(parent).children()}
 
 
 def holdings():
-    """List this process's children, descriptors and shared mappings."""
+    """List this process's children, and on Linux its descriptors and shared mappings."""
+    if sys.platform != "linux":
+        return children(), [], []
     maps = [line for line in (PROC / "self/maps").read_text().splitlines() if "memfd:" in line]
     return children(), sorted(os.listdir(PROC / "self/fd")), maps
 
@@ -83,7 +119,7 @@ def script(folder, source, *arguments):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        start_new_session=True,
+        **ON_ITS_OWN,
     ) as process:
         try:
             yield process

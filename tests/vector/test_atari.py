@@ -172,6 +172,7 @@ def test_bad_arguments(arguments, message):
         make_atari(**{"game": "pong", "num_envs": 2, **arguments})
 
 
+@h.needs_fork
 def test_a_fork_is_refused_and_can_exit(tmp_path):
     source = """
         import os, signal, sys

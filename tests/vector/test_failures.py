@@ -2,8 +2,7 @@
 
 import functools
 import gc
-import os
-import signal
+import sys
 import time
 
 import pytest
@@ -12,8 +11,6 @@ from envtools import make_vec
 from envtools.parallel import WorkerError
 from tests.vector import helpers as h
 from tests.vector.envs import Faulty
-
-pytestmark = h.needs_proc
 
 
 @pytest.fixture
@@ -35,8 +32,8 @@ def third_is(fault, where="step", first=None):
         ("two arguments", None, "raised .*NeedsTwo: left and right"),
         ("sys.exit", None, "raised SystemExit: 4"),
         ("exit", None, "exited with code 3"),
-        ("exit, leaving a fork", None, "exited with code 3"),
-        ("kill", "sleep", "was killed by signal SIGKILL"),
+        pytest.param("exit, leaving a fork", None, "exited with code 3", marks=h.needs_fork),
+        ("kill", "sleep", h.KILLED),
     ],
 )
 def test_a_failed_step_names_the_env(before, fault, first, message):
@@ -67,8 +64,8 @@ def test_a_worker_killed_while_idle_blames_no_single_env():
         pid = envs.call("pid")[0]
         with pytest.raises(AttributeError):
             envs.get_attr("missing")
-        os.kill(pid, signal.SIGKILL)
-        with pytest.raises(WorkerError, match=r"worker 0, with envs 0 to 1, was killed"):
+        h.kill(pid)
+        with pytest.raises(WorkerError, match=f"worker 0, with envs 0 to 1, {h.KILLED}"):
             envs.step([0, 0])
 
 
@@ -98,7 +95,7 @@ def test_nothing_outlives_the_env(before, closed):
     envs = make_vec(Faulty, 2, workers=2)
     envs.reset()
     kept, simulators = envs.step([0, 0]), envs.call("start_simulator")
-    assert h.holdings()[2] != before[2]
+    assert h.holdings()[2] != before[2] or sys.platform != "linux"
     if closed:
         envs.close()
     else:
@@ -108,6 +105,7 @@ def test_nothing_outlives_the_env(before, closed):
     assert kept[1].tolist() == [1, 1]
 
 
+@h.needs_proc
 def test_idle_workers_never_wake(before):
     def wakings():
         tasks = [task for pid in pids for task in h.PROC.glob(f"{pid}/task/*/status")]

@@ -1,16 +1,13 @@
 """Workers under a real script: what reaches them, and what the script's end leaves."""
 
-import os
-import signal
+import sys
 
 import pytest
 
 from tests.vector import helpers as h
 
-pytestmark = h.needs_proc
-
 PARENT = """
-    import os, signal, sys
+    import os, signal, sys, time
     from envtools import make_vec
     from tests.vector.envs import Faulty
 
@@ -26,34 +23,36 @@ PARENT = """
         os._exit(0)
     print(fork, *simulators)
     envs.step([0, 0])
-    sys.stdin.read()
+    time.sleep(600)
 """
 
 
 @pytest.mark.parametrize(
-    ("sent", "fault", "fork"),
+    ("ctrl_c", "fault", "fork"),
     [
-        (signal.SIGINT, None, False),
-        (signal.SIGINT, "sleep", False),
-        (signal.SIGKILL, None, True),
-        (signal.SIGKILL, "hold the GIL", False),
+        (True, None, False),
+        (True, "sleep", False),
+        pytest.param(False, None, True, marks=h.needs_fork),
+        (False, "hold the GIL", False),
     ],
     ids=["ctrl-c-idle", "ctrl-c-stuck", "killed-idle-with-a-fork", "killed-stuck"],
 )
-def test_the_parents_end_leaves_nothing(tmp_path, sent, fault, fork):
+def test_the_parents_end_leaves_nothing(tmp_path, ctrl_c, fault, fork):
     with h.script(tmp_path, PARENT, tmp_path, fault, fork) as parent:
         forked, *simulators = map(int, parent.stdout.readline().split())
         h.wait_until(lambda: len(list(tmp_path.glob("step-*"))) == 2)
         started = h.children(parent.pid) - {forked} | set(simulators)
-        maps = (h.PROC / f"{parent.pid}/maps").read_text().splitlines()
-        shared = [line for line in maps if line.split()[1] == "rw-s"]
-        assert shared and all(line.endswith("(deleted)") for line in shared)
+        if sys.platform == "linux":
+            maps = (h.PROC / f"{parent.pid}/maps").read_text().splitlines()
+            shared = [line for line in maps if line.split()[1] == "rw-s"]
+            assert shared and all(line.endswith("(deleted)") for line in shared)
 
-        (os.killpg if sent == signal.SIGINT else os.kill)(parent.pid, sent)
-        assert parent.wait(90) == -sent
+        (h.press_ctrl_c if ctrl_c else h.kill)(parent.pid)
+        assert parent.wait(90) != 0
         h.wait_until(lambda: not any(map(h.running, started)))
-        assert len(list(tmp_path.glob("close-*"))) == (1 if fault else 2)
-        assert parent.communicate(timeout=90)[1].count("Traceback") == (sent == signal.SIGINT)
+        if ctrl_c or not h.WINDOWS:  # where a parent's death ends its workers at once
+            assert len(list(tmp_path.glob("close-*"))) == (1 if fault else 2)
+        assert parent.communicate(timeout=90)[1].count("Traceback") == ctrl_c
 
 
 def test_workers_survive_a_ctrl_c_that_is_caught_between_steps(tmp_path):
@@ -65,7 +64,7 @@ def test_workers_survive_a_ctrl_c_that_is_caught_between_steps(tmp_path):
         envs = make_vec("CartPole-v1", 1, workers=1)
         envs.reset()
         try:
-            os.killpg(0, signal.SIGINT)
+            os.kill(0, signal.CTRL_C_EVENT if os.name == "nt" else signal.SIGINT)
             time.sleep(30)
         except KeyboardInterrupt:
             print(envs.step([0])[1])
@@ -107,6 +106,7 @@ def test_classes_and_ids_of_a_script_without_a_guard(tmp_path):
     assert h.run_script(tmp_path, source) == (lines, "")
 
 
+@h.needs_fork
 def test_a_daemon_makes_its_own_workers_and_cannot_use_its_parents(tmp_path):
     source = """
         import multiprocessing

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from envtools import make_vec
-from envtools._processes.channel import DOORBELL_BYTES, WATCH_SECONDS, Doorbell
-from envtools._processes.child import usable_cores
+from envtools._processes.channel import DOORBELL_BYTES, HAS_DOORBELLS, WATCH_SECONDS, Doorbell
+from envtools._system import usable_cores
 from envtools.vector import _worker_group
 from tests.vector import helpers as h
 
-pytestmark = h.needs_proc
+pytestmark = pytest.mark.skipif(not HAS_DOORBELLS, reason="needs semaphores in shared memory")
 
 
 @pytest.fixture
