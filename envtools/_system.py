@@ -268,6 +268,19 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return max(1, cores)
 
 
+def memory_limit() -> int:
+    """Return the bytes of the machine's memory, or of its container's if that is less."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # the structure's own size, and then the total
+        _call("GlobalMemoryStatusEx", status)
+        return status[1]
+    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(ValueError, OSError):
+            limit = min(limit, int(Path("/sys/fs/cgroup", name).read_text()))
+    return limit
+
+
 def patiently(action: Callable[..., Result], *arguments: object) -> Result:
     """Open or rename a file, and on Windows try again for as long as it is in use.
 

@@ -591,7 +591,7 @@ def _selection(key: object, rows: int, num_lanes: int) -> tuple[int, int, np.nda
         lane = arrays.as_numpy(lane)
     lanes = None
     if not (isinstance(lane, slice) and lane == slice(None)):
-        lanes = np.atleast_1d(np.arange(num_lanes)[lane])
+        lanes = np.atleast_1d(np.arange(num_lanes, dtype=np.int64)[lane])
     if stop <= start or (lanes is not None and (lanes.size == 0 or lanes.ndim != 1)):
         raise IndexError(
             f"an index must select at least one row and one lane of {(rows, num_lanes)}, "

@@ -16,7 +16,7 @@ from envtools._envs.info import InfoColumns
 from envtools._recording.open_chunk import OpenChunk
 from envtools._recording.source import ChunkSource, OnChunk
 
-_ONLY_LANE = np.arange(1)
+_ONLY_LANE = np.arange(1, dtype=np.int64)
 _REWARD = ArraySpec("reward", (), (), np.float32)
 
 

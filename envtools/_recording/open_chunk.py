@@ -172,7 +172,7 @@ class OpenChunk:
             state=self._state,
             successors=self.successors.build(),
             next_states=next_states,
-            origin=Origin(stream, np.arange(num_lanes), self.position, False),
+            origin=Origin(stream, np.arange(num_lanes, dtype=np.int64), self.position, False),
         )
 
     def _keep_next_state(self, row: int, lanes: np.ndarray) -> None:

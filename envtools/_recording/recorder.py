@@ -27,7 +27,7 @@ from envtools._recording.open_chunk import Annotation, OpenChunk
 from envtools._recording.policy import Arrays
 from envtools._recording.source import ChunkSource, OnChunk
 
-_ONLY_LANE = np.arange(1)
+_ONLY_LANE = np.arange(1, dtype=np.int64)
 
 
 class LockstepRecorder(ChunkSource):

@@ -86,7 +86,7 @@ class Linker:
         if origin.after_hole is not None:
             after_hole[:] = origin.after_hole
         if state_rows is None:
-            state_rows = np.full(count, -1)
+            state_rows = np.full(count, -1, np.int64)
         lanes = (origin.lanes.astype(np.int64), position, after_hole, state_rows)
         ended = np.empty(chunk.valid.size + count, RUN)
         table = self.table

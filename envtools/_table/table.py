@@ -225,7 +225,7 @@ class MappedTable:
         self._extras = extras
         self.states = states
         self._ends = steps.directory[:, 1].cumsum()
-        self.bounds = np.array([0, self._ends[-1]])
+        self.bounds = np.array([0, self._ends[-1]], np.int64)
 
     def __len__(self) -> int:
         return self.bounds.item(1)

@@ -47,8 +47,9 @@ class Range(NamedTuple):
 
 def _read_together(ranges: Sequence[Range]) -> Chunk:
     """Do `read_ranges` for `Range`s of one table."""
-    lengths = np.array([found.length for found in ranges])
-    chunk = read_ranges(ranges[0].table, np.array([found.first for found in ranges]), lengths)
+    lengths = np.array([found.length for found in ranges], np.int64)
+    first = np.array([found.first for found in ranges], np.int64)
+    chunk = read_ranges(ranges[0].table, first, lengths)
     unfinished = [found.unfinished for found in ranges]
     if any(unfinished):
         chunk.truncated[lengths.cumsum()[unfinished] - 1] = True
@@ -93,7 +94,8 @@ def pieces(episode: Chunk, stride: int, length: int) -> Iterator[Chunk]:
     if source is None:
         yield from (episode[start : start + length] for start in starts)
         return
-    rows = plans.end_to_end(source.table, np.array([source.first]), np.array([source.length]))
+    first, steps = np.array([[source.first], [source.length]], np.int64)
+    rows = plans.end_to_end(source.table, first, steps)
     for start in starts:
         left = source.length - start
         unfinished = source.unfinished and left <= length
@@ -104,7 +106,7 @@ def as_ranges(episodes: Sequence[Chunk], lengths: np.ndarray) -> tuple[Table, np
     """Return a table that holds the episodes, and each one's first step. Copy only if need be."""
     ranges: list[Any] = list(map(assembly.unread_source, episodes))
     if all(ranges) and all(r.table is ranges[0].table and not r.unfinished for r in ranges):
-        return ranges[0].table, np.array([found.first for found in ranges])
+        return ranges[0].table, np.array([found.first for found in ranges], np.int64)
     return join(episodes), lengths.cumsum() - lengths
 
 

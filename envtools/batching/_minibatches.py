@@ -121,7 +121,7 @@ def positions(chunk: Chunk[Array]) -> Array:
         array([0, 1, 0, 1, 2, 0])
     """
     first = _first_rows(chunk)
-    return arrays.like(np.arange(len(first))[:, None] - first, chunk.reward)
+    return arrays.like(np.arange(len(first), dtype=np.int64)[:, None] - first, chunk.reward)
 
 
 def attention_mask(chunk: Chunk[Array]) -> Array:

@@ -34,12 +34,14 @@ class _Waiting(NamedTuple):
     unseen: int = 0  # from this index on, steps have not been looked at
 
     def steps(self) -> np.ndarray:
-        return np.concatenate([self.held, np.arange(self.unseen, self.backlog.table.end)])
+        unseen = np.arange(self.unseen, self.backlog.table.end, dtype=np.int64)
+        return np.concatenate([self.held, unseen])
 
     def copy(self, room: Size = ONE_STEP) -> _Waiting:
         """Move the steps to the first rows of a new backlog, which has `room` for more."""
         steps = self.steps()
-        return _Waiting(self.backlog.keeping(steps, room), np.arange(len(steps)), len(steps))
+        rows = np.arange(len(steps), dtype=np.int64)
+        return _Waiting(self.backlog.keeping(steps, room), rows, len(steps))
 
 
 class NStepBuffer(Locked):
@@ -181,7 +183,7 @@ class NStepBuffer(Locked):
             if self._waiting is None:
                 return new_state(_KIND, _VERSION, structure=None)
             table = self._waiting.copy().backlog.table
-        rows = np.arange(table.end)
+        rows = np.arange(table.end, dtype=np.int64)
         links = table.field("next", rows)
         first = np.setdiff1d(rows, (rows + links)[links > 0])  # no link leads to these
         lengths = plans.reach(table, first, len(rows), one_episode=False)

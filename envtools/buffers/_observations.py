@@ -92,14 +92,14 @@ class RowStore(Column):
         """Hand out `count` rows."""
         if not self.spare:
             first = self.extend(count)
-            return np.arange(first, first + count)
+            return np.arange(first, first + count, dtype=np.int64)
         keep = max(0, self.spare - count)
         reused = self.stack[keep : self.spare].astype(np.int64)
         first = self.extend(count - len(reused))
         self.spare = keep
         if len(reused) == count:
             return reused
-        return np.concatenate([reused, np.arange(first, self.used)])
+        return np.concatenate([reused, np.arange(first, self.used, dtype=np.int64)])
 
     def claim_one(self) -> int:
         """Do `claim(1)`, several times quicker."""
@@ -278,7 +278,7 @@ class Observations(RowStore):
             nest.put(self.data, (row, ...), value)
         else:
             value, before = nest.view((value, before), None)
-            self.write(np.array([row]), value, before, before_rows)
+            self.write(np.array([row], np.int64), value, before, before_rows)
         return row
 
     def one(self, row: int) -> Nest:

@@ -139,7 +139,7 @@ class ReplayBuffer(Locked, StablePickle):
             if priority is not None and ring.priorities is not None:
                 kept = priority[-self.capacity :]
                 end = ring.table.end
-                ring.priorities.update(np.arange(end - len(kept), end), kept)
+                ring.priorities.update(np.arange(end - len(kept), end, dtype=np.int64), kept)
 
     def add_step(
         self,
@@ -360,7 +360,7 @@ class ReplayBuffer(Locked, StablePickle):
             ring = self._ring
             if ring is None or not len(ring.table):
                 return iter(())
-            index = np.arange(ring.table.oldest, ring.table.end)
+            index = np.arange(ring.table.oldest, ring.table.end, dtype=np.int64)
             before, after = ring.reader.extent(index)
         return self._episodes(ring, index[before == 0], after[before == 0] + 1)
 

@@ -96,7 +96,7 @@ def read(source: Contents, settings: Settings, structure: dict[str, Nest]) -> Ri
         _expect(_within(free, 0, used) and len(np.unique(free)) == len(free), f"{name}/free")
         store.release(free)  # their frames were dropped before the save
     for start in range(oldest, end, _STEPS_AT_ONCE):
-        _check_steps(ring, np.arange(start, min(start + _STEPS_AT_ONCE, end)))
+        _check_steps(ring, np.arange(start, min(start + _STEPS_AT_ONCE, end), dtype=np.int64))
 
     for stream, saved in header["tails"].items():
         tails = ring.linker.streams[int(stream, 16)] = new_tails(len(saved))
@@ -107,7 +107,7 @@ def read(source: Contents, settings: Settings, structure: dict[str, Nest]) -> Ri
     if ring.priorities is not None:
         mass = np.empty(_written(table))
         source.read_into("priority/0", mass)
-        dropped = np.arange(max(0, end - table.capacity), oldest) % table.capacity
+        dropped = np.arange(max(0, end - table.capacity), oldest, dtype=np.int64) % table.capacity
         _expect(_within(mass, 0, np.inf) and not mass[dropped].any(), "the priorities")
         _expect(1 <= header["highest_priority"] < np.inf, "the highest priority")
         ring.priorities.restore(mass, header["highest_priority"])

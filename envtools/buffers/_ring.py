@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +11,7 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import owned
 from envtools._jit import helper, kernel
+from envtools._system import memory_limit
 from envtools._table.around import Reader
 from envtools._table.link import Linker
 from envtools._table.schema import EnvSteps, Schema, Step
@@ -21,23 +19,8 @@ from envtools._table.table import STEP, StepTable, locate
 from envtools.buffers._observations import Observations, RowStore, share_rows
 from envtools.buffers._samplers import Priorities
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ALWAYS_FITS = 2**28  # below this many bytes, the limit is not even looked up
 _PLAN_BYTES = 64  # about what a sample needs for each step, apart from its data
-
-
-def memory_limit() -> int | None:
-    """Return the machine's memory, or its container's if that is less. None if neither is known.
-
-    That leaves out Windows, which refuses such an allocation by itself.
-    """
-    limits = []
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits, default=None)
 
 
 def check_capacity(capacity: int, step_bytes: int) -> None:
@@ -46,7 +29,7 @@ def check_capacity(capacity: int, step_bytes: int) -> None:
     Memory is taken only as rows are written, so the process would be killed hours later.
     """
     limit = memory_limit()
-    if limit is not None and capacity * step_bytes > limit:
+    if capacity * step_bytes > limit:
         raise MemoryError(
             f"capacity={capacity:,} needs at least {capacity * step_bytes / 1e9:,.1f} GB at "
             f"{step_bytes:,} bytes a step, and this machine has {limit / 1e9:,.1f} GB. Keep it "
@@ -57,7 +40,7 @@ def check_capacity(capacity: int, step_bytes: int) -> None:
 def check_sample(name: str, steps: int, schema_bytes: int) -> None:
     """Raise if a sample of so many steps is more than there is memory for."""
     needed = steps * (2 * schema_bytes + _PLAN_BYTES)
-    if needed > _ALWAYS_FITS and needed > (memory_limit() or needed):
+    if needed > _ALWAYS_FITS and needed > memory_limit():
         raise MemoryError(
             f"{name} asks for {steps:,} steps, which need about {needed / 1e9:,.0f} GB; "
             "draw several smaller samples"
@@ -98,7 +81,7 @@ class Ring:
         if check_memory:
             check_capacity(capacity, step_bytes)
         # A system refuses an array that is larger than its memory, though it is never filled.
-        self.obs.reserve(min(capacity, (memory_limit() or 2**62) * 7 // 8 // step_bytes))
+        self.obs.reserve(min(capacity, memory_limit() * 7 // 8 // step_bytes))
         self.states = RowStore(() if state is None else state, 0)
         action = nest.allocate(schema.action, capacity)
         extras = nest.allocate(schema.extras, capacity)

@@ -55,7 +55,8 @@ class Uniform:
             if len(found) >= count:
                 return found[:count]
             tries *= 4
-        index = np.arange(oldest, end)  # they are so rare that listing them is quicker
+        # They are so rare that listing them is quicker.
+        index = np.arange(oldest, end, dtype=np.int64)
         index = index[accept(index)]
         mass = self.mass(index)
         if not mass.any():
@@ -89,7 +90,7 @@ class Proportional(Uniform):
         while len(widths) == 1 or widths[-1] > 1:
             widths[-1] += -widths[-1] % 8
             widths.append(widths[-1] // 8)
-        self._starts = np.cumsum([0, *widths])
+        self._starts = np.cumsum([0, *widths], dtype=np.int64)
         self._sums = np.zeros(self._starts[-1])
         self._mins = np.zeros(self._starts[-1] - self._starts[1])
         self.masses = self._sums[: table.capacity]
@@ -159,8 +160,8 @@ class Priorities:
             return
         oldest, end = bounds
         seen_oldest, seen_end = self._seen
-        dropped = np.arange(seen_oldest, min(oldest, seen_end))
-        new = np.arange(max(oldest, seen_end), end)
+        dropped = np.arange(seen_oldest, min(oldest, seen_end), dtype=np.int64)
+        new = np.arange(max(oldest, seen_end), end, dtype=np.int64)
         mass = np.repeat([0.0, self.highest**self._alpha], [len(dropped), len(new)])
         self._assign(np.concatenate([dropped, new]), mass)  # of two for one row, the later wins
         self._seen = bounds

@@ -42,7 +42,7 @@ class Extent(NamedTuple):
     def extended(self, column: str, values: np.ndarray) -> Extent:
         """Return the extent with some more contiguous rows."""
         if column == STEPS:
-            index = np.arange(self.rows, self.rows + len(values))
+            index = np.arange(self.rows, self.rows + len(values), dtype=np.int64)
             checksum = (self.checksum + step_sum(index, values)) % 2**64
         else:
             checksum = zlib.crc32(as_bytes(values), self.checksum)
@@ -56,7 +56,7 @@ def step_sum(index: np.ndarray, steps: np.ndarray) -> int:
     """
     per_step = steps.itemsize // 4
     words = steps.view("<u4").reshape(len(steps), per_step)
-    places = per_step * index[:, None] + np.arange(per_step)
+    places = per_step * index[:, None] + np.arange(per_step, dtype=np.int64)
     return int((words * (2 * places + 1).view(np.uint64)).sum())
 
 

@@ -169,7 +169,7 @@ class PartWriter:
         if chunk.state is not None and nest.leaves(chunk.state):
             lanes = np.flatnonzero(chunk.valid[0])
             state_rows = np.full(chunk.shape[1], -1, np.int64)
-            state_rows[lanes] = extents["state.0"].rows + np.arange(len(lanes))
+            state_rows[lanes] = extents["state.0"].rows + np.arange(len(lanes), dtype=np.int64)
             self._append_field(extents, "state", nest.take(chunk.state, lanes))
 
         linked = stream.lanes.link(chunk, extents[STEPS].rows, obs_rows, next_obs_rows, state_rows)
@@ -200,7 +200,7 @@ class PartWriter:
         def claim(count: int) -> np.ndarray:
             nonlocal end
             end += count
-            return np.arange(end - count, end)
+            return np.arange(end - count, end, dtype=np.int64)
 
         lanes = assembly.origin_of(chunk).lanes
         changed = nest.differs(nest.take(stream.next_obs, lanes), nest.view(chunk.obs, 0))

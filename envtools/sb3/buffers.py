@@ -205,7 +205,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         if first + len(goes_on) <= len(self._goes_on):
             self._goes_on[first : first + len(goes_on)] = goes_on
         else:
-            self._goes_on.put(first + np.arange(len(goes_on)), goes_on, mode="wrap")
+            self._goes_on.put(first + np.arange(len(goes_on), dtype=np.int64), goes_on, mode="wrap")
 
     def _copy_steps(self, stock: buffers.ReplayBuffer) -> None:
         """Add all that one of SB3's own buffers holds, oldest first."""
@@ -216,7 +216,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         if (size, stock.n_envs) == (self.buffer_size, self.n_envs):  # every row keeps its place
             self._first_row = first + size if stock.full else 0
         following = stock.observations if saving else stock.next_observations
-        for row in (np.arange(first, stock.pos) % size).tolist():
+        for row in (np.arange(first, stock.pos, dtype=np.int64) % size).tolist():
             self.add(
                 nest.take(stock.observations, row),
                 nest.take(following, (row + saving) % size),
@@ -409,7 +409,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         if end - oldest < min(rows_written, self.buffer_size) * self.n_envs:
             # Drawing again from all steps for an empty cell leaves every step equally likely.
             empty = index < oldest
-            index[empty] = np.random.randint(oldest, end, empty.sum())
+            index[empty] = np.random.randint(oldest, end, empty.sum(), dtype=np.int64)
         return index
 
     def size(self) -> int:
@@ -437,7 +437,9 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         table = self.replay._table
         if self.optimize_memory_usage and table is not None and len(self.replay):
             # SB3 keeps the newest `next_obs` in the row that comes next.
-            newest = np.arange(table.end - self.n_envs, table.end).clip(table.oldest)
+            newest = np.arange(table.end - self.n_envs, table.end, dtype=np.int64).clip(
+                table.oldest
+            )
             nest.put(obs, self.pos, table.obs.take(table.field("next_obs", newest)))
         return read_only(obs)
 

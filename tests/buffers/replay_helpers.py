@@ -71,7 +71,7 @@ def stack_chunks(lengths, stacking="zeros", *, length, count, recurrent=False, *
 
 def counting(start, stop, *, ends=(), width=None):
     """One lane in which step `i` observes `i`, pays `i`, and terminates if it is in `ends`."""
-    i = np.arange(start, stop)
+    i = np.arange(start, stop, dtype=np.int64)
     obs = i if width is None else np.repeat(i[:, None], width, axis=1)
     return Chunk.from_arrays(
         obs=obs,

@@ -250,7 +250,7 @@ def test_threads_add_while_others_sample():
             replay.add(chunk[t : t + 8])
 
     def add_steps():
-        for i in range(2000):
+        for i in np.arange(2000, dtype=np.int64):
             replay.add_step(i, -i, i, i + 1, False, False)
 
     def sample():

@@ -95,7 +95,7 @@ def test_a_capacity_that_cannot_fit_in_memory():
 
 
 def test_the_largest_capacity(monkeypatch):
-    monkeypatch.setattr("envtools.buffers._ring.memory_limit", lambda: None)
+    monkeypatch.setattr("envtools.buffers._ring.memory_limit", lambda: 2**62)
     assert ReplayBuffer(2**30 - 1, gamma=0.5).capacity == 2**30 - 1
     with pytest.raises(ValueError, match="capacity must"):
         ReplayBuffer(2**30, gamma=0.5)

@@ -146,7 +146,7 @@ def test_keys_that_the_file_cannot_hold_are_refused(path):
 
 
 def test_a_missing_folder_is_named(path):
-    with pytest.raises(FileNotFoundError, match=r"missing.buffer'$"):
+    with pytest.raises(FileNotFoundError, match=r"missing.+buffer'$"):
         filled(9).save(path.parent / "missing" / "buffer")
 
 
@@ -369,7 +369,7 @@ def test_ctrl_c_during_an_add_leaves_a_buffer_that_can_be_saved(options, by_step
 def test_an_add_step_can_be_done_again_after_ctrl_c():
     for lines in itertools.count():
         replay = filled(5, n=3)
-        steps = [*range(8), 20, 30, 40]
+        steps = np.array([*range(8), 20, 30, 40], np.int64)
         adds = [partial(replay.add_step, t, t, 0, t + 1, False, t >= 7) for t in steps]
         adds[0](), adds[1]()
         if not interrupted(adds[2], lines):

@@ -43,7 +43,7 @@ def assert_holds(data, chunks):
 
 def numbered(run, rows, lanes=2):
     """A stream whose every value follows from its `obs`, which is `[run, lane, t]`."""
-    t, lane = np.indices((rows, lanes))
+    t, lane = np.indices((rows, lanes), np.int64)
     obs = np.stack([np.full_like(t, run), lane, t], axis=-1)
     return Chunk.from_arrays(
         obs=obs,

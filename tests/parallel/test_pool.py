@@ -245,7 +245,7 @@ def test_a_forgotten_pool_ends_its_actors():
         ({"make_policy": 3}, "make_policy must be"),
         ({"make_policy": functools.partial(print, threading.Lock())}, "must be picklable"),
         ({"actors": 0}, "actors must be"),
-        ({"actors": 10**6}, "actors must be an integer from 1 to 4096"),
+        ({"actors": 10**6}, "actors must be an integer from 1 to (4096|512)"),
         ({"actors": 10**6, "backend": "ray"}, "actors must be an integer from 1 to 32768"),
         ({"length": None}, "length must be"),
         ({"backend": "thread"}, "backend must be 'process' or 'ray'"),

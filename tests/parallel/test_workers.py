@@ -146,7 +146,7 @@ def test_one_bar_covers_all_workers(capfd):
     [
         ({"fn": 3}, "fn must be a function, got 3"),
         ({"workers": 0}, "workers must be"),
-        ({"workers": 10**6}, "workers must be an integer from 1 to 4096"),
+        ({"workers": 10**6}, "workers must be an integer from 1 to (4096|512)"),
         ({"total_steps": 1.5}, "total_steps must be"),
         ({"args": "ab"}, "args must be a tuple"),
         ({"args": (threading.Lock(),)}, "fn and args must be picklable"),

@@ -118,7 +118,7 @@ UNLIKE = [functools.partial(Echo, spaces.Discrete(n)) for n in (2, 3)]
     [
         ({"num_envs": 0}, ValueError, "num_envs.*got 0"),
         ({"num_envs": 10**6}, ValueError, "num_envs.*1 to 100000, got 1000000"),
-        ({"num_envs": 10**4, "workers": 10**4}, ValueError, "workers.*0 to 4096, got 10000"),
+        ({"num_envs": 10**4, "workers": 10**4}, ValueError, "workers.*0 to (4096|512), got 10000"),
         ({"num_envs": None}, TypeError, "num_envs.*got None"),
         ({"workers": 3}, ValueError, "workers.*0 to 2, got 3"),
         ({"workers": -1}, ValueError, "workers.*got -1"),
