@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,24 +47,18 @@ def assemble(
     return chunk
 
 
-class Unread(Protocol):
-    """Steps that are stored elsewhere, and can become a `[length, 1]` chunk."""
+def unread_chunk(source: Any) -> Chunk:
+    """Make a chunk of steps that are stored elsewhere, and read when a field is first used.
 
-    @property
-    def length(self) -> int: ...
-
-    def read(self) -> Chunk: ...
-
-
-def unread_chunk(source: Unread) -> Chunk:
-    """Make a chunk that reads `source` when one of its fields is first used."""
+    `source` has a `length`, and a `read()` that gives a `[length, 1]` chunk.
+    """
     chunk = object.__new__(Chunk)
     object.__setattr__(chunk, "_unread", source)  # `vars` would make a dict for each episode
     return chunk
 
 
 # What `unread_chunk` was given for a chunk, or None if the chunk has arrays of its own.
-unread_source: Callable[[Chunk[Any]], Unread | None] = operator.attrgetter("_unread")
+unread_source: Callable[[Chunk[Any]], Any] = operator.attrgetter("_unread")
 
 
 def origin_of(chunk: Chunk[Any]) -> Origin:

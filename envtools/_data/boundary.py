@@ -120,12 +120,9 @@ class SparseBuilder:
         else:
             self.slot[row, lanes] = np.arange(start, end)
 
-    def keep_missing(self, row: int, batch: Nest) -> None:
-        """Copy from `batch` for the lanes that have no value in `row` yet."""
-        lanes = (self.slot[row] < 0).nonzero()[0]
-        self.keep(row, lanes, nest.take(batch, lanes))
-
-    def build(self) -> Sparse:
-        """Return all that was kept. `keep` must have been called, if only with no lanes."""
+    def build(self, last_row: int, batch: Nest) -> Sparse:
+        """Return all that was kept, with values from `batch` for the rest of `last_row`."""
+        lanes = (self.slot[last_row] < 0).nonzero()[0]
+        self.keep(last_row, lanes, nest.take(batch, lanes))
         parts = list(self._parts.values())
         return Sparse(self.slot, parts[0] if len(parts) == 1 else nest.concatenate(parts))

@@ -45,6 +45,7 @@ ROW_FIELDS = ("obs", "action", "reward", *MASKS, "extras")
 _PICKLE_VERSION = 1
 
 SomeChunk = TypeVar("SomeChunk", bound="Chunk[Any]")
+Values = TypeVar("Values", np.ndarray, "torch.Tensor")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -254,7 +255,8 @@ class Chunk(StablePickle, Generic[Array]):
     @property
     def continues(self) -> Array:
         """`[T, N]` bool: the next row is this episode's next step. The last row is all False."""
-        return arrays.like(self._links(), self.reward)
+        masks = {name: as_numpy(getattr(self, name)) for name in MASKS}
+        return arrays.like(boundary.links(**masks), self.reward)
 
     def as_dict(self) -> dict[str, Any]:
         """Give every field in a form that `jax.jit` and `torch.compile` take.
@@ -336,14 +338,9 @@ class Chunk(StablePickle, Generic[Array]):
 
     @overload
     def next_value(
-        self, value: np.ndarray, value_fn: Callable[..., object], *, next_state: object = ...,
+        self, value: Values, value_fn: Callable[..., object], *, next_state: object = ...,
         pad_to: int | None = ...,
-    ) -> np.ndarray: ...  # fmt: skip
-    @overload
-    def next_value(
-        self, value: torch.Tensor, value_fn: Callable[..., object], *, next_state: object = ...,
-        pad_to: int | None = ...,
-    ) -> torch.Tensor: ...  # fmt: skip
+    ) -> Values: ...  # fmt: skip
     @overload
     def next_value(
         self, value: ArrayLike, value_fn: Callable[..., object], *, next_state: object = ...,
@@ -382,7 +379,7 @@ class Chunk(StablePickle, Generic[Array]):
         if next_state is not None:
             check_leading_axes("next_state", next_state, self.shape)
 
-        reuse = self._links() & (self._successors.slot < 0)
+        reuse = as_numpy(self.continues) & (self._successors.slot < 0)
         result = np.zeros(known.shape, np.float64 if known.dtype == np.float64 else np.float32)
         where = reuse.reshape(reuse.shape + (1,) * (known.ndim - 2))
         np.copyto(result[:-1], known[1:], where=where[:-1])
@@ -531,10 +528,6 @@ class Chunk(StablePickle, Generic[Array]):
     def _sampled(self) -> dict[str, Any]:
         fields = {"index": self.index, "weight": self.weight}
         return {name: value for name, value in fields.items() if value is not None}
-
-    def _links(self) -> np.ndarray:
-        """`continues`, as a NumPy array whatever the chunk holds."""
-        return boundary.links(**{name: as_numpy(getattr(self, name)) for name in MASKS})
 
     @functools.cached_property
     def _valid_so_far(self) -> np.ndarray:

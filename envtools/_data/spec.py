@@ -10,7 +10,7 @@ the functions at the end, which check only its leading axes.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -51,13 +51,16 @@ class Spec(ABC):
 
 
 class ArraySpec(Spec):
-    """Numbers of a fixed shape."""
+    """Numbers of a fixed shape. `space` is where that came from, if from a space at all."""
 
-    def __init__(self, name: str, lead: Shape, item: Shape, dtype: DTypeLike) -> None:
+    def __init__(
+        self, name: str, lead: Shape, item: Shape, dtype: DTypeLike, space: object = None
+    ) -> None:
         self.name = name
         self.item = item
         self.shape = lead + item
         self.dtype = np.dtype(dtype)
+        self.space = space
         # The kinds of scalar that `write` may store without a check.
         self._scalars: tuple[type, ...] = ()
         if not self.shape and self.dtype.kind == "f":
@@ -76,6 +79,10 @@ class ArraySpec(Spec):
                 return value
             if value.dtype.kind == "f" == self.dtype.kind:
                 return value.astype(self.dtype)
+        return self._coerce(value)
+
+    def _coerce(self, value: object) -> np.ndarray:
+        """Convert or refuse a value that is not right already."""
         return checks.cast(self.name, checks.numeric(self.name, value, self.shape), self.dtype)
 
     def copy(self, value: object) -> np.ndarray:
@@ -126,14 +133,15 @@ class ObjectSpec(Spec):
 
 
 class DictSpec(Spec):
-    """A dict with fixed keys."""
+    """A dict with fixed keys. `parts` is one like it, with the spec of each value."""
 
-    def __init__(self, name: str, items: dict[Any, Spec]) -> None:
+    def __init__(self, name: str, parts: Any) -> None:
         self.name = name
-        self.items = items
+        self.parts = parts
+        self.items: dict[Any, Spec] = parts if isinstance(parts, dict) else dict(enumerate(parts))
 
     def zeros(self, *lead: int) -> Nest:
-        return {key: spec.zeros(*lead) for key, spec in self.items.items()}
+        return nest.apply(lambda spec: spec.zeros(*lead), self.parts)
 
     def convert(self, value: object) -> Nest:
         given = self._checked(value)
@@ -144,7 +152,7 @@ class DictSpec(Spec):
         for key, spec in self.items.items():
             spec.write(out[key], row, given[key])
 
-    def _checked(self, value: Any) -> Mapping[Any, object]:
+    def _checked(self, value: Any) -> Any:
         is_dict = isinstance(value, (dict, Mapping))  # a test for `dict` is far quicker
         if not is_dict or value.keys() != self.items.keys():
             got = f"keys {list(value)}" if is_dict else checks.brief(value)
@@ -154,28 +162,15 @@ class DictSpec(Spec):
         return value
 
 
-class TupleSpec(Spec):
-    """A tuple of fixed length."""
-
-    def __init__(self, name: str, items: Sequence[Spec], kind: type = tuple) -> None:
-        self.name = name
-        self.items = items
-        self.kind = kind
-
-    def zeros(self, *lead: int) -> Nest:
-        return nest.retuple(self.kind, [spec.zeros(*lead) for spec in self.items])
+class TupleSpec(DictSpec):
+    """A tuple of fixed length, whose keys are its positions. `parts` is a tuple too."""
 
     def convert(self, value: object) -> Nest:
         given = self._checked(value)
-        parts = [spec.convert(given[i]) for i, spec in enumerate(self.items)]
-        return nest.retuple(self.kind, parts)
+        parts = [spec.convert(given[i]) for i, spec in self.items.items()]
+        return nest.retuple(type(self.parts), parts)
 
-    def write(self, out: Any, row: int, value: object) -> None:
-        given = self._checked(value)
-        for i, spec in enumerate(self.items):
-            spec.write(out[i], row, given[i])
-
-    def _checked(self, value: Any) -> Sequence[object]:
+    def _checked(self, value: Any) -> Any:
         # Gymnasium's Tuple space takes lists and arrays as well.
         sized = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim)
         if not sized or len(value) != len(self.items):
@@ -185,23 +180,11 @@ class TupleSpec(Spec):
         return value
 
 
-def leaf_spec(name: str, model: object, lead: Shape) -> Spec:
-    """Return the spec of a space that has no parts, or of a `[*lead, ...]` array."""
-    if isinstance(model, ARRAY_SPACES):
-        return ArraySpec(name, lead, tuple(model.shape or ()), np.dtype(model.dtype))
-    if isinstance(model, spaces.Space):
-        return ObjectSpec(name, lead)
-    array = _as_leaf(name, model, lead)
-    if array.dtype == object:
-        return ObjectSpec(name, lead)
-    return ArraySpec(name, lead, array.shape[len(lead) :], array.dtype)
-
-
 def spec_of(
     name: str,
     model: object,
     lead: Shape,
-    leaf: Callable[[str, Any, Shape], Spec] = leaf_spec,
+    numbers: type[ArraySpec] = ArraySpec,
     mapping: type[DictSpec] = DictSpec,
 ) -> Spec:
     """Build the spec of a field.
@@ -210,16 +193,20 @@ def spec_of(
         name: What errors call the field. Its parts become `name['key']` and `name[0]`.
         model: The field's Gymnasium space, or its first value, which is `[*lead, ...]`.
         lead: The batch shape in which values arrive.
-        leaf: Makes the spec of each part that is neither a dict nor a tuple.
+        numbers: The class of the spec of each space of numbers.
         mapping: The class of the spec of each dict.
     """
     if isinstance(model, Mapping):  # as a Dict space is
-        items = {k: spec_of(f"{name}[{k!r}]", v, lead, leaf, mapping) for k, v in model.items()}
+        items = {k: spec_of(f"{name}[{k!r}]", v, lead, numbers, mapping) for k, v in model.items()}
         return mapping(name, items)
     if isinstance(model, (tuple, spaces.Tuple)):
-        parts = [spec_of(f"{name}[{i}]", v, lead, leaf, mapping) for i, v in enumerate(model)]
-        return TupleSpec(name, parts, type(model))
-    return leaf(name, model, lead)
+        parts = [spec_of(f"{name}[{i}]", v, lead, numbers, mapping) for i, v in enumerate(model)]
+        return TupleSpec(name, nest.retuple(type(model), parts))
+    if isinstance(model, ARRAY_SPACES):
+        return numbers(name, lead, tuple(model.shape or ()), np.dtype(model.dtype), model)
+    if isinstance(model, spaces.Space) or (array := _as_leaf(name, model, lead)).dtype == object:
+        return ObjectSpec(name, lead)
+    return ArraySpec(name, lead, array.shape[len(lead) :], array.dtype)
 
 
 def _as_leaf(name: str, value: object, lead: Shape) -> np.ndarray:

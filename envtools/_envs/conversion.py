@@ -18,7 +18,7 @@ from gymnasium import spaces
 from envtools._data import checks, nest
 from envtools._data.arrays import as_numpy
 from envtools._data.nest import Nest
-from envtools._data.spec import ARRAY_SPACES, ArraySpec, DictSpec, Shape, Spec, leaf_spec, spec_of
+from envtools._data.spec import ArraySpec, DictSpec, Shape, Spec, spec_of
 
 _PLAIN_REWARDS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
 IMMUTABLE = _PLAIN_REWARDS | {str, type(None), np.bool_}  # types that an info needs no copy of
@@ -48,7 +48,9 @@ class Converter:
 
     def spec(self, lead: Shape) -> Spec:
         """Return the spec of observations that arrive in batches of shape `lead`."""
-        return spec_of("the env's observation", self.space, lead, self._leaf, _DictObservation)
+        return spec_of(
+            "the env's observation", self.space, lead, _ArrayObservation, _DictObservation
+        )
 
     def step(
         self, result: Any, lane: int | None, *, any_reward: bool = False
@@ -82,7 +84,11 @@ class Converter:
                     "True; return True or False, as from any(...) or all(...)",
                     lane,
                 )
-        if obs is None or (terminated and self._has_blown_up(obs, lane)):
+        if terminated and obs is not None:
+            arrays = self._arrays(obs, lane)
+            if nest.finite_finals(arrays, True) is not arrays:  # the simulator has blown up
+                obs = None
+        if obs is None:
             obs = self.blank(terminated, lane)
         return obs, value, bool(terminated), bool(truncated), info
 
@@ -111,60 +117,39 @@ class Converter:
         self.has_stand_ins = True
         return _blank(self.space)
 
-    def _has_blown_up(self, obs: object, lane: int | None) -> bool:
-        arrays = self._arrays(obs, lane)
-        return nest.finite_finals(arrays, True) is not arrays
-
     def _arrays(self, obs: object, lane: int | None) -> Nest:
         try:
             return self._one.convert(obs)
         except ValueError as error:
             raise ConversionError(error.args[0], lane) from None
 
-    def _leaf(self, name: str, space: spaces.Space[Any], lead: Shape) -> Spec:
-        if isinstance(space, ARRAY_SPACES):
-            return _ArrayObservation(name, lead, space)
-        return leaf_spec(name, space, lead)
-
 
 class _ArrayObservation(ArraySpec):
     """An array of an observation. Unlike its base, it adds and drops axes of 1."""
 
-    def __init__(self, name: str, lead: Shape, space: spaces.Space[Any]) -> None:
-        super().__init__(name, lead, tuple(space.shape or ()), np.dtype(space.dtype))
-        self._lead = lead
-        self._space = space
-
-    def convert(self, value: object) -> np.ndarray:
-        if type(value) is np.ndarray and value.shape == self.shape:
-            if value.dtype is self.dtype:
-                return value
-            if value.dtype.kind == "f" == self.dtype.kind:
-                return value.astype(self.dtype)
+    def _coerce(self, value: object) -> np.ndarray:
+        is_batch = self.shape != self.item
         array = _numbers(value)
         if array is None or not _same_but_for_ones(array.shape, self.shape):
             rule = "hold real numbers, got"
             if array is not None:
                 rule = f"have shape {self.shape}, got {array.shape}:"
             raise ConversionError(
-                f"{self.name} must {rule} {checks.brief(value)} for the space {self._space}; "
+                f"{self.name} must {rule} {checks.brief(value)} for the space {self.space}; "
                 "return a value from that space, or declare the space that the env really has",
-                None if self._lead else 0,
+                None if is_batch else 0,
             )
         array = array.reshape(self.shape)
-        if self.dtype.kind == "f" or np.can_cast(array.dtype, self.dtype):
-            return array.astype(self.dtype, copy=False)
-        with np.errstate(invalid="ignore"):
-            result = array.astype(self.dtype)
-        changed = result != array
-        if changed.any():
+        try:
+            return checks.cast(self.name, array, self.dtype)
+        except ValueError as error:
+            with np.errstate(invalid="ignore"):
+                changed = array.astype(self.dtype) != array
             raise ConversionError(
-                f"{self.name} must hold whole numbers that fit {self.dtype}, got "
-                f"{array[changed].flat[0]} ({array.dtype}) for the space {self._space}; declare a "
-                "space whose dtype holds it, such as a Box of float32, or round it in the env",
-                int(changed.nonzero()[0][0]) if self._lead else 0,
-            )
-        return result
+                f"{error} for the space {self.space}; declare a space whose dtype holds it, such "
+                "as a Box of float32, or round it in the env",
+                int(changed.nonzero()[0][0]) if is_batch else 0,
+            ) from None
 
 
 class _DictObservation(DictSpec):

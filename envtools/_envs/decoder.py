@@ -10,6 +10,7 @@ Where a lane's episode ends on step `t`:
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import operator
 import sys
@@ -73,7 +74,6 @@ class Decoder:
     ) -> None:
         self.dialect = dialect
         self.mode = mode
-        self.observation_space = observation_space
         self.num_lanes = int(num_lanes)
         self.waiting: np.ndarray | None = None
         self.stand_in: Nest | None = None
@@ -191,20 +191,25 @@ class Decoder:
 
     def _check_mode(self, step: VectorStep) -> None:
         """Raise if an env that should not reset on an episode's last step does."""
+        evidence = None
         shows_mode = self.dialect.rewards_show_mode and step.filler is not None
-        if step.waiting is not None and self._reports_other_final_obs(step):
-            evidence = "its info has a final observation that is not the one that it returned"
-        elif shows_mode and np.count_nonzero(step.reward[step.filler]):
+        if shows_mode and np.count_nonzero(step.reward[step.filler]):
             evidence = (
                 "it gave a reward on the step after an ending, which should be its reset. If that "
                 "step is one, let it pay 0, and shift rewards only in a VectorRewardWrapper"
             )
-        else:
-            return
-        raise ValueError(
-            f"the env is taken to run in {self.mode}, but {evidence}. Pass the autoreset_mode "
-            "that envtools.testing.check_vector_env(envs, strict=False) observes"
-        )
+        lanes = step.ended_lanes
+        if step.waiting is not None and reports_final_obs(step.info, lanes[0]):
+            returned = nest.take(self._all_finals.convert(step.obs), lanes)
+            with contextlib.suppress(TypeError, ValueError):  # the key may mean something else
+                reported = self.read_final_obs(step.obs, step.info, lanes, step.terminated)
+                if nest.differs(reported, returned).any():
+                    evidence = "its info has a final observation other than the one it returned"
+        if evidence:
+            raise ValueError(
+                f"the env is taken to run in {self.mode}, but {evidence}. Pass the autoreset_mode "
+                "that envtools.testing.check_vector_env(envs, strict=False) observes"
+            )
 
     def _check_final_obs(self, step: VectorStep) -> None:
         """Look for final observations that the reset overwrote, as the env reuses its array.
@@ -227,17 +232,6 @@ class Decoder:
                 self.dialect.report_overwrite()
                 self._suspects = set()
                 return
-
-    def _reports_other_final_obs(self, step: VectorStep) -> bool:
-        lanes = step.ended_lanes
-        if not reports_final_obs(step.info, lanes[0]):
-            return False
-        try:
-            final_obs = self.read_final_obs(step.obs, step.info, lanes, step.terminated)
-        except (TypeError, ValueError):  # the key means something else
-            return False
-        returned = nest.take(self._all_finals.convert(step.obs), lanes)
-        return bool(nest.differs(final_obs, returned).any())
 
     def read_final_obs(
         self, obs: object, info: Info, lanes: np.ndarray, terminated: np.ndarray
@@ -281,12 +275,12 @@ class Decoder:
             lanes = lanes[~step.filler]
         final_info = None if step.final_obs is None else self.dialect.final_info(step.info)
         if final_info is None:
-            return [InfoSource(step.info, lanes)]
+            return [(step.info, lanes)]
         added = self.dialect.wrapper_keys
         return [
-            InfoSource(step.info, np.setdiff1d(lanes, step.ended_lanes)),
-            InfoSource(step.info if added is None else only(step.info, added), step.ended_lanes),
-            InfoSource(final_info, step.ended_lanes),
+            (step.info, np.setdiff1d(lanes, step.ended_lanes)),
+            (step.info if added is None else only(step.info, added), step.ended_lanes),
+            (final_info, step.ended_lanes),
         ]
 
     def lane_infos(self, step: VectorStep) -> list[dict[str, Any]]:

@@ -116,20 +116,29 @@ class Dialect:
     knows_true_scores = False
     no_final_obs_advice = STAND_IN_ADVICE
 
-    def mend(self) -> None:
-        """Keep the env from losing data before anyone can read it, where that can be done."""
-
     def report_overwrite(self) -> None:
         """Deal with a final observation that looks as if the reset had overwritten it.
 
         An episode may truly end where the next begins. So this raises only if it can make sure.
         """
-        warnings.warn(
-            "a final observation equals the first one of the next episode. If the env reuses its "
-            f"observation array, {type(self.base).__name__} has lost the true one: {_COPY_ADVICE}",
-            RuntimeWarning,
-            stacklevel=6,
-        )
+        overwrites = None
+        if isinstance(self.base, AsyncVectorEnv):
+            # The trial's env may not start beside the others, or may refuse a random action.
+            with contextlib.suppress(Exception):
+                overwrites = modes.reset_overwrites_obs(self.base.env_fns[-1]())
+        if overwrites:
+            raise ValueError(
+                "the env reuses its observation array, so in a same-step AsyncVectorEnv the reset "
+                f"overwrites each final observation; {_COPY_ADVICE}"
+            )
+        if overwrites is None:
+            warnings.warn(
+                "a final observation equals the first one of the next episode. If the env reuses "
+                f"its observation array, {type(self.base).__name__} has lost the true one: "
+                f"{_COPY_ADVICE}",
+                RuntimeWarning,
+                stacklevel=6,
+            )
 
     def unpack(self, result: StepResult) -> tuple[Any, Any, Any, Any, Any]:
         """Return a step as `obs, reward, terminated, truncated, info`."""
@@ -169,7 +178,7 @@ class Dialect:
         return step.reward, step.ended
 
     def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
-        """Raise for a set-up that would give wrong data, unless `mend` can put it right."""
+        """Raise for a set-up that would give wrong data, unless it can be put right."""
 
     def check_actions(self, actions: object) -> None:
         """Raise for actions that must not reach the env."""
@@ -214,23 +223,10 @@ class GymnasiumDialect(Dialect):
         self.rewards_show_mode = not (self.is_trusted or is_native or shifts_rewards)
 
     def mend(self) -> None:
+        """Keep the env from losing data before anyone can read it, where that can be done."""
         is_stock = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
         if is_stock and type(self.base)._add_info is VectorEnv._add_info:
             self.base._add_info = functools.partial(add_lane_info, self.base.num_envs)
-
-    def report_overwrite(self) -> None:
-        overwrites = None
-        if isinstance(self.base, AsyncVectorEnv):
-            # The trial's env may not start beside the others, or may refuse a random action.
-            with contextlib.suppress(Exception):
-                overwrites = modes.reset_overwrites_obs(self.base.env_fns[-1]())
-        if overwrites is None:
-            super().report_overwrite()
-        elif overwrites:
-            raise ValueError(
-                "the env reuses its observation array, so in a same-step AsyncVectorEnv the reset "
-                f"overwrites each final observation; {_COPY_ADVICE}"
-            )
 
     def mode(self, given: AutoresetMode | str | None = None) -> AutoresetMode:
         """Return the autoreset mode that the user gave, or else the one that the env declares."""
@@ -366,14 +362,12 @@ def delivered_space(venv: VecEnv) -> spaces.Space[Any]:
     normalizer = sys.modules[_SB3_MODULE].unwrap_vec_normalize(venv)
     if normalizer is None or not normalizer.norm_obs:
         return space
-    if isinstance(space, spaces.Dict):
-        keys = normalizer.norm_obs_keys or ()
-        return spaces.Dict([(k, _floats(s) if k in keys else s) for k, s in space.items()])
-    return _floats(space)
-
-
-def _floats(space: spaces.Space[Any]) -> spaces.Box:
-    return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+    if not isinstance(space, spaces.Dict):
+        return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+    parts = dict(space.spaces)
+    for key in normalizer.norm_obs_keys or ():
+        parts[key] = spaces.Box(-np.inf, np.inf, parts[key].shape, np.float32)
+    return spaces.Dict(list(parts.items()))  # a list keeps its order
 
 
 class VecEnvDialect(Dialect):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from envtools._data.spec import ObjectSpec, owned
 
 # A vector env's info: a dict of batches, each perhaps with a mask under "_key", or a dict a lane.
 Info: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+InfoSource: TypeAlias = tuple[Info, np.ndarray]  # an info, and the lanes to read from it
 InfoKeys: TypeAlias = Iterable[str] | Mapping[str, object]  # keys, or keys and their defaults
 Path: TypeAlias = tuple[str, ...]  # a key, and the keys below it where its value is a dict
 Found: TypeAlias = tuple[Path, np.ndarray, np.ndarray]  # a path, `[K]` lanes and their values
@@ -21,13 +22,6 @@ Found: TypeAlias = tuple[Path, np.ndarray, np.ndarray]  # a path, `[K]` lanes an
 _NUMBERS = (int, float, np.number, np.bool_)
 _DTYPES = {float: np.dtype(float), int: np.dtype(int), bool: np.dtype(bool)}
 _ADVICE = "for a key that only some steps have, give a default, as in info_keys={'cost': 0.0}"
-
-
-class InfoSource(NamedTuple):
-    """An info, and the lanes to read from it."""
-
-    info: Info
-    lanes: np.ndarray
 
 
 def add_info(merged: dict[Any, Any], info: dict[Any, Any], lane: int, num_lanes: int) -> None:
@@ -235,7 +229,14 @@ class InfoColumns:
                     raise ValueError(f"{_name(path)} was not there on earlier steps; {_ADVICE}")
                 columns[path] = self._column(values)
                 missing[path] = valid.copy()
-            columns[path] = _fitted(path, columns[path], values)
+            column = columns[path]
+            if values.shape[1:] != column.shape[2:]:
+                raise ValueError(
+                    f"{_name(path)} must keep its shape {column.shape[2:]}, got {values.shape[1:]}"
+                )
+            both_floats = values.dtype.kind == column.dtype.kind == "f"
+            if not (both_floats or np.can_cast(values.dtype, column.dtype)):  # as 0.7 after 0
+                columns[path] = column.astype(np.result_type(values, column))
             columns[path][row, lanes] = values
             missing[path][lanes] = False
         reported = {path[0] for path in columns}
@@ -267,16 +268,6 @@ class InfoColumns:
     def _column(self, values: np.ndarray) -> np.ndarray:
         """Return an empty column for the likes of `[K, ...]` values."""
         return np.zeros(self._shape + values.shape[1:], values.dtype)
-
-
-def _fitted(path: Path, column: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Return `column` in a dtype that holds `values`, so that 0.7 after 0 is not rounded."""
-    shape = column.shape[2:]
-    if values.shape[1:] != shape:
-        raise ValueError(f"{_name(path)} must keep its shape {shape}, got {values.shape[1:]}")
-    if values.dtype.kind == column.dtype.kind == "f" or np.can_cast(values.dtype, column.dtype):
-        return column
-    return column.astype(np.result_type(values, column))
 
 
 def _name(path: Path) -> str:

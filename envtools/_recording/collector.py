@@ -20,7 +20,7 @@ from envtools._data.nest import Nest
 from envtools._data.saving import StateDict, new_state, reading
 from envtools._envs import modes
 from envtools._envs.decoder import Decoder, dialect_of
-from envtools._envs.dialect import EnvInputs, GymnasiumDialect, TrustedDialect, VectorStep
+from envtools._envs.dialect import EnvInputs, GymnasiumDialect, TrustedDialect
 from envtools._envs.info import InfoKeys
 from envtools._envs.spaces import action_for_env, as_gymnasium
 from envtools._recording.policy import (
@@ -190,7 +190,8 @@ class Collector:
             if count <= 0:
                 recorder.flush()
             for _ in range(count):
-                self._step()
+                for episode in self._step():
+                    self._board.add(*episode)
         if self._tracker.hidden_by:  # such scores must reach neither the bar nor a checkpoint
             self._board.pop()
             self._board.recent.clear()
@@ -337,12 +338,11 @@ class Collector:
             return False
         return self._recorder.row == 0 and not self._recorder.chunks
 
-    def _step(self) -> VectorStep:
-        """Record one row, after any reset that it needs."""
+    def _step(self) -> list[EpisodeScore]:
+        """Record one row, after any reset that it needs. Return the episodes that it finished."""
         recorder = self._recorder
         token = self._token
         if not (recorder.in_sync and token.intact):
-            self._take_over_env()
             self._reset(None)
         elif self._resets_lanes and self._ended is not None:
             self._reset(self._ended)
@@ -357,13 +357,9 @@ class Collector:
         self._ended = step.ended
         if self._state is not None and next_state is not None:
             self._state.current = next_state
-        for episode in self._tracker.step(step):
-            self._keep(episode)
+        episodes = self._tracker.step(step)
         token.intact = True
-        return step
-
-    def _keep(self, episode: EpisodeScore) -> None:
-        self._board.add(*episode)
+        return episodes
 
     def _ask_policy(self) -> tuple[Nest, Nest | None]:
         """Annotate the coming step, and return its action and the state that follows it."""
@@ -379,8 +375,13 @@ class Collector:
             returned_state = output.state
             output = output.action
         if self._state is not None:
+            if returned_state is None:
+                raise ValueError(
+                    "initial_state was given, so the policy must return "
+                    "PolicyOutput(action, state=...)"
+                )
             state = self._state.current
-            next_state = self._state.checked(returned_state)
+            next_state = self._state.spec.copy(returned_state)
         elif returned_state is not None:
             raise ValueError("the policy returned a state; pass initial_state to the Collector")
         try:
@@ -397,17 +398,15 @@ class Collector:
             recorder.annotate(extras, state, next_state)
         return action, next_state
 
-    def _take_over_env(self) -> None:
-        """Put our token on the env, and break that of any collector that ran it before."""
-        for env in self._token_holders:
-            attributes = getattr(env, "__dict__", {})  # past any wrapper's `__getattr__`
-            attributes.get(_TOKEN, self._token).intact = False
-            attributes[_TOKEN] = self._token
-        if self._recorder.env_was_rebuilt and self._reset_seed is None:
-            self._reseed()  # such a copy has lost its random numbers too
-
     def _reset(self, mask: np.ndarray | None) -> None:
-        """Reset the lanes of `mask`, or all."""
+        """Reset the lanes of `mask`. With None, take the env over and reset them all."""
+        if mask is None:
+            for env in self._token_holders:
+                attributes = getattr(env, "__dict__", {})  # past any wrapper's `__getattr__`
+                attributes.get(_TOKEN, self._token).intact = False  # of whoever ran it before
+                attributes[_TOKEN] = self._token
+            if self._recorder.env_was_rebuilt and self._reset_seed is None:
+                self._reseed()  # such a copy has lost its random numbers too
         # The options reach the sub-envs, and many take any dict to mean more than None does.
         options = None if self._reset_options is None else dict(self._reset_options)
         if mask is not None and not mask.all():

@@ -69,66 +69,48 @@ def evaluate(
     progress = checks.flag("progress", progress)
     checks.choice("scores", scores, ("auto", "info", "reward"))
     keys, defaults = parse_info_keys(info_keys)
-    player = _Player(
+    collector = Collector(
         env,
         policy,
         length=_ROWS,
-        scores="reward",  # `play` brings a tracker of its own
+        scores="reward",  # its tracker is replaced below
         seed=seed,
         initial_state=initial_state,
         autoreset_mode=autoreset_mode,
         reset_options=reset_options,
     )
+    envs = collector.env
     with contextlib.ExitStack() as stack:
         if isinstance(env, str):
-            stack.callback(player.close)
-        elif player.env is not env:
+            stack.callback(collector.close)
+        elif envs is not env:
             # Gymnasium 1.1 closes a vector env when it is freed, and this one holds the user's.
-            stack.callback(setattr, player.env, "closed", True)
+            stack.callback(setattr, envs, "closed", True)
         board = ScoreBoard(episodes, progress, unit="episode")
         stack.callback(board.close)
-        return player.play(episodes, scores, board, keys, defaults)
 
-
-class _Player(Collector):
-    """A collector that keeps the scores, and no chunks."""
-
-    def play(
-        self,
-        episodes: int,
-        scores: str,
-        board: ScoreBoard,
-        info_keys: list[str],
-        defaults: dict[str, Any],
-    ) -> list[EpisodeScore]:
-        """Step until every lane has played its share of the episodes, and return those."""
         # The `EpisodicLifeEnv` of SB3 and CleanRL ignores a reset in mid-game, unless it is told.
-        if all(lanes_with(self.env, "was_real_done")):
-            modes.layers(self.env)[-1].call("set_wrapper_attr", "was_real_done", True)
-        decoder = self._recorder.decoder
+        if all(lanes_with(envs, "was_real_done")):
+            modes.layers(envs)[-1].call("set_wrapper_attr", "was_real_done", True)
+        decoder = collector._recorder.decoder
         decoder.dialect.may_overwrite_final_obs = False  # no score depends on them
-        decoder.dialect.check_setup(decoder.mode, info_keys)
+        decoder.dialect.check_setup(decoder.mode, keys)
+        collector._tracker = ScoreTracker(envs, decoder, scores, keys)
 
         each, left_over = divmod(episodes, decoder.num_lanes)
         shares = [each + (lane < left_over) for lane in range(decoder.num_lanes)]
         played: list[EpisodeScore] = []
-        self._tracker = ScoreTracker(self.env, decoder, scores, info_keys)
         while len(played) < episodes:
-            self._finished: list[EpisodeScore] = []
-            self._step()
-            self._recorder.chunks.clear()
-            for episode in self._finished:
+            for episode in collector._step():
                 if shares[episode.lane] > 0:
                     shares[episode.lane] -= 1
-                    _fill_info(episode, info_keys, defaults)
+                    _fill_info(episode, keys, defaults)
                     played.append(episode)
                     board.add(*episode)
                     board.show(len(played))
-        self._tracker.check()
-        return sorted(played, key=lambda episode: episode.lane)
-
-    def _keep(self, episode: EpisodeScore) -> None:
-        self._finished.append(episode)  # a board would drop its info
+            collector._recorder.chunks.clear()
+        collector._tracker.check()
+    return sorted(played, key=lambda episode: episode.lane)
 
 
 def _fill_info(episode: EpisodeScore, keys: list[str], defaults: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_space
 from envtools._data import arrays, checks, nest
 from envtools._data.spec import spec_of
 from envtools._envs import conversion, modes
-from envtools._envs.decoder import Decoder
+from envtools._envs.decoder import Decoder, dialect_of
 from envtools._envs.info import Info, only, split_infos
 from envtools._envs.spaces import MASK_KEY, MaskLayout, as_gymnasium, is_maskable
 
@@ -120,7 +120,7 @@ class VectorObserveInfo(VectorWrapper):
         super().__init__(envs)
         self._keys = _ObservedKeys(keys, envs.single_observation_space, envs.single_action_space)
         self._decoder = Decoder.for_env(envs, autoreset_mode)
-        self._decoder.dialect.mend()
+        dialect_of(envs).mend()
         self._same_step = self._decoder.mode is AutoresetMode.SAME_STEP
         self.metadata = {**envs.metadata, "autoreset_mode": self._decoder.mode}
         self.single_observation_space = self._keys.observation_space
@@ -236,10 +236,18 @@ class _ObservedKeys:
     def __init__(
         self, keys: Keys, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
     ) -> None:
-        self.as_argument = _parse_keys(keys)
+        wanted = "a name such as 'action_mask', a list of names, or a dict of names and spaces"
+        checks.instance("keys", keys, Iterable, wanted)
+        names = [keys] if isinstance(keys, str) else keys
+        self.as_argument = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names)
+        pairs = self.as_argument.items()
+        fits = [isinstance(k, str) and isinstance(s, spaces.Space | None) for k, s in pairs]
+        if not (fits and all(fits)):
+            raise TypeError(f"keys must be {wanted}, got {checks.brief(keys)}")
+
         self._mask_layout: MaskLayout | None = None
         added: dict[str, spaces.Space[Any]] = {}
-        for key, space in self.as_argument.items():
+        for key, space in pairs:
             if space is not None:
                 added[key] = space
             elif key != MASK_KEY:
@@ -293,18 +301,6 @@ class _ObservedKeys:
     def join(self, obs: Any, values: Mapping[str, object]) -> Observation:
         """Return the env's observation with the values of the keys."""
         return {**obs, **values} if self._is_dict else {"observation": obs, **values}
-
-
-def _parse_keys(keys: Any) -> dict[str, spaces.Space[Any] | None]:
-    """Return the argument `keys` as a dict, with None where no space was given."""
-    wanted = "a name such as 'action_mask', a list of names, or a dict of names and spaces"
-    checks.instance("keys", keys, Iterable, wanted)
-    names = [keys] if isinstance(keys, str) else keys
-    parsed = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names)
-    fits = [isinstance(k, str) and isinstance(s, spaces.Space | None) for k, s in parsed.items()]
-    if not (fits and all(fits)):
-        raise TypeError(f"keys must be {wanted}, got {checks.brief(keys)}")
-    return parsed
 
 
 def _copy_of_batch(leaf: np.ndarray) -> object:

@@ -38,7 +38,6 @@ class OpenChunk:
     Attributes:
         position: `[N]`, each lane's valid steps in the chunks before this one.
         rows: How many rows are complete, which is also the index of the open row.
-        touched: The last row to which the outcome of a step was written, in whole or in part.
         successors: The `next_obs` of the cells where that is not the next row's `obs`.
     """
 
@@ -49,7 +48,6 @@ class OpenChunk:
         num_lanes = len(position)
         self.position = position
         self.rows = 0
-        self.touched = -1
         self.obs = obs
         self.action = action
         self.reward = reward
@@ -87,8 +85,6 @@ class OpenChunk:
     def clear_open_row(self) -> None:
         """Undo whatever a failed step wrote that the next step might not overwrite."""
         row = self.rows
-        if self.touched < row:  # as at nearly every reset
-            return
         self.terminated[row] = False
         self.truncated[row] = False
         self.reset[row + 1] = False
@@ -155,11 +151,10 @@ class OpenChunk:
             nest.put(self.action, slice(rows, None), nest.view(self.action, slice(rows - 1, rows)))
 
         # No row follows the last, so each of its lanes needs what a bootstrap reads.
-        self.successors.keep_missing(rows - 1, next_obs)
+        successors = self.successors.build(rows - 1, next_obs)
         next_states = None
         if (last_state := self._latest_states[(rows - 1) % 2]) is not None:
-            self._next_states.keep_missing(rows - 1, last_state)
-            next_states = self._next_states.build()
+            next_states = self._next_states.build(rows - 1, last_state)
         return assembly.assemble(
             obs=obs,
             action=self._with_lanes(self.action),
@@ -170,7 +165,7 @@ class OpenChunk:
             valid=valid,
             extras={**self._extras, **self.info.as_extras()},
             state=self._state,
-            successors=self.successors.build(),
+            successors=successors,
             next_states=next_states,
             origin=Origin(stream, np.arange(num_lanes, dtype=np.int64), self.position, False),
         )

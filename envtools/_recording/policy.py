@@ -78,8 +78,9 @@ class RecurrentState:
     """The state of every lane, held as arrays and handed out in `initial_state`'s library.
 
     Attributes:
-        current: `[N, ...]`, the state that the coming step is given. Replace it with a `checked`
-            state once the step has been recorded, so that a step that fails leaves it as it was.
+        current: `[N, ...]`, the state that the coming step is given. Replace it only once the
+            step has been recorded, so that a step that fails leaves it as it was.
+        spec: Checks and copies the state that the policy gives back.
     """
 
     def __init__(self, initial_state: Arrays, num_lanes: int) -> None:
@@ -93,21 +94,13 @@ class RecurrentState:
         initial = owned_nest("initial_state", initial_state, ())
         self._initial_spec = spec_of("initial_state", initial, ())
         self.current = nest.apply(lambda x: np.repeat(x[None], num_lanes, axis=0), initial)
-        self._spec = spec_of("the policy's state", self.current, (num_lanes,))
+        self.spec = spec_of("the policy's state", self.current, (num_lanes,))
 
     def for_policy(self, episode_starts: np.ndarray) -> Nest:
         """Set back the lanes that begin an episode, and return a copy for the policy to change."""
         if episode_starts.any():  # read anew, as an optimizer may have changed it
             nest.put(self.current, episode_starts, self._initial_spec.convert(self._model))
         return nest.apply(_copy_like, self.current, self._model)
-
-    def checked(self, state: Arrays | None) -> Nest:
-        """Return a copy of the state that the policy gave back."""
-        if state is None:
-            raise ValueError(
-                "initial_state was given, so the policy must return PolicyOutput(action, state=...)"
-            )
-        return self._spec.copy(state)
 
 
 def _copy_like(leaf: np.ndarray, model: Any) -> Any:

@@ -22,7 +22,7 @@ from envtools._data.spec import Shape, Spec, owned, spec_of
 from envtools._envs.conversion import Converter, reset_result
 from envtools._envs.decoder import Decoder
 from envtools._envs.dialect import StepResult, VectorStep
-from envtools._envs.info import InfoColumns, InfoKeys, InfoSource
+from envtools._envs.info import InfoColumns, InfoKeys
 from envtools._recording.open_chunk import Annotation, OpenChunk
 from envtools._recording.policy import Arrays
 from envtools._recording.source import ChunkSource, OnChunk
@@ -114,16 +114,11 @@ class LockstepRecorder(ChunkSource):
         return int(chunk.position.sum() + np.count_nonzero(chunk.valid[: chunk.rows]))
 
     @property
-    def obs(self) -> Nest:
-        """A view of the observations that the coming step starts from, `[N, ...]`."""
-        return self._open.obs_at(self._open.rows)
-
-    @property
     def episode_starts(self) -> np.ndarray:
         """A view of the mask of the lanes in which the coming step is an episode's first."""
         return self._open.reset[self._open.rows]
 
-    def annotate(self, extras: object, state: object, next_state: object) -> None:
+    def annotate(self, extras: Any, state: object, next_state: object) -> None:
         """Check and copy the policy's outputs for the coming step.
 
         The first step's annotation fixes the parts, shapes and dtypes of all later ones.
@@ -131,30 +126,22 @@ class LockstepRecorder(ChunkSource):
         if isinstance(extras, (dict, Mapping)) and not extras:
             extras = None
         specs = self._annotation_specs
-        if self._open.rows == 0 and not self._open.position.any():
-            specs = self._first_annotation_specs(extras, state, next_state)
+        if self._open.rows == 0 and not self._open.position.any():  # the first step
+            checks.instance("extras", extras, Mapping | None, "a dict")
+            if shared := [key for key in extras or () if key in self.info_keys]:
+                raise ValueError(f"extras and info_keys both have {shared}; rename the extras")
+            if state is None and next_state is not None:
+                raise ValueError("next_state was given without state; pass both, or state alone")
+            specs = {} if extras is None else {"extras": spec_of("extras", extras, self._lead)}
+            for name, value in (("state", state), ("next_state", next_state)):
+                if value is not None:  # the two are alike, and have a lane axis in any env
+                    specs[name] = spec_of(name, state, (self.num_lanes,))
         self._annotation = Annotation(
             _copy_part("extras", specs, extras),
             _copy_part("state", specs, state),
             _copy_part("next_state", specs, next_state),
         )
         self._annotation_specs = specs
-
-    def _first_annotation_specs(
-        self, extras: Any, state: object, next_state: object
-    ) -> dict[str, Spec]:
-        checks.instance("extras", extras, Mapping | None, "a dict")
-        if shared := [key for key in extras or () if key in self.info_keys]:
-            raise ValueError(f"extras and info_keys both have {shared}; rename the extras")
-        if state is None and next_state is not None:
-            raise ValueError("next_state was given without state; pass both, or state alone")
-        specs = {}
-        if extras is not None:
-            specs["extras"] = spec_of("extras", extras, self._lead)
-        for name, value in (("state", state), ("next_state", next_state)):
-            if value is not None:  # the two are alike, and have a lane axis even in a single env
-                specs[name] = spec_of(name, state, (self.num_lanes,))
-        return specs
 
     def act(self, action: object) -> None:
         """Check and copy the action, just before the env gets it and may change it."""
@@ -271,10 +258,10 @@ class SingleRecorder(LockstepRecorder):
         """Record what the env's `step` returned."""
         obs, reward, terminated, truncated, info = self.converter.step(result, 0)
         chunk = self._open
-        row = chunk.touched = chunk.rows
+        row = chunk.rows
         chunk.reward[row] = reward
         if self.info_keys:
-            chunk.info.write(row, chunk.valid[row], [InfoSource([info or {}], _ONLY_LANE)])
+            chunk.info.write(row, chunk.valid[row], [([info or {}], _ONLY_LANE)])
         ended = terminated or truncated
         if ended:
             chunk.terminated[row] = terminated
@@ -308,7 +295,7 @@ class VectorRecorder(LockstepRecorder):
         chunk = self._open
         if type(chunk.obs) is np.ndarray:
             return owned(chunk.obs[chunk.rows])
-        return nest.apply(owned, self.obs)
+        return nest.apply(owned, chunk.obs_at(chunk.rows))
 
     def reset(
         self, env: VectorEnv, seed: Any, options: dict[str, Any] | None
@@ -328,7 +315,7 @@ class VectorRecorder(LockstepRecorder):
         obs = self.obs_spec.convert(result[0])
         if mask is not None and not self.decoder.dialect.is_trusted:
             # Gymnasium's native CartPole, for one, ignores the mask and resets every lane.
-            mask |= nest.differs(obs, self.obs)
+            mask |= nest.differs(obs, self._open.obs_at(self.row))
         self.decoder.after_reset(result[1], mask)
         next_step = self.decoder.mode is AutoresetMode.NEXT_STEP
         self.restart(obs, mask, filler=self.decoder.waiting if next_step else None)
@@ -345,7 +332,7 @@ class VectorRecorder(LockstepRecorder):
         """Record what the env's `step` returned, and return it decoded."""
         step = self.decoder.decode(result)
         chunk = self._open
-        row = chunk.touched = chunk.rows
+        row = chunk.rows
         chunk.reward[row] = step.reward
         if self.info_keys:
             chunk.info.write(row, chunk.valid[row], self.decoder.info_sources(step, self.info_keys))
