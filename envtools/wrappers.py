@@ -32,14 +32,50 @@ class RecordChunks(
 ):
     """Record one environment as `[length, 1]` chunks. `step` and `reset` pass through unchanged.
 
+    **What an env may return.** The recording wrappers, `Collector`, `make_vec` and `envtools.sb3`
+    share one rule. Whatever can be brought to its space without loss is accepted. The rest raises a
+    `ValueError` on that very step, with the lane, the value, the space and the remedy. The bounds
+    of a space are not checked.
+
+    | The env returns | What is recorded |
+    |---|---|
+    | A bare number, a list or a tensor; more or fewer axes of 1 | An array of the space's shape |
+    | Floats of another width; whole floats for an integer space | The space's dtype |
+    | A key that its `Dict` space lacks | The key is left out |
+    | A reward of shape `(1,)` | A number |
+    | None, NaN or infinity as a terminal observation | The point of the space nearest to zero |
+    | None as any other observation, even at a time limit | Refused, as a learner would read it |
+    | 0.5 or 300 for `uint8`; another shape; a missing key | Refused |
+    | A reward of None; four values from `step`; no info from `reset` | Refused |
+    | A flag such as `[False]` or `{"agent": False}` | Refused, as Python takes it for True |
+    | A vector reward | Refused: scalarise it, and record the vector with `info_keys` |
+
+    **Errors.** An error loses no recorded row, and no episode runs across a step that was missed.
+    If an action or an annotation is refused, nothing has changed, so call again. If the env raises,
+    or its result is refused, call `reset`, which truncates the running episodes. Ctrl-C may also
+    call for a `reset`. It leaves no wrong row, but may lose the chunk under way, and any that
+    `pop_chunks` was returning. Do not call a wrapper from a signal handler or a second thread.
+
+    **Copies.** A wrapper that is forked, pickled or deep-copied becomes a stream of its own. Both
+    carry on with the open chunk, so `flush` first if its rows must not reach a learner twice.
+    A deep copy leaves `on_chunk` behind, so the imagined steps of a tree search never reach your
+    buffer. An env that Gymnasium makes from `env.spec` does feed the same `on_chunk`, and
+    `copy.copy` gives a second name for the same recording. MuJoCo, Box2D and ALE envs use
+    Gymnasium's `EzPickle`, which saves only the constructor's arguments, so their copies raise
+    until you call `reset`. Any other env is taken to keep its state in a copy.
+
     Args:
-        env: A `gymnasium.Env`, or an old `gym.Env` with the `gym` extra.
+        env: A `gymnasium.Env`, or an old `gym.Env` with the `gym` extra. With NumPy 2, Gym's own
+            checker crashes, so pass `disable_env_checker=True` to its `make`.
         length: The rows in each chunk.
-        on_chunk: Called with each chunk, during the step that fills it. Without it, chunks wait
-            for `pop_chunks`, as do those of a deep copy of the wrapper.
-        info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
-            have, pass a dict of keys and their defaults. They describe `next_obs`: for what a
-            policy must see, such as an action mask, use `ObserveInfo`.
+        on_chunk: Called with each chunk, during the step that fills it. Without it, or if it
+            raises, chunks wait for `pop_chunks`. A warning comes at 1,024 of them, or 256 MiB.
+        info_keys: Keys of `step`'s info to record in `extras`. They describe `next_obs`: for what a
+            policy must see, such as an action mask, use `ObserveInfo`. A key that is missing on a
+            step is an error, unless you pass a dict of keys and their defaults. A dict as a
+            default, as in `{"episode": {"r": 0.0}}`, picks inner keys. A key that starts as an
+            integer is widened when a float arrives, and a buffer then refuses the change of dtype.
+            A float default avoids that.
 
     Examples:
         >>> env = RecordChunks(gymnasium.make("CartPole-v1"), length=4)
@@ -129,17 +165,38 @@ class RecordChunks(
 class VectorRecordChunks(RecordingMethods, VectorWrapper):
     """Record a vector env as `[length, num_envs]` chunks, in any autoreset mode.
 
-    `step` and `reset` pass through unchanged.
+    `step` and `reset` pass through unchanged. What an env may return, and what errors and copies
+    do, is as for `RecordChunks`. Rewards and flags may also have the shape `(N, 1)`.
+
+    A vector env batches its results before envtools sees them. Gymnasium's own raise for a bare
+    number or a wrong dtype, so use `make_vec` for such an env. They also turn a reward of None into
+    NaN, so NaN from them is refused. These set-ups need care, here and in a `Collector`:
+
+    - A same-step env loses its final observations if it reuses its observation array. For a
+      `SyncVectorEnv` they are copied in time. An `AsyncVectorEnv` is refused: once a final
+      observation equals the next first one, one more env is made, to be sure. Where that cannot be
+      done, as in other libraries' workers, you get a warning.
+    - A next-step `AsyncVectorEnv` with `shared_memory=False` resets a finished lane again after a
+      `reset`. That step is recorded as filler. To find such lanes, an env that has run before is
+      reset and stepped once.
+    - Gymnasium's native CartPole ignores `reset_mask`, so all its lanes are recorded as reset.
+    - Gymnasium rounds an info's value to the type of the first lane's. To keep the values, a Sync
+      or Async env is given another `_add_info`.
+    - ale-py's vector env is refused with `batch_size < num_envs`, and in same-step mode with
+      `"lives"` among the `info_keys`. With `life_loss_info=True` it is refused at once if
+      `gymnasium.make_vec` built it, and otherwise at the first lost life. An action that is out of
+      range raises, where ALE would hang.
 
     Args:
         env: A `gymnasium.vector.VectorEnv`.
         length: The rows in each chunk.
-        on_chunk: Called with each chunk, during the step that fills it. Without it, chunks wait
-            for `pop_chunks`, as do those of a deep copy of the wrapper.
-        info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
-            have, pass a dict of keys and their defaults. They describe `next_obs`: for what a
-            policy must see, such as an action mask, use `ObserveInfo`.
-        autoreset_mode: How the env resets, if it does not declare that itself.
+        on_chunk: As for `RecordChunks`.
+        info_keys: As for `RecordChunks`. Where an episode ends in same-step mode, they are read
+            from `final_info`.
+        autoreset_mode: How the env resets, if it has neither an `autoreset_mode` attribute nor a
+            `metadata` dict of its own that says so. The dict that envs inherit from `VectorEnv` is
+            not trusted, because ale-py writes into it. Pass the mode that `check_vector_env`
+            observes, or use `as_vector_env`.
 
     Examples:
         >>> chunks = []

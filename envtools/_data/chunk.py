@@ -56,10 +56,37 @@ class Chunk(StablePickle, Generic[Array]):
     itself is private. To a type checker, a plain `Chunk` holds NumPy arrays, and `to_torch` gives
     a `Chunk[torch.Tensor]`. The types of `obs` and `action` depend on the env's spaces.
 
+    You can rely on these things in the chunks of any recorder:
+
+    - Every real step is in exactly one valid row. A lane's valid rows are the same in every
+      autoreset mode, and at every chunk length.
+    - An invalid row has a reward of 0 and no flags. Its other fields hold zeros or real data.
+    - A chunk comes out during the step that fills it. One with no valid row never comes out.
+    - A chunk is never written again, and shares no memory with the env or the policy.
+    - A `reset()` in mid-episode sets `truncated` on the abandoned episode's last row. If that row
+      has already left, the next row's `reset` alone marks the boundary. Everything in envtools
+      ends its windows before a `reset` row.
+
+    **Streams.** A chunk knows its stream and its place there. Buffers join only chunks that follow
+    each other, and treat a gap as a truncation, so the chunks of several recorders may arrive
+    interleaved. After a fork, each process's recorder is a stream of its own.
+
+    **Editing.** Use `map_obs` and `replace`, which check what you give them. Final observations are
+    stored apart from `obs`, so an edit in place, such as `chunk.obs[:] /= 255`, cannot reach them.
+    After such an edit, whatever needs `next_obs` raises, for arrays and tensors alike. The test
+    reads a sample of the numbers, so it can miss an edit of a few rows. `dataclasses.replace`
+    refuses another `obs` for the same reason. It checks no other field, so a wrong shape is refused
+    only when the chunk reaches a buffer.
+
+    **Pickles.** A chunk pickles as a dict of its fields with a format version, which is 1. Later
+    releases keep reading it.
+
     Attributes:
-        obs: `[T, N, ...]`, what the policy saw. Dict and Tuple spaces give dicts and tuples.
+        obs: `[T, N, ...]`, what the policy saw, in the space's dtypes. Dict and Tuple spaces give
+            dicts and tuples of arrays. Text, Sequence, Graph, OneOf and custom spaces give arrays
+            of objects.
         action: `[T, N, ...]`, what it did.
-        reward: `[T, N]` float32, what that paid.
+        reward: `[T, N]` float32, what that paid. No bootstrap is ever added to it.
         terminated: `[T, N]` bool, the episode ended here for good. It wins over `truncated`.
         truncated: `[T, N]` bool, the episode was cut here, so its value carries on.
         reset: `[T, N]` bool, `obs[t]` is the first of its episode.
@@ -116,26 +143,44 @@ class Chunk(StablePickle, Generic[Array]):
     ) -> Chunk[np.ndarray]:
         """Copy arrays into a chunk. If `reward` is `[T]`, they all lack the lane axis.
 
+        Tuples in the data are read as structure, so pass values of varying size as object arrays.
+
         Args:
             obs: `[T, N, ...]`, an array, or dicts and tuples of arrays.
             action: `[T, N, ...]`, likewise.
             reward: `[T, N]`. It is cleared on invalid rows, as are the flags.
             next_obs: Like `obs`, with the final observation where an episode ended. A terminal
                 one that is not finite is stored as zeros. By default it is the next row's `obs`,
-                where that row is valid and carries on the episode. Any other row has no successor.
-                If it terminated, it repeats its own `obs`. If not, it becomes invalid, and the row
-                before it bootstraps from its `obs`, and takes over its `truncated`.
+                where that row is valid and carries on the episode. So a row has no successor at
+                either flag, before an invalid or `reset` row, and at the end. If such a row
+                terminated, its `next_obs` repeats its `obs`. If not, it becomes invalid and its
+                reward is lost. The row before it then bootstraps from its `obs`, and takes over its
+                `truncated`. So pass `next_obs` if you have the final observations.
             terminated: `[T, N]` flags.
             truncated: `[T, N]` flags.
             reset: `[T, N]` flags. By default an episode begins at row 0, after either flag,
                 after an invalid row, and after a gap: a row whose `next_obs` is not the next
-                row's `obs`. That row is marked as truncated.
+                row's `obs`, as where a dataset has dropped its time limits. That row is marked as
+                truncated. If the two differ for another reason, such as noise, pass `reset`, and
+                only your flags count.
             valid: `[T, N]` flags. By default every row is valid.
             extras: A dict of `[T, N, ...]`.
 
         Returns:
             A `[T, N]` chunk that is a stream of its own: buffers join its slices to each other,
             and to nothing else.
+
+        Examples:
+            >>> chunk = Chunk.from_arrays(
+            ...     obs=[0, 1, 2, 10, 11],
+            ...     action=[0, 0, 0, 0, 0],
+            ...     reward=[1, 1, 1, 1, 1],
+            ...     terminated=[0, 0, 0, 0, 1],
+            ...     truncated=[0, 0, 1, 0, 0],
+            ... )
+            >>> rows = chunk.flatten()
+            >>> rows["obs"].tolist(), rows["next_obs"].tolist()
+            ([0, 1, 10, 11], [1, 2, 11, 11])
         """
         reward = checks.numeric("reward", reward)
         lead = reward.shape
@@ -213,7 +258,7 @@ class Chunk(StablePickle, Generic[Array]):
             extras: A dict of `[L, ...]`.
 
         Returns:
-            An `[L, 1]` chunk.
+            An `[L, 1]` chunk that is a stream of its own, as from `from_arrays`.
 
         Examples:
             >>> Chunk.from_episode([0, 1, 2], [0, 0], [1.0, 4.0], terminated=True).next_obs[:, 0]
@@ -246,7 +291,8 @@ class Chunk(StablePickle, Generic[Array]):
     def next_obs(self) -> Any:
         """`[T, N, ...]`, the true successor of `obs`: the final observation where an episode ended.
 
-        It is built anew on each access, so keep the result if you need it twice.
+        Observations are stored once, so this is built on each access, from `obs` and the few rows
+        that differ. Keep the result if you need it twice.
         """
         rows, lanes = self.shape
         flat = self._next_obs_at(np.arange(rows * lanes))
@@ -283,6 +329,11 @@ class Chunk(StablePickle, Generic[Array]):
         action: object = None,
     ) -> SomeChunk:
         """Swap some fields for copies of other data. For observations, use `map_obs`.
+
+        You may give a buffer several versions of a chunk, such as a relabelled or mirrored copy
+        beside the original. The next chunk could carry on any of them, so the buffer treats that
+        edge as a gap. To keep windows whole, cut the stream with `batching.episodes` first, and
+        make versions of the episodes.
 
         Args:
             reward: `[T, N]`. It is cleared on invalid rows.
@@ -406,7 +457,8 @@ class Chunk(StablePickle, Generic[Array]):
             key: A row or a slice of rows, and optionally any NumPy index of lanes.
 
         Returns:
-            A chunk, in which both axes stay. One that starts after row 0 has no `state`.
+            A chunk, in which both axes stay. One that starts after row 0 has no `state`. A slice
+            of rows shares memory with its parent, as in NumPy.
         """
         start, stop, chosen = _selection(key, *self.shape)
         fields = nest.view(self._rows(), slice(start, stop))

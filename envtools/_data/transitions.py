@@ -20,6 +20,8 @@ class Transitions(StablePickle, Generic[Array]):
     To a type checker, plain `Transitions` hold NumPy arrays, and `to_torch` gives
     `Transitions[torch.Tensor]`. The types of `obs` and `action` depend on the env's spaces.
 
+    They pickle as a dict of the fields with a format version, which later releases keep reading.
+
     Attributes:
         obs: `[B, ...]`, the observation at the window's first step.
         action: `[B, ...]`, the action taken there.

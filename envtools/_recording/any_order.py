@@ -46,7 +46,11 @@ class Recorder(ChunkSource):
 
     Chunks are `[length, 1]`, and run across episodes. An episode that begins takes over the open
     chunk of one that has ended, whatever its lane, so a lane that never returns holds no memory.
-    Call a recorder from one thread at a time.
+    To know whose step a row is, pass that in `extras`.
+
+    Only an ending ends an episode. So before you reset a lane in mid-episode, pass `truncated=True`
+    with its last observation and reward. Call a recorder from one thread at a time. Its copies and
+    forks are streams of their own, as those of `RecordChunks` are.
 
     Args:
         length: The rows in each chunk.
@@ -88,13 +92,14 @@ class Recorder(ChunkSource):
         """Copy in what one lane was paid, sees and does. No argument has a batch axis.
 
         The first action's call fixes the structure, shapes and dtypes of `obs`, `action` and
-        `extras`. A call that is refused changes nothing: mend it, and make it again.
+        `extras`, so where floats follow, begin with `0.0` and not `0`. A call that is refused
+        changes nothing. Mend it and make it again, as skipping it would skip a step.
 
         Args:
             lane: Any hashable, such as an agent's name. Its first call, or its first after an
                 ending, begins an episode. If that call is an ending too, nothing is recorded.
             obs: What the lane sees now. At a termination, None or one that is not finite is
-                stored as zeros.
+                stored as zeros. A truncation needs the real one.
             reward: All that it was paid since its last call. Ignored where an episode begins.
             terminated: The episode has ended for good.
             truncated: The episode is cut here.

@@ -55,22 +55,35 @@ class Collector:
     """An iterator of `[length, N]` chunks, and a context manager that closes the env.
 
     It steps only while you wait for a chunk, so each chunk comes from the policy as it is now.
-    After an error, the rows so far stay for the next `collect` or `flush`.
+    What an env may return is the same as for `RecordChunks` and `VectorRecordChunks`.
+
+    **Errors.** The rows so far stay for the next `collect` or `flush`. If the policy raised, the
+    episodes carry on. If the env raised, or a check of what it returned, it may have moved, so
+    every lane is reset and its episode truncated. Ctrl-C may lose the chunk under way and an
+    episode's score, but leaves no wrong row. A signal handler may call `state_dict`. For any other
+    call from a handler or another thread, set a flag, and act on it between chunks.
+
+    **Copies.** A collector that is forked, pickled or deep-copied becomes a stream of its own. Both
+    carry on with the open chunk, so `flush` first if its rows must not reach a learner twice.
+    MuJoCo, Box2D and ALE envs lose their state in a pickle or a deep copy, so such a copy resets
+    the env and truncates its episodes. It has no progress bar, and an env with workers cannot be
+    copied. For a checkpoint, use `state_dict`.
 
     Args:
         env: An env id, a `gymnasium.Env` or a `VectorEnv` in any autoreset mode, or anything
-            that `as_vector_env` takes. An env that gives tensors gets its actions as tensors.
+            that `as_vector_env` takes. An env that gives tensors gets its actions as tensors. For
+            a class, or a function that makes an env, use `make_vec(fn, n)`.
         policy: Called as `policy(obs)` on a batch, or as `policy(obs, state)` if `initial_state`
             is given. It returns the actions or a `PolicyOutput`. None means random actions.
+            It gets NumPy arrays in the space's dtypes. It may return tensors, which are detached.
             Actions are recorded as given; the env's copy is clipped to a Box's bounds.
         length: The rows in each chunk.
         seed: Seeds the first reset, and the random actions.
         initial_state: One lane's recurrent state. Lanes go back to it when an episode begins, and
             it is read anew each time, so it may be learned.
-        info_keys: Keys of `step`'s info to record in `extras`. For keys that only some steps
-            have, pass a dict of keys and their defaults. They describe `next_obs`: for what a
-            policy must see, such as an action mask, use `ObserveInfo`.
+        info_keys: Keys of `step`'s info to record in `extras`, as for `RecordChunks`.
         total_steps: Stop with the row that brings the valid steps, over all lanes, to this many.
+            Every lane moves on each row, so `steps` may pass it by up to `N - 1`.
         progress: Show a progress bar with the mean score of the last 100 episodes.
         autoreset_mode: How a vector env resets, if it does not declare that itself.
         reset_options: The `options` of the reset that begins each episode. A vector env's own
@@ -79,6 +92,7 @@ class Collector:
         scores: Where episodes' scores come from. `"auto"` goes by `info["episode"]` where the env
             reports it, so that scaled rewards and lost lives make no difference, and otherwise sums
             the rewards. `"reward"` always sums them. With `"info"`, only a report gives a score.
+            `EpisodeScore` has the rules.
 
     Attributes:
         env: The vector env that is being run.
@@ -208,7 +222,7 @@ class Collector:
         return self._recorder.chunks.popleft() if self._recorder.chunks else None
 
     def pop_episodes(self) -> list[EpisodeScore]:
-        """Take the episodes that have finished since the last call.
+        """Take the episodes that have finished since the last call. They wait in 16 bytes each.
 
         Returns:
             `(lane, score, length)` for each, oldest first. On `make_atari`, these are whole games

@@ -35,10 +35,12 @@ def evaluate(
     """Play whole episodes, and return their scores.
 
     Each lane's share of the episodes is fixed beforehand. Taking the first ones to finish would
-    favour short episodes.
+    favour short episodes. It returns only when all have ended, so an endless env needs a time
+    limit.
 
     Args:
         env: Whatever `Collector` takes. It is reset, and left open unless it was given as an id.
+            A `Collector` that shares it has its running episodes truncated.
         policy: As for `Collector`. None means random actions.
         episodes: How many to play in all. The first lanes play any that are left over.
         seed: Seeds the first reset, and the random actions.

@@ -40,6 +40,22 @@ class _ScoreFields(NamedTuple):
 class EpisodeScore(_ScoreFields):
     """A finished episode, as `pop_episodes` reports it: the named tuple `(lane, score, length)`.
 
+    A score is the game's own. `Collector`, `ActorPool` and `evaluate` read it in the same way:
+
+    - With `make_atari` or EnvPool's Atari, it is the whole game's, unclipped, whatever `scores` is.
+    - With Gymnasium's `RecordEpisodeStatistics`, or SB3's `Monitor` or `VecMonitor`, it is what
+      that reports. So wrappers outside it may change rewards, or end an episode at each lost life.
+    - Inside `VecNormalize`, it is the sum of the original rewards.
+    - Under `NormalizeReward`, `TransformReward`, `ClipReward`, `ClipRewardEnv` or a subclass, with
+      no report from inside it, there is none. `evaluate` and `pop_episodes` then raise, though
+      collecting goes on.
+    - Otherwise it is the sum of the rewards, after any wrapper of your own, and after a
+      `TransformReward` that the env was registered with.
+
+    Pass `scores="info"` if episodes end at lost lives, and a wrapper of your own reports
+    `info["episode"] = {"r": score, "l": length}`. Until its first report, a life would otherwise
+    look like an episode.
+
     Attributes:
         lane: Where it ran.
         score: The sum of its rewards.
