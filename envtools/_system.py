@@ -42,11 +42,13 @@ Result = TypeVar("Result")
 # child stays in the parent's session, if Python allows that.
 SHARES_SESSION = sys.platform == "linux" and sys.version_info >= (3, 11)
 
+# `select` fails on descriptors over 1,023. But Windows has no `poll`, nor do some builds for macOS.
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
 if sys.platform == "win32":
     import msvcrt
     from multiprocessing.connection import PipeConnection
 
-    Selector = selectors.SelectSelector
     MAX_CHILDREN = 512  # for one call; Python's `select` takes no more sockets
     WHOLE_MESSAGE = 0
     BUSY_FILE_SECONDS = 60.0  # long enough for another process to load a large replay file
@@ -127,7 +129,6 @@ else:
     import fcntl
     import termios
 
-    Selector = selectors.PollSelector
     MAX_CHILDREN = 4096  # for one call; so many bare interpreters already need over 100 GB
     WHOLE_MESSAGE = socket.MSG_WAITALL
     BUSY_FILE_SECONDS = 0.0
@@ -222,8 +223,8 @@ class SharedMemory:
     def __init__(self) -> None:
         self._name = f"envtools-{secrets.token_hex(8)}"
         self.handles: list[int] = []
-        if sys.platform == "linux":
-            self.handles = [os.memfd_create(self._name)]  # which no disk backs
+        if hasattr(os, "memfd_create"):  # which some builds for Linux lack, as conda's may
+            self.handles = [os.memfd_create(self._name)]  # no disk backs it
         elif sys.platform != "win32":
             with tempfile.TemporaryFile() as file:
                 self.handles = [os.dup(file.fileno())]

@@ -29,7 +29,7 @@ from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.chunk import Chunk
 from envtools._envs.info import parse_info_keys
-from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS, ONE_THREAD
+from envtools._processes.child import ABORT_SECONDS, CHECK_SECONDS, CLOSE_SECONDS, ONE_THREAD
 from envtools._processes.failure import Failure, WorkerError
 from envtools._processes.protocol import StallTimer, Worker, encode_request
 from envtools._processes.serialization import Payload, refuse_while_loading, seed_for, serialize
@@ -187,7 +187,9 @@ class Supervisor:
     def _wait(self, condition: Callable[[], object]) -> bool:
         """Wait for `condition`, and tell whether the pool is still open."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or condition())
+            # On Windows, Ctrl-C is noticed only between two waits.
+            while not (self._closed or condition()):
+                self._changed.wait(CHECK_SECONDS)
             return not self._closed
 
 
@@ -206,7 +208,7 @@ class ActorPool:
         make_policy: A function that returns a policy as for `Collector`, or None for random
             actions. Either function gets the actor's number if it has a parameter named `rank`.
         actors: How many actors to run, each in a process with one compute thread. The limit is
-            4,096, or 32,768 on Ray.
+            4,096, or 512 on Windows, or 32,768 on Ray.
         length: The rows in each chunk.
         backend: `"ray"` uses the cluster of `ray.init` or `RAY_ADDRESS`, or starts a local one.
         seed: The actors' seeds derive from it.
