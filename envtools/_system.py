@@ -69,7 +69,7 @@ if sys.platform == "win32":
         return result
 
     class Family:
-        """See the POSIX class below."""
+        """See the POSIX class below. With no forks, this one needs no `release`."""
 
         def __init__(self) -> None:
             self._name = f"envtools-{secrets.token_hex(8)}"
@@ -114,16 +114,13 @@ if sys.platform == "win32":
             _call("SetEvent", self._event)
 
         def kill(self) -> None:
-            self.release()
-            if hasattr(self, "_process"):
-                self._process.kill()  # it may not have joined yet
-                self._process.wait()
-
-        def release(self) -> None:
             job, self._job = self._job, 0
             if job:
                 _call("CloseHandle", job)
                 _call("CloseHandle", self._event)
+            if hasattr(self, "_process"):
+                self._process.kill()  # it may not have joined yet
+                self._process.wait()
 
 else:
     import fcntl

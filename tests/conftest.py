@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
 from envtools._processes import protocol
-from envtools._processes.protocol import Worker
+from envtools._processes.child import Worker
 from envtools.testing import ScriptedEnv
 from tests.vector.helpers import runnable, wait_until
 

@@ -1,4 +1,4 @@
-"""Starting a child process, finding out what became of it, and ending it.
+"""Starting a child process, waiting for its replies, and ending it.
 
 A child is a new interpreter, not a fork, so threads in the parent cannot hang it. Unlike
 `multiprocessing`'s, it does not import the user's script again, and a daemon process may have one.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import selectors
 import signal
 import socket
 import subprocess
@@ -16,14 +17,14 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from envtools._processes import serialization
 from envtools._processes.channel import Channel
 from envtools._processes.failure import Failure
-from envtools._system import Family
+from envtools._processes.protocol import CHECK_SECONDS, Reply, StallTimer, answer, decode_reply
+from envtools._system import Family, Selector
 
-CHECK_SECONDS = 0.05  # how often a parent that waits looks for dead and stalled children
 CLOSE_SECONDS = 10.0  # for a child to tidy up, which may mean writing a video
 ABORT_SECONDS = 1.0  # the same, after a failure
 _STACK_SECONDS = 0.1  # for a stalled child to write out its stack
@@ -37,15 +38,17 @@ ONE_THREAD = {
     "VECLIB_MAXIMUM_THREADS": "1",
 }
 
-_START = f"import sys; sys.path[:] = sys.argv[4:-2]; import {__name__} as child; child._enter()"
+_START = f"import sys; sys.path[:] = sys.argv[5:-2]; import {__name__} as child; child._enter()"
 _SIGNAL_NAMES = {int(known): known.name for known in signal.Signals}
 
 
-class Child:
-    """A process that runs `main(channel)`, and is killed if the parent dies.
+class Worker:
+    """A child that answers one request at a time, and is killed if the parent dies.
+
+    Only one thread may use it.
 
     Args:
-        main: The function named `main` in one of this package's modules.
+        handler: One of this package's classes. The child makes a `handler(channel)`.
         rank: The child's number among those of its parent.
         handles: Open files and the like that the child gets too, under the same numbers.
         environment: Variables to add to the child's environment.
@@ -53,19 +56,21 @@ class Child:
 
     def __init__(
         self,
-        main: Callable[[Channel], None],
+        handler: type,
         rank: int,
         handles: Iterable[int] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
         serialization.refuse_while_loading()
         self.rank = rank
+        self.busy = False  # it has a request whose reply `replies` has not given out yet
         self._family = Family()
         parent_end, child_end = socket.socketpair()
         self.channel = Channel(parent_end, CHECK_SECONDS)
         self._stack_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         _LIVE.add(self)
-        arguments = (main.__module__, child_end.fileno(), int(child_end.family), *sys.path)
+        end = (child_end.fileno(), int(child_end.family))
+        arguments = (handler.__module__, handler.__name__, *end, *sys.path)  # for `_enter`
         try:
             self.process = self._family.start(
                 [sys.executable, "-c", _START, *map(str, arguments)],
@@ -79,7 +84,43 @@ class Child:
         finally:
             child_end.close()
 
-    def explain_exit(self) -> Failure:
+    def send(self, request: bytes, timer: StallTimer) -> None:
+        """Begin a request. This waits only a moment, and never fails: `replies` does the rest."""
+        self.busy = True
+        self._timer = timer
+        try:
+            self.channel.begin_send(request)
+        except OSError:
+            return  # `advance` will meet the same error, and find its cause
+
+    def call(self, request: bytes, timer: StallTimer, on_check: Callable[[], object]) -> Reply:
+        """Send a request and wait for its reply. `on_check` is as for `replies`."""
+        self.send(request, timer)
+        _, reply = next(replies([self], on_check))
+        return reply
+
+    def advance(self) -> Reply | None:
+        """Move the request or its reply along, once the socket is ready for that."""
+        try:
+            if self.channel.unsent:
+                self.channel.resume_send()
+                return None
+            message = self.channel.resume_receive()
+        except (EOFError, OSError):
+            return Reply(failure=self._explain_exit())
+        return None if message is None else decode_reply(message)
+
+    def check(self) -> Reply | None:
+        """Give up on the request if the child has exited or is late. It must then be killed."""
+        if self.process.poll() is not None:  # a fork of it may still hold the socket open
+            return Reply(failure=self._explain_exit())
+        if self._timer.expired():
+            self._family.ask_for_stack()
+            time.sleep(_STACK_SECONDS)
+            return Reply(failure=Failure(self._timer.message() + self._stack()))
+        return None
+
+    def _explain_exit(self) -> Failure:
         """Say how the child ended, once its channel has."""
         try:
             code = self.process.wait(ABORT_SECONDS)
@@ -88,12 +129,6 @@ class Child:
         if code >= 0:
             return Failure(f"exited with code {code}{self._stack()}")  # as a crash does, on Windows
         return Failure(f"was killed by signal {_SIGNAL_NAMES.get(-code, -code)}{self._stack()}")
-
-    def explain_stall(self, what: str) -> Failure:
-        """Add to `what` the place where the child is stuck. It must be killed afterwards."""
-        self._family.ask_for_stack()
-        time.sleep(_STACK_SECONDS)
-        return Failure(what + self._stack())
 
     def _stack(self) -> str:
         """Return what `faulthandler` has written in the child, as a paragraph to append."""
@@ -109,16 +144,54 @@ class Child:
         """End the child with all that it has started."""
         self.channel.hang_up()
         self._family.kill()
-        self._release()
-
-    def _release(self) -> None:
-        """Close this process's ends, and leave the child as it is."""
-        self._family.release()
         self.channel.close()
         self._stack_file.close()
 
 
-def stop_all(children: Sequence[Child], seconds: float = ABORT_SECONDS) -> None:
+def replies(
+    workers: Iterable[Worker], on_check: Callable[[], object] = lambda: None
+) -> Iterator[tuple[Worker, Reply]]:
+    """Yield each busy worker's reply as it comes. One that is slow or stuck delays no other.
+
+    The caller may at once send the worker that replied another request, which is awaited too,
+    unless its channel has a doorbell.
+
+    Args:
+        workers: Workers that have each been sent a request.
+        on_check: Called about every `CHECK_SECONDS`. It may raise, to end the wait.
+    """
+    waiting = []
+    for worker in workers:
+        if worker.channel.was_rung():
+            worker.busy = False
+            yield worker, Reply()
+        else:
+            waiting.append(worker)
+
+    last_check = time.monotonic()
+    while waiting:
+        # All long waits are in `select`, which keeps to its deadline. After a signal, as from a
+        # profiler, Python would repeat a `recv` that has moved no byte, with a fresh time limit.
+        selector = Selector()
+        for worker in waiting:
+            event = selectors.EVENT_WRITE if worker.channel.unsent else selectors.EVENT_READ
+            selector.register(worker.channel.descriptor, event)
+        ready = {key.fd for key, _ in selector.select(CHECK_SECONDS)}
+        checking = time.monotonic() - last_check >= CHECK_SECONDS
+        if checking:
+            on_check()
+            last_check = time.monotonic()
+        for worker in waiting:
+            reply = worker.advance() if worker.channel.descriptor in ready else None
+            if reply is None and checking:
+                reply = worker.check()
+            if reply is not None:
+                worker.busy = False
+                yield worker, reply
+        waiting = [worker for worker in waiting if worker.busy]
+
+
+def stop_all(children: Sequence[Worker], seconds: float = ABORT_SECONDS) -> None:
     """Hang up on the children, give them `seconds` to end by themselves, and kill them."""
     deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as kills:  # each of which runs, even after a second Ctrl-C
@@ -131,23 +204,28 @@ def stop_all(children: Sequence[Child], seconds: float = ABORT_SECONDS) -> None:
                     child.process.wait(max(0.0, deadline - time.monotonic()))
 
 
-_LIVE: weakref.WeakSet[Child] = weakref.WeakSet()
+_LIVE: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
 def _disown() -> None:
     """Keep a fork from ending its parent's children, or from hiding the parent's death."""
     for child in _LIVE:
-        child._release()
+        child._family.release()
+        child.channel.close()
+        child._stack_file.close()
 
 
-if hasattr(os, "register_at_fork"):
+if sys.platform != "win32":
     os.register_at_fork(after_in_child=_disown)
 
 
 def _enter() -> None:
-    """Run in the child: set it up as `Child` expects, and call its `main`."""
-    module, handle, family = sys.argv[1:4]
+    """Run in the child: answer requests until the parent hangs up or dies."""
+    module, name, handle, family = sys.argv[1:5]
     Family.join(*sys.argv[-2:])
     del sys.argv[1:]
-    end = socket.fromfd(int(handle), int(family), socket.SOCK_STREAM)
-    importlib.import_module(module).main(Channel(end))
+    channel = Channel(socket.fromfd(int(handle), int(family), socket.SOCK_STREAM))
+    handler = getattr(importlib.import_module(module), name)(channel)
+    with contextlib.closing(handler), contextlib.suppress(EOFError, OSError):
+        while True:
+            channel.send(answer(handler, channel.receive()))

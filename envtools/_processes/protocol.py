@@ -1,4 +1,4 @@
-"""Requests and replies: the loop in which a child answers, and that in which its parent waits.
+"""Requests and replies, and the time that they may take, for a child process or a Ray actor.
 
 A request names a method of the child's *handler*, with its arguments. A handler is any object
 that also has a `close`. The reply holds what the method returned, or how it failed. The commonest
@@ -8,20 +8,15 @@ arguments, and a result of None.
 
 from __future__ import annotations
 
-import contextlib
 import pickle
-import selectors
 import time
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from envtools._processes.channel import Channel
-from envtools._processes.child import CHECK_SECONDS, Child
 from envtools._processes.failure import Failure
-from envtools._system import Selector
 
+CHECK_SECONDS = 0.05  # how often a parent that waits looks for dead and stalled children
 PLAIN_STEP = b""  # the request for `step()`
 _START_SECONDS = 60.0  # added to a timeout while a new interpreter imports its modules
 _LONGEST_GAP_SECONDS = 0.5
@@ -32,16 +27,13 @@ class Reply(NamedTuple):
     failure: Failure | None = None
 
 
-_NO_RESULT = Reply()
-
-
 def encode_request(method: str, *arguments: object) -> bytes:
     return cloudpickle.dumps((method, arguments))
 
 
 def decode_reply(message: bytes | memoryview) -> Reply:
     try:
-        return Reply(*pickle.loads(message)) if message else _NO_RESULT
+        return Reply(*pickle.loads(message)) if message else Reply()
     except Exception as error:
         what = f"returned a result that could not be unpickled: {error!r}"
         return Reply(failure=Failure.of(error)._replace(what=what))
@@ -52,20 +44,9 @@ def answer(handler: object, request: bytes | memoryview) -> bytes:
     try:
         method, arguments = pickle.loads(request) if request else ("step", ())
         result = getattr(handler, method)(*arguments)
-        if result is None:
-            return b""
-        if type(result) is bytes:  # as for a vector env's step, on which cloudpickle's set-up shows
-            return pickle.dumps((result, None))
-        return cloudpickle.dumps((result, None))
+        return b"" if result is None else cloudpickle.dumps((result, None))
     except BaseException as error:
         return pickle.dumps((None, Failure.of(error)))
-
-
-def serve(channel: Channel, handler: Any) -> None:
-    """Answer requests until the parent hangs up or dies, and then close the handler."""
-    with contextlib.closing(handler), contextlib.suppress(EOFError, OSError):
-        while True:
-            channel.send(answer(handler, channel.receive()))
 
 
 class StallTimer:
@@ -100,86 +81,3 @@ class StallTimer:
 
     def message(self) -> str:
         return self._wording.format(self._timeout)
-
-
-class Worker(Child):
-    """A child that answers one request at a time. Only one thread may use it."""
-
-    busy = False  # it has a request whose reply `replies` has not given out yet
-
-    def send(self, request: bytes, timer: StallTimer) -> None:
-        """Begin a request. This waits only a moment, and never fails: `replies` does the rest."""
-        self.busy = True
-        self._timer = timer
-        try:
-            self.channel.begin_send(request)
-        except OSError:
-            return  # `advance` will meet the same error, and find its cause
-
-    def call(self, request: bytes, timer: StallTimer, on_check: Callable[[], object]) -> Reply:
-        """Send a request and wait for its reply. `on_check` is as for `replies`."""
-        self.send(request, timer)
-        _, reply = next(replies([self], on_check))
-        return reply
-
-    def advance(self) -> Reply | None:
-        """Move the request or its reply along, once the socket is ready for that."""
-        try:
-            if self.channel.unsent:
-                self.channel.resume_send()
-                return None
-            message = self.channel.resume_receive()
-        except (EOFError, OSError):
-            return Reply(failure=self.explain_exit())
-        return None if message is None else decode_reply(message)
-
-    def check(self) -> Reply | None:
-        """Give up on the request if the child has exited or is late."""
-        if self.process.poll() is not None:  # a fork of it may still hold the socket open
-            return Reply(failure=self.explain_exit())
-        if self._timer.expired():
-            return Reply(failure=self.explain_stall(self._timer.message()))
-        return None
-
-
-def replies(
-    workers: Iterable[Worker], on_check: Callable[[], object] = lambda: None
-) -> Iterator[tuple[Worker, Reply]]:
-    """Yield each busy worker's reply as it comes. One that is slow or stuck delays no other.
-
-    The caller may at once send the worker that replied another request, which is awaited too,
-    unless its channel has a doorbell.
-
-    Args:
-        workers: Workers that have each been sent a request.
-        on_check: Called about every `CHECK_SECONDS`. It may raise, to end the wait.
-    """
-    waiting = []
-    for worker in workers:
-        if worker.channel.was_rung():
-            worker.busy = False
-            yield worker, _NO_RESULT
-        else:
-            waiting.append(worker)
-
-    last_check = time.monotonic()
-    while waiting:
-        # All long waits are in `select`, which keeps to its deadline. After a signal, as from a
-        # profiler, Python would repeat a `recv` that has moved no byte, with a fresh time limit.
-        selector = Selector()
-        for worker in waiting:
-            event = selectors.EVENT_WRITE if worker.channel.unsent else selectors.EVENT_READ
-            selector.register(worker.channel.descriptor, event)
-        ready = {key.fd for key, _ in selector.select(CHECK_SECONDS)}
-        checking = time.monotonic() - last_check >= CHECK_SECONDS
-        if checking:
-            on_check()
-            last_check = time.monotonic()
-        for worker in waiting:
-            reply = worker.advance() if worker.channel.descriptor in ready else None
-            if reply is None and checking:
-                reply = worker.check()
-            if reply is not None:
-                worker.busy = False
-                yield worker, reply
-        waiting = [worker for worker in waiting if worker.busy]

@@ -55,32 +55,27 @@ class Payload(NamedTuple):
             resource_tracker._resource_tracker._fd = self.tracker  # type: ignore[attr-defined]
         # A package that is imported later on registers the parent's ids a second time.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+        stock_ids = set(gymnasium.registry)
         _loading = True
         try:
-            specs = self._install_names()
+            for name, pickled in self.definitions.items():
+                setattr(sys.modules["__main__"], name, _load(f"__main__:{name}", pickled))
+            # All are loaded first, since that imports modules which register ids of their own.
+            loaded = {env_id: _load(env_id, pickled) for env_id, pickled in self.specs.items()}
+            specs = {}
+            for env_id, spec in loaded.items():
+                if isinstance(spec, EnvSpec):
+                    gymnasium.registry[env_id] = specs[env_id] = spec
+                elif env_id in stock_ids or env_id not in gymnasium.registry:
+                    # A stock env must not pass for the one that the script put in its place.
+                    gymnasium.registry[env_id] = EnvSpec(env_id, entry_point=spec)
             # Last, since a script's class is defined anew by each pickle that holds it, and this
             # one shares its globals with the user's functions.
             content = pickle.loads(self.pickled)
             gymnasium.registry.update(specs)  # the script's spec wins over that of a module
+            return content
         finally:
             _loading = False
-        return content
-
-    def _install_names(self) -> dict[str, EnvSpec]:
-        """Make the parent's ids and entry points work here, and return the specs that came."""
-        stock_ids = set(gymnasium.registry)
-        for name, pickled in self.definitions.items():
-            setattr(sys.modules["__main__"], name, _load(f"__main__:{name}", pickled))
-        # All are loaded first, since that imports modules which register ids of their own.
-        loaded = {env_id: _load(env_id, pickled) for env_id, pickled in self.specs.items()}
-        specs = {}
-        for env_id, spec in loaded.items():
-            if isinstance(spec, EnvSpec):
-                gymnasium.registry[env_id] = specs[env_id] = spec
-            elif env_id in stock_ids or env_id not in gymnasium.registry:
-                # A stock env must not pass for the one that the script put in its place.
-                gymnasium.registry[env_id] = EnvSpec(env_id, entry_point=spec)
-        return specs
 
 
 def refuse_while_loading() -> None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from envtools._data import arrays, checks, nest
 from envtools._data.chunk import Chunk
-from envtools._processes import protocol
 from envtools._processes.channel import Channel
 from envtools._processes.serialization import Payload, seed_everything
 from envtools._recording.collector import Collector
@@ -37,9 +36,9 @@ class Collected(NamedTuple):
 
 
 class Actor:
-    """The handler that collects chunks."""
+    """The handler that collects chunks. It only answers, so it never uses its `channel`."""
 
-    def __init__(self) -> None:
+    def __init__(self, channel: Channel | None = None) -> None:
         self._policy: Any = None
         self._collector: Collector | None = None
         self._compressor: Compressor | None = None
@@ -107,7 +106,3 @@ def _make(factory: Callable[..., object], rank: int) -> Any:
     except ValueError:  # a built-in has no signature
         wants_rank = False
     return factory(rank=rank) if wants_rank else factory()
-
-
-def main(channel: Channel) -> None:
-    protocol.serve(channel, Actor())

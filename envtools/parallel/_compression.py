@@ -158,7 +158,13 @@ class Compressor:
         """Encode the large leaves of the observations, and pickle the chunk without them."""
         self._chunks += 1
         numbered = assembly.numbered_observations(chunk)
-        order, lanes = _time_order(chunk, numbered.next_obs)
+        # The codec takes the numbered observations in the order of time, each with its lane.
+        cells = np.arange(assembly.count_observations(chunk))
+        apart = np.flatnonzero(numbered.next_obs >= len(numbered.next_obs))
+        cells[numbered.next_obs[apart]] = apart
+        order = np.argsort(cells, kind="stable")  # which puts a successor just after its cell
+        lanes = cells % chunk.shape[1]
+
         pairs = zip(nest.leaves(chunk.obs), nest.leaves(numbered.others), strict=True)
         leaves: list[_Leaf] = []
         blocks = []
@@ -226,11 +232,3 @@ class _FrameStream:
         frames = np.searchsorted(needed, numbers).astype(dtype)
         keys = np.searchsorted(needed, [block.key for block in blocks]).astype(dtype)
         return frames, keys, [block.content for block in blocks]
-
-
-def _time_order(chunk: Chunk, next_obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a chunk's numbered observations in the order of time, and the lane of each number."""
-    cells = np.arange(assembly.count_observations(chunk))
-    apart = np.flatnonzero(next_obs >= len(next_obs))
-    cells[next_obs[apart]] = apart  # the stable sort puts a successor just after its cell
-    return np.argsort(cells, kind="stable"), cells % chunk.shape[1]

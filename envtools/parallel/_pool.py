@@ -29,9 +29,9 @@ from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.chunk import Chunk
 from envtools._envs.info import parse_info_keys
-from envtools._processes.child import ABORT_SECONDS, CHECK_SECONDS, CLOSE_SECONDS, ONE_THREAD
+from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS, ONE_THREAD, Worker
 from envtools._processes.failure import Failure, WorkerError
-from envtools._processes.protocol import StallTimer, Worker, encode_request
+from envtools._processes.protocol import CHECK_SECONDS, StallTimer, encode_request
 from envtools._processes.serialization import Payload, refuse_while_loading, seed_for, serialize
 from envtools._recording.policy import Arrays, RecurrentState
 from envtools._recording.scores import EpisodeScore, ScoreBoard
@@ -202,6 +202,9 @@ class ActorPool:
     It is a context manager, which ends the actors. They begin to collect when you first ask for a
     chunk, so whatever you publish before that is in every chunk.
 
+    An actor never waits for another, and its chunks arrive in order. It gets copies of whatever the
+    two functions capture, so it sees new weights only through `publish`.
+
     Args:
         make_env: An env id, or a function that returns whatever `Collector` takes. An id is
             made once in this process too, to check it.
@@ -211,6 +214,8 @@ class ActorPool:
             4,096, or 512 on Windows, or 32,768 on Ray.
         length: The rows in each chunk.
         backend: `"ray"` uses the cluster of `ray.init` or `RAY_ADDRESS`, or starts a local one.
+            That listens on loopback only, has no dashboard or usage statistics, and ends with the
+            pool. If a node is lost, so are its actors, and their replacements go to other nodes.
         seed: The actors' seeds derive from it.
         initial_state: As for `Collector`. If it is learned, each `publish` sends its new value.
         info_keys: As for `Collector`.
@@ -221,7 +226,9 @@ class ActorPool:
         timeout: An actor has stalled if one chunk takes it this many seconds.
         on_failure: `"raise"` closes the pool and raises `WorkerError`. `"replace"` warns and
             starts a new actor with a new stream, unless three in a row fail without a chunk.
-        ray_options: Passed to `ray.remote` for each actor, such as `{"num_cpus": 1}`.
+        ray_options: Passed to `ray.remote` for each actor. Actors are spread over the nodes, and
+            reserve no cores unless you pass `{"num_cpus": 1}`. A new actor then waits for a free
+            core, for as long as `timeout` allows.
         compress: Send chunks compressed, without loss: an Atari step takes under 1 kB in place of
             28 kB. Stacked frames are found without being named. It needs lz4.
 
@@ -300,7 +307,7 @@ class ActorPool:
                 start_actor = functools.partial(_ray.RayHandle, ray_options)
             else:
                 start_actor = functools.partial(
-                    Worker, _actor.main, handles=payload.handles, environment=ONE_THREAD
+                    Worker, _actor.Actor, handles=payload.handles, environment=ONE_THREAD
                 )
             self._scores = ScoreBoard(total_steps, progress)
             resources.callback(self._scores.close)

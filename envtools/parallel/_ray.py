@@ -11,9 +11,9 @@ from unittest import mock
 
 from envtools._data import checks
 from envtools._processes import protocol
-from envtools._processes.child import CHECK_SECONDS, ONE_THREAD
+from envtools._processes.child import ONE_THREAD
 from envtools._processes.failure import Failure
-from envtools._processes.protocol import Reply, StallTimer
+from envtools._processes.protocol import CHECK_SECONDS, Reply, StallTimer
 from envtools.parallel._actor import Actor
 
 ray: Any = checks.require("ray", "ray")

@@ -18,10 +18,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from envtools._data import checks
-from envtools._processes import child, protocol
+from envtools._processes import child
 from envtools._processes.channel import Channel
+from envtools._processes.child import Worker, replies
 from envtools._processes.failure import Failure
-from envtools._processes.protocol import StallTimer, Worker, encode_request, replies
+from envtools._processes.protocol import StallTimer, encode_request
 from envtools._processes.serialization import Payload, seed_everything, seed_for, serialize
 from envtools._system import MAX_CHILDREN
 
@@ -54,6 +55,8 @@ class WorkerContext:
 
     def claim(self, k: int) -> int:
         """Ask for steps of the shared budget.
+
+        A claim is a round trip to the parent, so claim a chunk at a time.
 
         Args:
             k: How many steps this worker would take next.
@@ -97,10 +100,6 @@ class FunctionRunner:
         """Do nothing: the function closes what it opens."""
 
 
-def main(channel: Channel) -> None:
-    protocol.serve(channel, FunctionRunner(channel))
-
-
 def run_workers(
     fn: Callable[..., Result],
     *,
@@ -117,14 +116,18 @@ def run_workers(
     The workers begin together, each with its own seed and one compute thread. However this call
     ends, Ctrl-C and the death of this process included, none of them is left.
 
+    If a worker's failure ends the run, the others get 0 from `claim`, and are killed after 1 s.
+
     Args:
         fn: It gets a `WorkerContext`, and should loop `while steps := ctx.claim(k)`.
         workers: How many processes to run, up to 4,096, or 512 on Windows.
         total_steps: The budget. The grants add up to exactly this.
         args: Each worker gets a copy, except that torch tensors are shared, as are the queues,
-            locks and values of `multiprocessing.get_context("spawn")`.
+            locks and values of `multiprocessing.get_context("spawn")`. On Linux, shared tensors must
+            fit into `/dev/shm`, which has 64 MB in Docker unless you pass `--shm-size`.
         seed: The workers' seeds derive from it.
         timeout: A worker has stalled if it neither claims nor returns for this many seconds.
+            Starting up may take 60 s longer.
         on_failure: With `"continue"`, a failure gives a warning and the result None, and the
             other workers finish the budget. The failed worker's grants count as spent.
         progress: Show one progress bar for all workers.
@@ -165,7 +168,7 @@ def run_workers(
         for rank in range(workers):
             # Each needs its own payload: a shared tensor's handle can be used only once.
             payload = serialize("fn and args", (fn, args), share_tensors=True)
-            started.append(Worker(main, rank, payload.handles, child.ONE_THREAD))
+            started.append(Worker(FunctionRunner, rank, payload.handles, child.ONE_THREAD))
             request = encode_request("build", payload, rank, seed_for(seed, rank))
             started[rank].send(request, StallTimer.for_start(timeout))
         for worker, reply in replies(started):  # none runs until all have loaded the function

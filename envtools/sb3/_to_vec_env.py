@@ -54,7 +54,7 @@ def apply(base: Any, lanes: list[int], function: Callable[[Env], Result]) -> lis
     """
     if isinstance(base, SyncVectorEnv):
         return [function(base.envs[lane]) for lane in lanes]
-    return base._call_some(lanes, function, (), {})
+    return base._apply(lanes, function)
 
 
 def is_wrapped(base: VectorEnv, lanes: list[int], wrapper_class: type) -> list[bool]:

@@ -378,7 +378,16 @@ def as_vector_env(
     """Present a vector env from another library as a true `gymnasium.vector.VectorEnv`.
 
     The result declares its mode, has batched and single spaces, and returns NumPy arrays and a
-    dict of infos, with `final_obs` and `final_info` in same-step mode.
+    dict of infos, with `final_obs` and `final_info` in same-step mode. SB3's and SuperSuit's
+    envs are same-step and take no `reset_mask`. EnvPool's are next-step.
+
+    A step raises if it contradicts next-step mode, as a reward does on a step that should only
+    reset. An env with sparse rewards may never show that. So do not guess a mode:
+    `envtools.testing.check_vector_env(envs, strict=False)` observes it.
+
+    SuperSuit's `concat_vec_envs_v1` joins several games. Leave its `num_cpus` at 0 if you can. In
+    other processes, the reset's info replaces keys of an episode's last one, and a game whose
+    agents share one info dict is refused.
 
     Args:
         envs: An SB3 `VecEnv`, a vector env of SuperSuit or EnvPool, or any env with `num_envs`

@@ -27,14 +27,19 @@ def make_atari(
 ) -> AtariGames:
     """Make Atari games with the standard preprocessing: 4x84x84 stacks, and 4 frames a step.
 
-    Rewards are clipped to [-1, 1]. `info["raw_reward"]` is not, and `info["game_over"]` marks the
-    end of a whole game; `Collector.pop_episodes` goes by those two.
+    The last two frames of a step are max-pooled. A game starts with up to 30 no-ops and FIRE. If
+    the frame limit falls inside a step, the final observation repeats the last frame.
+
+    Rewards are clipped to [-1, 1], unless `reward_clipping=False`. `info["raw_reward"]` is not, and
+    `info["game_over"]` marks the end of a whole game. `Collector.pop_episodes` goes by those two,
+    but other statistics wrappers see the clipped rewards.
 
     Args:
         game: A name such as `"pong"`, or an id such as `"ALE/Pong-v5"`. An id brings its
             registered settings, which for v5 means sticky actions.
         num_envs: How many games to run, up to 4,096.
-        life_loss: Make a lost life end the episode as `terminated`, while the game plays on.
+        life_loss: Make a lost life end the episode as `terminated`, while the game plays on. The
+            frame stack carries on too, and no FIRE is pressed for the agent.
         **ale_kwargs: Passed to ale-py's `AtariVectorEnv`. `autoreset_mode` is same-step by default.
 
     Returns:

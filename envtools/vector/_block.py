@@ -6,7 +6,6 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
-from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -25,7 +24,7 @@ from envtools.vector._base import Final
 
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info
 Actions = Sequence[object] | np.ndarray  # one for each env
-Method = str | Callable[..., object]  # its name, or a function that takes the env first
+LaneFunctions = Mapping[int, Callable[[Any], object]]  # for some lanes, what to call with the env
 
 NO_LANE = -1
 
@@ -105,6 +104,7 @@ class Block:
             memory, it traces even a crash to its env.
 
     Attributes:
+        descriptions: The spaces and so on of each env.
         stack: Turns the envs' observations into what `reset` and `step` return.
     """
 
@@ -133,18 +133,15 @@ class Block:
                 self.close()
             raise
         self._running_lane[0] = NO_LANE
+        self.descriptions = [
+            Description(e.observation_space, e.action_space, dict(e.metadata), e.render_mode)
+            for e in self._envs
+        ]
         space = self._envs[0].observation_space
         self._converter = Converter(space)
         self.stack: Callable[[list[Any]], Any] = Stacker(space, first_lane)
         self._obs: list[Any] = [None] * len(self._envs)
         self._needs_reset = [False] * len(self._envs)
-
-    def describe(self) -> list[Description]:
-        """Return the spaces and so on of each env."""
-        return [
-            Description(e.observation_space, e.action_space, dict(e.metadata), e.render_mode)
-            for e in self._envs
-        ]
 
     def reset(
         self, seeds: dict[int, int | None], options: dict[str, Any] | None
@@ -208,25 +205,15 @@ class Block:
         self._running_lane[0] = NO_LANE
         return BlockStep(self.stack(self._obs), rewards, terminations, truncations, infos, finals)
 
-    def call(
-        self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> dict[int, Any]:
-        """Call a method, or read an attribute, of those `lanes` that are in this block."""
+    def apply(self, functions: LaneFunctions) -> dict[int, Any]:
+        """Run the function of each lane that is in this block, and return the results by lane."""
         results = {}
         for lane, env in enumerate(self._envs, self._first_lane):
-            if lane in lanes:
+            if lane in functions:
                 self._running_lane[0] = lane
-                found = env.get_wrapper_attr(name) if isinstance(name, str) else partial(name, env)
-                results[lane] = found(*args, **kwargs) if callable(found) else found
+                results[lane] = functions[lane](env)
         self._running_lane[0] = NO_LANE
         return results
-
-    def set_attr(self, name: str, values: Sequence[object]) -> None:
-        """Give each env its value from those of all lanes."""
-        for lane, env in enumerate(self._envs, self._first_lane):
-            self._running_lane[0] = lane
-            env.set_wrapper_attr(name, values[lane])
-        self._running_lane[0] = NO_LANE
 
     def close(self) -> None:
         """Close every env, even if one of them raises."""

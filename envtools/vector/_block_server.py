@@ -15,7 +15,6 @@ import math
 import os
 import pickle
 import time
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -26,12 +25,11 @@ from gymnasium.vector import AutoresetMode
 from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._data.spec import ARRAY_SPACES, spec_of
-from envtools._processes import protocol
 from envtools._processes.channel import DOORBELL_BYTES, Channel, Doorbell
 from envtools._processes.serialization import Payload, seed_everything, seed_for
 from envtools._system import SharedMemory
 from envtools.vector._base import Final
-from envtools.vector._block import Actions, Block, Description, Infos, Method, is_numeric
+from envtools.vector._block import Actions, Block, Description, Infos, LaneFunctions, is_numeric
 
 _LINE = 64  # each running lane and each array starts on a cache line of its own
 _HEADER_BYTES = _LINE + DOORBELL_BYTES
@@ -130,7 +128,7 @@ class BlockServer:
         if has_doorbell:
             self._channel.doorbell = Doorbell(bell, self._channel.descriptor, is_parent=False)
         self._block = Block(payload.load(), mode, lanes.start, running_lane)
-        return self._block.describe()
+        return self._block.descriptions
 
     def attach(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:
         """Map the shared arrays. The spaces are env 0's, as equal dicts may differ in order."""
@@ -173,13 +171,8 @@ class BlockServer:
         finals = [(lane, final_obs, _picklable(info, notes)) for lane, final_obs, info in finals]
         return (obs, infos, finals), notes
 
-    def call(
-        self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> dict[int, Any]:
-        return self._block.call(lanes, name, args, kwargs)
-
-    def set_attr(self, name: str, values: Sequence[object]) -> None:
-        self._block.set_attr(name, values)
+    def apply(self, functions: LaneFunctions) -> dict[int, Any]:
+        return self._block.apply(functions)
 
     def close(self) -> None:
         if hasattr(self, "_block"):
@@ -237,7 +230,3 @@ def _picklable(info: dict[Any, Any], notes: dict[object, str]) -> dict[Any, Any]
         except Exception:
             result[key] = notes[key] = f"<{type(value).__name__} left in its worker>"
     return result
-
-
-def main(channel: Channel) -> None:
-    protocol.serve(channel, BlockServer(channel))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import gymnasium
@@ -17,7 +18,7 @@ from envtools._envs.modes import parse_mode, reset_needed
 from envtools._envs.spaces import widened
 from envtools._system import MAX_CHILDREN
 from envtools.vector._base import MAX_ENVS, BaseVectorEnv, Seeds
-from envtools.vector._block import Actions, Block, Infos, Method
+from envtools.vector._block import Actions, Block, Infos
 from envtools.vector._worker_group import WorkerGroup
 
 Factory = Callable[..., gymnasium.Env[Any, Any]]
@@ -29,10 +30,9 @@ class BlockVectorEnv(BaseVectorEnv):
     def __init__(self, envs: Block | WorkerGroup, mode: AutoresetMode) -> None:
         self._envs = envs
         try:
-            descriptions = envs.describe()
-            first = descriptions[0]
+            first = envs.descriptions[0]
             space = first.observation_space
-            for lane, other in enumerate(descriptions[1:], 1):
+            for lane, other in enumerate(envs.descriptions[1:], 1):
                 space = widened(space, other.observation_space)
                 if widened(other.observation_space, space) != space:
                     name = "observation_space"
@@ -44,7 +44,8 @@ class BlockVectorEnv(BaseVectorEnv):
                     f"all envs must have one {name}, but env 0 has {getattr(first, name)} and env "
                     f"{lane} has {getattr(other, name)}; only an observation's bounds may differ"
                 )
-            super().__init__(len(descriptions), space, first.action_space, first.metadata, mode)
+            count = len(envs.descriptions)
+            super().__init__(count, space, first.action_space, first.metadata, mode)
         except BaseException:
             envs.close()
             raise
@@ -111,18 +112,13 @@ class BlockVectorEnv(BaseVectorEnv):
         Returns:
             One result for each env.
         """
-        return tuple(self._call_some(range(self.num_envs), name, args, kwargs))
+        call = functools.partial(_call, name, args, kwargs)
+        return tuple(self._apply(range(self.num_envs), call))
 
-    def _call_some(
-        self,
-        lanes: Sequence[int],
-        name: Method,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-    ) -> list[Any]:
-        """Do `call` for some envs, with a method's name or a function that takes the env."""
+    def _apply(self, lanes: Sequence[int], function: Callable[[Any], object]) -> list[Any]:
+        """Call a function with each of some envs, wherever they live."""
         self._check_open()
-        results = self._envs.call(set(lanes), name, args, kwargs)
+        results = self._envs.apply(dict.fromkeys(lanes, function))
         return [results[lane] for lane in lanes]
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -144,7 +140,8 @@ class BlockVectorEnv(BaseVectorEnv):
             values: One value for all, or a list or tuple of one for each env.
         """
         self._check_open()
-        self._envs.set_attr(name, self._one_each(values))
+        setters = [methodcaller("set_wrapper_attr", name, v) for v in self._one_each(values)]
+        self._envs.apply(dict(enumerate(setters)))
 
     def render(self) -> tuple[Any, ...]:
         """Render every env.
@@ -202,6 +199,12 @@ class BlockVectorEnv(BaseVectorEnv):
         )
 
 
+def _call(name: str, args: tuple[object, ...], kwargs: dict[str, object], env: Any) -> object:
+    """Call a method of an env, or read an attribute that is not one."""
+    found = env.get_wrapper_attr(name)
+    return found(*args, **kwargs) if callable(found) else found
+
+
 def make_vec(
     env: str | Factory | Sequence[Factory],
     num_envs: int,
@@ -213,14 +216,38 @@ def make_vec(
 ) -> BlockVectorEnv:
     """Make a `gymnasium.vector.VectorEnv` that gives the data and infos of `SyncVectorEnv`.
 
+    It also has that class's `reset_mask`, `call`, `get_attr`, `set_attr` and `render`. It differs
+    in these ways:
+
+    - A final observation and its info are copied before the reset, so an env may reuse its arrays.
+    - An info value that is `0` in one env and `0.7` in another is not rounded.
+    - The envs' observation Boxes may differ in their bounds. The vector env's space holds them all.
+    - Each env gets a shallow copy of a reset's `options`, so it may pop what it reads.
+    - `reset_mask` stays in your options, and may be a list or all False.
+    - After an env raises in `step` or `reset`, reset all envs. With workers, make a new vector env.
+
+    A worker is a new interpreter. It gets your functions by cloudpickle, together with Gymnasium's
+    registry and `sys.path`. Arrays come back through shared memory. Infos are pickled, as are
+    observations that are not all arrays. If an info value cannot be pickled, a short string takes
+    its place, with a warning.
+
+    A seeded `reset` also seeds a worker's global generators: Python's, NumPy's, and torch's if it
+    is loaded. Those of your own process are never touched.
+
+    If an env raises in `call`, `get_attr` or `set_attr`, you get its own error and the workers live
+    on. `close` kills a stuck worker after 10 s. If your process dies, its workers end at once on
+    Windows, and elsewhere get 2 s to close their envs.
+
     Args:
         env: An env id, a function that returns a new env, or a list of one function for each env.
         num_envs: How many envs to make, up to 100,000.
         workers: 0 steps the envs in this process. Otherwise they are shared out over this many
-            processes, up to 4,096, and a failure there raises `envtools.parallel.WorkerError`.
+            processes, up to 4,096, or 512 on Windows. A failure there ends them all, and raises
+            `envtools.parallel.WorkerError`.
         autoreset_mode: Same-step by default, so that every step is a real one. Gymnasium's vector
             `NormalizeObservation` refuses that mode; `envtools.Normalizer` takes any.
-        step_timeout: The seconds that a `step` or `reset` may take. It needs `workers`.
+        step_timeout: The seconds that a `step` or `reset` may take, messages included. It needs
+            `workers`. Time in which your own process is suspended hardly counts.
         **env_kwargs: Passed to `gymnasium.make`, or to the function.
 
     Returns:
@@ -241,7 +268,9 @@ def make_vec(
             "cannot be stopped"
         )
     if isinstance(env, str):
-        env = functools.partial(make_env, env)
+        if env.startswith("ALE/"):
+            checks.require("ale_py", "atari")  # which registers the ids, for the workers too
+        env = functools.partial(gymnasium.make, env)
     if callable(env):
         env = [env] * num_envs
     if not (isinstance(env, list | tuple) and len(env) == num_envs and all(map(callable, env))):
@@ -253,10 +282,3 @@ def make_vec(
     if workers:
         return BlockVectorEnv(WorkerGroup(factories, mode, workers, step_timeout), mode)
     return BlockVectorEnv(Block(factories, mode), mode)
-
-
-def make_env(env_id: str, /, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-    """Do `gymnasium.make`, having registered the Atari ids if one of them is asked for."""
-    if env_id.startswith("ALE/"):
-        checks.require("ale_py", "atari")
-    return gymnasium.make(env_id, **kwargs)

@@ -17,13 +17,13 @@ from gymnasium.vector import AutoresetMode
 from envtools._data import nest
 from envtools._processes import child
 from envtools._processes.channel import HAS_DOORBELLS, Doorbell
+from envtools._processes.child import Worker, replies
 from envtools._processes.failure import Failure, WorkerError
-from envtools._processes.protocol import PLAIN_STEP, StallTimer, Worker, encode_request, replies
+from envtools._processes.protocol import PLAIN_STEP, StallTimer, encode_request
 from envtools._processes.serialization import serialize
 from envtools._system import SHARES_SESSION, SharedMemory, usable_cores
-from envtools.vector import _block_server
-from envtools.vector._block import NO_LANE, BlockStep, Description, Infos, Method, Stacker
-from envtools.vector._block_server import StepArrays, StepMemory, Unshared
+from envtools.vector._block import NO_LANE, BlockStep, Infos, LaneFunctions, Stacker
+from envtools.vector._block_server import BlockServer, StepArrays, StepMemory, Unshared
 
 
 class WorkerGroup:
@@ -64,7 +64,7 @@ class WorkerGroup:
             builds = []
             for rank, lanes in enumerate(self._lanes):
                 payload = serialize("env and its keywords", factories[lanes.start : lanes.stop])
-                worker = Worker(_block_server.main, rank, memory.shared.handles + payload.handles)
+                worker = Worker(BlockServer, rank, memory.shared.handles + payload.handles)
                 self._workers.append(worker)
                 running_lane, bell = self._headers[rank]
                 running_lane[0] = NO_LANE
@@ -74,8 +74,8 @@ class WorkerGroup:
                     )
                 arguments = (payload, lanes, mode, memory, rank, has_doorbells)
                 builds.append(encode_request("build", *arguments))
-            self._descriptions = list(itertools.chain.from_iterable(self._ask(builds)))
-            first = self._descriptions[0]
+            self.descriptions = list(itertools.chain.from_iterable(self._ask(builds)))
+            first = self.descriptions[0]
             self._stack = Stacker(first.observation_space)
             self._arrays = memory.map_arrays(first.observation_space, first.action_space)
             self._ask_all("attach", first.observation_space, first.action_space)
@@ -90,9 +90,6 @@ class WorkerGroup:
             "an env with workers cannot be pickled or copied; for a checkpoint, use the "
             "Collector's state_dict(), and for another process, make the env there"
         )
-
-    def describe(self) -> list[Description]:
-        return self._descriptions
 
     def reset(
         self, seeds: dict[int, int | None], options: dict[str, Any] | None
@@ -115,16 +112,11 @@ class WorkerGroup:
             ]
         return self._gather(self._ask(requests, self._timeout))
 
-    def call(
-        self, lanes: set[int], name: Method, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> dict[int, Any]:
+    def apply(self, functions: LaneFunctions) -> dict[int, Any]:
         results = {}
-        for part in self._ask_all("call", lanes, name, args, kwargs, fatal=False):
+        for part in self._ask_all("apply", functions, fatal=False):
             results.update(part)
         return results
-
-    def set_attr(self, name: str, values: Sequence[object]) -> None:
-        self._ask_all("set_attr", name, values, fatal=False)
 
     def close(self) -> None:
         """Close the envs and end the processes. Only an error from an env's `close` is raised."""
@@ -215,7 +207,11 @@ class WorkerGroup:
             self._stop()
             raise
         if errors:
-            raise _original(errors[min(errors)])
+            remote = errors[min(errors)]
+            original, remote.__cause__ = remote.__cause__, None
+            if isinstance(original, Exception):  # the env's own, with its traceback as the cause
+                raise original from remote
+            raise remote
         return results
 
     def _error(self, rank: int, failure: Failure) -> WorkerError:
@@ -233,13 +229,3 @@ class WorkerGroup:
         self._stop_workers()
         self._arrays = None
         self._headers = []
-
-
-def _original(error: WorkerError) -> Exception:
-    """Return the env's own error if there is one, with the remote traceback as its cause."""
-    original = error.__cause__
-    error.__cause__ = None
-    if not isinstance(original, Exception):
-        return error
-    original.__cause__ = error
-    return original
