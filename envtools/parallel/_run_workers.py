@@ -123,8 +123,8 @@ def run_workers(
         workers: How many processes to run, up to 4,096, or 512 on Windows.
         total_steps: The budget. The grants add up to exactly this.
         args: Each worker gets a copy, except that torch tensors are shared, as are the queues,
-            locks and values of `multiprocessing.get_context("spawn")`. On Linux, shared tensors must
-            fit into `/dev/shm`, which has 64 MB in Docker unless you pass `--shm-size`.
+            locks and values of `multiprocessing.get_context("spawn")`. On Linux, shared tensors
+            must fit into `/dev/shm`, which has 64 MB in Docker unless you pass `--shm-size`.
         seed: The workers' seeds derive from it.
         timeout: A worker has stalled if it neither claims nor returns for this many seconds.
             Starting up may take 60 s longer.

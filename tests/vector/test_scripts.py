@@ -72,6 +72,20 @@ def test_workers_survive_a_ctrl_c_that_is_caught_between_steps(tmp_path):
     assert h.run_script(tmp_path, source) == (["[1.]"], "")
 
 
+def test_workers_run_on_a_python_built_without_memfd_or_poll(tmp_path):
+    source = """
+        import os, selectors
+        vars(os).pop("memfd_create", None)
+        vars(selectors).pop("PollSelector", None)
+        from envtools import make_vec
+
+        with make_vec("CartPole-v1", 1, workers=1) as envs:
+            envs.reset()
+            print(envs.step([0])[1])
+    """
+    assert h.run_script(tmp_path, source) == (["[1.]"], "")
+
+
 def test_classes_and_ids_of_a_script_without_a_guard(tmp_path):
     (tmp_path / "plugin.py").write_text(
         "import gymnasium\n"
