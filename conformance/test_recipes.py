@@ -10,7 +10,7 @@ from pettingzoo.test.example_envs import generated_agents_parallel_v0
 from pettingzoo.utils import BaseParallelWrapper
 
 from conformance import manual
-from envtools import Collector, batching, returns
+from envtools import Collector, Recorder, batching, returns
 from envtools.testing import assert_chunk
 
 
@@ -21,11 +21,17 @@ def summary(episode):
 
 
 def test_each_player_is_paid_the_result_on_its_own_turns():
-    chunks = manual.run_recipe(
-        "Players who take turns", policy=lambda obs: obs["action_mask"].argmax()
-    )
+    """With the loop of examples/self_play.py."""
+    game, recorder = pettingzoo.make("aec", "classic/tictactoe-v3"), Recorder(64)
+    game.reset(seed=0)
+    for player in game.agent_iter():
+        obs, reward, terminated, truncated, _ = game.last()
+        action = None if terminated or truncated else obs["action_mask"].argmax()
+        recorder.add(player, obs, reward, terminated, truncated, action)
+        game.step(action)
+    recorder.flush()
     results = {}
-    for episode in batching.episodes(chunks):
+    for episode in batching.episodes(recorder.pop_chunks()):
         target = returns.td_lambda(episode, next_value=np.ones(episode.shape), gamma=1, lam=1)
         results[tuple(episode.action[:, 0])] = target[:, 0].tolist()
     assert results == {(0, 2, 4, 6): [1, 1, 1, 1], (1, 3, 5): [-1, -1, -1]}
@@ -74,7 +80,7 @@ def zombies():
 def test_each_agents_life_is_an_episode(make):
     game, rng = Lives(make()), np.random.default_rng(0)
     chunks = manual.run_recipe(
-        "Agents that die and appear", game=game, policy=lambda obs: rng.integers(3)
+        "Record agents that die and appear", game=game, policy=lambda obs: rng.integers(3)
     )
     lives = [(game.seen[agent], game.paid[agent], game.died[agent]) for agent in game.died]
     assert len({len(paid) for _, paid, _ in lives}) > 1
@@ -92,7 +98,7 @@ def test_an_async_pool_gives_the_episodes_of_lockstep():
         episodes = map(summary, batching.episodes(chunks))
         return [(obs, paid, died) for obs, paid, died in episodes if died or len(paid) == 40]
 
-    recorded = finished(manual.run_recipe("An async pool", policy=policy))
+    recorded = finished(manual.run_recipe("Record an async pool", policy=policy))
     pool = envpool.make_gymnasium("CartPole-v1", num_envs=8, seed=0, max_episode_steps=40)
     with Collector(pool, policy, length=500) as collector:
         in_lockstep = finished(collector.collect())
