@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import sb3_contrib
 import stable_baselines3 as sb3
@@ -12,22 +12,16 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 from torch.nn import functional
 
 from envtools._data import checks
-from envtools.sb3._direct.batched import batched_optimizers
 from envtools.sb3._direct.mixin import DirectMixin
-from envtools.sb3._direct.q import log_updates
+from envtools.sb3._direct.q import learn_from_replay
 from envtools.sb3._off_policy import ReplayMixin
 from envtools.sb3.buffers import PrioritizedSamples
 
 Model = TypeVar("Model", bound="_PrioritizedQLearning")
 
 
-class _RowErrors(NamedTuple):
-    loss: torch.Tensor  # [B, 1]
-    td_error: torch.Tensor  # [B, 1]
-
-
 class _PrioritizedQLearning(ReplayMixin):
-    """The keywords and the update of prioritized replay. A subclass supplies each row's loss."""
+    """The keywords and the update of prioritized replay."""
 
     def __init__(
         self,
@@ -80,9 +74,6 @@ class _PrioritizedQLearning(ReplayMixin):
                 stacklevel=2,
             )
 
-    def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
-        raise NotImplementedError
-
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Do as SB3 does. If prioritized, weight each row's loss and update its priority."""
         buffer = self._our_buffer()
@@ -93,30 +84,42 @@ class _PrioritizedQLearning(ReplayMixin):
             )
         if not self.prioritized or cast(DirectMixin, self)._learner_to_train():
             return super().train(gradient_steps, batch_size)
-        assert buffer is not None
         self._sync_buffer()
         self.policy.set_training_mode(True)
-        optimizer = self.policy.optimizer
-        self._update_learning_rate(optimizer)
-        max_norm = self.max_grad_norm  # type: ignore[attr-defined]
-        losses = []
-        with batched_optimizers(self):
-            for _ in range(gradient_steps):
-                batch = cast(PrioritizedSamples, buffer.sample(batch_size, self._vec_normalize_env))
-                errors = self._row_errors(batch)
-                optimizer.zero_grad()
-                (batch.weights * errors.loss).mean().backward()
-                if max_norm is not None:
-                    torch.nn.utils.clip_grad_norm_(self.policy.parameters(), max_norm)
-                optimizer.step()
-                buffer.update_priorities(batch.indices, errors.td_error.abs())
-                losses.append(errors.loss.mean().item())
-        log_updates(self, losses)
+        self._update_learning_rate(self.policy.optimizer)
+        learn_from_replay(self, self._weighted_step, gradient_steps, batch_size)
 
+    def _weighted_step(self: Any, batch: PrioritizedSamples, step: int) -> dict[str, Any]:
+        """Take one gradient step through torch, for a model that is not on the direct path.
 
-def _target(batch: PrioritizedSamples, next_value: torch.Tensor) -> torch.Tensor:
-    assert batch.discounts is not None
-    return batch.rewards + batch.discounts * (1 - batch.dones) * next_value
+        Both networks give `[B, quantiles, actions]` here. DQN's one quantile is its Q-value.
+        """
+        has_quantiles = isinstance(self, sb3_contrib.QRDQN)
+        name = "quantile_net" if has_quantiles else "q_net"
+        rows = torch.arange(len(batch.rewards), device=self.device)
+        shape = (len(rows), -1, int(self.action_space.n))
+        with torch.no_grad():
+            following = getattr(self, f"{name}_target")(batch.next_observations).reshape(shape)
+            best = following[rows, :, following.mean(dim=1).argmax(dim=1)]
+            target = batch.rewards + batch.discounts * (1 - batch.dones) * best  # type: ignore[operator]
+        quantiles = getattr(self, name)(batch.observations).reshape(shape)
+        taken = quantiles[rows, :, batch.actions[:, 0].long()]
+
+        gap = target[:, None, :] - taken[:, :, None]  # each quantile against every target
+        cost = functional.huber_loss(gap, torch.zeros_like(gap), reduction="none")
+        if has_quantiles:
+            # Too low an estimate costs in proportion to its level, and too high a one to the rest.
+            level = (torch.arange(self.n_quantiles, device=self.device) + 0.5) / self.n_quantiles
+            cost = cost * torch.where(gap < 0, 1 - level[:, None], level[:, None])
+        loss = cost.mean(dim=2).sum(dim=1, keepdim=True)
+
+        self.policy.optimizer.zero_grad()
+        (batch.weights * loss).mean().backward()
+        if self.max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
+        self.policy.optimizer.step()
+        self.replay_buffer.update_priorities(batch.indices, (target - taken).mean(dim=1).abs())
+        return {"loss": loss.mean().item()}
 
 
 class DQN(_PrioritizedQLearning, DirectMixin, sb3.DQN):
@@ -131,13 +134,6 @@ class DQN(_PrioritizedQLearning, DirectMixin, sb3.DQN):
         direct (bool): False always acts and trains through SB3's own code. See `update_path`.
     """
 
-    def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
-        with torch.no_grad():
-            best = self.q_net_target(batch.next_observations).amax(dim=1, keepdim=True)
-            target = _target(batch, best)
-        taken = self.q_net(batch.observations).take_along_dim(batch.actions.long(), dim=1)
-        return _RowErrors(functional.huber_loss(taken, target, reduction="none"), target - taken)
-
 
 class QRDQN(_PrioritizedQLearning, DirectMixin, sb3_contrib.QRDQN):
     """sb3-contrib's `QRDQN` on the envtools replay buffer. See `ReplayMixin`.
@@ -150,21 +146,3 @@ class QRDQN(_PrioritizedQLearning, DirectMixin, sb3_contrib.QRDQN):
         priority_beta (float): As for `DQN`.
         direct (bool): As for `DQN`.
     """
-
-    def _row_errors(self, batch: PrioritizedSamples) -> _RowErrors:
-        # The networks give [B, quantiles, actions].
-        rows = torch.arange(len(batch.rewards), device=self.device)
-        with torch.no_grad():
-            following = self.quantile_net_target(batch.next_observations)
-            greedy = following.mean(dim=1).argmax(dim=1)
-            target = _target(batch, following[rows, :, greedy])
-        taken = self.quantile_net(batch.observations)[rows, :, batch.actions[:, 0].long()]
-
-        # Each quantile is held against every target. Too low an estimate costs in proportion to
-        # the quantile's level, and too high a one to the rest.
-        gap = target[:, None, :] - taken[:, :, None]
-        level = (torch.arange(self.n_quantiles, device=self.device) + 0.5) / self.n_quantiles
-        cost = torch.where(gap < 0, 1 - level[:, None], level[:, None])
-        huber = functional.huber_loss(gap, torch.zeros_like(gap), reduction="none")
-        loss = (cost * huber).mean(dim=2).sum(dim=1, keepdim=True)
-        return _RowErrors(loss, (target - taken).mean(dim=1, keepdim=True))

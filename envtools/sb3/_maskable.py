@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from envtools._envs import modes
 from envtools._envs.spaces import MaskLayout
 from envtools.sb3._direct.mixin import DirectMixin
-from envtools.sb3._on_policy import ChunkMixin, DirectRollouts, MaskSource
+from envtools.sb3._on_policy import ChunkMixin, MaskSource
 from envtools.sb3._recurrent import RecurrentPPO
 from envtools.sb3._rollout_buffers import MaskedDictSequenceBuffer, MaskedSequenceBuffer
 from envtools.sb3._to_vec_env import GymnasiumVecEnv
@@ -54,7 +54,7 @@ class _MaskMixin(ChunkMixin):
         return lambda: layout.allowed(env.env_method("action_masks"))
 
 
-class MaskablePPO(_MaskMixin, DirectRollouts, DirectMixin, sb3_contrib.MaskablePPO):
+class MaskablePPO(_MaskMixin, DirectMixin, sb3_contrib.MaskablePPO):
     """sb3-contrib's `MaskablePPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of sb3-contrib's, and this keyword.

@@ -15,7 +15,6 @@ import sb3_contrib
 import stable_baselines3 as sb3
 from gymnasium import spaces
 from stable_baselines3.common import buffers
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
@@ -31,16 +30,20 @@ from envtools._envs.conversion import Converter
 from envtools._envs.decoder import Decoder
 from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._direct.watch import is_original
-from envtools.sb3._raw_steps import keeping_raw_finals, raw_obs, refuse_reshaping, with_raw_final
-from envtools.sb3._shortcuts import temporarily
+from envtools.sb3._raw_steps import (
+    keeping_raw_finals,
+    raw_obs,
+    refuse_reshaping,
+    temporarily,
+    with_raw_final,
+)
 from envtools.sb3._steps import (
     convert_inside,
-    refuse_offset_actions,
     require_vec_env,
     shifted,
     vec_env_decoder,
 )
-from envtools.sb3._to_vec_env import AnyEnv, GymnasiumVecEnv, needs_bridge, to_vec_env
+from envtools.sb3._to_vec_env import AnyEnv, GymnasiumVecEnv, wrap_for_model
 from envtools.sb3.buffers import NStepReplayBuffer
 
 Model = TypeVar("Model", bound="ReplayMixin")
@@ -74,10 +77,7 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        refuse_offset_actions(env)
-        if needs_bridge(env):
-            env = to_vec_env(env)
-        env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        env = wrap_for_model(env, verbose, monitor_wrapper, allows_filler=False)
         require_vec_env(env)
         refuse_reshaping(env)
         convert_inside(env)

@@ -13,7 +13,6 @@ import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from numpy.typing import ArrayLike
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -26,13 +25,17 @@ from envtools._data.chunk import Chunk
 from envtools._envs.dialect import delivered_space, keeps_filler
 from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._direct.mixin import DirectMixin
+from envtools.sb3._direct.predict import within_bounds
 from envtools.sb3._direct.watch import is_original
 from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware, rebuilt
-from envtools.sb3._steps import chosen_space, convert_inside, refuse_offset_actions, vec_env_decoder
-from envtools.sb3._to_vec_env import AnyEnv, bridge, needs_bridge
+from envtools.sb3._steps import chosen_space, convert_inside, vec_env_decoder
+from envtools.sb3._to_vec_env import AnyEnv, wrap_for_model
 
 Model = TypeVar("Model", bound="ChunkMixin")
 MaskSource: TypeAlias = Callable[[], ArrayLike]  # gives the present masks, `[N, width]`
+KEEPS_FILLER_IN = (
+    "cannot leave out the filler steps of this next-step env; drop it, or use envtools.make_vec"
+)
 # SB3's own method, or False if it was patched before this import.
 _ADD = is_original(RolloutBuffer.add, "add") and RolloutBuffer.add
 
@@ -44,6 +47,10 @@ class RolloutStep:
     actions: np.ndarray  # [N, ...], before any clipping
     values: torch.Tensor  # [N, 1]
     log_probs: torch.Tensor  # [N]
+
+
+class _DirectStep(RolloutStep):
+    """A step that a learner took, whose tensors are on the CPU and have the usual shapes."""
 
 
 class ChunkMixin(OnPolicyAlgorithm):
@@ -82,10 +89,7 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        refuse_offset_actions(env)
-        if needs_bridge(env):
-            env = bridge(env, allows_filler=True)
-        env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        env = wrap_for_model(env, verbose, monitor_wrapper, allows_filler=True)
         convert_inside(env)
         return env
 
@@ -104,23 +108,15 @@ class ChunkMixin(OnPolicyAlgorithm):
             # `rollout_buffer_class` stays SB3's, so a saved model names no class of envtools.
             if kind := FILLER_AWARE.get(type(self.rollout_buffer)):
                 self.rollout_buffer = rebuilt(self.rollout_buffer, kind)
-            if obstacle := self._obstacle_to_filler():
-                raise ValueError(
-                    f"{obstacle} cannot leave out the filler steps of this next-step env; "
-                    "drop it, or use envtools.make_vec"
-                )
+            if self._has_other_loop():
+                raise ValueError(f"the collect_rollouts of {type(self).__name__} {KEEPS_FILLER_IN}")
+            if not isinstance(self.rollout_buffer, FillerAware):
+                name = type(self.rollout_buffer).__name__
+                raise ValueError(f"rollout_buffer_class={name} {KEEPS_FILLER_IN}")
         if isinstance(self.rollout_buffer, FillerAware):
             self.rollout_buffer.expects_filler = has_filler
         if self._vec_normalize_env is not None:  # normalised integers must keep their fractions
             self.rollout_buffer.observation_space = delivered_space(env)
-
-    def _obstacle_to_filler(self) -> str | None:
-        """Name the user's choice, if there is one, under which filler would be trained on."""
-        if self._has_other_loop():
-            return f"the collect_rollouts of {type(self).__name__}"
-        if not isinstance(self.rollout_buffer, FillerAware):
-            return f"rollout_buffer_class={type(self.rollout_buffer).__name__}"
-        return None
 
     def _has_other_loop(self) -> bool:
         """Tell whether the algorithm under this mixin collects rollouts in a way of its own."""
@@ -176,7 +172,7 @@ class ChunkMixin(OnPolicyAlgorithm):
             self._last_obs = nest.apply(np.copy, self._last_obs)  # the step may reuse its array
             obs_tensor = obs_as_tensor(self._last_obs, self.device)
             step = self._act(obs_tensor, recorder, **masks)
-            clipped_actions = self._bounded(step.actions)
+            clipped_actions = within_bounds(self.action_space, self.policy, step.actions)
             recorder.act(step.actions)
 
             try:
@@ -249,43 +245,60 @@ class ChunkMixin(OnPolicyAlgorithm):
         self._recorder.restart(self._last_obs, starts, filler=decoder.waiting)
         return self._recorder
 
-    # The rest is what masks, memory and the direct path change in the loop.
+    def _direct_learner(self) -> Any:
+        """Return the learner that runs the networks, if the model is on the direct path."""
+        return self._learner() if isinstance(self, DirectMixin) else None
+
+    def _reset_noise(self, num_envs: int) -> None:
+        """Draw new matrices for gSDE."""
+        if learner := self._direct_learner():
+            learner.distribution.sde.resample(num_envs)
+        else:
+            self.policy.reset_noise(num_envs)
+
+    # The rest is what masks and memory change in the loop.
 
     def _begin_rollout(self, env: VecEnv, callback: BaseCallback) -> MaskSource | None:
         """Ready the policy to act, and return the source of masks, if the algorithm uses them.
 
         An override also gets any further arguments of `collect_rollouts`.
         """
-        self.policy.set_training_mode(False)
+        (self._direct_learner() or self.policy).set_training_mode(False)
         return None
-
-    def _reset_noise(self, num_envs: int) -> None:
-        """Draw new matrices for gSDE."""
-        self.policy.reset_noise(num_envs)
 
     def _act(self, obs: Any, recorder: VectorRecorder, **masks: np.ndarray) -> RolloutStep:
         """Run the policy on `_last_obs`, which `obs` holds as tensors."""
+        if learner := self._direct_learner():
+            actions, values, log_probs = learner.step(self._last_obs, *masks.values())
+            return _DirectStep(actions, torch.from_numpy(values), torch.from_numpy(log_probs))
         with torch.no_grad():
             actions, values, log_probs = self.policy(obs, **masks)
         return RolloutStep(as_numpy(actions), values, log_probs)
 
-    def _bounded(self, actions: np.ndarray) -> np.ndarray:
-        """Return the actions as the env gets them, which for a Box is within its bounds."""
-        if not isinstance(self.action_space, spaces.Box):
-            return actions
-        if self.policy.squash_output:
-            return self.policy.unscale_action(actions)
-        return actions.clip(self.action_space.low, self.action_space.high)
-
     def _values(self, obs: Any, step: RolloutStep, lane: int | None = None) -> torch.Tensor:
         """Value what follows `step`: all envs' observations, or the final one of `lane` alone."""
+        if learner := self._direct_learner():
+            return torch.from_numpy(learner.values(nest.apply(as_numpy, obs)))
         with torch.no_grad():
             return self.policy.predict_values(obs)
 
     def _store(self, buffer: Any, step: RolloutStep, rewards: np.ndarray, **more: Any) -> None:
         """Add the step to the buffer, with `more` of what that buffer takes."""
-        obs, starts = self._last_obs, self._last_episode_starts
-        buffer.add(obs, step.actions, rewards, starts, step.values, step.log_probs, **more)
+        obs: Any = self._last_obs
+        starts = self._last_episode_starts
+        if not isinstance(step, _DirectStep) or getattr(buffer.add, "__func__", None) is not _ADD:
+            buffer.add(obs, step.actions, rewards, starts, step.values, step.log_probs, **more)
+            return
+        # SB3's `add` copies each of these twice, and clones tensors, for a tenth of a small run.
+        row = buffer.pos
+        buffer.observations[row] = obs.reshape(buffer.observations.shape[1:])
+        buffer.actions[row] = step.actions.reshape(buffer.n_envs, -1)
+        buffer.rewards[row] = rewards
+        buffer.episode_starts[row] = starts
+        buffer.values[row] = step.values.numpy()[:, 0]
+        buffer.log_probs[row] = step.log_probs.numpy()
+        buffer.pos += 1
+        buffer.full = buffer.pos == buffer.buffer_size
 
     def _advance(self, step: RolloutStep, obs: Any, starts: np.ndarray) -> None:
         """Make the step's outcome the start of the next."""
@@ -293,54 +306,7 @@ class ChunkMixin(OnPolicyAlgorithm):
         self._last_episode_starts = starts
 
 
-class _DirectStep(RolloutStep):
-    """A step that a learner took, whose tensors are on the CPU and have the usual shapes."""
-
-
-class DirectRollouts(ChunkMixin):
-    """Runs the loop's networks through the model's learner, whenever it has one."""
-
-    # From `DirectMixin`. As a base here it would follow SB3's class, whose `train` would win.
-    _learner: Callable[[], Any]
-
-    def _begin_rollout(self, env: VecEnv, callback: BaseCallback) -> MaskSource | None:
-        (self._learner() or self.policy).set_training_mode(False)
-        return None
-
-    def _reset_noise(self, num_envs: int) -> None:
-        if learner := self._learner():
-            learner.distribution.sde.resample(num_envs)
-        else:
-            super()._reset_noise(num_envs)
-
-    def _act(self, obs: Any, recorder: VectorRecorder, **masks: np.ndarray) -> RolloutStep:
-        if learner := self._learner():
-            actions, values, log_probs = learner.step(self._last_obs, *masks.values())
-            return _DirectStep(actions, torch.from_numpy(values), torch.from_numpy(log_probs))
-        return super()._act(obs, recorder, **masks)
-
-    def _values(self, obs: Any, step: RolloutStep, lane: int | None = None) -> torch.Tensor:
-        if learner := self._learner():
-            return torch.from_numpy(learner.values(nest.apply(as_numpy, obs)))
-        return super()._values(obs, step, lane)
-
-    def _store(self, buffer: Any, step: RolloutStep, rewards: np.ndarray, **more: Any) -> None:
-        if not isinstance(step, _DirectStep) or getattr(buffer.add, "__func__", None) is not _ADD:
-            return super()._store(buffer, step, rewards, **more)
-        # SB3's `add` copies each of these twice, and clones tensors, for a tenth of a small run.
-        obs: Any = self._last_obs
-        row = buffer.pos
-        buffer.observations[row] = obs.reshape(buffer.observations.shape[1:])
-        buffer.actions[row] = step.actions.reshape(buffer.n_envs, -1)
-        buffer.rewards[row] = rewards
-        buffer.episode_starts[row] = self._last_episode_starts
-        buffer.values[row] = step.values.numpy()[:, 0]
-        buffer.log_probs[row] = step.log_probs.numpy()
-        buffer.pos += 1
-        buffer.full = buffer.pos == buffer.buffer_size
-
-
-class A2C(DirectRollouts, DirectMixin, sb3.A2C):
+class A2C(ChunkMixin, DirectMixin, sb3.A2C):
     """SB3's `A2C`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.
@@ -350,7 +316,7 @@ class A2C(DirectRollouts, DirectMixin, sb3.A2C):
     """
 
 
-class PPO(DirectRollouts, DirectMixin, sb3.PPO):
+class PPO(ChunkMixin, DirectMixin, sb3.PPO):
     """SB3's `PPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
     It takes all the arguments of SB3's, and this keyword.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,6 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from envtools._data import nest
-from envtools._data.nest import Nest
-from envtools.sb3._shortcuts import temporarily
 
 _RAW_FINAL = "envtools.raw_terminal_observation"
 
@@ -54,6 +52,20 @@ def raw_obs(normalizer: VecNormalize, below: Any, seen: Any) -> Any:
     return seen | {key: below[key] for key in normalizer.norm_obs_keys or ()}
 
 
+@contextlib.contextmanager
+def temporarily(target: object, **values: object) -> Iterator[None]:
+    """Give an object other instance attributes while SB3's code runs, and leave no trace."""
+    attributes = vars(target)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
+
+
 def keeping_raw_finals(normalizer: VecNormalize | None) -> contextlib.AbstractContextManager[None]:
     """Have the steps that reach `normalizer` carry their raw final observations, for a while."""
     if normalizer is None:
@@ -70,14 +82,8 @@ def _put_finals_aside(step_wait: Callable[[], VecEnvStepReturn]) -> VecEnvStepRe
     return obs, rewards, dones, infos
 
 
-def _as_arrays(obs: Any, batch: Any) -> Nest:
-    """Return the parts of `obs` that `batch` has, each as an array."""
-    is_dict = isinstance(batch, dict)
-    return {key: np.asarray(obs[key]) for key in batch} if is_dict else np.asarray(obs)
-
-
 def with_raw_final(
-    info: dict[str, Any], batch: Nest, normalizer: VecNormalize | None, bootstraps: bool
+    info: dict[str, Any], batch: Any, normalizer: VecNormalize | None, bootstraps: bool
 ) -> dict[str, Any]:
     """Return the info of an episode's last step, with the final observation that is to be stored.
 
@@ -102,5 +108,7 @@ def with_raw_final(
     if final is None:
         final = nest.apply(lambda array: np.zeros_like(array[0]), batch)
     elif not is_needed:
-        final = nest.finite_finals(_as_arrays(final, batch), True)
+        is_dict = isinstance(batch, dict)  # then `final` may have keys outside the space
+        final = {key: np.asarray(final[key]) for key in batch} if is_dict else np.asarray(final)
+        final = nest.finite_finals(final, True)
     return {**info, "terminal_observation": final}

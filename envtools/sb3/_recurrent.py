@@ -21,7 +21,7 @@ from envtools._envs.dialect import keeps_filler
 from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._direct.watch import runs_own_code
-from envtools.sb3._on_policy import ChunkMixin, RolloutStep
+from envtools.sb3._on_policy import KEEPS_FILLER_IN, ChunkMixin, RolloutStep
 from envtools.sb3._rollout_buffers import (
     DictSequenceBuffer,
     PieceStates,
@@ -30,6 +30,8 @@ from envtools.sb3._rollout_buffers import (
     rebuilt,
 )
 
+# Layers whose statistics or random draws change with the rows that they get.
+_DEPEND_ON_ROWS = (_BatchNorm, _DropoutNd, torch.nn.RReLU)
 _stock_process_sequence = RecurrentActorCriticPolicy._process_sequence
 
 
@@ -68,15 +70,6 @@ def _process_sequence(features: torch.Tensor, states: Any, starts: torch.Tensor,
         hidden.append(features)
         cell.append(memory)
     return features, (torch.stack(hidden), torch.stack(cell))
-
-
-def _depends_on_padding(module: torch.nn.Module) -> bool:
-    """Tell whether a layer's statistics or random draws may change with the rows that it gets."""
-    if runs_own_code(module):
-        return True
-    if isinstance(module, torch.nn.LSTM):
-        return module.dropout > 0
-    return isinstance(module, (_BatchNorm, _DropoutNd, torch.nn.RReLU))
 
 
 @dataclasses.dataclass
@@ -121,12 +114,10 @@ class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
             for name in ("_process_sequence", "evaluate_actions")
         )
 
-    def _obstacle_to_filler(self) -> str | None:
-        if not self._is_fused():
-            return f"{type(self.policy).__name__}, which overrides how the LSTM is run,"
-        return super()._obstacle_to_filler()
-
     def _prepare_buffer(self, env: VecEnv) -> None:
+        if keeps_filler(env) and not self._is_fused():
+            name = type(self.policy).__name__
+            raise ValueError(f"{name}, which overrides how the LSTM is run, {KEEPS_FILLER_IN}")
         super()._prepare_buffer(env)
         if isinstance(self.rollout_buffer, Unpadded):
             self.rollout_buffer.padded = not keeps_filler(env) and self._could_notice_padding()
@@ -137,7 +128,11 @@ class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
         own_train = type(self).train is not RecurrentPPO.train
         if own_train or inherited is not sb3_contrib.RecurrentPPO.train or not self._is_fused():
             return True
-        return any(map(_depends_on_padding, self.policy.modules()))
+        for module in self.policy.modules():
+            has_dropout = isinstance(module, torch.nn.LSTM) and module.dropout > 0
+            if has_dropout or isinstance(module, _DEPEND_ON_ROWS) or runs_own_code(module):
+                return True
+        return False
 
     def train(self) -> None:
         """Do as sb3-contrib does."""

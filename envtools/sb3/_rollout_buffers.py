@@ -151,27 +151,24 @@ class Unpadded(FillerAware):
         # The buffer holds states as they were before an episode's start cleared them.
         keep = 1 - resets[pieces.first, None, None]
 
-        def tensor(array: np.ndarray) -> torch.Tensor:
-            return torch.as_tensor(array, device=self.device)
-
         def first_states(*names: str) -> PieceStates:
             stored = (getattr(self, name)[rows[pieces.first]] for name in names)
-            states = PieceStates(tensor(state * keep).transpose(0, 1) for state in stored)
+            states = PieceStates(self.to_torch(state * keep).transpose(0, 1) for state in stored)
             states.pieces = pieces
             return states
 
         batch = RecurrentRolloutBufferSamples(
-            observations=nest.apply(tensor, nest.take(self.observations, rows)),
-            actions=tensor(self.actions[rows].astype(np.float32)),
-            old_values=tensor(self.values[rows, 0]),
-            old_log_prob=tensor(self.log_probs[rows, 0]),
-            advantages=tensor(self.advantages[rows, 0]),
-            returns=tensor(self.returns[rows, 0]),
+            observations=nest.apply(self.to_torch, nest.take(self.observations, rows)),
+            actions=self.to_torch(self.actions[rows].astype(np.float32)),
+            old_values=self.to_torch(self.values[rows, 0]),
+            old_log_prob=self.to_torch(self.log_probs[rows, 0]),
+            advantages=self.to_torch(self.advantages[rows, 0]),
+            returns=self.to_torch(self.returns[rows, 0]),
             lstm_states=RNNStates(
                 first_states("hidden_states_pi", "cell_states_pi"),
                 first_states("hidden_states_vf", "cell_states_vf"),
             ),
-            episode_starts=tensor(resets),
+            episode_starts=self.to_torch(resets),
             mask=torch.ones(len(rows), device=self.device),
         )
         return self._completed(batch, rows)

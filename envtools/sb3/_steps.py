@@ -120,7 +120,8 @@ class ConvertingVecEnv(DummyVecEnv):
             obs, self.buf_rews[lane], terminated, truncated, info = env.step(self.actions[lane])
             self.buf_dones[lane] = terminated or truncated
             # Copy first, since the reset may write into the very same info and arrays.
-            info = self.buf_infos[lane] = _independent(info)
+            is_flat = type(info) is dict and IMMUTABLE.issuperset(map(type, info.values()))
+            info = self.buf_infos[lane] = info.copy() if is_flat else deepcopy(info)
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
                 info["terminal_observation"] = deepcopy(obs)
@@ -156,13 +157,6 @@ class _Converted:
         obs, reward, terminated, truncated, info = self.converter.step(result, self.lane)
         obs = self.converter.convert(obs, self.lane)
         return obs, reward, terminated, truncated, _writable(info)
-
-
-def _independent(info: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of an info that the env cannot change later."""
-    if type(info) is dict and IMMUTABLE.issuperset(map(type, info.values())):
-        return info.copy()
-    return deepcopy(info)
 
 
 def _writable(info: Any) -> object:

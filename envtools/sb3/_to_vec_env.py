@@ -9,13 +9,14 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
@@ -27,26 +28,22 @@ from envtools._envs.decoder import Decoder, VectorStep
 from envtools._envs.dialect import probe_reset_mask
 from envtools._envs.info import Info, split_infos
 from envtools._recording.scores import ScoreTracker, lanes_with_reporter
-from envtools.sb3._steps import shifted, zero_based
+from envtools.sb3._steps import refuse_offset_actions, shifted, zero_based
 from envtools.vector._adapters import as_vector_env, is_foreign, needs_adapter
 from envtools.vector._block import LaneOptions
 from envtools.vector._env import BlockVectorEnv
 
-if TYPE_CHECKING:
-    from typing_extensions import TypeIs
-
-
 Env: TypeAlias = gymnasium.Env[Any, Any]
 AnyEnv: TypeAlias = Env | VectorEnv | VecEnv  # what the algorithms take
 Result = TypeVar("Result")
-_OPEN_KINDS = (SyncVectorEnv, BlockVectorEnv)  # whose single envs `apply` can reach
+_OPEN_KINDS = (SyncVectorEnv, BlockVectorEnv)  # whose single envs `_apply` can reach
 _PROBED_FAULTS = {
     "refused": "does not take a reset_mask",
     "resets every lane": "ignores reset_mask",
 }
 
 
-def apply(base: Any, lanes: list[int], function: Callable[[Env], Result]) -> list[Result]:
+def _apply(base: Any, lanes: list[int], function: Callable[[Env], Result]) -> list[Result]:
     """Run `function` on the envs in `lanes`, wherever they live.
 
     Pass a lambda or an inner function. Those are pickled by value, so a worker need not import
@@ -55,21 +52,6 @@ def apply(base: Any, lanes: list[int], function: Callable[[Env], Result]) -> lis
     if isinstance(base, SyncVectorEnv):
         return [function(base.envs[lane]) for lane in lanes]
     return base._apply(lanes, function)
-
-
-def is_wrapped(base: VectorEnv, lanes: list[int], wrapper_class: type) -> list[bool]:
-    """Tell which of the envs in `lanes` have a wrapper of this class, or of a subclass."""
-    # The class goes by name, as a script's class would be defined anew in the worker.
-    wanted = (wrapper_class.__module__, wrapper_class.__name__)
-
-    def has_wrapper(env: Env) -> bool:
-        while isinstance(env, gymnasium.Wrapper):
-            if any((kind.__module__, kind.__name__) == wanted for kind in type(env).__mro__):
-                return True
-            env = env.env
-        return False
-
-    return apply(base, lanes, has_wrapper)
 
 
 class _WithOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -96,12 +78,10 @@ def to_vec_env(envs: object, *, autoreset_mode: AutoresetMode | str | None = Non
     Returns:
         The `VecEnv`. Closing it closes `envs`.
     """
-    return bridge(envs, autoreset_mode, allows_filler=False)
+    return _bridge(envs, autoreset_mode, allows_filler=False)
 
 
-def bridge(
-    envs: Any, autoreset_mode: AutoresetMode | str | None = None, *, allows_filler: bool
-) -> VecEnv:
+def _bridge(envs: Any, autoreset_mode: AutoresetMode | str | None, allows_filler: bool) -> VecEnv:
     """Do `to_vec_env`. If filler is allowed, a next-step env keeps it unless masks surely work."""
     if needs_adapter(envs, autoreset_mode):
         envs = as_vector_env(envs, autoreset_mode=autoreset_mode)
@@ -134,9 +114,12 @@ def bridge(
     return venv
 
 
-def needs_bridge(env: object) -> TypeIs[VectorEnv]:
-    """Tell whether `env` is a vector env of a kind that SB3 does not take."""
-    return not isinstance(env, VecEnv) and (isinstance(env, VectorEnv) or is_foreign(env))
+def wrap_for_model(env: Any, verbose: int, monitor_wrapper: bool, *, allows_filler: bool) -> VecEnv:
+    """Do as an algorithm's `_wrap_env`, also for a vector env of a kind that SB3 does not take."""
+    refuse_offset_actions(env)
+    if not isinstance(env, VecEnv) and (isinstance(env, VectorEnv) or is_foreign(env)):
+        env = _bridge(env, None, allows_filler)
+    return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
 
 
 class GymnasiumVecEnv(VecEnv):
@@ -149,22 +132,22 @@ class GymnasiumVecEnv(VecEnv):
         copies_finals: Readers need not doubt its final observations, as its decoder has.
     """
 
-    def __init__(
-        self, envs: VectorEnv, decoder: Decoder, *, keeps_filler: bool, from_zero: bool = True
-    ) -> None:
+    _acts_as_dummy = False  # as on `DummyVecEnv`, no space is shifted and no episode is reported
+
+    def __init__(self, envs: VectorEnv, decoder: Decoder, *, keeps_filler: bool) -> None:
         dialect = decoder.dialect
         dialect.check_setup(decoder.mode, ())
         self.vector_env = envs
         self.keeps_filler = keeps_filler
         self.copies_finals = True
         self._decoder = decoder
-        self._base = modes.layers(envs)[-1]
+        self._base: Any = modes.layers(envs)[-1]
         self._space = envs.single_observation_space
         count = envs.num_envs
-        if from_zero:
-            super().__init__(count, zero_based(self._space), zero_based(envs.single_action_space))
-        else:
+        if self._acts_as_dummy:
             super().__init__(count, self._space, envs.single_action_space)
+        else:
+            super().__init__(count, zero_based(self._space), zero_based(envs.single_action_space))
         self.metadata.update(envs.metadata)
         self.metadata.pop("autoreset_mode", None)  # that of `envs` does not hold for a VecEnv
         self._shift_obs = self.observation_space != self._space
@@ -252,7 +235,8 @@ class GymnasiumVecEnv(VecEnv):
         infos = self._decoder.lane_infos(step)
         for info, limit in zip(infos, (dones & ~step.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = limit
-        self._add_statistics(infos, step)
+        if not self._acts_as_dummy:
+            self._add_statistics(infos, step)
         if step.ended is None:
             return self._presented(obs), reward, dones, infos
 
@@ -304,7 +288,7 @@ class GymnasiumVecEnv(VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         if not hasattr(self._base, "call"):
             return hasattr(self._base, attr_name)
-        return all(self._ask_all("has_wrapper_attr", attr_name))
+        return all(self._base.call("has_wrapper_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         lanes = self._lanes(indices)
@@ -318,12 +302,12 @@ class GymnasiumVecEnv(VecEnv):
             def method(lane: int, /, *args: Any, **kwargs: Any) -> object:
                 return self.env_method(attr_name, *args, indices=lane, **kwargs)[0]
 
-            pairs = zip(lanes, apply(self._base, lanes, read), strict=True)
+            pairs = zip(lanes, _apply(self._base, lanes, read), strict=True)
             return [found[0] if found else functools.partial(method, lane) for lane, found in pairs]
         if attr_name == "render_mode" or not hasattr(self._base, "call"):
             values = [getattr(self._base, attr_name)] * self.num_envs
         elif self.has_attr(attr_name):  # an error ends Async's workers
-            values = list(self._ask_all("get_wrapper_attr", attr_name))
+            values = list(self._base.call("get_wrapper_attr", attr_name))
         else:
             raise AttributeError(f"the envs in {self.vector_env} have no attribute {attr_name!r}")
         return [values[lane] for lane in lanes]
@@ -340,7 +324,7 @@ class GymnasiumVecEnv(VecEnv):
         base = self._base
         lanes = self._lanes(indices)
         if isinstance(base, _OPEN_KINDS):
-            return apply(
+            return _apply(
                 base, lanes, lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs)
             )
         if not hasattr(base, "call"):
@@ -356,19 +340,25 @@ class GymnasiumVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         # SB3 asks about Monitor to learn whether info["episode"] can be trusted, and here it can.
         lanes = self._lanes(indices)
-        if wrapper_class is Monitor:
+        if wrapper_class is Monitor and not self._acts_as_dummy:
             return [True] * len(lanes)
+        # The class goes by name, as a script's class would be defined anew in a worker.
+        wanted = (wrapper_class.__module__, wrapper_class.__name__)
+
+        def has_wrapper(env: Env) -> bool:
+            while isinstance(env, gymnasium.Wrapper):
+                if any((kind.__module__, kind.__name__) == wanted for kind in type(env).__mro__):
+                    return True
+                env = env.env
+            return False
+
         if isinstance(self._base, _OPEN_KINDS):
-            return is_wrapped(self._base, lanes, wrapper_class)
-        names = self._ask_all("__str__")
+            return _apply(self._base, lanes, has_wrapper)
+        if not hasattr(self._base, "call"):  # a native vector env has no single envs
+            return [False] * len(lanes)
+        names = self._base.call("__str__")
         return [f"<{wrapper_class.__name__}<" in str(names[lane]) for lane in lanes]
 
     def _lanes(self, indices: VecEnvIndices) -> list[int]:
         """Return the lanes that `indices` name, counted from the start."""
         return [range(self.num_envs)[lane] for lane in self._get_indices(indices)]
-
-    def _ask_all(self, method: str, *args: Any) -> Sequence[Any]:
-        """Call a method of every env. A native vector env has none, and gives None for each."""
-        if not hasattr(self._base, "call"):
-            return [None] * self.num_envs
-        return self._base.call(method, *args)

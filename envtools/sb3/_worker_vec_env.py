@@ -8,13 +8,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from envtools._data import checks
-from envtools._envs.decoder import Decoder, VectorStep
+from envtools._envs.decoder import Decoder
 from envtools._envs.dialect import TrustedDialect
 from envtools._system import usable_cores
-from envtools.sb3 import _to_vec_env
 from envtools.sb3._to_vec_env import GymnasiumVecEnv
 from envtools.vector._base import Final
 from envtools.vector._block import Actions, Infos, LaneOptions
@@ -49,6 +47,8 @@ class WorkerVecEnv(GymnasiumVecEnv):
         >>> venv.close()
     """
 
+    _acts_as_dummy = True
+
     def __init__(
         self,
         env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
@@ -73,7 +73,7 @@ class WorkerVecEnv(GymnasiumVecEnv):
         group = WorkerGroup(list(env_fns), mode, workers, timeout=None)
         envs = _UnmergedEnv(group, mode)
         try:
-            super().__init__(envs, Decoder.for_env(envs), keeps_filler=False, from_zero=False)
+            super().__init__(envs, Decoder.for_env(envs), keeps_filler=False)
         except BaseException:
             envs.close()
             raise
@@ -87,20 +87,9 @@ class WorkerVecEnv(GymnasiumVecEnv):
         """Keep the actions for `step_wait`. Env `i` gets `actions[i]`, just as it is."""
         self._actions = actions
 
-    def env_is_wrapped(
-        self,
-        wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]],
-        indices: VecEnvIndices = None,
-    ) -> list[bool]:
-        """Tell which of some envs have a wrapper of this class."""
-        return _to_vec_env.is_wrapped(self._base, self._lanes(indices), wrapper_class)
-
     def _reset_all(self, seed: int | None) -> tuple[object, object]:
         options: Any = LaneOptions(enumerate(self._options))
         return self.vector_env.reset(seed=seed, options=options)
-
-    def _add_statistics(self, infos: list[dict[str, Any]], step: VectorStep) -> None:
-        """Add nothing: as in SB3, only a `Monitor` reports episodes."""
 
 
 class _UnmergedDialect(TrustedDialect):

@@ -19,10 +19,10 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from envtools._data import arrays, checks, nest
+from envtools._data.arrays import as_numpy
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.saving import check_version
-from envtools._data.transitions import Transitions
 from envtools._envs.dialect import Infos, flags, for_each_lane
 from envtools._table.schema import EnvSteps
 from envtools._table.table import StepTable
@@ -202,10 +202,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     def _note_newest(self, goes_on: np.ndarray) -> None:
         """Record for the steps that were just added whether their episodes go on."""
         first = (self._bounds()[1] - len(goes_on)) % len(self._goes_on)
-        if first + len(goes_on) <= len(self._goes_on):
-            self._goes_on[first : first + len(goes_on)] = goes_on
-        else:
-            self._goes_on.put(first + np.arange(len(goes_on), dtype=np.int64), goes_on, mode="wrap")
+        self._goes_on.put(first + np.arange(len(goes_on), dtype=np.int64), goes_on, mode="wrap")
 
     def _copy_steps(self, stock: buffers.ReplayBuffer) -> None:
         """Add all that one of SB3's own buffers holds, oldest first."""
@@ -267,7 +264,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         """
         self._sampled = True
         choose = self._draw_steps if self._draws_as_stock else None
-        return self._as_samples(self._windows(batch_size, env, choose))
+        return self._windows(batch_size, env, choose)
 
     def update_priorities(
         self, indices: ArrayLike | torch.Tensor, priorities: ArrayLike | torch.Tensor
@@ -280,7 +277,7 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         """
         if self.replay.alpha is None:
             raise ValueError("update_priorities needs a model made with prioritized=True")
-        self.replay.update_priorities(_flat(indices), _flat(priorities))
+        self.replay.update_priorities(as_numpy(indices).ravel(), as_numpy(priorities).ravel())
         self._updated = True
 
     def _get_samples(  # type: ignore[override]
@@ -288,27 +285,22 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     ) -> Samples:
         """SB3's way to read given rows, each at a random env."""
         rows = np.arange(self.size())[batch_inds]
-        return self._as_samples(self._windows(len(rows), env, lambda _: self._draw_envs(rows)))
+        return self._windows(len(rows), env, lambda _: self._draw_envs(rows))
 
     def _windows(
         self, count: int, env: VecNormalize | None, choose: Callable[[int], np.ndarray] | None
-    ) -> Transitions:
+    ) -> Samples:
         """Read normalised windows, from the steps that `choose` gives or from `replay`'s draw."""
         each_reward = env.normalize_reward if env is not None and env.norm_reward else None
         batch = self.replay._sample(
             count, self.n_steps, self.gamma, self._beta, each_reward, choose
         )
-        if env is None:
-            return batch
-        return dataclasses.replace(
-            batch, obs=env.normalize_obs(batch.obs), next_obs=env.normalize_obs(batch.next_obs)
-        )
-
-    def _as_samples(self, batch: Transitions) -> Samples:
-        """Turn a batch into tensors. SB3 keeps `dones` apart from `discounts`."""
-        dones = (batch.discount == 0).astype(np.float32)[:, None]
+        obs, next_obs = batch.obs, batch.next_obs
+        if env is not None:
+            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+        dones = (batch.discount == 0).astype(np.float32)[:, None]  # SB3 keeps these two apart
         discounts = (self.gamma**batch.num_steps).astype(np.float32)[:, None]
-        columns = (batch.obs, batch.action, batch.next_obs, dones, batch.reward[:, None], discounts)
+        columns = (obs, batch.action, next_obs, dones, batch.reward[:, None], discounts)
         fields = [nest.apply(torch.from_numpy, column) for column in columns]
         if str(self.device) != "cpu":
             fields = [nest.apply(lambda tensor: tensor.to(self.device), each) for each in fields]
@@ -517,12 +509,6 @@ def _seed_from_numpy() -> int:
     seed = int(np.random.randint(2**31))
     np.random.set_state(state)
     return seed
-
-
-def _flat(values: ArrayLike | torch.Tensor) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.numpy(force=True)
-    return np.ravel(values)
 
 
 def _shaped(

@@ -6,7 +6,7 @@ SB3 saves a policy's class by its module's name, so this module is public.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +20,6 @@ from stable_baselines3.common.distributions import Distribution
 
 from envtools._data import checks
 from envtools.sb3._rollout_buffers import MaskedStates
-from envtools.sb3._shortcuts import temporarily
 
 __all__ = [
     "MaskableCnnLstmPolicy",
@@ -67,10 +66,14 @@ class MaskableLstmPolicy(policies.RecurrentActorCriticPolicy):
         with self._masking(action_masks):
             return super().evaluate_actions(obs, actions, lstm_states, episode_starts)
 
-    def _masking(self, masks: Masks) -> contextlib.AbstractContextManager[None]:
-        if masks is None:  # those of an outer call still hold
-            return contextlib.nullcontext()
-        return temporarily(self, _action_masks=masks)
+    @contextlib.contextmanager
+    def _masking(self, masks: Masks) -> Iterator[None]:
+        outer = self._action_masks  # without new masks, those of an outer call still hold
+        self._action_masks = outer if masks is None else masks
+        try:
+            yield
+        finally:
+            self._action_masks = outer
 
     def _get_action_dist_from_latent(self, latent_pi: torch.Tensor) -> Distribution:
         logits = self.action_net(latent_pi)

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
-import numpy as np
 from sb3_contrib import QRDQN, TQC, MaskablePPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from torch import nn
 
-from envtools._data.nest import Nest
 from envtools.sb3._direct.nets import Unsupported
 from envtools.sb3._direct.ppo import ActorCritic
 from envtools.sb3._direct.q import QLearner
 from envtools.sb3._direct.sac import OffPolicyActorCritic
 
-
-class Learner(Protocol):
-    """Stands in for a model's networks. It holds views, and is thrown away when they go stale."""
-
-    def act(self, obs: Nest, deterministic: bool, mask: Any = None) -> np.ndarray:
-        """Return what `policy._predict` would for a batch, from the same random numbers."""
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        """Do all that the algorithm's `train` does, with its arguments."""
-
+# A learner stands in for a model's networks. It holds views, and is thrown away when they go stale.
+#
+#   act(obs, deterministic, mask)   What `policy._predict` gives, from the same random numbers.
+#   update(...)                     All that the algorithm's `train` does, with its arguments.
+#   set_training_mode(mode)         As the policy's.
+Learner: TypeAlias = ActorCritic | QLearner | OffPolicyActorCritic
 
 _LEARNERS: dict[type, Any] = {
     **dict.fromkeys((PPO, A2C, MaskablePPO), ActorCritic),

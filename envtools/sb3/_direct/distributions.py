@@ -309,7 +309,8 @@ class Gaussian:
         return log_probs, output.shape[1] * (mean_log_std + 0.5 + _LOG_ROOT_TWO_PI), back
 
 
-_DISTRIBUTIONS: dict[type, type[Categorical | Bernoulli | Gaussian]] = {
+# For each kind of `policy.action_dist`, ours.
+DISTRIBUTIONS: dict[type, Any] = {
     plain.CategoricalDistribution: Categorical,
     plain.MultiCategoricalDistribution: Categorical,
     maskable.MaskableCategoricalDistribution: Categorical,
@@ -319,14 +320,6 @@ _DISTRIBUTIONS: dict[type, type[Categorical | Bernoulli | Gaussian]] = {
     plain.DiagGaussianDistribution: Gaussian,
     plain.StateDependentNoiseDistribution: Gaussian,
 }
-
-
-def distribution_of(policy: Any) -> Any:
-    """Return the counterpart of an actor-critic policy's `action_dist`."""
-    kind = type(policy.action_dist)
-    if kind not in _DISTRIBUTIONS:
-        raise Unsupported(f"the distribution is a {kind.__name__}: keep the one that SB3 picks")
-    return _DISTRIBUTIONS[kind](policy)
 
 
 class Deferred:

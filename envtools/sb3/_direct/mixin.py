@@ -13,7 +13,6 @@ from stable_baselines3.common.utils import get_device
 
 from envtools._data import checks
 from envtools.sb3._direct import trial
-from envtools.sb3._direct.batched import batched_optimizers
 from envtools.sb3._direct.build import Learner, build, stock_class
 from envtools.sb3._direct.nets import Unsupported, view_of
 from envtools.sb3._direct.predict import predict
@@ -150,8 +149,7 @@ class DirectMixin(BaseAlgorithm):
             finally:
                 watch.accept_new_state()
         else:
-            with batched_optimizers(self):
-                super().train(*args, **kwargs)  # type: ignore[misc]
+            super().train(*args, **kwargs)  # type: ignore[misc]
 
     def predict(
         self,
@@ -168,8 +166,7 @@ class DirectMixin(BaseAlgorithm):
             len(masks) == 1 and isinstance(self, MaskablePPO) and {*kwargs} <= {"action_masks"}
         )
         if is_known and (learner := self._learner()):
-            if self._choice.watch.is_in_training_mode():  # type: ignore[union-attr]
-                self.policy.set_training_mode(False)
+            learner.set_training_mode(False)
             actions = predict(self, learner, observation, deterministic, *masks)
             if actions is not None:
                 return actions, state

@@ -305,6 +305,43 @@ class Chain:
         return x, back
 
 
+class Network:
+    """The features extractor of one of SB3's networks, and a chain of its layers after that."""
+
+    def __init__(self, network: Any, layers: nn.Module) -> None:
+        self._features = Features(network.features_extractor, network)
+        self._chain = Chain(layers)
+        self.weights = [*self._features.weights, *self._chain.weights]
+
+    def apply(self, obs: Nest) -> np.ndarray:
+        return self._chain.apply(self._features.apply(obs))
+
+    def __call__(self, obs: Nest) -> tuple[np.ndarray, Back]:
+        """Give the output, and a `back(by_y)` that only sets the gradients of `weights`."""
+        features, features_back = self._features(obs)
+        y, chain_back = self._chain(features)
+        to_input = bool(self._features.weights)
+        return y, lambda by_y: features_back(chain_back(by_y, to_input=to_input))
+
+
+def mode_setter(policy: BaseModel, *networks: nn.Module) -> Callable[[bool], None]:
+    """Return a quick `policy.set_training_mode`, given the networks that this method reaches.
+
+    The policy's own takes as long as a small update. All it does is set each module's flag, unless
+    a module has a `train` of its own.
+    """
+    modules = [module for network in networks for module in network.modules()]
+    if any(type(module).train is not nn.Module.train for module in modules):
+        return policy.set_training_mode
+    tables = [vars(module) for module in (policy, *modules)]
+
+    def set_training_mode(mode: bool) -> None:
+        for attributes in tables:
+            attributes["training"] = mode
+
+    return set_training_mode
+
+
 def _layers_of(modules: Iterable[Any]) -> Iterator[nn.Module]:
     for module in modules:
         yield from _layers_of(module) if type(module) is nn.Sequential else [module]

@@ -13,12 +13,12 @@ from stable_baselines3 import A2C
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.utils import explained_variance
-from torch import Tensor, nn
+from torch import Tensor
 
 from envtools._data import nest
 from envtools._data.nest import Nest
-from envtools.sb3._direct.distributions import distribution_of
-from envtools.sb3._direct.nets import Chain, Features, Unsupported
+from envtools.sb3._direct.distributions import DISTRIBUTIONS
+from envtools.sb3._direct.nets import Chain, Features, Unsupported, mode_setter
 from envtools.sb3._direct.optimizer import Optimizer
 
 _KL_MARGIN = 1.5  # SB3 stops at this many times `target_kl`
@@ -59,23 +59,17 @@ class ActorCritic:
         self._actor = Chain(bodies.policy_net)
         self._action_net = Chain(policy.action_net)
         self._critic = Chain(bodies.value_net, policy.value_net)
-        self.distribution = distribution_of(policy)
+        kind = type(policy.action_dist)
+        if kind not in DISTRIBUTIONS:
+            raise Unsupported(f"the distribution is a {kind.__name__}: keep the one that SB3 picks")
+        self.distribution = DISTRIBUTIONS[kind](policy)
         parts: list[Any] = [self._actor_features, self._actor, self._action_net, self._critic]
         if not self._is_shared:
             parts.append(self._critic_features)
         weights = [weight for part in parts for weight in part.weights]
         weights += [each for each in self.distribution.weights if each.parameter.requires_grad]
         self._optimizer = Optimizer(policy.optimizer, weights)
-        self._modules = list(policy.modules())
-        self._has_own_modes = any(type(each).train is not nn.Module.train for each in self._modules)
-
-    def set_training_mode(self, mode: bool) -> None:
-        """Do as the policy does, which takes as long as one of A2C's updates."""
-        if self._has_own_modes:
-            self._policy.set_training_mode(mode)
-        else:
-            for module in self._modules:
-                vars(module)["training"] = mode
+        self.set_training_mode = mode_setter(policy, policy)
 
     @np.errstate(all="ignore")  # torch does not warn of an overflow either
     def act(self, obs: Nest, deterministic: bool, mask: Any = None) -> np.ndarray:
@@ -137,12 +131,13 @@ class ActorCritic:
         logged = {"clip_range": model.clip_range(model._current_progress_remaining)}
         if model.clip_range_vf is not None:
             logged["clip_range_vf"] = model.clip_range_vf(model._current_progress_remaining)
+        max_kl = math.inf if model.target_kl is None else _KL_MARGIN * model.target_kl
         history: list[_Losses] = []
         for epoch in range(model.n_epochs):
-            latest = self._ppo_epoch(*map(float, logged.values()))
+            latest = self._ppo_epoch(max_kl, *map(float, logged.values()))
             history += latest
             model._n_updates += 1
-            if self._has_strayed(kl := latest[-1].approx_kl):
+            if (kl := latest[-1].approx_kl) > max_kl:
                 if model.verbose >= 1:  # the same line as SB3's, for whoever searches a log for it
                     print(f"Early stopping at step {epoch} due to reaching max kl: {kl:.2f}")
                 break
@@ -152,7 +147,9 @@ class ActorCritic:
         weighted = model.ent_coef * last.entropy_loss + model.vf_coef * last.value_loss
         return {**logged, "loss": float(last.policy_gradient_loss + weighted)}
 
-    def _ppo_epoch(self, clip: float, value_clip: float | None = None) -> list[_Losses]:
+    def _ppo_epoch(
+        self, max_kl: float, clip: float, value_clip: float | None = None
+    ) -> list[_Losses]:
         """Schulman et al. (2017), equation 7: the policy loss is `-mean(min(r A, clip(r) A))`."""
         model = self._model
         found = []
@@ -172,7 +169,7 @@ class ActorCritic:
             kl = float((ratio - 1 - log_ratio).sum()) / size
             policy_loss = -float(objective.sum()) / size
             found.append(_Losses(policy_loss, value_loss, -entropy, clip_fraction, kl))
-            if self._has_strayed(kl):
+            if kl > max_kl:
                 break
             descend(by_value, gain * (gain == objective) / -size)
         return found
@@ -191,9 +188,6 @@ class ActorCritic:
         columns = [tensor.numpy() for tensor in whole]
         for start in range(0, len(whole.actions), size):
             yield whole._make([column[start : start + size] for column in columns])
-
-    def _has_strayed(self, kl: float) -> bool:
-        return self._model.target_kl is not None and kl > _KL_MARGIN * self._model.target_kl
 
     def _evaluate(self, batch: Any) -> tuple[np.ndarray, np.ndarray, float, Callable[..., None]]:
         """Return a minibatch's values and log-probabilities, both `[B]`, and its mean entropy.

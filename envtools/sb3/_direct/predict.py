@@ -30,12 +30,17 @@ def predict(
         actions = np.array([model.action_space.sample() for _ in range(count or 1)])
     else:
         actions = learner.act(obs, deterministic, mask).reshape(-1, *space.shape)
-    if isinstance(space, spaces.Box):
-        if policy.squash_output:
-            actions = policy.unscale_action(actions)
-        else:
-            actions = np.minimum(np.maximum(actions, space.low), space.high)
+    actions = within_bounds(space, policy, actions)
     return actions if count else actions.squeeze(0)
+
+
+def within_bounds(space: spaces.Space[Any], policy: Any, actions: np.ndarray) -> np.ndarray:
+    """Return a policy's actions as the env gets them, which for a Box is within its bounds."""
+    if not isinstance(space, spaces.Box):
+        return actions
+    if policy.squash_output:
+        return policy.unscale_action(actions)
+    return np.minimum(np.maximum(actions, space.low), space.high)
 
 
 def _as_batch(observation: Any, space: Any) -> tuple[Any, int | None]:

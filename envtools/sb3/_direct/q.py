@@ -8,17 +8,18 @@ action's value is the mean of its quantiles, and those of the action taken are d
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from sb3_contrib import QRDQN
-from torch import nn
 
 from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._jit import kernel
-from envtools.sb3._direct.nets import Chain, Features
+from envtools.sb3._direct.nets import Network, mode_setter
 from envtools.sb3._direct.optimizer import Optimizer
 
 
@@ -30,48 +31,35 @@ class QLearner:
         has_quantiles = isinstance(model, QRDQN)
         name = "quantile_net" if has_quantiles else "q_net"
         online, target = getattr(model, name), getattr(model, f"{name}_target")
-        self._features = Features(online.features_extractor, online)
-        self._head = Chain(getattr(online, name))
-        self._target_features = Features(target.features_extractor, target)
-        self._target_head = Chain(getattr(target, name))
-        weights = [*self._features.weights, *self._head.weights]
-        self._optimizer = Optimizer(model.policy.optimizer, weights)
+        self._online = Network(online, getattr(online, name))
+        self._target = Network(target, getattr(target, name))
+        self._optimizer = Optimizer(model.policy.optimizer, self._online.weights)
         self._loss = quantile_huber if has_quantiles else _huber
         self._shape = (-1, online.n_quantiles if has_quantiles else 1, int(online.action_space.n))
-        # `set_training_mode` takes a fifth as long as a small update. All it does is set these
-        # modules' flags, unless one has a `train` of its own.
-        self._flags = [vars(module) for module in (model.policy, *online.modules())]
-        self._is_plain = all(type(each).train is nn.Module.train for each in online.modules())
+        self.set_training_mode = mode_setter(model.policy, online)
 
     def act(self, obs: Nest, deterministic: bool, mask: None = None) -> np.ndarray:
         """Return the best action, `[B]`. The algorithm explores, and its policy does not."""
-        return _best(self._head.apply(self._features.apply(obs)).reshape(self._shape))
+        return _best(self._online.apply(obs).reshape(self._shape))
 
     @np.errstate(all="ignore")  # torch does not warn of an overflow either
     def update(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Do all that the algorithm's `train` does."""
         model = self._model
-        if self._is_plain:
-            for flags in self._flags:
-                flags["training"] = True
-        else:
-            model.policy.set_training_mode(True)
+        self.set_training_mode(True)
         model._update_learning_rate(model.policy.optimizer)
-        log_updates(model, [self._step(batch_size) for _ in range(gradient_steps)])
+        learn_from_replay(model, self._step, gradient_steps, batch_size)
 
-    def _step(self, batch_size: int) -> float:
-        """Learn from one sample, and return its mean loss, without the rows' weights."""
+    def _step(self, batch: Any, step: int) -> dict[str, Any]:
+        """Learn from one sample. The logged loss is its mean, without the rows' weights."""
         model = self._model
-        batch = model.replay_buffer.sample(batch_size, env=model._vec_normalize_env)
         rows = np.arange(len(batch.rewards))
-        next_features = self._target_features.apply(as_arrays(batch.next_observations))
-        following = self._target_head.apply(next_features).reshape(self._shape)
+        following = self._target.apply(as_arrays(batch.next_observations)).reshape(self._shape)
         discount = model.gamma if batch.discounts is None else batch.discounts.numpy()
         discount = discount * (1 - batch.dones.numpy())
         target = batch.rewards.numpy() + discount * following[rows, :, _best(following)]
 
-        features, features_back = self._features(as_arrays(batch.observations))
-        outputs, head_back = self._head(features)
+        outputs, back = self._online(as_arrays(batch.observations))
         quantiles = outputs.reshape(self._shape)
         action = batch.actions.numpy()[:, 0].astype(np.int64)
         if action.min() < 0:  # it would count from the end
@@ -84,17 +72,31 @@ class QLearner:
 
         by_quantiles = np.zeros(quantiles.shape, np.float32)
         by_quantiles[rows, :, action] = by_taken / len(rows)
-        to_features = bool(self._features.weights)
-        features_back(head_back(by_quantiles.reshape(outputs.shape), to_input=to_features))
+        back(by_quantiles.reshape(outputs.shape))
         self._optimizer.step(model.max_grad_norm)
-        return float(loss.sum()) / len(rows)
+        return {"loss": float(loss.sum()) / len(rows)}
 
 
-def log_updates(model: Any, losses: list[float]) -> None:
-    """Count and log the gradient steps of one call of `train`, given the loss of each."""
-    model._n_updates += len(losses)
+def learn_from_replay(
+    model: Any, learn: Callable[[Any, int], dict[str, Any]], gradient_steps: int, batch_size: int
+) -> None:
+    """Run the loop of an off-policy `train`: sample, count the update, learn, and log the means.
+
+    Args:
+        model: Has the buffer and the logger.
+        learn: Takes a sample and its number within this call, and returns the values to log.
+        gradient_steps: How many samples.
+        batch_size: The rows of each.
+    """
+    history = defaultdict(list)
+    for step in range(gradient_steps):
+        batch = model.replay_buffer.sample(batch_size, env=model._vec_normalize_env)
+        model._n_updates += 1
+        for name, value in learn(batch, step).items():
+            history[name].append(float(value))
     model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
-    model.logger.record("train/loss", np.add.reduce(losses) / len(losses))
+    for name, values in history.items():
+        model.logger.record(f"train/{name}", np.float64(sum(values) / len(values)))
 
 
 def as_arrays(tensors: Any) -> Any:

@@ -11,7 +11,6 @@ But the actor's loss leaves the critics' gradients alone, as nothing would use t
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -31,9 +30,9 @@ from envtools.sb3._direct.distributions import (
     standard_normal,
     unsquash,
 )
-from envtools.sb3._direct.nets import Back, Chain, Features, Weight
+from envtools.sb3._direct.nets import Back, Chain, Features, Network, Weight, mode_setter
 from envtools.sb3._direct.optimizer import Optimizer, Polyak
-from envtools.sb3._direct.q import as_arrays, quantile_huber
+from envtools.sb3._direct.q import as_arrays, learn_from_replay, quantile_huber
 
 
 class Critics:
@@ -76,25 +75,6 @@ class Critics:
         return np.array(q), back
 
 
-class DeterministicActor:
-    """TD3's actor: `a = mu(s)`, whose last layer is a tanh."""
-
-    def __init__(self, actor: Any) -> None:
-        self._features = Features(actor.features_extractor, actor)
-        self._mu = Chain(actor.mu)
-        self.weights = [*self._features.weights, *self._mu.weights]
-
-    def act(self, obs: Nest, deterministic: bool = True) -> np.ndarray:
-        return self._mu.apply(self._features.apply(obs))
-
-    def __call__(self, obs: Nest) -> tuple[np.ndarray, Back]:
-        """Give actions, and a `back(by_action)` that sets the gradients of `weights`."""
-        features, features_back = self._features(obs)
-        action, mu_back = self._mu(features)
-        to_input = bool(self._features.weights)
-        return action, lambda by_action: features_back(mu_back(by_action, to_input=to_input))
-
-
 class SquashedActor:
     """SAC's and TQC's actor: `a = tanh(mean + noise)`, where the noise is Gaussian.
 
@@ -103,18 +83,16 @@ class SquashedActor:
     """
 
     def __init__(self, actor: Any) -> None:
-        self._features = Features(actor.features_extractor, actor)
-        self._trunk = Chain(actor.latent_pi)
+        self._trunk = Network(actor, actor.latent_pi)
         self._mean = Chain(actor.mu)  # under gSDE its last layer applies `clip_mean`
         self._stock = actor.action_dist
         self._limits = tqc_policies if isinstance(actor, tqc_policies.Actor) else sac_policies
         self.sde = StateDependentNoise(actor.action_dist, actor.log_std) if actor.use_sde else None
         self._log_std: Any = self.sde or Chain(actor.log_std)
-        parts = (self._features, self._trunk, self._mean, self._log_std)
-        self.weights = [weight for part in parts for weight in part.weights]
+        self.weights = [*self._trunk.weights, *self._mean.weights, *self._log_std.weights]
 
     def act(self, obs: Nest, deterministic: bool) -> np.ndarray:
-        latent = self._trunk.apply(self._features.apply(obs))
+        latent = self._trunk.apply(obs)
         mean = self._mean.apply(latent)
         std, _ = self._std(latent)
         if np.isnan(mean + std).any():
@@ -129,8 +107,7 @@ class SquashedActor:
 
         `back(by_action, by_log_prob)` sets the gradients of `weights`.
         """
-        features, features_back = self._features(obs)
-        latent, trunk_back = self._trunk(features)
+        latent, trunk_back = self._trunk(obs)
         mean, mean_back = self._mean(latent)
         std, std_back = self._std(latent)
         offset = self._noise(latent, std)
@@ -153,8 +130,7 @@ class SquashedActor:
             else:  # `offset / std` is the draw, so of the density only `-log(std)` has a slope
                 by_mean = squash_back(by_action, -by_log_prob)
                 by_latent = std_back((by_mean * offset - by_log_prob[:, None]) / std)
-            by_latent += mean_back(by_mean)
-            features_back(trunk_back(by_latent, to_input=bool(self._features.weights)))
+            trunk_back(by_latent + mean_back(by_mean))
 
         return action, log_density - log_slope, back
 
@@ -177,7 +153,8 @@ class OffPolicyActorCritic:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._is_td3, self._is_tqc = isinstance(model, TD3), isinstance(model, TQC)
-        self._actor: Any = (DeterministicActor if self._is_td3 else SquashedActor)(model.actor)
+        actor = model.actor  # TD3's is `a = mu(s)`, whose last layer is a tanh
+        self._actor: Any = Network(actor, actor.mu) if self._is_td3 else SquashedActor(actor)
         self._critics, self._target_critics = Critics(model.critic), Critics(model.critic_target)
         critic_weights = self._critics.weights
         if self._is_td3 or not model.critic.share_features_extractor:  # TD3 lists even a shared one
@@ -187,39 +164,34 @@ class OffPolicyActorCritic:
         self._scheduled = [model.actor.optimizer, model.critic.optimizer]
         followed = [(model.critic, model.critic_target)]
         if self._is_td3:
-            self._target_actor = DeterministicActor(model.actor_target)
+            self._target_actor = Network(model.actor_target, model.actor_target.mu)
             followed.append((model.actor, model.actor_target))
         elif model.ent_coef_optimizer is not None:
             self._log_alpha = Weight(model.log_ent_coef)
             self._alpha_optimizer = Optimizer(model.ent_coef_optimizer, [self._log_alpha])
             self._scheduled.append(model.ent_coef_optimizer)
         self._averages = [Polyak(a.parameters(), b.parameters()) for a, b in followed]
-        self._copies = [Polyak(_statistics(a), _statistics(b)) for a, b in followed]
+        # A target takes the running means and variances of batch normalisation whole.
+        statistics = [[get_parameters_by_name(net, ["running_"]) for net in p] for p in followed]
+        self._copies = [Polyak(source, target) for source, target in statistics]
+        self.set_training_mode = mode_setter(model.policy, model.actor, model.critic)
 
     @np.errstate(all="ignore")  # torch does not warn of an overflow either
     def act(self, obs: Nest, deterministic: bool, mask: None = None) -> np.ndarray:
         """Give actions `[B, actions]` in [-1, 1], for a batch of raw observations."""
-        return self._actor.act(obs, deterministic)
+        return self._actor.apply(obs) if self._is_td3 else self._actor.act(obs, deterministic)
 
     @np.errstate(all="ignore")
     def update(self, gradient_steps: int, batch_size: int | None = None) -> None:
         """Do all that the model's `train` does. A loss that is NaN raises `ValueError`."""
         model = self._model
-        model.policy.set_training_mode(True)
+        self.set_training_mode(True)
         model._update_learning_rate(self._scheduled)
         batch_size = batch_size or (100 if self._is_td3 else 64)  # the defaults of `train`
-        history = defaultdict(list)
-        for step in range(gradient_steps):
-            batch = model.replay_buffer.sample(batch_size, env=model._vec_normalize_env)
-            model._n_updates += 1
-            logged = self._td3_step(batch) if self._is_td3 else self._sac_step(batch, step)
-            for name, value in logged.items():
-                history[name].append(float(value))
-        model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
-        for name, values in history.items():
-            model.logger.record(f"train/{name}", np.float64(sum(values) / len(values)))
+        learn = self._td3_step if self._is_td3 else self._sac_step
+        learn_from_replay(model, learn, gradient_steps, batch_size)
 
-    def _td3_step(self, batch: Any) -> dict[str, Any]:
+    def _td3_step(self, batch: Any, step: int) -> dict[str, Any]:
         """Fujimoto et al. (2018), algorithm 1.
 
         a'          = clip(target_actor(s') + clip(noise))
@@ -231,7 +203,7 @@ class OffPolicyActorCritic:
         obs, next_obs = as_arrays(batch.observations), as_arrays(batch.next_observations)
         noise = torch.empty_like(batch.actions).normal_(0, model.target_policy_noise).numpy()
         noise = noise.clip(-model.target_noise_clip, model.target_noise_clip)
-        next_action = (self._target_actor.act(next_obs) + noise).clip(-1, 1)
+        next_action = (self._target_actor.apply(next_obs) + noise).clip(-1, 1)
         next_q = self._target_critics.apply(next_obs, next_action).min(axis=0)
         logged = {"critic_loss": self._fit_critics(batch, next_q)}
         if model._n_updates % model.policy_delay == 0:
@@ -320,8 +292,3 @@ class OffPolicyActorCritic:
         for average, copy in zip(self._averages, self._copies, strict=True):
             average.step(self._model.tau)
             copy.step(1)
-
-
-def _statistics(network: torch.nn.Module) -> list[torch.Tensor]:
-    """The running means and variances of batch normalisation, which a target takes whole."""
-    return get_parameters_by_name(network, ["running_"])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, is_
 from types import FunctionType
 from typing import Any
 
@@ -52,6 +52,8 @@ class Watch:
         optimizers: All that the model or its networks hold.
         optimized: The parameters that those hold.
         frozen: Those of them that get no gradient.
+        trains_alike: Tells whether all that an update depends on, beyond acting, is as it was. It
+            is apart from `acts_alike`, which runs at every step and so must look at little.
     """
 
     def __init__(self, model: Any) -> None:
@@ -68,9 +70,15 @@ class Watch:
         self._names += ["device", "use_sde", "train", "predict"]
         self._values = list(map(vars(model).get, self._names))
         self._kind = type(model)
+        # The classes whose methods a learner would not call. A user's own modules are not among
+        # them, since they run through autograd just as they are.
+        self._bypassed = {self._kind, *map(type, self._distributions + self.optimizers)}
+        for kind in map(type, self._modules):
+            if issubclass(kind, (BaseModel, MlpExtractor)) or _is_from_library(kind):
+                self._bypassed.add(kind)
         try:
             self._acting = self._note_acting()
-            self._training = self._note_training()
+            self.trains_alike = self._note_training()
         except AttributeError as error:
             raise Unsupported(f"{error}: this torch is too new for envtools") from None
 
@@ -78,18 +86,10 @@ class Watch:
         """Tell whether all that acting depends on is as it was."""
         return all(map(is_, map(vars(model).get, self._names), self._values)) and self._acting()
 
-    def trains_alike(self) -> bool:
-        """Tell the same of all else that an update depends on."""
-        return self._training()
-
-    def is_in_training_mode(self) -> bool:
-        """Tell whether any module is."""
-        return any(map(itemgetter("training"), self._attributes))
-
     def accept_new_state(self) -> None:
         """Take in the state that a learner's update gave its optimizers, which begin with none."""
         if self._state_sizes != [len(each.state) for each in self.optimizers]:
-            self._training = self._note_training()
+            self.trains_alike = self._note_training()
 
     def _note_acting(self) -> Callable[[], bool]:
         self._forward_hooks = [table for each in self._modules for table in _forward_hooks(each)]
@@ -144,19 +144,9 @@ class Watch:
             self._methods(_TRAINING),
         )
 
-    def _bypassed_classes(self) -> set[type]:
-        """Leave out the user's own modules, which run through autograd just as they are."""
-        objects = [*self._distributions, *self.optimizers]
-        objects += [
-            module
-            for module in self._modules
-            if isinstance(module, (BaseModel, MlpExtractor)) or _is_from_library(type(module))
-        ]
-        return {self._kind, *map(type, objects)}
-
     def _methods(self, names: frozenset[str]) -> tuple[Any, ...]:
         """Return a reading for `_snapshot`, which changes when a class is patched."""
-        kinds = self._bypassed_classes()
+        kinds = self._bypassed
         # Any class has a `__call__`, which makes its instances, so that name is read on `Module`.
         pairs = [(kind, n) for kind in kinds for n in names - {"__call__"} if getattr(kind, n, 0)]
         pairs += [(base, n) for base in self._kind.__mro__ for n in names.intersection(vars(base))]
@@ -169,7 +159,7 @@ class Watch:
         for each in (model, *self._modules, *self._distributions, *self.optimizers):
             if name := _replaced_method(each):
                 raise Unsupported(f"{type(each).__name__}.{name} is replaced: restore the method")
-        for kind in sorted(self._bypassed_classes(), key=str):
+        for kind in sorted(self._bypassed, key=str):
             refuse_changed_methods(kind)
         if not is_original(nn.utils.clip_grad_norm_, "clip_grad_norm_"):
             raise Unsupported("torch's clip_grad_norm_ is patched: undo the patch")
