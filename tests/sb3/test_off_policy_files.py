@@ -186,6 +186,17 @@ def test_a_file_keeps_its_way_with_time_limits_and_takes_the_models_n_steps(save
     assert not model.replay_buffer.handle_timeout_termination
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 cannot unpickle NumPy 2's arrays")
+def test_a_buffer_of_format_2_keeps_loading():
+    """The file holds a time limit after 4 steps, a reset after 2 more, and then 3 steps."""
+    model = build(scripted(4), n_steps=3, learning_starts=0)
+    model.load_replay_buffer(SAVED / "sb3_replay-format-2.pkl")
+    assert windows(model) == run_of(0, 0, 4) | run_of(1, 0, 2) | run_of(2, 0, 3)
+    buffer = model.replay_buffer
+    assert (buffer.pos, buffer.timeouts.nonzero()[0].tolist()) == (9, [3])  # a reset is no timeout
+    assert model.learn(2)._n_updates == 2
+
+
 def test_a_later_format_is_refused():
     state = build(scripted()).replay_buffer.__getstate__()
     with pytest.raises(ValueError, match="upgrade envtools"):
