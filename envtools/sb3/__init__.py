@@ -1,4 +1,19 @@
-"""Stable-Baselines3 on envtools: its algorithms under their own names, and bridges to `VecEnv`."""
+"""Stable-Baselines3 on envtools: its algorithms under their own names, and bridges to `VecEnv`.
+
+The algorithms subclass SB3's and sb3-contrib's, and take the same arguments. With one seed they
+give stock's actions, logged values and weights, to about five decimals in a short run.
+
+All of them read an env more carefully than stock does:
+
+- An observation of the wrong shape, or one that its space's dtype cannot hold, raises.
+- A time limit without a final observation raises. At a termination, one that is missing or not
+  finite is stored as zeros.
+- A final observation survives a reset that reuses its array. For that, each env in a
+  `SubprocVecEnv`, or in a subclass of `DummyVecEnv`, gets a `step` attribute and keeps it.
+- An `info` may be None or read-only.
+- `set_attr` on a model's `DummyVecEnv` reaches the attribute that `get_attr` reads.
+- Discrete actions that do not count from 0 are refused, unless the env comes through `to_vec_env`.
+"""
 
 # ruff: noqa: E402
 import sys as _sys

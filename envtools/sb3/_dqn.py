@@ -125,6 +125,10 @@ class _PrioritizedQLearning(ReplayMixin):
 class DQN(_PrioritizedQLearning, DirectMixin, sb3.DQN):
     """SB3's `DQN` on the envtools replay buffer, with prioritized replay. See `ReplayMixin`.
 
+    With priorities, the logged loss is the unweighted one. A subclass's own `train` must use each
+    sample's `weights`, and pass its `indices` to `replay_buffer.update_priorities`. If it leaves
+    the priorities as they are, `learn` warns.
+
     It takes all the arguments of SB3's `DQN`, and these keywords.
 
     Keyword Args:

@@ -57,6 +57,10 @@ class _MaskMixin(ChunkMixin):
 class MaskablePPO(_MaskMixin, DirectMixin, sb3_contrib.MaskablePPO):
     """sb3-contrib's `MaskablePPO`, which also takes Gymnasium vector envs, and has `last_chunk`.
 
+    It calls each env's `action_masks()` before every step. A vector env may instead have one such
+    method for all its envs. The chunk holds the masks as the extra `action_mask`. A mask that
+    allows no action allows them all.
+
     It takes all the arguments of sb3-contrib's, and this keyword.
 
     Keyword Args:
@@ -71,6 +75,7 @@ class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
 
     It has the arguments of `RecurrentPPO`, and gets masks as `MaskablePPO` does, from each env's
     `action_masks()` method. With every action allowed, it learns what `RecurrentPPO` learns.
+    Its policies are in `envtools.sb3.policies`, so a saved model needs envtools to load.
 
     Examples:
         >>> from sb3_contrib.common.envs import InvalidActionEnvDiscrete

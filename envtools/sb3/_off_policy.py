@@ -65,7 +65,32 @@ class ReplayMixin(OffPolicyAlgorithm):
     """Puts an off-policy SB3 algorithm on the envtools replay buffer.
 
     List it first: `class Mine(ReplayMixin, MyAlgorithm): ...`. The buffer follows the model's
-    `n_steps` and `gamma`, and takes `frame_stack` and `compress` in `replay_buffer_kwargs`.
+    `n_steps` and `gamma`, and takes `frame_stack` and `compress` in `replay_buffer_kwargs`. Another
+    `n_steps` or `gamma` there raises, as does setting one on the buffer alone.
+
+    No n-step window crosses a reset, `set_env`, a callback's stop or a load. The step on which a
+    callback stops the run is kept, and `reset_num_timesteps=False` carries the episodes on. After
+    an exception in a step, the next `learn` resets the env. `SAC` adds its entropy bonus only at
+    the end of a window, as on stock.
+
+    The buffer draws the rows that stock's would. With priorities, or a `seed` in
+    `replay_buffer_kwargs`, it has a generator of its own.
+
+    Under `VecNormalize`, raw steps are stored, and normalised when sampled. A wrapper that reshapes
+    observations must go inside, as in `VecNormalize(VecFrameStack(venv, 4))`. So must a
+    `VecTransposeImage` for channel-last images that are normalised.
+
+    A `replay_buffer_class` is used as it is, and as on stock it ignores the model's `n_steps`.
+    Priorities, `prefill` and the image options need `NStepReplayBuffer` or a subclass. If SB3's
+    buffer classes are patched, a model that can do without ours takes SB3's, and any other warns.
+
+    A saved model loads in stock SB3, unless it has `include=["replay_buffer"]`. Stock then gets no
+    buffer keywords, no `optimize_memory_usage`, `n_steps=1` for Dict observations, and at most
+    10,000 steps of buffer if an image option was set. envtools restores the true values.
+
+    The file of `save_replay_buffer` needs envtools to load. `load_replay_buffer` also takes one of
+    stock's, and then keeps the larger of the two sizes. The spaces must be the model's, and in a
+    file of envtools so must `prioritized` and `priority_alpha`.
     """
 
     _inspector: Decoder | None = None  # checks the steps of a VecEnv that envtools cannot see into
@@ -90,7 +115,8 @@ class ReplayMixin(OffPolicyAlgorithm):
         """Add recorded steps to the replay buffer, as if the model had taken them.
 
         Box actions are clipped and scaled to [-1, 1], and channel-last images are transposed,
-        as SB3 does.
+        as SB3 does. The steps do not count towards `learning_starts`. In SB3's arrays they fill
+        rows in order of arrival, and the first row's first cells may stay empty.
 
         Args:
             chunks: One chunk or several, as the env gave them, before any `VecNormalize`.

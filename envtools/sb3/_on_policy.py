@@ -58,7 +58,18 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     Put it before the algorithm among the bases. The rollout buffer is filled step by step, as by
     SB3, and the model trains on that buffer. An algorithm that has its own `collect_rollouts`
-    keeps it, and then has no chunks and refuses an env with filler steps.
+    keeps it, and then has no chunks and refuses an env with filler steps. If that method only adds
+    to `super().collect_rollouts`, subclass the algorithm from envtools instead.
+
+    Callbacks see SB3's locals, and their edits to the buffer count. Unlike on stock, integer
+    rewards keep the time-out bonus, and integer observations the fractions from `VecNormalize`. A
+    `learn` that carries on after a callback's stop acts on the current observation, and after an
+    exception in a step it resets the env.
+
+    A next-step env whose `reset_mask` is not known to work, such as Gymnasium's native CartPole,
+    keeps its filler steps. They stay out of the loss, the advantage normalisation and
+    `num_timesteps`, and the real rows are split into equal minibatches of about `batch_size`. A
+    `rollout_buffer_class` of your own works on all other envs.
 
     Examples:
         >>> import gymnasium as gym
@@ -72,7 +83,8 @@ class ChunkMixin(OnPolicyAlgorithm):
 
     last_chunk: Chunk | None = None
     """The latest rollout, with the extras `value` and `log_prob`. It is set before callbacks get
-    `on_rollout_end`."""
+    `on_rollout_end`. Its rewards hold neither the time-out bonus nor edits to the buffer, and
+    actions from a Box of integers are floats."""
 
     _stands_in_for: ClassVar[type[OnPolicyAlgorithm]] = OnPolicyAlgorithm  # whose loop ours is
     _recorder: VectorRecorder | None = None

@@ -108,7 +108,8 @@ def from_vec_env(venv: VecEnv) -> VectorEnv:
     """Present an SB3 `VecEnv` as a same-step `gymnasium.vector.VectorEnv`.
 
     This is `envtools.as_vector_env`, except that a termination with no `terminal_observation` gets
-    zeros for it. A time limit with none raises, as a learner bootstraps from it.
+    zeros for it. A time limit with none raises, as a learner bootstraps from it. SB3 does not keep
+    both flags, so a step that had both comes out as terminated.
 
     Args:
         venv: The `VecEnv`, with any wrappers.

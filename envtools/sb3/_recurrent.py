@@ -83,6 +83,14 @@ class RecurrentStep(RolloutStep):
 class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
     """sb3-contrib's `RecurrentPPO`, quicker, with Gymnasium vector envs and `last_chunk`.
 
+    It trains on the same minibatches, but without their padding, and one of a single row gives no
+    NaN. With `squash_output` it rescales actions in training, as `predict` does.
+
+    Some code could tell that the padding is gone: a subclass's own `train`, dropout, batch norm,
+    and any class, method or forward hook of yours in the policy. A model that has one when `learn`
+    begins keeps the padding, unless the env has filler steps. A policy that overrides
+    `evaluate_actions` or `_process_sequence` always keeps it, and refuses filler.
+
     Besides the usual arguments, it takes this keyword.
 
     Keyword Args:

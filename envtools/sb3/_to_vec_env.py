@@ -69,7 +69,20 @@ def to_vec_env(envs: object, *, autoreset_mode: AutoresetMode | str | None = Non
     """Present any Gymnasium vector env as an SB3 `VecEnv`, with episode statistics.
 
     SB3 needs a real step from every env on every step, so unless the env is same-step, finished
-    envs are reset with `reset_mask`. Where that does not work, this raises.
+    envs are reset with `reset_mask`. Where that does not work, this raises. To find out, it tries a
+    step and a masked reset on an env of an unknown kind. That reset must also cancel a pending
+    autoreset.
+
+    It adds `info["episode"]` unless the envs report it themselves. On `make_atari` that holds the
+    score of the whole game.
+
+    Discrete spaces are shown as counting from 0, which SB3 assumes. For `Discrete(3, start=25)` the
+    env gets 25 to 27 while `predict` gives 0 to 2, so this warns. Evaluate through `to_vec_env`
+    too, or add the start yourself.
+
+    `set_options` takes a dict for each env on `make_vec`, `SyncVectorEnv`, and `AsyncVectorEnv`
+    with shared memory. Other vector envs take one dict for all. `AsyncVectorEnv` cannot call a
+    method of only some envs, which HER needs.
 
     Args:
         envs: A `gymnasium.vector.VectorEnv`, or any vector env that `as_vector_env` takes.

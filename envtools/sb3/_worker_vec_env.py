@@ -28,12 +28,18 @@ class WorkerVecEnv(GymnasiumVecEnv):
     """A `VecEnv` that gives what `DummyVecEnv` gives, with its envs in worker processes.
 
     It takes the place of `SubprocVecEnv`. A worker may hold several envs, observations come through
-    shared memory, and an env that fails raises `envtools.parallel.WorkerError`.
+    shared memory, and an env that fails raises `envtools.parallel.WorkerError`. Envs with unequal
+    spaces are refused. A worker's envs share the global generators of `random`, NumPy and torch,
+    which a reset with a seed also seeds.
+
+    `set_attr` reaches the attribute that `get_attr` reads, under any wrapper. `has_attr` pickles
+    nothing, and `get_attr` of a method returns a function that calls the live env.
 
     Args:
         env_fns: A function that makes each env.
         workers: How many processes share the envs, with at most one for each env. By default, one
-            for each core that this process may use.
+            for each core that this process may use. Give each env its own if they mostly wait, or
+            cannot share a process.
         start_method: Accepted as `SubprocVecEnv` accepts it, with no effect. A worker is always a
             new interpreter, which gets the functions by pickle and does not run the script again.
 

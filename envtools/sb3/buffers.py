@@ -77,7 +77,20 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     Where an observation is not its env's last `next_obs`, the env was reset, and windows end there.
 
     SB3's `observations`, `next_observations`, `actions`, `rewards`, `dones` and `timeouts` are
-    built when they are read. A write to one reaches the buffer, or raises.
+    built when they are read. `actions` and `rewards` can be edited in place, unless the buffer is
+    empty or its steps are not in SB3's order, as may happen after `prefill` or a load. The others
+    are read-only copies, and `pos` and `full` cannot be set.
+
+    These also differ from SB3's buffers:
+
+    - Actions from a Box of integers are kept as float32, since SB3 has scaled them to [-1, 1].
+    - A sample always has `discounts`. With `gamma=0` its `dones` are all 1, which gives the same
+      targets.
+    - `add` counts any `done` but 0 as an ending, and ignores a time limit without `done`.
+    - An override of `_normalize_reward` may be skipped.
+
+    A stock model drops the step on which a callback stops it. The buffer cannot see that, so resume
+    such a model with `reset_num_timesteps=True`.
 
     Args:
         buffer_size: How many steps to keep, over all envs. SB3 passes this and the next four.
@@ -88,12 +101,13 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         gamma: The model's gamma. SB3 does not pass it on, so it has no default.
         n_steps: The most rewards to sum. Like `gamma`, it has no default.
         frame_stack: The frames along an image's first axis, each of which is then stored once.
+            For stacks of colour frames along that axis, use `compress` alone.
         compress: Store images losslessly compressed.
         seed: Gives the buffer a generator of its own. Without one it draws the rows that SB3's
             buffers would, from NumPy's global generator.
         handle_timeout_termination: False treats a time limit as a termination, as in SB3.
         optimize_memory_usage: Pass over the oldest row when drawing, as SB3 then does. Observations
-            are always stored once.
+            are always stored once, and final ones are never lost.
 
     Attributes:
         replay: The `envtools.ReplayBuffer` that holds the steps, in SB3's shapes and scaling.

@@ -65,6 +65,41 @@ class DirectMixin(BaseAlgorithm):
     def update_path(self) -> UpdatePath:
         """Say whether the model, as it is now, takes the direct path, and why.
 
+        On the direct path, a model acts and trains on NumPy views of its torch weights. That works
+        for `PPO`, `A2C`, `MaskablePPO`, `DQN`, `QRDQN`, `SAC`, `TD3`, `DDPG` and `TQC`, with any
+        `net_arch`, features extractor and buffer. Linear layers with Tanh, ReLU, LeakyReLU or ELU
+        are the quickest, and other modules run through autograd. Large products follow
+        `torch.set_num_threads`. With `verbose=1`, `learn` prints the path once.
+
+        A model takes SB3's own code if it has any of these:
+
+        - `direct=False`, as a keyword of the constructor or of `load`, or as an attribute.
+        - A device other than the CPU, autocast, or a compiled policy.
+        - An `mlp_extractor` or a distribution of your own.
+        - A parameter that is not contiguous float32, or that its optimizer does not hold once.
+        - An optimizer other than Adam, AdamW, RMSprop or `RMSpropTFLike`, or one with several
+          groups, or with an option such as `amsgrad` or `momentum`.
+        - A hook, or an overridden or patched method that would be skipped, such as `train` or the
+          policy's `forward`. torch's learning-rate schedulers patch `step`.
+        - A tensor as an on-policy `ent_coef` or `vf_coef`.
+        - A failed trial. Two copies of the model act and train on made-up data, one on each path,
+          and the model warns if they differ. The trial runs again when the model's structure
+          changes. It cannot see code that its data does not reach, or a later patch of a helper.
+
+        Updates also take SB3's code while anomaly detection is on, or gradients are off.
+
+        A callback may change the model. New weights and settings count at once, new layers and
+        forward hooks from the next step, and changes to optimizers from the next update.
+
+        With a GPU, `device="auto"` picks the CPU for a model that can take the direct path, has no
+        convolutions, and has at most 40 million for its trained weights times a batch's rows. The
+        defaults of `PPO`, `A2C` and `DQN` are that small, and those of `SAC` are not.
+
+        A direct update builds no graph. So `action_dist.distribution` has none afterwards, and may
+        be that of the last acting step, and `backward` through an older graph does not raise. A
+        critic's `grad` is that of its own loss. If that loss is NaN, the update raises before a
+        network changes.
+
         Returns:
             A named tuple of `direct`, a bool, and `reason`, which says what to change if it is not.
 
