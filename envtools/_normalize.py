@@ -89,7 +89,7 @@ class Moments:
         return cls(int(saved["count"]), mean, variance)
 
     def standardized(self, leaf: Any, clip: float) -> Any:
-        """Return `(leaf - mean) / std` within `clip`, in the dtype that `_as_floats` gives."""
+        """Return `(leaf - mean) / std` within `clip`. Floats keep their dtype; else float32."""
         if arrays.is_tensor(leaf):
             torch = sys.modules["torch"]
             mean = self.mean
@@ -312,12 +312,16 @@ class Normalizer(StablePickle):
         known = self._seen.obs
         found = []
 
-        def normalized(path: Path, leaf: object) -> object:
+        def normalized(path: Path, leaf: Any) -> object:
             moments = known.get(path)
             if moments is None:
+                if not (_is_asked_for(path, self._choice) and _is_numeric(leaf)):
+                    return leaf
                 # Before any data, a part keeps its values, but has the dtype that it will have.
-                asked = _is_asked_for(path, self._choice) and _is_numeric(leaf)
-                return _as_floats(leaf) if asked else leaf
+                if arrays.is_tensor(leaf):
+                    return leaf if leaf.is_floating_point() else leaf.float()
+                leaf = arrays.as_numpy(leaf)
+                return leaf if leaf.dtype.kind == "f" else leaf.astype(np.float32)
             found.append(path)
             values: Any = leaf if arrays.is_tensor(leaf) else arrays.as_numpy(leaf)
             _check_shape(path, values.shape[max(values.ndim - moments.mean.ndim, 0) :], moments)
@@ -458,14 +462,6 @@ def _is_asked_for(path: Path, choice: Choice) -> bool:
 
 def _is_numeric(leaf: object) -> bool:
     return arrays.is_tensor(leaf) or arrays.as_numpy(leaf).dtype.kind in "fiub"
-
-
-def _as_floats(leaf: Any) -> Any:
-    """Return floats as they are, and other numbers as float32."""
-    if arrays.is_tensor(leaf):
-        return leaf if leaf.is_floating_point() else leaf.float()
-    leaf = arrays.as_numpy(leaf)
-    return leaf.astype(np.float32) if leaf.dtype.kind in "iub" else leaf
 
 
 def _map_parts(fn: Callable[[Path, Any], object], obs: object, path: Path = ()) -> Any:

@@ -17,7 +17,6 @@ one lane of `Steps`. In the equations, `r` is the reward, `V[t]` is `value[t]`, 
 `transitions` needs no values: it folds a chunk's rewards by the same rules, and takes no `Steps`.
 """
 
-from envtools.returns._estimators import gae, nstep, retrace, td_lambda, vtrace
-from envtools.returns._transitions import transitions
+from envtools.returns._estimators import gae, nstep, retrace, td_lambda, transitions, vtrace
 
 __all__ = ["gae", "nstep", "retrace", "td_lambda", "transitions", "vtrace"]

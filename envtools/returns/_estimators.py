@@ -8,6 +8,8 @@ and leaves `V'[t]` in full.
 Cells are numbered `t * N + lane`, so that one index serves every array. `after` is the cell in the
 next row, or in the last row the cell itself. The discount is the number `gamma` or, unless that is
 None, the array `gammas`. Compiled code checks nothing: `Call` has done that.
+
+`transitions` comes last. It sums only the window that begins at row 0, and adds no value.
 """
 
 from __future__ import annotations
@@ -19,9 +21,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, overload
 import numpy as np
 from numpy import ndarray
 
-from envtools._data import boundary, checks
+from envtools._data import arrays, boundary, checks, nest
+from envtools._data.arrays import Array
+from envtools._data.assembly import next_obs_at
 from envtools._data.checks import Numbers, SupportsArray
 from envtools._data.chunk import Chunk
+from envtools._data.transitions import Transitions
 from envtools._jit import helper, kernel
 from envtools.returns._steps import Call, Steps
 
@@ -152,7 +157,7 @@ def nstep(
     """
     n = checks.integer("n", n)
     call = Call(steps, reward, gamma, {"next_value": next_value})
-    target = call.empty()
+    target = np.empty(call.grid, call.dtype)
     tails = np.empty((min(n, len(target) + 1), 2))
     nstep_kernel(call.arrays, call.terms, target, tails)
     return call.result(target)
@@ -252,8 +257,8 @@ def td_lambda(
     """
     lam = checks.real("lam", lam)
     call = Call(steps, reward, gamma, {"next_value": next_value})
-    target = call.empty()
-    td_lambda_kernel(call.arrays, (*call.terms, lam, target), call.carry())
+    target = np.empty(call.grid, call.dtype)
+    td_lambda_kernel(call.arrays, (*call.terms, lam, target), np.zeros(call.grid[1]))
     return call.result(target)
 
 
@@ -321,7 +326,8 @@ def gae(
     lam = checks.real("lam", lam)
     call = Call(steps, reward, gamma, {"value": value, "next_value": next_value})
     advantage, target = call.empty_pair()
-    gae_kernel(call.arrays, (*call.terms, lam, advantage, target), call.carry(target.dtype))
+    carry = np.zeros(call.grid[1], call.dtype)
+    gae_kernel(call.arrays, (*call.terms, lam, advantage, target), carry)
     return call.result(advantage), call.result(target)
 
 
@@ -420,7 +426,7 @@ def vtrace(
     rho = call.rho(log_rho, max(clip_rho, clip_c, clip_pg_rho))
     advantage, target = call.empty_pair()
     terms = (*call.terms, rho, lam, clip_rho, clip_c, clip_pg_rho, advantage, target)
-    vtrace_kernel(call.arrays, terms, call.carry())
+    vtrace_kernel(call.arrays, terms, np.zeros(call.grid[1]))
     return call.result(advantage), call.result(target)
 
 
@@ -506,8 +512,8 @@ def retrace(
     lam = checks.real("lam", lam)
     call = Call(steps, reward, gamma, {"q": q, "next_value": next_value})
     rho = call.rho(log_rho, 1.0)
-    target = call.empty()
-    retrace_kernel(call.arrays, (*call.terms, rho, lam, target), call.carry())
+    target = np.empty(call.grid, call.dtype)
+    retrace_kernel(call.arrays, (*call.terms, rho, lam, target), np.zeros(call.grid[1]))
     return call.result(target)
 
 
@@ -532,3 +538,87 @@ def retrace_rule(
 @kernel
 def retrace_kernel(arrays: Packed, terms: Packed, carry: ndarray) -> None:
     walk_back(retrace_rule, StepArrays(*arrays), terms, carry)
+
+
+def transitions(
+    chunk: Chunk[Array], *, gamma: Gamma, reward: Numbers | None = None
+) -> Transitions[Array]:
+    """Fold the window that begins at row 0 of each lane, as a replay buffer's `sample` does.
+
+    So `transitions(replay.read(index, n), gamma=gamma)` is what `sample(n=n)` gives for those
+    steps, and you can change the goals, rewards or discounts in between. A read from a prioritized
+    buffer has no `weight`, so take that from the sample. With `m` steps in the window:
+
+        reward   = r[0] + g[0] * r[1] + ... + g[0] * ... * g[m-2] * r[m-1]
+        discount = g[0] * ... * g[m-1]
+
+    Args:
+        chunk: `[T, N]`, as from `replay.read(index, T)`. A lane whose row 0 is invalid has no
+            window, and is refused: `Transitions` have no mask that could keep it out of a loss.
+        gamma: The discount, from 0 to 1: a number, or `[T, N]`.
+        reward: `[T, N]` or `[T, N, ...]`, to use in place of the chunk's rewards.
+
+    Returns:
+        `N` transitions, with row 0's extras and the chunk's `index` and `weight`. Their `reward`
+        is float32 and keeps any trailing axes, and `discount` is always `[N]`. A chunk of tensors
+        gives tensors.
+
+    Examples:
+        >>> chunk = Chunk.from_episode([0, 1, 2], [0, 0], [1, 4], terminated=False)
+        >>> batch = transitions(chunk, gamma=0.5)
+        >>> batch.reward, batch.discount, batch.next_obs
+        (array([3.], dtype=float32), array([0.25], dtype=float32), array([2]))
+    """
+    checks.instance("chunk", chunk, Chunk, "a Chunk")
+    lanes = chunk.shape[1]
+    reward = checks.numeric("reward", chunk.reward if reward is None else reward)
+    checks.trailing_axes("reward", reward.shape, chunk.shape)
+    if type(gamma) is not float and checks.numeric("gamma", gamma).ndim:
+        checks.numeric("gamma", gamma, chunk.shape)
+    call = Call(chunk, reward, gamma, {"next_value": reward})  # the results take its shape
+    total = np.empty(reward.shape[1:], np.float32)
+    discount = np.empty(lanes, np.float32)
+    num_steps = np.empty(lanes, np.int64)
+    refused = fold_kernel(call.arrays, call.terms[:2], total, discount, num_steps)
+    if refused >= 0:
+        raise ValueError(
+            f"row 0 of chunk must be valid, but in lane {refused} it is padding or a step that "
+            "has been dropped; leave such lanes out with chunk[:, chunk.valid[0]]"
+        )
+    return Transitions(
+        obs=nest.take(chunk.obs, 0),
+        action=nest.take(chunk.action, 0),
+        reward=arrays.like(total, chunk.reward),
+        discount=arrays.like(discount, chunk.reward),
+        next_obs=next_obs_at(chunk, (num_steps - 1) * lanes + np.arange(lanes)),
+        num_steps=arrays.like(num_steps, chunk.reward),
+        extras=nest.take(chunk.extras, 0),
+        index=chunk.index,
+        weight=chunk.weight,
+    )
+
+
+@kernel
+def fold_kernel(
+    arrays: Packed, terms: Packed, total: np.ndarray, discount: np.ndarray, num_steps: np.ndarray
+) -> int:
+    """Write each lane's window. Return the first lane that has none, or -1."""
+    steps = StepArrays(*arrays)
+    gamma, gammas = terms
+    rows, columns = steps.reward.shape  # a lane has a column for each entry of its reward
+    for column in range(columns):
+        lane = column // (columns // len(discount))
+        if not steps.valid[0, column]:
+            return lane
+        paid = 0.0
+        weight = 1.0
+        for t in range(rows):
+            cell = t * columns + column
+            paid += scaled(weight, steps.reward.flat[cell])
+            weight *= discount_at(steps, gamma, gammas, cell)
+            num_steps[lane] = t + 1
+            if t + 1 == rows or not linked(steps, cell, cell + columns):
+                break
+        total.flat[column] = paid
+        discount[lane] = weight
+    return -1

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from envtools._data import arrays, checks
 from envtools._data.checks import Numbers
@@ -88,9 +87,11 @@ class Call:
     Attributes:
         arrays: The reward and the masks, in the order of the kernels' `StepArrays`.
         terms: `(gamma, None, *values)`, or `(0.0, gammas, *values)` for an array of discounts.
+        grid: The `(T, N)` that a kernel sees, and so the shape of its outputs.
+        dtype: That of the results.
     """
 
-    __slots__ = ("_dtype", "_grid", "_lead", "_shape", "_tensor", "arrays", "terms")
+    __slots__ = ("_lead", "_shape", "_tensor", "arrays", "dtype", "grid", "terms")
 
     def __init__(
         self, steps: Chunk[Any] | Steps, reward: object, gamma: object, values: dict[str, Any]
@@ -106,7 +107,7 @@ class Call:
                 value = values[name] = checks.numeric(name, value)
             if value.dtype == _FLOAT64:
                 dtype = _FLOAT64
-        self._dtype = dtype
+        self.dtype = dtype
 
         # `lead` is the shape of the steps, and `shape` that of the values and the results.
         lead = shape = self._lead = steps.shape
@@ -120,7 +121,7 @@ class Call:
                 checks.trailing_axes(name, shape, lead)
             reward = _matched("reward", reward, lead, shape)
         self._shape = shape
-        self._grid = shape if len(shape) == 2 else (*shape[:1], math.prod(shape[1:]))
+        self.grid = shape if len(shape) == 2 else (*shape[:1], math.prod(shape[1:]))
 
         for name, value in values.items():
             values[name] = self._as_grid(name, value, shape, dtype)
@@ -149,11 +150,11 @@ class Call:
             and value.shape == shape == self._shape
             and value.flags.carray
         ):
-            return value if value.ndim == 2 else value.reshape(self._grid)
+            return value if value.ndim == 2 else value.reshape(self.grid)
         array = checks.cast(name, checks.numeric(name, value, shape), dtype)
         if shape != self._shape:
             array = _repeated(array, self._shape)
-        return (array if array.flags.carray else array.copy()).reshape(self._grid)
+        return (array if array.flags.carray else array.copy()).reshape(self.grid)
 
     def rho(self, log_rho: object, clip: float) -> np.ndarray:
         """Return `exp(log_rho)`. NumPy does that with vector code, which a kernel cannot.
@@ -162,22 +163,14 @@ class Call:
         """
         if self._tensor is None and arrays.is_tensor(log_rho):
             self._tensor = log_rho
-        log_rho = self._as_grid("log_rho", log_rho, self._lead, self._dtype)
+        log_rho = self._as_grid("log_rho", log_rho, self._lead, self.dtype)
         with np.errstate(all="ignore"):  # a cell that is not used may hold anything
-            return np.exp(log_rho, dtype=self._dtype if clip < _LARGEST_FLOAT32 else _FLOAT64)
-
-    def empty(self) -> np.ndarray:
-        """Allocate a `[T, N]` output."""
-        return np.empty(self._grid, self._dtype)
+            return np.exp(log_rho, dtype=self.dtype if clip < _LARGEST_FLOAT32 else _FLOAT64)
 
     def empty_pair(self) -> tuple[np.ndarray, np.ndarray]:
         """Allocate two outputs in one block, which the allocator reuses without page faults."""
-        block = np.empty((2, *self._grid), self._dtype)
+        block = np.empty((2, *self.grid), self.dtype)
         return block[0], block[1]
-
-    def carry(self, dtype: DTypeLike = np.float64) -> np.ndarray:
-        """Allocate the result that each lane carries from row to row."""
-        return np.zeros(self._grid[1], dtype)
 
     def result(self, array: np.ndarray) -> Numbers:
         """Return an output in the shape, library and device of the inputs."""

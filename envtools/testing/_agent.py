@@ -5,12 +5,11 @@ The letters in this file are the states of `_scripted.PROBES`, which is best rea
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import os
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -70,8 +69,7 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
         ...     return lambda batch: batch @ values
         >>> check_agent(train)
     """
-    if not callable(train):
-        raise TypeError(f"train must be a function of (make_env, gamma), got {checks.brief(train)}")
+    checks.function("train", train, "a function of (make_env, gamma)")
     gamma = checks.real("gamma", gamma, low=0.3, high=0.999)
     agent = _Agent(train, gamma, checks.flag("continuous", continuous))
     if not agent.failed:
@@ -83,7 +81,7 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
         for fault in faults:
             lines += ["", textwrap.fill(fault.cure, 100), *agent.table(fault.probe)]
     else:
-        worst = max(agent.failed, key=agent.largest_error)
+        worst = max(agent.failed, key=lambda name: agent.errors[name])
         count = f"{len(agent.failed)} of {len(_PLAYED)} probes: {', '.join(agent.failed)}"
         lines = [_NOT_CONVERGED, *agent.table(worst)]
         lines += ["", f"It is off by more than {agent.tolerance:g} on {count}."]
@@ -91,17 +89,23 @@ def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -
 
 
 class _Lane(ProbeEnv):
-    """A probe that plays its whole script, even for a loop that seeds every reset."""
+    """A probe that plays its whole script, even for a loop that seeds every reset.
 
-    def __init__(self, name: str, script: str, continuous: bool, number: int | None) -> None:
+    Each takes the next of `numbers`, so that neighbours differ however they are seeded. A worker
+    has its own copy of that iterator, so outside process `pid` the seeds must tell lanes apart.
+    """
+
+    def __init__(self, name: str, script: str, continuous: bool, numbers: Iterator[int], pid: int):
         self._scripts = {name: script}
-        self._number = number
+        self._number = next(numbers) if os.getpid() == pid else None
         super().__init__(name, continuous=continuous)
 
-    def _first_episode(self, seed: int | None) -> int:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         if self._episode is not None:
-            return self._episode
-        return super()._first_episode(seed if self._number is None else self._number)
+            return super().reset()
+        return super().reset(seed=seed if self._number is None else self._number)
 
 
 class _DriftingLane(_Lane):
@@ -119,24 +123,6 @@ class _DriftingLane(_Lane):
         angle = 2 * math.log(self._steps)
         reward = (0.0, math.cos(angle), math.sin(angle))[int(digit)]
         return obs, reward, terminated, truncated, info
-
-
-@dataclasses.dataclass(eq=False)
-class _MakeEnv:
-    """Makes envs of one probe, numbered so that neighbours differ however they are seeded."""
-
-    name: str
-    script: str
-    continuous: bool
-    process: int
-    count: int = 0
-
-    def __call__(self) -> ProbeEnv:
-        self.count += 1
-        # Each worker has a count of its own, so there the seeds have to tell the lanes apart.
-        number = self.count if os.getpid() == self.process else None
-        lane = _DriftingLane if self.name == "Drift" else _Lane
-        return lane(self.name, self.script, self.continuous, number)
 
 
 class _Symptom(NamedTuple):
@@ -159,6 +145,7 @@ class _Agent:
     Attributes:
         tolerance: How far off a right value may be: a fifth of a reward that is one step away.
         values: What it learned on each probe.
+        errors: The largest error of a value on each probe.
         failed: The probes on which a value is wrong.
     """
 
@@ -167,12 +154,19 @@ class _Agent:
         self._continuous = continuous
         self.gamma = gamma
         self.tolerance = 0.2 * min(gamma, 0.5)
-        self.values = {name: self.learn(name, _SCRIPTS[name]) for name in _PLAYED}
-        self.failed = [name for name in _PLAYED if self.largest_error(name) > self.tolerance]
+        self.values = {name: self.learn(name) for name in _PLAYED}
+        self.errors = {}
+        for name, learned in self.values.items():
+            errors = [abs(learned[state] - x) for state, x in self.expected(name).items()]
+            self.errors[name] = np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max()
+        self.failed = [name for name in _PLAYED if self.errors[name] > self.tolerance]
 
-    def learn(self, name: str, script: str) -> Values:
-        """Train anew on a script, and return each state's value, or its best Q-value."""
-        make_env = _MakeEnv(name, script, self._continuous, os.getpid())
+    def learn(self, name: str, rewards: bool = True) -> Values:
+        """Train anew on a probe, and return each state's value, or its best Q-value."""
+        script = _SCRIPTS[name] if rewards else _SCRIPTS[name].replace("1", "0")
+        lane = _DriftingLane if name == "Drift" else _Lane
+        numbers = iter(range(1, 2**31))  # unlike `itertools.count`, this can be pickled
+        make_env = functools.partial(lane, name, script, self._continuous, numbers, os.getpid())
         value_fn = self._train(make_env, self.gamma)
         if not callable(value_fn):
             raise TypeError(
@@ -197,10 +191,6 @@ class _Agent:
         pairs = zip(states_of(PROBES[name]), ProbeEnv(name).values(self.gamma), strict=True)
         return {state: float(value) for state, value in pairs if state not in "mn"}
 
-    def largest_error(self, name: str) -> float:
-        errors = [abs(self.values[name][state] - x) for state, x in self.expected(name).items()]
-        return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
-
     def table(self, name: str) -> list[str]:
         """Show a probe's episodes, and the right and the learned value of each state."""
         lines = [*_shown(name), "  state  expected  learned"]
@@ -219,7 +209,7 @@ class _Agent:
             return True
         if fault.like_stale_targets and not self._renews_targets:
             return False
-        left = self.learn(fault.probe, _SCRIPTS[fault.probe].replace("1", "0"))
+        left = self.learn(fault.probe, rewards=False)
         return all(abs(value) < 1.5 * self.tolerance for value in left.values())
 
     @functools.cached_property
@@ -230,16 +220,16 @@ class _Agent:
         could do as much, so there the agent must also favour its latest rewards, as one does that
         learns rollout by rollout.
         """
-        v = self.learn("Hearsay", _SCRIPTS["Hearsay"])
+        v = self.learn("Hearsay")
         passed_on = v["a"] - max(v["b"], 0)
         if passed_on > 2.5 * self.tolerance:
             return True
-        v = self.learn("Drift", _SCRIPTS["Drift"])
+        v = self.learn("Drift")
         return passed_on > 0.25 * self.tolerance and math.hypot(v["a"], v["b"]) > 0.65
 
     def check_trace(self) -> None:
         """Raise if a trace decays too slowly, which leaves every other probe's values right."""
-        v = self.learn("Trace", _SCRIPTS["Trace"])
+        v = self.learn("Trace")
         decay = v["a"] - v["b"]
         if decay > self.gamma + 2.5 * self.tolerance:
             name = f"the trace decays by about {decay:.2f} a step, and gamma is {self.gamma:g}"

@@ -128,7 +128,8 @@ def _judge(
 
 def _describe(make_buffer: object, findings: Findings, trials: list[Trial]) -> list[str]:
     names = ("reward", "next_value", "terminated", "truncated")
-    return describe(make_buffer, findings, trials, lambda x: {k: getattr(x, k) for k in names})
+    lines = describe(make_buffer, findings, trials, lambda x: {k: getattr(x, k) for k in names})
+    return lines + _LEGEND
 
 
 def check_nstep_buffer(
@@ -169,9 +170,9 @@ def check_nstep_buffer(
     run = functools.partial(_stream, make_buffer, words)
     trials = list(map(run, cases))
     findings = diagnose(trials, run)
-    lines = _describe(make_buffer, findings, trials) + _LEGEND if findings else []
-    limitation = _conventions.MERGED_FLAG if words else ""
-    conclude(make_buffer, lines, [x.error for x in findings.values()], limitation, time_limits)
+    lines = _describe(make_buffer, findings, trials) if findings else []
+    limitation = _conventions.MERGED_FLAG if words and time_limits else ""
+    conclude(make_buffer, lines, [x.error for x in findings.values()], limitation)
 
 
 def _stream(make_buffer: Callable[..., Any], words: set[str], case: Case) -> Trial:
@@ -179,19 +180,18 @@ def _stream(make_buffer: Callable[..., Any], words: set[str], case: Case) -> Tri
     flags = ["mask" if "masks" in words else "done"] if words else ["terminated", "truncated"]
     n = case.n or 1
     steps = _steps(case)
-    rows = []
+    transitions = []
     try:
         buffer = make_buffer(**case.settings)
         add = getattr(buffer, "add_step", buffer)
         for t, step in enumerate(steps):
             values = step.by_role()
-            rows += _rows_given(add(*[values[role] for role in (*_conventions.FIELDS, *flags)]))
+            out = add(*[values[role] for role in (*_conventions.FIELDS, *flags)])
+            transitions += _read_streamed(out, flags[0] if words else None, case.gamma**n)
             after = tuple(values["obs"].tolist()), tuple(values["next_obs"].tolist())
             if after != (step.obs, step.next_obs):
                 complaint = f"At row {t} it changed obs or next_obs."
                 return Trial(case, complaint=complaint, fault=_faults.IN_PLACE)
-        with _conventions.readable("add_step", rows):
-            transitions = _streamed(rows, flags[0] if words else None, case.gamma**n)
     except UnreadableError as error:
         return Trial(case, complaint=str(error))
     except Exception as error:
@@ -200,7 +200,7 @@ def _stream(make_buffer: Callable[..., Any], words: set[str], case: Case) -> Tri
     return _judge(case, steps, transitions, range(min(_settled(steps), len(steps) - n)))
 
 
-def _rows_given(out: Any) -> list[dict[Any, tuple[float, ...]]]:
+def _read_streamed(out: Any, flag: str | None, full_discount: float) -> list[Transition]:
     """Read what `add_step` returned, at once, since the buffer may reuse its arrays."""
     if isinstance(out, Transitions):
         out = zip(*(getattr(out, name) for name in Transition._fields), strict=True)
@@ -210,20 +210,13 @@ def _rows_given(out: Any) -> list[dict[Any, tuple[float, ...]]]:
     with _conventions.readable("add_step", out):
         # A named tuple may call its discount anything, so it goes by place unless it says so.
         items = [x[:] if isinstance(x, tuple) and not hasattr(x, "discount") else x for x in items]
-        return list(map(_conventions.read_row, items))
-
-
-def _streamed(rows: list[Any], flag: str | None, full_discount: float) -> list[Transition]:
-    """Make transitions of the rows. In a tuple, a discount comes fourth, and a flag fifth."""
-    if not rows:
-        return []
-    columns = _conventions.join_rows(rows)
-    if 3 in columns:
-        columns["discount"] = columns[3]
-    elif flag and "discount" not in columns:
-        flags = columns.get(flag) or columns[4]
-        columns["discount"] = [full_discount * (x if flag == "mask" else 1 - x) for x in flags]
-    return list(map(Transition, *(columns[name] for name in Transition._fields)))
+        columns = _conventions.read_rows(items)
+        if 3 in columns:  # in a tuple, a discount comes fourth, and a flag fifth
+            columns["discount"] = columns[3]
+        elif flag and "discount" not in columns:
+            flags = columns.get(flag) or columns[4]
+            columns["discount"] = [full_discount * (x if flag == "mask" else 1 - x) for x in flags]
+        return list(map(Transition, *(columns[name] for name in Transition._fields)))
 
 
 def check_replay(
@@ -274,12 +267,12 @@ def check_replay(
             crash = error
 
     findings = diagnose(trials, run=None)
-    lines = _describe(make_buffer, findings, trials) + _LEGEND if findings or crash else []
+    lines = _describe(make_buffer, findings, trials) if findings or crash else []
     if isinstance(crash, UnreadableError):
         lines.append(str(crash))
     elif crash is not None:
         lines.append(f"At step {driver.added}, with capacity={_CAPACITY}, it raised {crash!r}.")
-    conclude(make_buffer, lines, [crash], driver.limitation, time_limits)
+    conclude(make_buffer, lines, [crash], driver.limitation if time_limits else "")
 
 
 @contextlib.contextmanager

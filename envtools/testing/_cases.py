@@ -50,6 +50,7 @@ class Case:
     next_value: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    estimator: Estimator
     gamma: float
     n: int | None
     lam: float | None
@@ -71,12 +72,6 @@ class Case:
         ends = np.flatnonzero(np.append(self.ended[:-1, 0], True))
         rows = np.arange(len(self.reward))
         return ends[np.searchsorted(ends, rows)] - rows + 1
-
-    @property
-    def estimator(self) -> Estimator:
-        if self.n is not None:
-            return "nstep"
-        return "returns" if self.lam is None else "gae"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -146,6 +141,7 @@ def spelled(lanes: Sequence[str], setting: float, estimator: Estimator, name: st
         next_value=(np.array([10, 100, 60, 36, 84])[row % 5] + 24 * lane).astype(np.float32),
         terminated=(letters == "x") | (letters == "b"),
         truncated=(letters == "c") | (letters == "b"),
+        estimator=estimator,
         gamma=0.5,
         n=int(setting) if estimator == "nstep" else None,
         lam=setting if estimator == "gae" else None,
@@ -168,7 +164,7 @@ def _random(estimator: Estimator, count: int, lanes: Sequence[int], seed: int) -
         n = (5, 2, 8, 1, 3, 30, 4)[number % 7]
         lam = (0.95, 1.0, 0.8, 0.0)[number % 4]
         settings = {"returns": (None, None), "nstep": (n, None), "gae": (None, lam)}[estimator]
-        yield Case(reward, value, next_value, terminated, truncated, gamma, *settings)
+        yield Case(reward, value, next_value, terminated, truncated, estimator, gamma, *settings)
 
 
 @functools.lru_cache(maxsize=4)  # so that a suite of checks works out the right answers once

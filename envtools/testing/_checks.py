@@ -15,13 +15,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from envtools._data import checks
 from envtools.testing import _cases, _conventions, _faults
-from envtools.testing._cases import Case, Estimator
+from envtools.testing._cases import Case
 from envtools.testing._conventions import Convention, Layout
 from envtools.testing._faults import Fault, Slip
 
@@ -64,7 +64,7 @@ def check_returns(
         ...     return returns[:-1]
         >>> check_returns(rewards_to_go, convention="last_value", one_episode=True)
     """
-    _check_function(fn, "returns", convention, one_episode, batched, time_limits, seed)
+    _check_function(Layout(fn, "returns", convention, one_episode, time_limits), batched, seed)
 
 
 def check_nstep(
@@ -96,7 +96,7 @@ def check_nstep(
         Traceback (most recent call last):
         AssertionError: one_step is wrong: ...
     """
-    _check_function(fn, "nstep", convention, one_episode, batched, time_limits, seed)
+    _check_function(Layout(fn, "nstep", convention, one_episode, time_limits), batched, seed)
 
 
 def check_gae(
@@ -133,31 +133,22 @@ def check_gae(
             elsewhere. SB3 does, by adding the final observation's value to the reward.
         seed: Picks the random cases.
     """
-    _check_function(fn, "gae", convention, one_episode, batched, time_limits, seed)
+    _check_function(Layout(fn, "gae", convention, one_episode, time_limits), batched, seed)
 
 
-def _check_function(
-    fn: Callable[..., object],
-    estimator: Estimator,
-    convention: Convention,
-    one_episode: bool,
-    batched: bool,
-    time_limits: bool,
-    seed: int,
-) -> None:
+def _check_function(layout: Layout, batched: bool, seed: int) -> None:
     seed = checks.integer("seed", seed, 0)
     batched = checks.flag("batched", batched)
-    time_limits = checks.flag("time_limits", time_limits)
-    layout = Layout(fn, estimator, convention, checks.flag("one_episode", one_episode), time_limits)
     run = functools.partial(_run, layout, batched)
-    trials = list(map(run, _conventions.distinct(_cases.one_lane(estimator, seed), layout.fit)))
+    cases = _conventions.distinct(_cases.one_lane(layout.estimator, seed), layout.fit)
+    trials = list(map(run, cases))
     findings = diagnose(trials, run)
     if batched:
-        wide = list(map(run, _cases.several_lanes(estimator, seed)))
+        wide = list(map(run, _cases.several_lanes(layout.estimator, seed)))
         findings |= _diagnose_lanes(wide, run, findings)
         trials += wide
-    lines = describe(fn, findings, trials, layout.shown) if findings else []
-    conclude(fn, lines, [x.error for x in findings.values()], layout.limitation, time_limits)
+    lines = describe(layout.fn, findings, trials, layout.shown) if findings else []
+    conclude(layout.fn, lines, [x.error for x in findings.values()], layout.limitation)
 
 
 @dataclasses.dataclass(eq=False)
@@ -408,17 +399,15 @@ def _complains_of(fault: Fault | None, trial: Trial) -> bool:
 
 def _only_short_ones_crash(worst: Trial, trials: list[Trial]) -> bool:
     """Say whether every trial without a short episode or window ran to its end."""
-
-    def shortest(case: Case) -> int:
-        return int(case.steps_left[np.append(True, case.ended[:-1, 0])].min())
-
+    crashed = [trial.case for trial in trials if trial.error is not None]
     overran = len(worst.case.reward) < (worst.case.n or 1)
     if overran and isinstance(worst.error, (IndexError, ValueError)):
-        # Long episodes end in short windows too, unless n is 1.
-        long = [trial for trial in trials if trial.case.n == 1]
-    else:
-        long = [trial for trial in trials if shortest(trial.case) > (trial.case.n or 1)]
-    return all(trial.error is None for trial in long)
+        return all(case.n != 1 for case in crashed)  # long episodes end in short windows too
+    for case in crashed:
+        lengths = case.steps_left[np.append(True, case.ended[:-1, 0])]  # of its episodes
+        if lengths.min() > (case.n or 1):
+            return False
+    return True
 
 
 def _diagnose_lanes(trials: list[Trial], run: Run, known: Findings) -> Findings:
@@ -498,8 +487,8 @@ def _table(trial: Trial, inputs: dict[str, np.ndarray]) -> list[str]:
     marks = [""]
     for lane in range(lanes):
         for t in range(max(map(len, columns.values()))):  # some inputs have T + 1 rows
-            cells = [x.item(t, lane) if t < len(x) else None for x in columns.values()]
-            rows.append([_cell(x) for x in (lane, t, *cells)])
+            cells = [lane, t, *(x.item(t, lane) if t < len(x) else "" for x in columns.values())]
+            rows.append([f"{x:.6g}" if isinstance(x, float) else str(x) for x in cells])
             marks.append("  <- wrong" if t < length and trial.wrong[t, lane] else "")
     if lanes == 1:
         rows = [row[1:] for row in rows]
@@ -508,24 +497,12 @@ def _table(trial: Trial, inputs: dict[str, np.ndarray]) -> list[str]:
     return [line + mark for line, mark in zip(lines, marks, strict=True)]
 
 
-def _cell(value: object) -> str:
-    if value is None:
-        return ""
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def conclude(
-    fn: object,
-    lines: list[str],
-    errors: Iterable[Exception | None],
-    limitation: str,
-    time_limits: bool,
-) -> None:
-    """Raise the lines of a failure, and the `limitation` if `fn` should have seen time limits.
+def conclude(fn: object, lines: list[str], errors: list[Exception | None], limitation: str) -> None:
+    """Raise the lines of a failure, and the `limitation` that keeps `fn` from seeing time limits.
 
     The first of the `errors` that is not None becomes the cause, so that its traceback prints.
     """
-    if limitation and time_limits:
+    if limitation:
         lines = [*lines, f"{_name(fn)} cannot see time limits: {limitation}.", _BLIND_CURE]
     if lines:
         cause = next((error for error in errors if error is not None), None)

@@ -33,10 +33,13 @@ def assert_chunk(chunk: Chunk[Any]) -> None:
             raise AssertionError(
                 f"{name} must be {dtype} of shape {chunk.shape}, got {field.dtype} {field.shape}"
             )
-    for name in ("obs", "action", "extras"):
-        _begins_with(name, getattr(chunk, name), chunk.shape)
+    leads: dict[str, tuple[int, ...]] = dict.fromkeys(("obs", "action", "extras"), chunk.shape)
     if chunk.state is not None:
-        _begins_with("state", chunk.state, chunk.shape[1:])
+        leads["state"] = chunk.shape[1:]
+    for name, lead in leads.items():
+        for path, leaf in nest.named_leaves(getattr(chunk, name), name):
+            if (shape := np.shape(leaf))[: len(lead)] != lead:
+                raise AssertionError(f"the shape of {path} must begin {lead}, got {shape}")
 
     valid = chunk.valid
     ended = chunk.terminated | chunk.truncated
@@ -58,12 +61,6 @@ def assert_chunk(chunk: Chunk[Any]) -> None:
     linked = boundary.links(valid, chunk.terminated, chunk.truncated, chunk.reset)
     jumps = nest.differs(chunk.next_obs, following, 2)
     _nowhere(linked & jumps, "within an episode, next_obs must be the next row's obs")
-
-
-def _begins_with(name: str, value: object, lead: tuple[int, ...]) -> None:
-    for path, leaf in nest.named_leaves(value, name):
-        if np.shape(leaf)[: len(lead)] != lead:
-            raise AssertionError(f"the shape of {path} must begin {lead}, got {np.shape(leaf)}")
 
 
 def _nowhere(broken: np.ndarray, rule: str) -> None:

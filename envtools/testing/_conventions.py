@@ -5,7 +5,7 @@ meaning is its *role*, such as `reward` or `next_obs`.
 
 - `match` and `Signature` find the roles of names, and call a function by role.
 - `Layout` turns a case into the arguments of a function for returns.
-- `read_batch`, or `read_row` and `join_rows`, turn what a buffer gives out into columns by role.
+- `read_batch` and `read_rows` turn what a buffer gives out into columns by role.
 """
 
 from __future__ import annotations
@@ -99,8 +99,13 @@ class Signature:
         parameters = _parameters(fn)
         self.takes_keywords = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.takes_positions = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        if inspect.isclass(fn) and self.takes_keywords:  # it passes them on to its base class
-            parameters += _inherited(fn)
+        if inspect.isclass(fn) and self.takes_keywords:
+            # It passes them on to its bases, as far as the first one that takes no `**kwargs`.
+            for base in (x for x in fn.__mro__[1:-1] if "__init__" in vars(x)):
+                inherited = _parameters(vars(base)["__init__"])[1:]
+                parameters += inherited
+                if not any(p.kind is p.VAR_KEYWORD for p in inherited):
+                    break
         self._named: dict[str, Parameter] = {}
         for parameter in parameters:
             if parameter.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL):
@@ -128,17 +133,6 @@ def _parameters(fn: Callable[..., object]) -> list[Parameter]:
         return list(inspect.signature(fn).parameters.values())
     except ValueError:  # a built-in has no signature
         return [Parameter("keywords", Parameter.VAR_KEYWORD)]
-
-
-def _inherited(kind: type) -> list[Parameter]:
-    """Return the parameters that a class's `**kwargs` can reach in its bases."""
-    parameters = []
-    for base in kind.__mro__[1:-1]:
-        if "__init__" in vars(base):
-            parameters += _parameters(vars(base)["__init__"])[1:]
-            if not parameters or parameters[-1].kind is not Parameter.VAR_KEYWORD:
-                break
-    return parameters
 
 
 Convention = str | Collection[str] | None
@@ -211,7 +205,7 @@ class Layout:
     """A function, and the arguments that it takes under a convention.
 
     Attributes:
-        limitation: Why the function cannot see time limits, or "" if it can.
+        limitation: Why it cannot see time limits, or "" if it can or they are left out.
     """
 
     def __init__(
@@ -222,10 +216,13 @@ class Layout:
         one_episode: bool,
         time_limits: bool,
     ) -> None:
+        self.fn = fn
+        self.estimator = estimator
         self._words = parse(convention, WORDS)
-        self._one_episode = one_episode
+        self._one_episode = checks.flag("one_episode", one_episode)
+        time_limits = checks.flag("time_limits", time_limits)
         flags, extra_flags = self._flag_roles()
-        values, extra_values = self._value_roles(estimator)
+        values, extra_values = self._value_roles()
         settings = _SETTINGS[estimator]
         usual = ["reward", *values, *flags, *settings]
         optional = {*extra_flags, *extra_values}
@@ -254,7 +251,7 @@ class Layout:
             )
         self._takes_flags = bool(_ENDINGS & self._found.keys())
         self._takes_values = bool({"value", "next_value", "last_value"} & self._found.keys())
-        self.limitation = self._limitation()
+        self.limitation = self._limitation() if time_limits else ""
         self._tests_time_limits = time_limits and not self.limitation
 
     def _flag_roles(self) -> tuple[list[str], list[str]]:
@@ -273,17 +270,15 @@ class Layout:
             return ["done"], apart
         return apart, []
 
-    def _value_roles(self, estimator: Estimator) -> tuple[list[str], list[str]]:
+    def _value_roles(self) -> tuple[list[str], list[str]]:
         """Return the values that the function must take, and those that it may take besides."""
-        roles = []
-        by_row = estimator == "gae" or (estimator == "nstep" and "last_value" in self._words)
-        if by_row or "T+1" in self._words:
-            roles.append("value")
         if "last_value" in self._words:
-            roles.append("last_value")
-        elif "T+1" not in self._words:
-            roles.append("next_value")
-        return roles, ["value"] * ("value" not in roles and "last_value" in self._words)
+            if self.estimator == "returns" and "T+1" not in self._words:
+                return ["last_value"], ["value"]
+            return ["value", "last_value"], []
+        if "T+1" in self._words:
+            return ["value"], []
+        return (["value", "next_value"] if self.estimator == "gae" else ["next_value"]), []
 
     def _limitation(self) -> str:
         """A time limit takes two flags to tell it from a termination, and a value of its own."""
@@ -320,41 +315,39 @@ class Layout:
 
     def _arrays(self, case: Case) -> dict[str, np.ndarray]:
         """Return the arrays that the function takes, by role. A `last_` one has a single row."""
-        arrays = {"reward": case.reward, "value": case.value, "next_value": case.next_value}
-        if "T+1" in self._words:
-            arrays["value"] = np.concatenate([case.value, case.next_value[-1:]])
-        arrays["last_value"] = case.next_value[-1:]
-        arrays |= self._flags(case)
-        return {role: x for role, x in arrays.items() if role in self._found}
-
-    def _flags(self, case: Case) -> dict[str, np.ndarray]:
-        """Return the case's endings in every form that a function may take."""
         ended = case.ended
         terminated = case.terminated
         cut = case.truncated & ~terminated
-        flags = {"terminated": terminated, "truncated": case.truncated}
-        if "terminated" not in self._found:  # beside a merged flag, it has to tell them apart
-            flags["truncated"] = cut
-        flags["last_done"] = ended[-1:]
-        flags["last_mask"] = (~ended[-1:]).astype(np.float32)
+        values = np.concatenate([case.value, case.next_value[-1:]])
+        arrays = {
+            "reward": case.reward,
+            "value": values if "T+1" in self._words else case.value,
+            "next_value": case.next_value,
+            "last_value": values[-1:],
+            "terminated": terminated,
+            # Beside a merged flag, it has to tell the two endings apart.
+            "truncated": case.truncated if "terminated" in self._found else cut,
+            "last_done": ended[-1:],
+            "last_mask": (~ended[-1:]).astype(np.float32),
+        }
         if "starts" in self._words:  # row 0 starts an episode, and each flag moves down a row
             first = np.ones_like(ended[:1])
             rows = len(ended) + self._found.keys().isdisjoint({"last_done", "last_mask"})
             ended = np.concatenate([first, ended])[:rows]
             terminated = np.concatenate([first, terminated])[:rows]
             cut = np.concatenate([~first, cut])[:rows]
-        flags["done"] = flags["episode_start"] = ended
-        flags["mask"] = (~ended).astype(np.float32)
-        flags["bad_mask"] = (~cut).astype(np.float32)
-        flags["discount"] = (case.gamma * ~terminated).astype(np.float32)
-        return flags
+        arrays["done"] = arrays["episode_start"] = ended
+        arrays["mask"] = (~ended).astype(np.float32)
+        arrays["bad_mask"] = (~cut).astype(np.float32)
+        arrays["discount"] = (case.gamma * ~terminated).astype(np.float32)
+        return {role: x for role, x in arrays.items() if role in self._found}
 
     def shown(self, case: Case) -> dict[str, np.ndarray]:
         """Return the arrays under the function's own names, with each `last_` one in row `T`."""
         columns = {}
         for role, x in self._arrays(case).items():
             if role.startswith("last_"):
-                x = np.concatenate([np.full(case.reward.shape, None), x.astype(object)])
+                x = np.concatenate([np.full(case.reward.shape, "", object), x.astype(object)])
             columns[self._found[role]] = x
         return columns
 
@@ -368,19 +361,17 @@ class Layout:
             if role.startswith("last_"):
                 x = x[0]
             originals[role] = x
-            given[role] = _tensor(role, x) if "torch" in self._words else x.copy()
+            given[role] = x.copy()
+            if "torch" in self._words:
+                if role not in ("terminated", "truncated"):  # torch refuses `1 - done` on bools
+                    x = x.astype(np.float32)
+                given[role] = importlib.import_module("torch").tensor(x)
         result = self._signature.call(self._found, given | case.settings)
         for role, argument in given.items():
             after = np.asarray(argument)
             if not np.array_equal(after, originals[role]):
                 return result, f"It changed {self._found[role]} to {after.tolist()}."
         return result, ""
-
-
-def _tensor(role: str, x: np.ndarray) -> object:
-    if role not in ("terminated", "truncated"):  # torch refuses `1 - done` on bools
-        x = x.astype(np.float32)
-    return importlib.import_module("torch").tensor(x)
 
 
 # A column has an item for each transition: a tuple in the two of observations, and else a number.
@@ -413,29 +404,25 @@ def read_batch(batch: Any) -> Columns:
     It is a tuple, dict or object of columns, or a list of rows in any of those forms. Either may
     come first in a tuple, before its indices or weights.
     """
-    fields: dict[Any, Any] = _named(batch)
+    fields = _named(batch)
     if not fields:
         items = list(batch.values() if isinstance(batch, Mapping) else batch)
         first = items[0]
         if _is_record(first) and _is_record(items[-1]):
-            return join_rows([read_row(item) for item in items])
+            return read_rows(items)
         if _is_record(first) or (isinstance(first, (list, tuple)) and _is_record(first[0])):
             return read_batch(first)
         fields = {place: item for place, item in enumerate(items) if item is not None}
     return _by_role({key: _column(key, field) for key, field in fields.items()})
 
 
-def read_row(item: Any) -> dict[Any, tuple[float, ...]]:
-    """Copy the numbers out of one transition, by role if it names its fields, and else by place."""
-    return {key: _numbers(x) for key, x in _named(item).items() or enumerate(item)}
+def read_rows(items: list[Any]) -> Columns:
+    """Copy transitions into columns: by role if they name their fields, and else by place."""
+    rows = [_named(item) or dict(enumerate(item)) for item in items]
+    return _by_role({key: [_numbers(row[key]) for row in rows] for key in rows[0]})
 
 
-def join_rows(rows: list[dict[Any, tuple[float, ...]]]) -> Columns:
-    """Return the columns of some results of `read_row`."""
-    return _by_role({key: [row[key] for row in rows] for key in rows[0]})
-
-
-def _named(item: Any) -> dict[str, object]:
+def _named(item: Any) -> dict[Any, object]:
     """Return the fields by role, or {} if their names do not cover a transition."""
     if type(item) in (list, tuple):
         return {}

@@ -194,12 +194,6 @@ def _with(array: np.ndarray, rows: Any, value: Any) -> np.ndarray:
     return array
 
 
-def _misses_both_flags(x: _Lane) -> _Lane:
-    """Go on where both flags are set, as `terminated + truncated == 1` does."""
-    both = x.terminated & x.truncated
-    return x._replace(final=x.final & ~both, stops=x.stops & ~both)
-
-
 def _takes_values(x: _Lane, rows: Any, values: np.ndarray) -> _Lane:
     """Bootstrap from other `[T]` values at these rows."""
     return x._replace(next_value=_with(x.next_value, rows, values[rows]))
@@ -254,7 +248,8 @@ def _standardised(result: np.ndarray, ddof: int) -> np.ndarray:
 # Several slips take effect in this order too.
 _ANY = [
     Slip(BOTH, lambda x: x._replace(final=x.final & ~x.truncated)),
-    Slip(BOTH, _misses_both_flags),
+    # It goes on where both flags are set, as `terminated + truncated == 1` does.
+    Slip(BOTH, lambda x: x._replace(final=x.final & ~x.truncated, stops=x.final ^ x.truncated)),
     Slip(TIME_LIMIT, lambda x: x._replace(final=x.final | x.truncated)),
     Slip(TERMINAL, lambda x: x._replace(final=x.final & ~x.terminated)),
     Slip(CROSSES, lambda x: x._replace(stops=x.terminated)),

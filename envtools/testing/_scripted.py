@@ -67,7 +67,7 @@ class ScriptedEnv(gymnasium.Env[np.ndarray, Any]):
         self._episode = 0 if seed is not None else self._episode + 1
         self._step = 0
         self._running = True
-        return self._observe(), {"step": 0}
+        return np.array([self._episode, 0], np.float32), {"step": 0}
 
     def step(self, action: object) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Play the script's next step."""
@@ -82,10 +82,8 @@ class ScriptedEnv(gymnasium.Env[np.ndarray, Any]):
         self._running = self._step < self._lengths[line]
         ending = self._endings[self._episode % len(self._endings)]
         terminated, truncated = (False, False) if self._running else _ENDINGS[ending]
-        return self._observe(), float(reward), terminated, truncated, {"step": self._step}
-
-    def _observe(self) -> np.ndarray:
-        return np.array([self._episode, self._step], np.float32)
+        obs = np.array([self._episode, self._step], np.float32)
+        return obs, float(reward), terminated, truncated, {"step": self._step}
 
 
 def _reward_table(rewards: Any, lengths: list[int]) -> list[np.ndarray]:
@@ -206,8 +204,18 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
             `[S]`: the value of each of `observations`.
         """
         gamma = checks.real("gamma", gamma, high=0.9999)
-        visits, rewards, moves = self._counts()
         # The Bellman equation of each state, summed over its visits.
+        size = len(self._states)
+        visits = np.zeros(size)
+        rewards = np.zeros(size)
+        moves = np.zeros((size, size))  # to a state whose value counts
+        for episode in self._episodes:
+            path = [self._states.index(state) for state in episode.states]
+            for t, reward in enumerate(episode.rewards):
+                visits[path[t]] += 1
+                rewards[path[t]] += reward
+                if episode.truncated or t + 1 < len(episode.rewards):
+                    moves[path[t], path[t + 1]] += 1
         return np.linalg.solve(np.diag(visits) - gamma * moves, rewards) + 0.0  # no -0.0
 
     def mean_value(self, gamma: float) -> float:
@@ -219,8 +227,8 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
         Returns:
             The mean of the true values over many steps.
         """
-        visits, _, _ = self._counts()
-        return float(np.average(self.values(gamma), weights=visits))
+        visited = [self._states.index(state) for x in self._episodes for state in x.states[:-1]]
+        return float(self.values(gamma)[visited].mean())
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -228,9 +236,11 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
         """Begin the script's next episode, or its first if a seed is given."""
         super().reset(seed=seed)
         if self._episode is None or seed is not None:
-            self._episode = self._first_episode(seed)
+            lane = int(self.np_random.integers(2)) if seed is None else seed  # lane i has seed + i
+            self._episode = lane % 2 * self._second_start
         self._step = 0
-        return self._observe(self._episodes[self._episode].states[0]), {}
+        state = self._episodes[self._episode].states[0]
+        return self.observations[self._states.index(state)], {}
 
     def step(self, action: object) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Play the script's next step."""
@@ -239,35 +249,12 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
         episode = self._episodes[self._episode]
         reward = float(episode.rewards[self._step])
         self._step += 1
-        obs = self._observe(episode.states[self._step])
+        obs = self.observations[self._states.index(episode.states[self._step])]
         ended = self._step == len(episode.rewards)
         if ended:  # and not in `reset`, so that a second reset skips no episode
             self._episode = (self._episode + 1) % len(self._episodes)
             self._step = None
         return obs, reward, ended and not episode.truncated, ended and episode.truncated, {}
-
-    def _first_episode(self, seed: int | None) -> int:
-        """Choose where the script begins, at the first reset and at each seeded one."""
-        lane = int(self.np_random.integers(2)) if seed is None else seed  # lane i has seed + i
-        return lane % 2 * self._second_start
-
-    def _observe(self, state: str) -> np.ndarray:
-        return np.eye(1, _OBS_SIZE, self._states.index(state), np.float32)[0]
-
-    def _counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Sum each state's visits, rewards, and moves to a state whose value counts."""
-        size = len(self._states)
-        visits = np.zeros(size)
-        rewards = np.zeros(size)
-        moves = np.zeros((size, size))
-        for episode in self._episodes:
-            path = [self._states.index(state) for state in episode.states]
-            for t, reward in enumerate(episode.rewards):
-                visits[path[t]] += 1
-                rewards[path[t]] += reward
-                if episode.truncated or t + 1 < len(episode.rewards):
-                    moves[path[t], path[t + 1]] += 1
-        return visits, rewards, moves
 
 
 for _name in PROBES:

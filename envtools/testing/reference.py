@@ -87,11 +87,8 @@ def gae(
     def advantage(x: _Lane, rows: list[int]) -> float:
         return _trace(rows, lambda t: _return(x, [t]) - x.value[t], lambda t: x.g[t] * lam)
 
-    def target(x: _Lane, rows: list[int]) -> float:
-        return x.value[rows[0]] + advantage(x, rows)
-
-    inputs = {"value": value, "next_value": next_value}
-    return _each_row(steps, gamma, advantage, **inputs), _each_row(steps, gamma, target, **inputs)
+    advantages = _each_row(steps, gamma, advantage, value=value, next_value=next_value)
+    return advantages, advantages + np.where(as_numpy(steps.valid), as_numpy(value), 0)
 
 
 def vtrace(

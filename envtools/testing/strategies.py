@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from envtools._data import boundary, checks
@@ -36,7 +34,18 @@ def steps(
     Returns:
         A strategy, for `hypothesis.given`.
     """
-    return _rows(max_rows, max_lanes, flags_only).map(lambda rows: Steps(**rows))
+    max_rows = checks.integer("max_rows", max_rows)
+    flags_only = checks.flag("flags_only", flags_only)
+    cell = st.tuples(
+        st.integers(-80, 80), st.sampled_from(_ORDINARY + _IRREGULAR * (not flags_only))
+    ).map(lambda drawn: (drawn[0], *drawn[1]))
+
+    def with_filler(cells: list[_Cell], next_step: bool) -> list[_Cell]:
+        filler = [(0, 0, 0, 0, 0)] * (next_step and not flags_only)
+        return [x for cell in cells for x in [cell, *filler * any(cell[1:3])]][:max_rows]
+
+    lane = st.builds(with_filler, st.lists(cell, min_size=1, max_size=max_rows), st.booleans())
+    return st.lists(lane, min_size=1, max_size=checks.integer("max_lanes", max_lanes)).map(_steps)
 
 
 def chunks(
@@ -54,45 +63,23 @@ def chunks(
     Returns:
         A strategy, for `hypothesis.given`.
     """
-    return _rows(max_rows, max_lanes, flags_only).map(_chunk)
+    return steps(max_rows=max_rows, max_lanes=max_lanes, flags_only=flags_only).map(_chunk)
 
 
-def _rows(
-    max_rows: int, max_lanes: int, flags_only: bool
-) -> st.SearchStrategy[dict[str, np.ndarray]]:
-    max_rows = checks.integer("max_rows", max_rows)
-    flags_only = checks.flag("flags_only", flags_only)
-    cell = st.tuples(
-        st.integers(-80, 80), st.sampled_from(_ORDINARY + _IRREGULAR * (not flags_only))
-    ).map(lambda drawn: (drawn[0], *drawn[1]))
-
-    def with_filler(cells: list[_Cell], next_step: bool) -> list[_Cell]:
-        filler = [(0, 0, 0, 0, 0)] * (next_step and not flags_only)
-        return [x for cell in cells for x in [cell, *filler * any(cell[1:3])]][:max_rows]
-
-    lane = st.builds(with_filler, st.lists(cell, min_size=1, max_size=max_rows), st.booleans())
-    return st.lists(lane, min_size=1, max_size=checks.integer("max_lanes", max_lanes)).map(_arrays)
-
-
-def _arrays(lanes: list[list[_Cell]]) -> dict[str, np.ndarray]:
+def _steps(lanes: list[list[_Cell]]) -> Steps:
     # Lanes are drawn apart, so that shrinking can drop any of them. A short one is repeated.
     rows = max(map(len, lanes))
     eighths, *flags = np.array([(lane * rows)[:rows] for lane in lanes]).T
     terminated, truncated, valid, reset = (np.ascontiguousarray(x, bool) for x in flags)
     valid[0, 0] |= not valid.any()
     reset = boundary.starts(valid, boundary.links(valid, terminated, truncated, reset))
-    return {
-        "reward": np.ascontiguousarray(eighths * valid / 8, np.float32),
-        "terminated": terminated,
-        "truncated": truncated,
-        "valid": valid,
-        "reset": reset,
-    }
+    reward = np.ascontiguousarray(eighths * valid / 8, np.float32)
+    return Steps(reward, terminated=terminated, truncated=truncated, valid=valid, reset=reset)
 
 
-def _chunk(rows: dict[str, Any]) -> Chunk:
-    reset = rows["reset"]
+def _chunk(rows: Steps) -> Chunk:
+    reset = rows.reset
     row, lane = np.indices(reset.shape)
     step = row - np.maximum.accumulate(np.where(reset, row, 0))
     obs = np.stack([lane, np.maximum(reset.cumsum(0) - 1, 0), step], -1).astype(np.float32)
-    return Chunk.from_arrays(obs=obs, action=row, next_obs=obs + np.array([0, 0, 1]), **rows)
+    return Chunk.from_arrays(obs=obs, action=row, next_obs=obs + np.array([0, 0, 1]), **vars(rows))

@@ -63,14 +63,19 @@ class Pieces:
         padded = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return padded.index_select(0, self._place)
 
-    def packed(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Lay some pieces out as a `PackedSequence`: its rows, batch sizes and sorted indices."""
+    def run_packed(
+        self, rnn: nn.RNNBase, x: Tensor, state: State, pieces: np.ndarray
+    ) -> tuple[np.ndarray, Tensor, State]:
+        """Run some pieces as one `PackedSequence`. Return rows, their outputs, and final states."""
         order = np.argsort(-self.lengths[pieces], kind="stable")
         first = self.first[pieces[order]]
         lengths = self.lengths[pieces[order]]
         steps = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-        rows = np.repeat(first, lengths) + steps
-        return rows[np.argsort(steps, kind="stable")], np.bincount(steps), order
+        rows = (np.repeat(first, lengths) + steps)[np.argsort(steps, kind="stable")]
+        sizes = torch.from_numpy(np.bincount(steps))
+        data = PackedSequence(x[rows], sizes, torch.tensor(order).to(x.device))
+        out, final = rnn(data, for_torch(tuple(part[:, pieces].contiguous() for part in state)))
+        return rows, out.data, as_tuple(final)
 
 
 def _grouped(lengths: np.ndarray) -> list[np.ndarray]:
@@ -216,21 +221,15 @@ def _in_pieces(
     )
     x = x.transpose(0, 1).flatten(0, 1)
 
-    def run_packed(chosen: np.ndarray) -> tuple[np.ndarray, Tensor, State]:
-        rows, sizes, order = pieces.packed(chosen)
-        data = PackedSequence(x[rows], torch.from_numpy(sizes), torch.tensor(order).to(x.device))
-        out, final = rnn(data, for_torch(tuple(part[:, chosen].contiguous() for part in state)))
-        return rows, out.data, as_tuple(final)
-
     # Padding spoils a piece's final state, and a PackedSequence is slow on the CPU, above all
     # backwards. So there it only repeats each lane's last piece, unless dropout would differ.
     if not x.is_cpu or (rnn.dropout and rnn.training):
-        rows, out, final = run_packed(np.arange(len(lane)))
+        rows, out, final = pieces.run_packed(rnn, x, state, np.arange(len(lane)))
         out = out[rows.argsort()]
         final = tuple(part[:, last] for part in final)
     else:
         out = pieces.run(partial(call, rnn), x, state)
-        final = run_packed(last)[2]
+        final = pieces.run_packed(rnn, x, state, last)[2]
     return out.unflatten(0, (lanes, steps)).transpose(0, 1).contiguous(), final
 
 

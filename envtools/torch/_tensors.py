@@ -30,11 +30,9 @@ def to_torch(data: list[Transitions[Any]], device: Device = None) -> list[Transi
 @overload
 def to_torch(data: Mapping[Any, object], device: Device = None) -> dict[Any, Any]: ...
 @overload
-def to_torch(data: tuple[object, ...], device: Device = None) -> Any: ...
+def to_torch(data: tuple[object, ...] | None, device: Device = None) -> Any: ...
 @overload
 def to_torch(data: Numbers | float, device: Device = None) -> Tensor: ...
-@overload
-def to_torch(data: None, device: Device = None) -> None: ...
 def to_torch(data: object, device: Device = None) -> object:
     """Put tensors in place of arrays.
 
@@ -85,7 +83,7 @@ def masked_mean(x: Tensor, valid: Numbers) -> Tensor:
     """Average `x` over the valid rows.
 
     Whatever the other rows hold, NaN included, reaches neither the result nor the gradient with
-    respect to `x`.
+    respect to `x`. It cannot undo a NaN that arose earlier in the graph.
 
     Args:
         x: `[T, N, ...]`, or any other shape.
