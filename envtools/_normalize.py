@@ -218,7 +218,9 @@ class Normalizer(StablePickle):
     """Standardises observations and scales rewards, by the statistics of the steps seen so far.
 
     Record and store raw data, and normalise a copy where a network needs one. Until the first
-    `update`, values stay as they are.
+    `update`, values stay as they are, so update on one chunk before training to start with good
+    statistics. A feature that has been constant is only centred. Printing a normalizer lists the
+    parts that it has chosen, which a loaded state keeps.
 
     Args:
         obs: True takes the floats, of any shape, that are not under a key with "mask" in it.
@@ -266,6 +268,14 @@ class Normalizer(StablePickle):
 
     def update(self, chunk: Chunk[Any]) -> None:
         """Add a chunk's valid rows to the statistics. Chunks of several streams may be mixed.
+
+        The autoreset mode and the length of the chunks make no difference. A NaN or an infinity is
+        refused, and changes nothing.
+
+        With `gamma`, pass each stream's chunks in order, or whole episodes. Sampled sequences, the
+        batches of `chunk_and_shuffle` and `windows`, and a chunk that goes back into an episode are
+        refused, as they lack the earlier rewards. After a skipped chunk, the discounted sum starts
+        afresh. Sums are kept for the 1,024 streams that sent a chunk most recently.
 
         Args:
             chunk: `[T, N]`, as it was recorded, and not a normalised copy.

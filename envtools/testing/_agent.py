@@ -48,12 +48,34 @@ targets are flattened in the same order."""
 def check_agent(train: Train, *, gamma: float = 0.5, continuous: bool = False) -> None:
     """Test a whole agent. If its values are wrong, raise an `AssertionError` that says why.
 
+    An agent passes if each value is within 0.1 of the true one, or a fifth of `gamma` if that is
+    less. Besides the faults listed under `ProbeEnv`, the check names flags that are read a step
+    early or late, a loop that ignores the observation from `reset`, steps that are never learned
+    from, and a trace that decays by `lam` alone, if `lam` is at least 0.3 above `gamma`.
+
+    A fault is named only if the states beside the wrong ones have been learned, and the starting
+    values have worn off. Otherwise the message says that the agent has not converged, as it does
+    for a fault without a name. A network guesses the values of steps that it never learns from, so
+    that fault may get no name.
+
+    Targets that are computed only once look like a time limit taken for an ending, or too small a
+    discount. So those two are named only if the agent is seen to renew its targets. SB3's PPO must
+    train for more than `n_steps` to show that, and REINFORCE never can.
+
+    Shifted rewards or flags and a dropped tail hide all other faults. Returns that cross episodes
+    hide a wrong discount and leaking lanes. The trace is tested only when all else passes. A fault
+    in only the last row of each rollout is not seen: use `check_gae` with `batched=True`.
+
     Args:
         train: Called as `train(make_env, gamma)` for each of nine probe envs, and a few more
             times to confirm a fault. It trains a new agent on one or more envs from `make_env()`,
             for a few thousand steps. It returns a function from `[B, 8]` float32 observations to
-            `[B]` values, or `[B, actions]` Q-values.
+            `[B]` values, or `[B, actions]` Q-values, as an array or a tensor. If the agent
+            normalises observations, that function must too. Episodes have one to six steps. States
+            are valued one at a time, so give a recurrent agent a critic without memory
+            (`enable_critic_lstm=False` in SB3).
         gamma: The discount to train with, from 0.3 to 0.999. A small one is learned soonest.
+            With a large one, a small error in the discount goes unseen.
         continuous: The envs take `Box` actions, in place of `Discrete(2)`.
 
     Examples:

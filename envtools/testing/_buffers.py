@@ -147,7 +147,8 @@ def check_nstep_buffer(
         make_buffer: Called as `make_buffer(n=, gamma=)`. It returns an object with a method
             `add_step(obs, action, reward, next_obs, terminated, truncated)`, or that function
             itself. This returns the transitions now complete: `Transitions`, None, or a list of
-            `(obs, action, reward, discount, next_obs)` tuples or of dicts with those keys.
+            `(obs, action, reward, discount, next_obs)` tuples or of dicts with those keys. If it
+            stores `done`, give the discount that the learner uses, such as `gamma**n * (1 - done)`.
         convention: `"done"` or `"masks"`, if `add_step` takes one flag in place of the two. Its
             transitions may then be `(obs, action, reward, next_obs, flag)` too.
         time_limits: False leaves them out, for code that handles them elsewhere. Otherwise, a
@@ -230,16 +231,27 @@ def check_replay(
 
     It adds episodes until a ring of 16 has wrapped three times, and samples after every step. A
     window at the write head may be shortened or held back. Arguments and fields are known by their
-    usual names. A buffer whose `add` cannot be told of a time limit fails.
+    usual names. A buffer whose `add` takes a single flag or no `next_obs` cannot be told of a time
+    limit, and fails.
+
+    Besides most faults of `check_nstep`, it names a window that runs past the write head or breaks
+    at the wrap, a slot that was never written, a stale flag, fields from different steps, the reset
+    observation as `next_obs`, and a step that is never sampled.
+
+    `add` may also be called `add_step`, `push` or `store`, and `sample` may be `sample_batch`. One
+    tuple, or `*args`, is `(obs, action, reward, next_obs, done)`. In `add(..., done, truncated)`,
+    `done` means `terminated`, unless you pass `convention="done"`. In a sampled tuple, the action
+    comes before the reward, and the flag after it. None may stand for a terminal `next_obs`.
 
     Args:
         make_buffer: A class or function. It gets those that it takes of `capacity`, `n`, `gamma`,
-            and the dimensions, shapes or spaces of `[2]` observations and `[1]` actions. The
-            buffer has `add(obs, action, reward, next_obs, terminated, truncated)`, in any order,
-            or with `done`, `mask` or SB3's `infos`. Its `sample(batch_size)` gives `obs`,
-            `action`, `reward`, `next_obs` and a `done`, `mask` or `discount`, as a tuple, dict or
-            object of arrays or tensors, or as a list of rows. Without a `discount`, the learner is
-            taken to use `gamma**n * (1 - done)`.
+            `device`, `seed`, and the dimensions, shapes or spaces of `[2]` float32 observations
+            and `[1]` actions. Fill in anything else with a lambda. The buffer has
+            `add(obs, action, reward, next_obs, terminated, truncated)`, in any order, or with
+            `done`, `mask`, `done, timeout` or SB3's `done, infos`. Its `sample(batch_size)` gives
+            `obs`, `action`, `reward`, `next_obs` and a `done`, `mask` or `discount`, as a tuple,
+            dict or object of arrays or tensors, or as a list of rows. Without a `discount`, the
+            learner is taken to use `gamma**n * (1 - done)`.
         convention: `"done"` or `"masks"`, the flag that `add` takes if its name does not tell.
         time_limits: False leaves them out, for code that handles them elsewhere: say, a loop that
             gives a 1-step buffer `terminated` as its one flag.

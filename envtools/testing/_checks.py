@@ -78,6 +78,22 @@ def check_nstep(
 ) -> None:
     """Test a function for n-step targets. If it is wrong, raise an `AssertionError` that says how.
 
+    The cases are named boundaries, every pattern of endings on up to four rows, and seeded random
+    data, which may stop in mid-episode. This check, `check_returns` and `check_gae` name:
+
+    - Endings: a time limit that is treated as an ending, bootstrapped from the step's own value,
+      or zeroed; a bootstrap from a terminal state; both flags mishandled; inverted or shifted
+      flags; the end of the data treated as an ending.
+    - Windows: crossing an episode's end; one step too long or too short; `n` ignored; the wrong
+      row's value; shifted rewards; a dropped tail; a skipped first row.
+    - Discounts: a wrong power of `gamma`; discounting in reverse, from row 0, or not at all; a
+      wrong trace decay; a usual constant, such as 0.99, in place of `gamma` or `lam`.
+    - Others: a crash on a short episode; an input changed in place; lanes that leak; the target in
+      place of the advantage; a normalised result; rows in reverse order.
+
+    A fault is named only if an imitation of one or two faults gives your numbers on every case,
+    though they may strike only some rows. Any other wrong result fails without a name.
+
     Args:
         fn: Called as `fn(reward=, next_value=, terminated=, truncated=, gamma=, n=)` with float32
             and bool arrays of shape `[T]`, where `next_value[t]` is the value of what followed
@@ -110,27 +126,34 @@ def check_gae(
 ) -> None:
     """Test a function for GAE. If it is wrong, raise an `AssertionError` that says how.
 
-    A function that cannot see time limits, such as one with a single flag, fails too.
+    A function that cannot see time limits fails too. A single flag does not tell them from
+    terminations, and over several episodes, `"T+1"` and `"last_value"` have no place for a final
+    observation's value. To see them, take `next_value` for each row, and `terminated` or
+    `truncated` beside a merged flag.
 
     Args:
         fn: Called as `fn(reward=, value=, next_value=, terminated=, truncated=, gamma=, lam=)`,
             as in `check_nstep`. It returns the advantages, not normalised, or a pair of
             them and the value targets.
         convention: Another layout of the arguments: one of these words, or a tuple of them.
+            Case, spaces and a plural's "s" do not matter. For example, ikostrikov's `masks` and
+            `value_preds` are `("masks", "starts", "T+1")`.
 
             - `"done"`: one flag, `done`, for both kinds of ending.
             - `"masks"`: `mask`, which is 1 while an episode lasts and 0 at its last step.
-            - `"discounts"`: `discount`, which is `gamma * mask`.
+            - `"discounts"`: `discount`, which is `gamma * mask`. `fn` then needs no `gamma`.
             - `"starts"`: the flag comes a row later, where an episode starts. It has `T + 1` rows,
-              or `T` if `fn` takes the last as `last_done`. Alone, it is named `episode_start`.
+              or `T` if `fn` takes the last as `next_done` or `next_mask`. Alone, it is named
+              `episode_start`.
             - `"T+1"`: `value` has `T + 1` rows, in place of `next_value`.
             - `"last_value"`: the value after the last row, in place of `next_value`.
-            - `"torch"`: the arrays are tensors.
+            - `"torch"`: the arrays are tensors, and a merged flag is float32.
         one_episode: The data is a single episode, so only its last row has a flag. `fn` may then
             take no flags, and the last value is 0 after a termination.
         batched: The arrays are `[T, N]`, with a column for each env.
         time_limits: False leaves out the bootstrap at a time limit, for code that handles it
-            elsewhere. SB3 does, by adding the final observation's value to the reward.
+            elsewhere. SB3 does, by adding the final observation's value to the reward. A function
+            that takes both flags must still stop there.
         seed: Picks the random cases.
     """
     _check_function(Layout(fn, "gae", convention, one_episode, time_limits), batched, seed)

@@ -161,10 +161,26 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
 
     Each of its states is observed as a one-hot float32 vector of size 8. It is registered as
     `envtools/Probe<name>-v0`, and with continuous actions as `envtools/Probe<name>Continuous-v0`.
+    So a script that takes an env id can run on `envtools.testing:envtools/ProbeEndless-v0`
+    unchanged. Its logged mean value, or Q-value, should settle at the figure below.
+
+    | Probe | The fault that it shows | Mean value, gamma 0.5 | gamma 0.99 |
+    |---|---|---|---|
+    | `Endless` | A time limit taken for an ending, or learned filler | 2.00 | 100.00 |
+    | `Reward` | Rewards that are off by a step | 0.38 | 0.50 |
+    | `Discount` | A wrong discount | 0.28 | 0.84 |
+    | `TimeLimit` | A time limit taken for an ending, or bootstrapped wrongly | 1.00 | 1.20 |
+    | `Terminal` | A bootstrap from a terminal state | 0.25 | 0.25 |
+    | `ResetObservation` | A bootstrap from the reset observation | 0.40 | 0.40 |
+    | `Filler` | Autoreset filler that is learned from | 0.42 | 0.50 |
+    | `NextEpisode` | Returns or traces that run into the next episode | 0.22 | 0.22 |
+    | `Lanes` | Lanes that leak | 0.36 | 0.45 |
+
+    Start with `Endless`, which has one state: either fault gives under 1.5 at gamma 0.5. In the
+    others a fault moves only some states, so compare each of `observations` with `values`.
 
     Args:
-        name: The fault to show: `"Reward"`, `"Discount"`, `"TimeLimit"`, `"Terminal"`,
-            `"ResetObservation"`, `"Filler"`, `"NextEpisode"`, `"Lanes"` or `"Endless"`.
+        name: One of the probes above, such as `"TimeLimit"`.
         continuous: Actions are one number from -1 to 1, in place of `Discrete(2)`.
 
     Examples:

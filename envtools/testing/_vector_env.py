@@ -78,7 +78,12 @@ def check_vector_env(
     """Play random actions up to an episode's end, and report what the env does there.
 
     The first episode is replayed a few times, so short ones make this quick. Afterwards the env
-    is still open, and must be reset.
+    is still open, and must be reset. On Atari, shorten episodes with `max_num_frames_per_episode`.
+
+    Filler is told from a real step by trying other actions, so the observed mode may be unknown if
+    the env does not repeat under a seed. Final observations are judged by up to 30 endings, and an
+    env whose episodes always end on their first observation looks like one that overwrites them.
+    Gymnasium's native `CartPoleVectorEnv` fails, as it ignores `reset_mask`.
 
     Args:
         envs: A vector env. Give it two or more lanes, or `reset_mask` cannot be tried.

@@ -46,13 +46,22 @@ def unroll(
             state = where(reset[t], initial_state, state)
             out[t], state = rnn(x[t], state)
 
+    Arguments may be tensors, arrays or lists. For a torch module they take its dtype and device,
+    and a bidirectional one is refused. A function needs `state` or `initial_state`, to give the
+    state its shape. Its `x` and outputs may be tuples and dicts too, and arrays keep their dtypes.
+
+    Invalid rows are run like any others, so leave them out of the loss. A NaN in the state or the
+    input does not pass a reset. But in an `nn.LSTM` on the CPU that starts episodes from fixed
+    zeros, a NaN in an output's gradient can reach that of `x` in the lane's earlier episodes.
+
     Args:
         rnn: An `nn.LSTM`, `GRU` or `RNN`, one of their cells such as `nn.GRUCell`, or a function
             `cell(x_t, state) -> (out_t, state)` whose state is a nest of `[N, ...]`.
         x: `[T, N, F]`, time first even if `rnn` is `batch_first`.
         reset: `[T, N]`, set where `x[t]` is the first of its episode. None means nowhere.
         state: The state on entering row 0, lanes first, as in `chunk.state`: `[N, layers, H]`, or
-            `[N, H]` for a torch cell, and a tuple `(h, c)` for an LSTM. None is `initial_state`.
+            `[N, H]` for a torch cell, and a tuple `(h, c)` for an LSTM. With `proj_size`, `h` has
+            that width. None is `initial_state`.
         initial_state: One lane's state, which may be a learned parameter. None is zeros.
         all_states: Return the state after every row, `[T, N, ...]`, as `Chunk.next_value` takes
             it. The network then runs one step at a time.

@@ -1,5 +1,6 @@
 """The probe envs are proper Gymnasium envs, whose stated values are the true ones."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -41,8 +42,8 @@ def test_a_script_that_never_imports_envtools_can_make_a_probe():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
-def test_the_manual_has_each_probes_logged_value():
-    page = (ROOT / "docs" / "testing-agents.md").read_text()
+def test_the_reference_has_each_probes_logged_value():
+    page = inspect.getdoc(ProbeEnv)
     rows = re.findall(r"^\| `(\w+)` \|.*\| ([\d.]+) \| ([\d.]+) \|$", page, re.MULTILINE)
     assert 2 * len(rows) == len(IDS)
     for name, half, usual in rows:
