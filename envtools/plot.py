@@ -48,7 +48,7 @@ def timeline(chunk: Chunk[Any], ax: Axes | None = None) -> Axes:
     chunk = numpy_chunk("chunk", chunk)
     rows, lanes = chunk.shape
     if ax is None:
-        ax = _new_axes(9, min(1.3 + 0.35 * lanes, 10))
+        _, ax = pyplot.subplots(figsize=(9, min(1.3 + 0.35 * lanes, 10)), layout="constrained")
     linked = boundary.links(chunk.valid, chunk.terminated, chunk.truncated, chunk.reset)
     begins = boundary.starts(chunk.valid, linked)
     shade = np.where(chunk.valid, 2 - begins.cumsum(axis=0) % 2, 0)
@@ -90,7 +90,7 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Axes:
     """
     checks.instance("table", table, Comparison, "the result of batching.compare")
     if ax is None:
-        ax = _new_axes(8, 2.8)
+        _, ax = pyplot.subplots(figsize=(8, 2.8), layout="constrained")
     colors = [_EPISODES[0] if row.whole_episodes else _CUT for row in table]
     bars = ax.barh([row.name for row in table], [row.useful for row in table], color=colors)
     notes = [f"{row.useful:.1%}, {row.shapes} shape{'s' * (row.shapes > 1)}" for row in table]
@@ -104,7 +104,3 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Axes:
     handles = [Patch(color=color, label=label) for color, label in labels.items()]
     ax.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.4, 1), ncols=2, frameon=False)
     return ax
-
-
-def _new_axes(width: float, height: float) -> Axes:
-    return pyplot.subplots(figsize=(width, height), layout="constrained")[1]

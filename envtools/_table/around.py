@@ -40,7 +40,7 @@ class Reader:
 
     def extent(self, index: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Count the stored steps of each one's run, before it and after it."""
-        index = self._checked(index)
+        index = self.checked(index)
         before, after, _, _ = self._find(index, index)  # any `start` will do
         return before, after
 
@@ -49,11 +49,11 @@ class Reader:
     ) -> Chunk:
         """Copy out a `[length, B]` chunk. Only `length` has been checked. Weights are 1 or None."""
         table = self._table
-        first = index = self._checked(index)
+        first = index = self.checked(index)
         obs = checks.flag("obs", obs)
         begins = zeros = np.zeros(len(index), np.int64)
         if type(start) is not int or start != 0:  # otherwise the links are enough
-            start = _integers("start", start)
+            start = integers("start", start)
             if start.shape not in ((), index.shape):
                 raise ValueError(f"start must be an integer or {index.shape}, got {start.shape}")
             _, _, first, begins = self._find(index, zeros + start)
@@ -61,13 +61,15 @@ class Reader:
         valid = np.empty(rows.shape, bool)
         walk(table.steps, table.bounds.item(0), first, begins, rows, valid)
         plan = plans.chunk_of_rows(table, rows, zeros, False)  # it takes every row for a real step
-        mark_padding(valid, plan.reward, plan.terminated, plan.truncated, plan.reset, plan.valid)
+        plan.reward[~valid] = 0
+        for mask in (plan.terminated, plan.truncated, plan.reset, plan.valid):
+            mask &= valid
         weight = np.ones(len(index), np.float32) if weighted else None
         return gather.chunk(table, plan, index, weight, with_obs=obs, with_state=False)
 
-    def _checked(self, given: ArrayLike) -> np.ndarray:
+    def checked(self, given: ArrayLike) -> np.ndarray:
         """Return indices that the table has given out, as a new `[B]` array."""
-        index = _integers("index", given).copy()
+        index = integers("index", given).copy()
         if index.ndim != 1 or not len(index):
             raise ValueError(f"index must have shape [B], even for one step, got {index.shape}")
         end = self._table.bounds.item(1)
@@ -95,10 +97,11 @@ class Reader:
         return np.zeros(3, np.int64), order, places, np.empty((slots // 2, 2), np.int64)
 
 
-def _integers(name: str, value: ArrayLike) -> np.ndarray:
+def integers(name: str, value: ArrayLike) -> np.ndarray:
+    """Return indices or offsets as int64."""
     array = checks.numeric(name, value)
     if array.dtype.kind == "b":
-        raise TypeError(f"{name} must hold integers, got bools: {checks.brief(value)}")
+        raise TypeError(f"{name} must hold integers, got a mask of bools: {checks.brief(value)}")
     return checks.cast(name, array, np.dtype(np.int64))
 
 
@@ -239,16 +242,3 @@ def walk(
                 valid[t, j] = True
             rows[t, j] = row
             prefetch_step(steps, row)
-
-
-@kernel
-def mark_padding(
-    real: np.ndarray, reward: np.ndarray,
-    terminated: np.ndarray, truncated: np.ndarray, reset: np.ndarray, valid: np.ndarray,
-) -> None:  # fmt: skip
-    """Clear the reward and the masks of a plan's cells that are not `real`."""
-    for t in range(real.shape[0]):
-        for j in range(real.shape[1]):
-            if not real[t, j]:
-                reward[t, j] = 0
-                terminated[t, j] = truncated[t, j] = reset[t, j] = valid[t, j] = False

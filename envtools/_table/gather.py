@@ -8,10 +8,10 @@ from envtools._data import nest
 from envtools._data.assembly import assemble
 from envtools._data.boundary import Origin, Sparse
 from envtools._data.chunk import Chunk
-from envtools._data.nest import Nest
 from envtools._data.transitions import Transitions
+from envtools._table import plans
 from envtools._table.plans import ChunkPlan, WindowPlan
-from envtools._table.table import Table
+from envtools._table.table import Table, beside
 
 
 def transitions(
@@ -21,14 +21,15 @@ def transitions(
     weight: np.ndarray | None = None,
 ) -> Transitions:
     """Copy out n-step windows. Only a sample has an `index` and a `weight`."""
-    obs, next_obs, action, extras = _rows(table, plan.row, plan.obs_rows)
+    action, extras = table.take_actions(plan.row)
+    observations = table.obs.take(plan.obs_rows)  # in one go, as stacks of frames overlap
     batch = object.__new__(Transitions)
     vars(batch).update(  # a frozen dataclass's own __init__ takes three times as long
-        obs=obs,
+        obs=nest.view(observations, slice(len(plan.row))),
         action=action,
         reward=plan.reward,
         discount=plan.discount,
-        next_obs=next_obs,
+        next_obs=nest.view(observations, slice(len(plan.row), None)),
         num_steps=plan.num_steps,
         extras=extras,
         index=index,
@@ -51,10 +52,14 @@ def chunk(
     `with_obs=False` leaves `obs` an empty dict, and `with_state=False` leaves out the states.
     """
     shape = plan.row.shape
-    obs, successors, action, extras = _rows(table, plan.row, plan.obs_rows if with_obs else None)
-    state = table.take_states(plan.row[0]) if with_state and index is not None else None
+    cells = plan.row.size
+    action, extras = table.take_actions(plan.row)
+    observations = table.obs.take(plan.obs_rows) if with_obs else {}
+    state = None
+    if with_state and index is not None and table.states is not None:
+        state = table.states.take(beside(plan.row[0], table.field("state", plan.row[0])))
     return assemble(
-        obs=nest.apply(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), obs),
+        obs=nest.apply(lambda leaf: leaf[:cells].reshape(shape + leaf.shape[1:]), observations),
         action=action,
         reward=plan.reward,
         terminated=plan.terminated,
@@ -62,7 +67,7 @@ def chunk(
         reset=plan.reset,
         valid=plan.valid,
         extras=extras,
-        successors=Sparse(plan.slot, successors),
+        successors=Sparse(plan.slot, nest.view(observations, slice(cells, None))),
         origin=Origin.alone(shape[1]),
         state=state,
         index=index,
@@ -70,14 +75,7 @@ def chunk(
     )
 
 
-def _rows(
-    table: Table, rows: np.ndarray, obs_rows: np.ndarray | None
-) -> tuple[Nest, Nest, Nest, Nest]:
-    """Return the steps' observations, the further ones that follow those, actions and extras."""
-    action, extras = table.take_actions(rows)
-    if obs_rows is None:
-        return {}, {}, action, extras
-    observations = table.obs.take(obs_rows)  # in one go, as stacks of frames overlap
-    obs = nest.view(observations, slice(rows.size))
-    further = nest.view(observations, slice(rows.size, None))
-    return obs, further, action, extras
+def one_lane(table: Table, first: np.ndarray, lengths: np.ndarray) -> Chunk:
+    """Copy out the `lengths[i]` steps from each `first[i]` on, end to end in a chunk's one lane."""
+    rows = plans.end_to_end(table, first, lengths)
+    return chunk(table, plans.chunk_of_rows(table, rows[:, None], np.zeros(1, np.int64), False))

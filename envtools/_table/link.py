@@ -30,7 +30,7 @@ from envtools._data.boundary import Origin
 from envtools._data.chunk import Chunk
 from envtools._jit import helper, kernel
 from envtools._table.schema import EnvSteps, Step
-from envtools._table.table import STEP, StepTable
+from envtools._table.table import StepTable
 from envtools.returns._estimators import continues
 
 # A run is as much of an episode as arrived with no step missing.
@@ -90,7 +90,7 @@ class Linker:
         lanes = (origin.lanes.astype(np.int64), position, after_hole, state_rows)
         ended = np.empty(chunk.valid.size + count, RUN)
         table = self.table
-        tails = self._tails_of(origin)
+        tails = self.tails_of(origin)
         found = link_chunk(table.steps, table.bounds, tails, cells, lanes, first_cell, ended)
         return ended[:found]
 
@@ -118,10 +118,6 @@ class Linker:
             steps.reward, steps.terminated, steps.truncated, steps.reset,
         )  # fmt: skip
 
-    def last_steps(self, origin: Origin) -> np.ndarray:
-        """Return the index of the latest step in each of a chunk's lanes, or -1."""
-        return self._tails_of(origin)["last"][origin.lanes]
-
     def open_runs(self) -> np.ndarray:
         """Return the tails of the runs that a later chunk may carry on."""
         tails = np.concatenate([new_tails(0), *self.streams.values()])
@@ -129,7 +125,7 @@ class Linker:
 
     def end_lanes(self, origin: Origin) -> np.ndarray:
         """Forget the lanes of a stream's last chunk. Return the tails of their open runs."""
-        tails = self._tails_of(origin)
+        tails = self.tails_of(origin)
         ending = tails[origin.lanes]
         tails[origin.lanes] = _NO_TAIL
         if not self._has_steps(tails):
@@ -142,35 +138,26 @@ class Linker:
         tails[lane] = (last, last, 1, position, -1)
         self.streams[stream] = tails
 
-    def truncate(self, runs: np.ndarray) -> None:
-        """End open runs, as a time limit would."""
-        last = runs["last"]
-        stored = last[last >= self.table.oldest]
-        self.table.steps["truncated"][stored % self.table.capacity] = True
-
     def live_streams(self) -> dict[int, np.ndarray]:
         """Return the streams of which the table still holds a step."""
         return {key: tails for key, tails in self.streams.items() if self._has_steps(tails)}
 
     def moved(self, table: StepTable, kept: np.ndarray) -> Linker:
         """Return the linker of `table`, which holds only the steps `kept` of the present one."""
-
-        def renumbered(tails: np.ndarray) -> np.ndarray:
-            tails = tails.copy()
+        linker = Linker(table)
+        linker._envs = self._envs.copy()
+        linker.streams = {key: tails.copy() for key, tails in self.streams.items()}
+        for tails in (linker._envs, *linker.streams.values()):
             tails["first"] = places(kept, tails["first"])
             tails["last"] = places(kept, tails["last"])
-            return tails
-
-        linker = Linker(table)
-        linker._envs = renumbered(self._envs)
-        linker.streams = {key: renumbered(tails) for key, tails in self.streams.items()}
         linker.streams = linker.live_streams()
         return linker
 
     def _has_steps(self, tails: np.ndarray) -> bool:
         return max(tails["last"].tolist(), default=-1) >= self.table.oldest
 
-    def _tails_of(self, origin: Origin) -> np.ndarray:
+    def tails_of(self, origin: Origin) -> np.ndarray:
+        """Return the tails of a chunk's stream, which has at least that chunk's lanes."""
         tails = self.streams.get(origin.stream)
         if tails is None:
             tails = new_tails(0)
@@ -182,16 +169,6 @@ class Linker:
             tails = _widened(tails, width)
             self.streams[origin.stream] = tails
         return tails
-
-
-def chained_steps(next_obs: np.ndarray, reward: np.ndarray, *masks: np.ndarray) -> np.ndarray:
-    """Make steps that are each linked to the next, whatever their flags, as for batching.
-
-    Step `i` has row `i` of the observations. `masks` are the four of a chunk, in order.
-    """
-    steps = np.zeros(len(next_obs), STEP)
-    chain(steps, next_obs, reward, *masks)
-    return steps
 
 
 def new_tails(count: int) -> np.ndarray:
@@ -375,20 +352,3 @@ def link_chunk(
             place = Place(place.oldest, place.end + 1, row)
     bounds[1] = place.end
     return count
-
-
-@kernel
-def chain(
-    steps: np.ndarray, next_obs: np.ndarray, reward: np.ndarray,
-    terminated: np.ndarray, truncated: np.ndarray, reset: np.ndarray, valid: np.ndarray,
-) -> None:  # fmt: skip
-    for i in range(len(steps)):
-        step = steps[i]
-        step.next = 1
-        step.obs = i
-        step.next_obs = next_obs[i]
-        step.reward = reward[i]
-        step.terminated = terminated[i]
-        step.truncated = truncated[i]
-        step.reset = reset[i]
-        step.blank = not valid[i]

@@ -89,12 +89,11 @@ def split_windows(
 
     Returns the rows of those that no later step can lengthen, and the indices of the others.
     """
-    end = table.end
-    rows = np.empty(len(held) + end - unseen, np.int64)
+    rows = np.empty(len(held) + table.end - unseen, np.int64)
     waiting = np.empty_like(rows)
     scratch = np.empty(table.capacity, np.int64)
     first_row, first_waiting = split_windows_kernel(
-        table.steps, held, unseen, end, n, scratch, rows, waiting
+        table.steps, held, unseen, n, scratch, rows, waiting
     )
     return rows[first_row:], waiting[first_waiting:]
 
@@ -138,12 +137,6 @@ def side_by_side(
     all_lengths = np.zeros(shape[1], np.int64)
     all_lengths[: len(first)] = lengths
     return chunk_of_rows(table, rows, all_lengths, pad_with_next_obs)
-
-
-def one_lane(table: Table, first: np.ndarray, lengths: np.ndarray) -> ChunkPlan:
-    """Plan a chunk with the runs of `end_to_end` in its only lane."""
-    rows = end_to_end(table, first, lengths)
-    return chunk_of_rows(table, rows[:, None], np.zeros(1, np.int64), False)
 
 
 def chunk_of_rows(
@@ -271,7 +264,7 @@ def windows_kernel(
 
 @kernel
 def split_windows_kernel(
-    steps: np.ndarray, held: np.ndarray, unseen: int, end: int, n: int, missing: np.ndarray,
+    steps: np.ndarray, held: np.ndarray, unseen: int, n: int, missing: np.ndarray,
     rows: np.ndarray, waiting: np.ndarray,
 ) -> tuple[int, int]:  # fmt: skip
     """Fill `rows` and `waiting` from the back, newest step first. Return where each then begins.
@@ -280,14 +273,9 @@ def split_windows_kernel(
     """
     first_row = len(rows)
     first_waiting = len(waiting)
-    index = end
-    row = end % len(steps)
     for i in range(len(rows) - 1, -1, -1):
-        later = index
         index = held[i] if i < len(held) else unseen + i - len(held)
-        row -= later - index
-        if row < 0:
-            row += len(steps)
+        row = index % len(steps)
         step = at(steps, row)
         lacks = 0
         if has_next_in_episode(step):

@@ -104,20 +104,27 @@ class Schema:
         """Tell whether a chunk's steps could join the table. Its state is not looked at."""
         return nest.layout((chunk.obs, chunk.action, chunk.extras), 2) == self._layout
 
-    def check(self, chunk: Chunk, earlier: str = "the buffer's earlier data") -> None:
-        """Refuse a chunk that does not fit, and name the field."""
-        if not self.fits(chunk):
-            for name in ("obs", "action", "extras"):
-                _check_field(name, getattr(chunk, name), 2, getattr(self, name), earlier)
+    def check(
+        self, chunk: Chunk, earlier: str = "the buffer's earlier data", *, with_state: bool = False
+    ) -> None:
+        """Refuse a chunk that does not fit, and name the field.
 
-    def check_state(self, chunk: Chunk, earlier: str = "the buffer's earlier data") -> None:
-        """Refuse a state unlike the first. A chunk may have none: no sequence then starts in it."""
-        if chunk.state is not None:
-            _check_field("state", chunk.state, 1, self.state, earlier)
+        `with_state` refuses a state unlike the first, too. A chunk may always have none, and no
+        sequence then starts in it.
+        """
+        batch_axes = {} if self.fits(chunk) else {"obs": 2, "action": 2, "extras": 2}
+        if with_state and chunk.state is not None:
+            batch_axes["state"] = 1
+        for name, lead in batch_axes.items():
+            found, expected = getattr(chunk, name), getattr(self, name)
+            if expected is None or nest.layout(found, lead) != nest.layout(expected, 1):
+                wanted = "None" if expected is None else nest.describe(expected, 1)
+                got = nest.describe(found, lead)
+                raise ValueError(f"the chunk's {name} must be like {earlier}, {wanted}, got {got}")
 
     def check_steps(self, steps: EnvSteps) -> None:
         """Refuse steps that do not fit. They are rows of the same arrays, so one stands for all."""
-        if self.extras or not (_alike(steps.obs, self.obs) and _alike(steps.action, self.action)):
+        if (nest.layout(steps.obs, 1), nest.layout(steps.action, 1), {}) != self._layout:
             first = steps.of_env(0)
             self.checked_step(first.obs, first.action, 0, first.next_obs, False, False, False, None)
 
@@ -166,22 +173,6 @@ class Schema:
             for name in ("obs", "action", "next_obs", "extras"):
                 setattr(step, name, nest.apply(owned, getattr(step, name)))
         return step
-
-
-def _check_field(name: str, found: Nest, lead: int, expected: Nest | None, earlier: str) -> None:
-    """Compare a field of a chunk, which has `lead` batch axes, with the schema's."""
-    if expected is None or nest.layout(found, lead) != nest.layout(expected, 1):
-        wanted = "None" if expected is None else nest.describe(expected, 1)
-        raise ValueError(
-            f"the chunk's {name} must be like {earlier}, {wanted}, got {nest.describe(found, lead)}"
-        )
-
-
-def _alike(batch: Nest, empty: Nest) -> bool:
-    """The quick test, for plain arrays. False says only that a closer look is needed."""
-    if type(batch) is np.ndarray and type(empty) is np.ndarray:
-        return batch.shape[1:] == empty.shape[1:] and batch.dtype == empty.dtype
-    return False
 
 
 def _scalar(name: str, value: object) -> np.ndarray:

@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from envtools._data import arrays, nest
+from envtools._data import nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._jit import copy_bytes, helper, kernel, prefetch_row, record_at
@@ -122,22 +122,11 @@ class StepTable:
         extras = nest.take(self.extras, rows) if self.extras else {}
         return nest.take(self.action, rows), extras
 
-    def take_states(self, rows: np.ndarray) -> Nest | None:
-        """Copy out the states of some steps that have one, unless the table keeps none."""
-        if self.states is None:
-            return None
-        return self.states.take(self.field("state", rows))
-
     def write_cells(self, chunk: Chunk, cells: np.ndarray) -> None:
         """Copy the actions and extras of some cells to where the next steps will lie."""
         rows = self.coming_rows(len(cells))
-
-        def write(column: np.ndarray, grid: np.ndarray) -> None:
-            values = arrays.cells(grid)
-            column[rows] = values if len(cells) == len(values) else values.take(cells, 0)
-
-        nest.apply(write, self.action, chunk.action)
-        nest.apply(write, self.extras, chunk.extras)
+        nest.put(self.action, rows, nest.take_cells(chunk.action, cells))
+        nest.put(self.extras, rows, nest.take_cells(chunk.extras, cells))
 
     def coming_rows(self, count: int) -> slice | np.ndarray:
         """Return where the next `count` steps will lie: a slice, unless they wrap round."""
@@ -164,7 +153,10 @@ DAMAGED = "the dataset is damaged: a row number is out of range. Its verify() na
 
 
 def beside(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Turn the `[B, ...]` row numbers that `rows` hold, which count within a part, into rows."""
+    """Turn the `[B, ...]` row numbers that `rows` hold, which count within a part, into rows.
+
+    A `StepTable` is like one part, so its numbers stay as they are.
+    """
     starts = rows & ~IN_PART
     return starts.reshape(starts.shape + (1,) * (numbers.ndim - rows.ndim)) + numbers
 
@@ -202,8 +194,6 @@ class MappedField(Column):
     """A field such as `obs`. `data` is a nest with a function for each array, which takes rows."""
 
     def take(self, rows: np.ndarray) -> Nest:
-        if callable(self.data):
-            return self.data(rows)
         return nest.apply(lambda take: take(rows), self.data)
 
 
@@ -224,7 +214,10 @@ class MappedTable:
         self._action = action
         self._extras = extras
         self.states = states
-        self._ends = steps.directory[:, 1].cumsum()
+        sizes = steps.directory[:, 1]
+        self._ends = sizes.cumsum()
+        # For each part, what to add to an index to get its row.
+        self._offsets = (np.arange(len(sizes), dtype=np.int64) << PART_BITS) - (self._ends - sizes)
         self.bounds = np.array([0, self._ends[-1]], np.int64)
 
     def __len__(self) -> int:
@@ -233,20 +226,13 @@ class MappedTable:
     def rows_of(self, index: np.ndarray) -> np.ndarray:
         if len(self._ends) == 1:
             return index
-        rows = np.empty_like(index)
-        find_rows(self._ends, index, rows)
-        return rows
+        return index + self._offsets.take(self._ends.searchsorted(index, side="right"))
 
     def field(self, name: str, rows: np.ndarray) -> np.ndarray:
         return self._steps.take(rows)[name]
 
     def take_actions(self, rows: np.ndarray) -> tuple[Nest, Nest]:
         return self._action.take(rows), self._extras.take(rows)
-
-    def take_states(self, rows: np.ndarray) -> Nest | None:
-        if self.states is None:
-            return None
-        return self.states.take(beside(rows, self.field("state", rows)))
 
 
 Table: TypeAlias = StepTable | MappedTable
@@ -280,17 +266,3 @@ def copy_rows(directory: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(rows)):
         target = np.intp(out.ctypes.data) + i * row_bytes
         copy_bytes(target, address_of(directory, rows[i], row_bytes), row_bytes)
-
-
-@kernel
-def find_rows(ends: np.ndarray, index: np.ndarray, rows: np.ndarray) -> None:
-    """Turn indices into rows, given the index at which each part ends."""
-    for i in range(len(index)):
-        part = 0
-        count = len(ends)
-        while count > 1:  # a bisection without branches, which random indices would mispredict
-            half = count // 2
-            part += half * (ends[part + half - 1] <= index[i])
-            count -= half
-        start = ends[part - 1] if part else 0
-        rows[i] = (part << PART_BITS) + index[i] - start

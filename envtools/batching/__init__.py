@@ -3,10 +3,15 @@
 The iterators are lazy, and drop nothing. `compare` tells which strategy suits your episode lengths.
 """
 
-from envtools.batching._concatenate import concatenate
 from envtools.batching._episodes import episodes
 from envtools.batching._grouping import compare
-from envtools.batching._minibatches import attention_mask, lane_batches, minibatches, positions
+from envtools.batching._minibatches import (
+    attention_mask,
+    concatenate,
+    lane_batches,
+    minibatches,
+    positions,
+)
 from envtools.batching._strategies import bucket, chunk_and_shuffle, pack, pad, windows
 from envtools.batching._streams import interleave, prefetch
 

@@ -23,7 +23,6 @@ from envtools._data.assembly import countable_chunk, origin_of, unread_chunk
 from envtools._data.chunk import MASKS, Chunk
 from envtools._table import gather, plans
 from envtools._table.backlog import Backlog, Size
-from envtools._table.link import chained_steps
 from envtools._table.schema import Schema
 from envtools._table.table import STEP, Column, StepTable, Table, locate
 
@@ -46,19 +45,14 @@ class Range(NamedTuple):
 
 
 def _read_together(ranges: Sequence[Range]) -> Chunk:
-    """Do `read_ranges` for `Range`s of one table."""
+    """Copy ranges of one table end to end, into a chunk of one lane."""
     lengths = np.array([found.length for found in ranges], np.int64)
     first = np.array([found.first for found in ranges], np.int64)
-    chunk = read_ranges(ranges[0].table, first, lengths)
+    chunk = gather.one_lane(ranges[0].table, first, lengths)
     unfinished = [found.unfinished for found in ranges]
     if any(unfinished):
         chunk.truncated[lengths.cumsum()[unfinished] - 1] = True
     return chunk
-
-
-def read_ranges(table: Table, first: np.ndarray, lengths: np.ndarray) -> Chunk:
-    """Copy ranges of a table end to end, into a chunk of one lane."""
-    return gather.chunk(table, plans.one_lane(table, first, lengths))
 
 
 def each_chunk(name: str, chunks: Any) -> Iterator[object]:
@@ -150,7 +144,13 @@ def _new_table(columns: Sequence[Chunk]) -> StepTable:
         raise ValueError("a field does not have its episode's shape")
     reward = np.concatenate(rewards).astype(np.float32, casting="same_kind", copy=False)
     flags = arrays.join_small(itertools.chain(*masks), bool).reshape(len(masks), size)
-    steps = chained_steps(next_obs, reward.reshape(size), *flags)
+    steps = np.zeros(size, STEP)
+    steps["next"] = 1
+    steps["obs"] = np.arange(size, dtype=np.int32)
+    steps["next_obs"] = next_obs
+    steps["reward"] = reward.reshape(size)
+    steps["terminated"], steps["truncated"], steps["reset"], valid = flags
+    steps["blank"] = ~valid
     action = nest.apply(arrays.cells, action)
     return StepTable(steps, Column(obs), action, nest.apply(arrays.cells, extra))
 
@@ -208,12 +208,12 @@ def _episodes(chunks: Iterable[object], drop_unfinished: bool) -> Iterator[Chunk
 
         yield from cutter.add(chunk)
         if origin.last:
-            unfinished = cutter.backlog.linker.end_lanes(origin)
+            open_runs = cutter.backlog.linker.end_lanes(origin)
             if not drop_unfinished:
-                yield from cutter.cut_short(unfinished)
+                yield from cutter.hand_out(open_runs, unfinished=True)
     if not drop_unfinished:
         for cutter in cutters:
-            yield from cutter.cut_short(cutter.backlog.linker.open_runs())
+            yield from cutter.hand_out(cutter.backlog.linker.open_runs(), unfinished=True)
 
 
 class _Cutter:
@@ -232,13 +232,10 @@ class _Cutter:
         if not self.backlog.has_room(size):
             self._leave_table(size)
         ended = self.backlog.add_chunk(chunk)
-        return self._hand_out(ended[ended["last"].argsort()], unfinished=False)
+        return self.hand_out(ended[ended["last"].argsort()], unfinished=False)
 
-    def cut_short(self, runs: np.ndarray) -> Iterator[Chunk]:
-        """Return open runs as truncated episodes."""
-        return self._hand_out(runs, unfinished=True)
-
-    def _hand_out(self, runs: np.ndarray, *, unfinished: bool) -> Iterator[Chunk]:
+    def hand_out(self, runs: np.ndarray, *, unfinished: bool) -> Iterator[Chunk]:
+        """Give out runs as episodes, which end as truncated if they are `unfinished`."""
         table = self.backlog.table
         for first, length in zip(runs["first"].tolist(), runs["length"].tolist(), strict=True):
             episode = unread_chunk(Range(table, first, length, unfinished))

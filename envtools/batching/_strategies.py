@@ -144,16 +144,11 @@ def _with_lengths(episodes: object) -> Iterator[Sized[Chunk]]:
     return map(_episodes.with_length, _episodes.each_chunk("episodes", episodes))
 
 
-def _batch(table: Table, first: np.ndarray, lengths: np.ndarray, shape: tuple[int, int]) -> Chunk:
-    """Copy out the `lengths[i]` steps from `first[i]` on as lane `i` of a padded chunk."""
-    return gather.chunk(table, plans.side_by_side(table, first, lengths, shape))
-
-
 def _padded(items: list[Sized[Chunk]], shape: tuple[int, int]) -> Chunk:
     """Give each episode a lane."""
     lengths = np.array([length for length, _ in items], np.int64)
     table, first = _episodes.as_ranges([episode for _, episode in items], lengths)
-    return _batch(table, first, lengths, shape)
+    return gather.chunk(table, plans.side_by_side(table, first, lengths, shape))
 
 
 def _packed(lanes: list[list[Sized[Chunk]]], shape: tuple[int, int]) -> Chunk:
@@ -162,7 +157,7 @@ def _packed(lanes: list[list[Sized[Chunk]]], shape: tuple[int, int]) -> Chunk:
     filled = np.array([sum(length for length, _ in lane) for lane in lanes])
     ends = np.cumsum(lengths)
     table = _end_to_end(episodes, ends - lengths, ends)
-    return _batch(table, filled.cumsum() - filled, filled, shape)
+    return gather.chunk(table, plans.side_by_side(table, filled.cumsum() - filled, filled, shape))
 
 
 def _end_to_end(chunks: Sequence[Chunk], starts: ArrayLike, ends: ArrayLike) -> StepTable:
@@ -180,10 +175,11 @@ def _end_to_end(chunks: Sequence[Chunk], starts: ArrayLike, ends: ArrayLike) -> 
 def _batches(
     table: Table, first: np.ndarray, lengths: np.ndarray, shape: tuple[int, int]
 ) -> Iterator[Chunk]:
-    """Do `_batch` for any number of lanes. Each takes no more steps than it has rows."""
+    """Give out batches whose lanes hold the `lengths[i]` steps from `first[i]` on, or what fits."""
     width = shape[1]
     for i in range(0, len(first), width):
-        yield assembly.as_pieces(_batch(table, first[i : i + width], lengths[i : i + width], shape))
+        plan = plans.side_by_side(table, first[i : i + width], lengths[i : i + width], shape)
+        yield assembly.as_pieces(gather.chunk(table, plan))
 
 
 def _shuffled(
@@ -216,7 +212,7 @@ def _shuffled(
             out = max(width, (full_lanes - lanes // 2) // width * width)
             yield from _batches(table, first[:out], lengths[:out], shape)
             steps = int(lengths[out:].sum())
-            waiting = [_episodes.read_ranges(table, first[out:], lengths[out:])] if steps else []
+            waiting = [gather.one_lane(table, first[out:], lengths[out:])] if steps else []
             starts = []
             ends = []
             del table  # before the next one is built
@@ -252,38 +248,32 @@ def windows(
     """
     shape = checks.integer("length", length), checks.integer("batch_size", batch_size)
     period = checks.integer("period", period)
-    batches = _windows(_runs(_with_lengths(episodes)), shape, period)
+    batches = _windows(_with_lengths(episodes), shape, period)
     return map(assembly.as_overlapping, batches) if period < shape[0] else batches
 
 
-def _runs(items: Iterable[Sized[Chunk]]) -> Iterator[Chunk]:
-    """Pass episodes on, and cut up an item that has padding or several episodes in it."""
-    for _, item in items:
-        # A range is always one run, and looking at its flags would read it.
-        if assembly.unread_source(item) or (item.valid[0, 0] and item.continues[:-1].all()):
-            yield item
-        else:
-            yield from _episodes.episodes(item)
-
-
 def _with_offsets(
-    episodes: Iterable[Chunk], shape: tuple[int, int], period: int
+    items: Iterable[Sized[Chunk]], shape: tuple[int, int], period: int
 ) -> Iterator[tuple[Chunk, np.ndarray]]:
     """Pair each episode with the rows at which its windows begin.
 
-    It may have to be copied into a table, so one that is longer than a batch comes in pieces.
-    These overlap, so that each holds the whole of its own windows.
+    An item that has padding or several episodes in it is first cut into episodes. An episode may
+    have to be copied into a table, so one that is longer than a batch comes in pieces. These
+    overlap, so that each holds the whole of its own windows.
     """
     length, width = shape
     stride = math.ceil(length * width / period) * period
     span = stride - period + length
-    for episode in episodes:
-        is_long = episode.shape[0] > stride
-        for piece in _episodes.pieces(episode, stride, span) if is_long else [episode]:
-            yield piece, np.arange(0, min(piece.shape[0], stride), period)
+    for _, item in items:
+        # A range is always one run, and looking at its flags would read it.
+        one_run = assembly.unread_source(item) or (item.valid[0, 0] and item.continues[:-1].all())
+        for episode in [item] if one_run else _episodes.episodes(item):
+            is_long = episode.shape[0] > stride
+            for piece in _episodes.pieces(episode, stride, span) if is_long else [episode]:
+                yield piece, np.arange(0, min(piece.shape[0], stride), period)
 
 
-def _windows(episodes: Iterable[Chunk], shape: tuple[int, int], period: int) -> Iterator[Chunk]:
+def _windows(items: Iterable[Sized[Chunk]], shape: tuple[int, int], period: int) -> Iterator[Chunk]:
     """Give out whole batches as soon as there are any. An episode's windows may span several."""
     waiting: list[Chunk] = []
     offsets: list[np.ndarray] = []  # for each of those, where its remaining windows begin
@@ -298,7 +288,7 @@ def _windows(episodes: Iterable[Chunk], shape: tuple[int, int], period: int) -> 
         starts = rows[(sizes.cumsum() - sizes)[owner] + offset]
         return _batches(table, starts, sizes[owner] - offset, shape)
 
-    for episode, own_offsets in _with_offsets(episodes, shape, period):
+    for episode, own_offsets in _with_offsets(items, shape, period):
         waiting.append(episode)
         offsets.append(own_offsets)
         count += len(offsets[-1])

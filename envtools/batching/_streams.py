@@ -32,7 +32,9 @@ def interleave(*streams: Iterable[Item]) -> Iterator[Item]:
         given = streams[0]
         if given and all(isinstance(item, (Iterator, list)) for item in given):
             streams = tuple(given)
-    return _in_turn(deque(_iterator("each of streams", stream) for stream in streams))
+    for stream in streams:
+        checks.instance("each of streams", stream, Iterable, "an iterable")
+    return _in_turn(deque(map(iter, streams)))
 
 
 def _in_turn(turns: deque[Iterator[Item]]) -> Iterator[Item]:
@@ -63,12 +65,8 @@ def prefetch(stream: Iterable[Item], queue_size: int = 2) -> Prefetch[Item]:
         [0, 1, 2]
     """
     queue_size = checks.integer("queue_size", queue_size, high=100_000)
-    return Prefetch(_iterator("stream", stream), queue_size)
-
-
-def _iterator(name: str, stream: Iterable[Item]) -> Iterator[Item]:
-    checks.instance(name, stream, Iterable, "an iterable")
-    return iter(stream)
+    checks.instance("stream", stream, Iterable, "an iterable")
+    return Prefetch(iter(stream), queue_size)
 
 
 class Prefetch(Generic[Item]):

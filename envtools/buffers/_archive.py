@@ -109,8 +109,13 @@ def _refuse_special_file(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
-    """Write a file whole or not at all: `draft` takes the name `path` only once it is on disk."""
+def replacing(path: Path, prefix: str) -> Iterator[IO[bytes]]:
+    """Write a file whole or not at all, and return once it is on the disk.
+
+    The bytes go to a draft beside `path`, whose name begins with `prefix`. The rest of that name is
+    random, so one writer can never put another's unfinished draft in place.
+    """
+    draft = path.with_name(f"{prefix}{secrets.token_hex(8)}.partial")
     try:
         with open(draft, "xb") as file:
             with contextlib.suppress(OSError):  # there may be no earlier file
@@ -126,20 +131,6 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-
-
-@contextlib.contextmanager
-def _draft_for(path: Path) -> Iterator[Path]:
-    """Name a draft of `path`, having deleted those of killed saves. Sync the folder afterwards."""
-    prefix = f"envtools-{zlib.crc32(os.fsencode(path.name)):08x}-"  # the name may be too long
-    for left in path.parent.glob(f"{prefix}*.partial"):
-        with contextlib.suppress(OSError):
-            # On Windows, another save may be waiting for a reader to close the file.
-            is_recent = abs(time.time() - left.stat().st_mtime) < _system.BUSY_FILE_SECONDS
-            if not (is_recent and zipfile.is_zipfile(left)):
-                left.unlink()
-    # With a name of its own, a save can never put another's unfinished draft in place.
-    yield path.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
     _system.sync_folder(path.parent)
 
 
@@ -147,11 +138,14 @@ def write(path: Path, contents: Contents) -> None:
     """Save a replay file. If that fails, an earlier file at `path` stays whole."""
     _refuse_special_file(path)
     path = Path(os.path.realpath(path))  # a link stays a link
-    with (
-        _draft_for(path) as draft,
-        replacing(path, draft) as raw,
-        zipfile.ZipFile(raw, "w") as file,
-    ):
+    prefix = f"envtools-{zlib.crc32(os.fsencode(path.name)):08x}-"  # the name may be too long
+    for left in path.parent.glob(f"{prefix}*.partial"):  # the drafts of saves that were killed
+        with contextlib.suppress(OSError):
+            # On Windows, another save may be waiting for a reader to close the file.
+            is_recent = abs(time.time() - left.stat().st_mtime) < _system.BUSY_FILE_SECONDS
+            if not (is_recent and zipfile.is_zipfile(left)):
+                left.unlink()
+    with replacing(path, prefix) as raw, zipfile.ZipFile(raw, "w") as file:
         file.writestr(_HEADER, json.dumps(contents.header))
         for name, array in contents.arrays.items():
             if array.dtype.hasobject:

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from envtools._data import nest
+from envtools._data import checks, nest
 from envtools._data.nest import Nest
 from envtools._jit import kernel
 
@@ -23,6 +23,22 @@ Handle = TypeVar("Handle")  # whatever a store knows a frame by
 
 _SMALLEST_FRAME = 32  # bytes; below this, sharing frames takes more room than it saves
 _LARGEST_GROUP = 1024  # frames that share a key frame
+
+
+class ImageOptions(NamedTuple):
+    """How images are stored."""
+
+    frame_stack: int | None
+    compress: bool
+
+    @classmethod
+    def checked(cls, frame_stack: int | None, compress: bool) -> ImageOptions:
+        if frame_stack is not None:
+            frame_stack = checks.integer("frame_stack", frame_stack)
+        compress = checks.flag("compress", compress)
+        if compress:
+            checks.require("lz4.block", "atari")
+        return cls(frame_stack, compress)
 
 
 def depth_of(leaf: np.ndarray, frame_stack: int | None, compress: bool) -> int:

@@ -100,9 +100,10 @@ class NStepBuffer(Locked):
             schema.check(chunk)
             waiting = self._with_room(schema, Size.of(chunk))
             waiting.backlog.add_chunk(chunk)
-            linker = waiting.backlog.linker
-            if origin_of(chunk).last:
-                linker.truncate(linker.end_lanes(origin_of(chunk)))
+            if origin_of(chunk).last:  # the stream's end cuts its episodes, as a time limit would
+                table = waiting.backlog.table
+                last = waiting.backlog.linker.end_lanes(origin_of(chunk))["last"]
+                table.steps["truncated"][last[last >= table.oldest] % table.capacity] = True
             return self._take(waiting, self._n)
 
     def add_step(

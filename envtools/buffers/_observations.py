@@ -223,7 +223,6 @@ class Observations(RowStore):
         stores: list[Any] = nest.leaves(self._frames)
         self.images: dict[int, FrameStore] = {i: each for i, each in enumerate(stores) if each}
         super().__init__(nest.apply(as_stored, empty, self._frames), 0)
-        self._plain = type(empty) is np.ndarray and not (self.images or empty.dtype.hasobject)
         self.step_bytes = nest.row_bytes(self.data)
         for frames in self.images.values():
             self.step_bytes += _FRAME_OVERHEAD + (0 if compress else frames.frame_bytes)
@@ -272,10 +271,8 @@ class Observations(RowStore):
     def add_one(self, value: Nest, before: Nest = (), before_rows: Sequence[int] = ()) -> int:
         """Do `write` for one observation, with no batch axis, in a new row. Return that row."""
         row = self.claim_one()
-        if self._plain:
-            self.data[row] = value  # type: ignore[index]
-        elif not self.images:
-            nest.put(self.data, (row, ...), value)
+        if not self.images:
+            nest.put(self.data, (row, ...), value)  # the ellipsis unboxes an object
         else:
             value, before = nest.view((value, before), None)
             self.write(np.array([row], np.int64), value, before, before_rows)
@@ -283,8 +280,8 @@ class Observations(RowStore):
 
     def one(self, row: int) -> Nest:
         """Return the observation in a row. It may be a view."""
-        if self._plain:
-            return self.data[row, ...]  # type: ignore[call-overload]
+        if not self.images:
+            return nest.view(self.data, (row, ...))
         return nest.view(self.take(np.array([row])), (0, ...))
 
     def take(self, rows: np.ndarray) -> Nest:

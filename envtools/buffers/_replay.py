@@ -21,9 +21,11 @@ from envtools._data.saving import StablePickle, check_version
 from envtools._data.spec import owned
 from envtools._data.transitions import Transitions
 from envtools._table import gather, plans
+from envtools._table.around import integers
 from envtools._table.schema import EnvSteps, Flag, Schema
 from envtools._table.table import STEP, StepTable
 from envtools.buffers import _archive, _replay_format
+from envtools.buffers._frame_codec import ImageOptions
 from envtools.buffers._ring import Ring, Settings, check_capacity, check_sample
 from envtools.buffers._samplers import Sequences, Uniform, WeightScale
 from envtools.buffers._threads import Locked
@@ -80,14 +82,11 @@ class ReplayBuffer(Locked, StablePickle):
             gamma=checks.real("gamma", gamma),
             n=checks.integer("n", n),
             alpha=None if alpha is None else checks.real("alpha", alpha),
-            frame_stack=None if frame_stack is None else checks.integer("frame_stack", frame_stack),
-            compress=checks.flag("compress", compress),
+            **ImageOptions.checked(frame_stack, compress)._asdict(),
         )
-        if compress:
-            checks.require("lz4.block", "atari")
         self._seeded = seed is not None  # if not, each worker process seeds its copy anew
         self._copies_sent = itertools.count()
-        self._rng = _generator(checks.seed(seed))
+        self._rng = np.random.Generator(np.random.PCG64(checks.seed(seed)))  # files hold its state
         self._ring: Ring | None = None  # the first data decides what it looks like
 
     @property
@@ -133,7 +132,7 @@ class ReplayBuffer(Locked, StablePickle):
             priority = _checked_priorities(given[chunk.valid])
         with self._lock:
             if self._ring is None:
-                self._ring = self._new_ring(Schema.of_chunk(chunk))
+                self._ring = Ring(self._settings, Schema.of_chunk(chunk), self._checks_memory)
             ring = self._ring
             ring.add_chunk(chunk)
             if priority is not None and ring.priorities is not None:
@@ -175,7 +174,7 @@ class ReplayBuffer(Locked, StablePickle):
                 obs, action, reward, next_obs, terminated, truncated, reset, extras
             )
             if self._ring is None:
-                self._ring = self._new_ring(schema)
+                self._ring = Ring(self._settings, schema, self._checks_memory)
             self._ring.add_step(0, step)
 
     def _add_steps(self, steps: EnvSteps) -> None:
@@ -183,7 +182,8 @@ class ReplayBuffer(Locked, StablePickle):
         with self._lock:
             if self._ring is None:
                 first = steps.of_env(0)
-                self._ring = self._new_ring(Schema.of_step(first.obs, first.action, None))
+                schema = Schema.of_step(first.obs, first.action, None)
+                self._ring = Ring(self._settings, schema, self._checks_memory)
             self._ring.schema.check_steps(steps)
             if np.count_nonzero(steps.terminated):
                 steps = steps._replace(
@@ -306,8 +306,8 @@ class ReplayBuffer(Locked, StablePickle):
                     f"the replay buffer's {len(self)} steps hold no whole episode; add more first"
                 )
             lengths = plans.reach(table, first, table.capacity, one_episode=True)
-            each = (plans.one_lane(table, first[[i]], lengths[[i]]) for i in range(count))
-            return [_unshared(ring, gather.chunk(table, plan)) for plan in each]
+            drawn = [gather.one_lane(table, first[[i]], lengths[[i]]) for i in range(count)]
+            return [_unshared(ring, episode) for episode in drawn]
 
     def read(
         self, index: ArrayLike, length: int = 1, *, start: ArrayLike = 0, obs: bool = True
@@ -372,8 +372,7 @@ class ReplayBuffer(Locked, StablePickle):
                         "an add has dropped steps that episodes() had yet to give; "
                         "take list(replay.episodes()) before adding more"
                     )
-                plan = plans.one_lane(ring.table, first[[i]], lengths[[i]])
-                episode = _unshared(ring, gather.chunk(ring.table, plan))
+                episode = _unshared(ring, gather.one_lane(ring.table, first[[i]], lengths[[i]]))
             if not (episode.terminated[-1, 0] or episode.truncated[-1, 0]):
                 episode.truncated[-1] = True
                 episode = as_unfinished(episode)
@@ -387,29 +386,16 @@ class ReplayBuffer(Locked, StablePickle):
             priority: `[B]` numbers of at least 0, such as `abs(td_error)`.
         """
         self._require_alpha("update_priorities")
-        index = checks.numeric("index", index)
-        if index.dtype.kind == "b":
-            raise TypeError("index must be the `index` of a sample, got a mask of bools")
-        index = checks.cast("index", index, np.dtype(np.int64))
+        index = integers("index", index)
         priority = _checked_priorities(checks.numeric("priority", priority, index.shape))
-        index = index.ravel()
-        if not len(index):
+        if not index.size:
             return
         with self._lock:
             ring = self._ring_for("index", 0)
-            oldest, end = ring.table.bounds.tolist()
-            lowest = index.min()
-            highest = index.max()
-            if lowest < 0 or highest >= end:
-                raise ValueError(
-                    f"index must come from this buffer's samples, which lie from 0 to {end - 1}, "
-                    f"got {lowest if lowest < 0 else highest}"
-                )
-            if lowest < oldest:
-                priority = priority[index >= oldest]
-                index = index[index >= oldest]
+            index = ring.reader.checked(index.ravel())
+            stored = index >= ring.table.oldest
             assert ring.priorities is not None
-            ring.priorities.update(index, priority)
+            ring.priorities.update(index[stored], priority[stored])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the buffer to a file, without pickle. A signal handler may call this.
@@ -418,7 +404,7 @@ class ReplayBuffer(Locked, StablePickle):
             path: A regular file, or a new one. If the save fails, an earlier file stays whole.
         """
         with self._lock:
-            contents = self._contents()
+            contents = _replay_format.write(self._settings, self._rng, self._seeded, self._ring)
             if self._ring is not None:
                 _replay_format.prepare_file(contents, self._ring)
             _archive.write(Path(os.path.expanduser(path)), contents)
@@ -442,7 +428,7 @@ class ReplayBuffer(Locked, StablePickle):
 
     def __getstate__(self) -> tuple[_archive.Header, dict[str, np.ndarray]]:
         with self._lock:
-            contents = self._contents()
+            contents = _replay_format.write(self._settings, self._rng, self._seeded, self._ring)
         # A process that is being started gets numbers of its own, whichever pickler is used.
         if multiprocessing.context.get_spawning_popen() is not None:
             contents.header["generator"] = self._generator_for_copy().bit_generator.state
@@ -460,10 +446,6 @@ class ReplayBuffer(Locked, StablePickle):
     def __deepcopy__(self: SomeBuffer, memo: dict[int, object]) -> SomeBuffer:
         return self.__copy__()  # stored objects are never changed, or handed out
 
-    def _contents(self) -> _archive.Contents:
-        generator = self._rng.bit_generator.state
-        return _replay_format.write(self._settings, generator, self._seeded, self._ring)
-
     def _restore(self, source: _archive.Contents, structure: Any) -> None:
         ReplayBuffer.__init__(self, **source.header["settings"])
         self._rng.bit_generator.state = source.header["generator"]
@@ -476,14 +458,12 @@ class ReplayBuffer(Locked, StablePickle):
 
     def _generator_for_copy(self, child: tuple[int, ...] = ()) -> np.random.Generator:
         """Make the generator of a forked `child`, or of the next copy sent. Ours stays as it is."""
-        if not self._seeded:
-            return _generator(None)
-        key = child or (0, next(self._copies_sent))  # children count from 1
-        state = self._rng.bit_generator.state["state"]["state"]
-        return _generator(np.random.SeedSequence(state, spawn_key=key))
-
-    def _new_ring(self, schema: Schema) -> Ring:
-        return Ring(self._settings, schema, check_memory=self._checks_memory)
+        seed = None
+        if self._seeded:
+            key = child or (0, next(self._copies_sent))  # children count from 1
+            state = self._rng.bit_generator.state["state"]["state"]
+            seed = np.random.SeedSequence(state, spawn_key=key)
+        return np.random.Generator(np.random.PCG64(seed))
 
     @property
     def _table(self) -> StepTable | None:
@@ -514,10 +494,6 @@ def _arrive(rng: np.random.Generator, buffer: ReplayBuffer, state: Any) -> None:
 
 
 ForkingPickler.register(ReplayBuffer, _reduce_for_worker)
-
-
-def _generator(seed: int | np.random.SeedSequence | None) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(seed))  # saved files hold this one's state
 
 
 def _checked_priorities(values: np.ndarray) -> np.ndarray:

@@ -24,13 +24,15 @@ VERSION = 2  # the newest. Only a file that holds text needs it, and all else is
 _STEPS_AT_ONCE = 2**16  # checked
 
 
-def write(settings: Settings, generator: object, seeded: bool, ring: Ring | None) -> Contents:
+def write(
+    settings: Settings, rng: np.random.Generator, seeded: bool, ring: Ring | None
+) -> Contents:
     """List what is saved, without copying it. The open episode of `add_step` is left out."""
     header: Header = {
         "version": 1,
         "settings": settings._asdict(),
         "structure": None,
-        "generator": generator,
+        "generator": rng.bit_generator.state,
         "seeded": seeded,
     }
     contents = Contents(header, {})

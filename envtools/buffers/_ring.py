@@ -71,7 +71,7 @@ class Ring:
     in a child that another thread forked.
     """
 
-    def __init__(self, settings: Settings, schema: Schema, *, check_memory: bool) -> None:
+    def __init__(self, settings: Settings, schema: Schema, check_memory: bool) -> None:
         capacity = settings.capacity
         self.schema = schema
         state = schema.state
@@ -151,8 +151,7 @@ class Ring:
 
     def add_chunk(self, chunk: Chunk) -> None:
         """Check a chunk against the earlier data, and append as many of its last steps as fit."""
-        self.schema.check(chunk)
-        self.schema.check_state(chunk)
+        self.schema.check(chunk, with_state=True)
         cells = chunk.valid.ravel().nonzero()[0][-self.table.capacity :]
         if not len(cells):
             return
@@ -215,7 +214,8 @@ class Ring:
         rows = np.full(chunk.shape[1], -1, np.int32)
         if chunk.shape[0] >= _LONG_CHUNK and not self.obs.images:
             return rows
-        latest = self.linker.last_steps(assembly.origin_of(chunk))
+        origin = assembly.origin_of(chunk)
+        latest = self.linker.tails_of(origin)["last"][origin.lanes]
         lanes = lanes[latest[lanes] >= self.table.oldest]
         if len(lanes):
             stored = self.table.field("next_obs", latest[lanes])

@@ -153,9 +153,8 @@ class MappedFolder:
             lengths = episodes["length"]
             fit = (first >= 0) & (first < steps) & (lengths > 0) & (lengths <= steps)
             if not fit.all() or lengths.sum() != steps:
-                raise ValueError(
-                    f"{self._path(number, EPISODES)} is damaged: a number is out of range"
-                )
+                path = column_path(_folder.part_folder(self._folder, number), EPISODES)
+                raise ValueError(f"{path} is damaged: a number is out of range")
             first += number << PART_BITS
             found.append(episodes)
         return np.concatenate(found)
@@ -164,21 +163,6 @@ class MappedFolder:
     def whole_episodes(self) -> np.ndarray:
         """The places in `episodes` of those that have their start and their end."""
         return np.flatnonzero(self.episodes["whole"])
-
-    def verify(self) -> None:
-        """Read every column through, and raise if any does not match its checksum."""
-        _folder.layout_of(self._folder, self.records)  # a file may have been cut since
-        damaged = []
-        for number, record in enumerate(self.records):
-            part = _folder.part_folder(self._folder, number)
-            damaged += damaged_files(part, self.layout, record, since=None)
-        if damaged:
-            raise ValueError(
-                f"these files are damaged, as their checksums show: {', '.join(damaged)}"
-            )
-
-    def _path(self, number: int, column: str) -> Path:
-        return column_path(_folder.part_folder(self._folder, number), column)
 
 
 class Dataset(Locked):
@@ -342,8 +326,16 @@ class Dataset(Locked):
     def verify(self) -> None:
         """Read all the data. A `ValueError` names each file whose checksum is wrong."""
         files = self._current()
-        if files is not None:
-            files.verify()
+        if files is None:
+            return
+        _folder.layout_of(self._path, files.records)  # a file may have been cut since
+        damaged = []
+        for number, record in enumerate(files.records):
+            part = _folder.part_folder(self._path, number)
+            damaged += damaged_files(part, files.layout, record, since=None)
+        if damaged:
+            names = ", ".join(damaged)
+            raise ValueError(f"these files are damaged, as their checksums show: {names}")
 
     def close(self) -> None:
         """Let go of the files, which Windows cannot delete before. Any later use is an error.

@@ -256,7 +256,7 @@ def take_free_part(folder: Path, count: int) -> Path | None:
 def add_part(folder: Path, number: int, layout: FileLayout) -> Path | None:
     """Make an empty part, or return None if another writer has just taken that number."""
     part = part_folder(folder, number)
-    draft = _hidden(folder)
+    draft = folder / f".{secrets.token_hex(8)}.partial"
     draft.mkdir()
     try:
         for column in layout.columns:
@@ -277,10 +277,5 @@ def add_part(folder: Path, number: int, layout: FileLayout) -> Path | None:
 
 def _write_json(path: Path, value: object) -> None:
     """Replace a file at one stroke, and return once that is on the disk."""
-    with replacing(path, _hidden(path.parent)) as file:
+    with replacing(path, prefix=".") as file:  # a draft that a kill leaves is hidden
         file.write(json.dumps(value).encode() + b"\n")
-    sync_folder(path.parent)
-
-
-def _hidden(folder: Path) -> Path:
-    return folder / f".{secrets.token_hex(8)}.partial"

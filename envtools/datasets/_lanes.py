@@ -21,7 +21,7 @@ from envtools._table.link import Linker, new_tails
 from envtools._table.table import STEP, Column, StepTable
 from envtools.datasets._layout import EPISODE
 
-_LATEST = 1  # in arrays of two steps for each lane: its episode's first, and its latest
+LATEST = 1  # in arrays of two steps for each lane: its episode's first, and its latest
 _STORED_BYTES = STEP.fields["whole"][1]  # type: ignore[index]  # later fields are a ring's affair
 
 
@@ -45,18 +45,16 @@ class Linked(NamedTuple):
 class OpenLanes(NamedTuple):
     """Where each of a stream's `W` lanes stands. It is never changed."""
 
-    tails: np.ndarray  # [W], of which all but `first` and `last` count
-    steps: np.ndarray  # [2, W]: the first step of the latest episode, and the latest step
-    where: np.ndarray  # [2, W]: their indices in the part, or -1
-
-    @classmethod
-    def empty(cls, width: int) -> OpenLanes:
-        return cls(new_tails(width), np.zeros((2, width), STEP), np.full((2, width), -1, np.int64))
+    tails: np.ndarray = new_tails(0)  # [W], of which all but `first` and `last` count
+    steps: np.ndarray = np.zeros((2, 0), STEP)  # [2, W]: its episode's first step, and its latest
+    where: np.ndarray = np.zeros((2, 0), np.int64)  # [2, W]: their indices in the part, or -1
 
     def widened(self, width: int) -> OpenLanes:
+        """Add lanes that have had no step, until there are at least `width`."""
         if width <= len(self.tails):
             return self
-        wider = OpenLanes.empty(width)
+        where = np.full((2, width), -1, np.int64)
+        wider = OpenLanes(new_tails(width), np.zeros((2, width), STEP), where)
         for new, old in zip(wider, self, strict=True):
             new[..., : len(self.tails)] = old
         return wider
@@ -64,15 +62,7 @@ class OpenLanes(NamedTuple):
     @property
     def is_open(self) -> np.ndarray:
         """`[W]`: the lane has a step to which a later one may be linked."""
-        return self.where[_LATEST] >= 0
-
-    @property
-    def next_obs(self) -> np.ndarray:
-        """`[W]`: the row of each open step's `next_obs`."""
-        return self.steps["next_obs"][_LATEST]
-
-    def open_steps(self) -> list[int]:
-        return self.where[_LATEST, self.is_open].tolist()
+        return self.where[LATEST] >= 0
 
     def open_tails(self) -> list[list[int]]:
         """List each open lane's first step, last step and length, which is 0 after an ending."""
@@ -80,8 +70,8 @@ class OpenLanes(NamedTuple):
 
     def closed(self) -> tuple[Edits, np.ndarray]:
         """Return the edits and the episodes with which the stream stops here."""
-        latest = _as_stored(self.steps[_LATEST, self.is_open])
-        edits = Edits(self.where[_LATEST, self.is_open], latest, latest)
+        latest = _as_stored(self.steps[LATEST, self.is_open])
+        edits = Edits(self.where[LATEST, self.is_open], latest, latest)
         return edits, unfinished([tail for tail in self.open_tails() if tail[-1]])
 
     def link(

@@ -18,7 +18,7 @@ from envtools._data.nest import Nest
 from envtools._table.schema import Schema
 from envtools._table.table import STEP, Parts, beside
 from envtools.buffers import _archive, _frame_codec
-from envtools.buffers._frame_codec import FrameWriter, Stack
+from envtools.buffers._frame_codec import FrameWriter, ImageOptions, Stack
 
 STEPS = "steps"
 EPISODES = "episodes"
@@ -42,12 +42,10 @@ class Encoding:
 
     Attributes:
         column: The name of its file, such as `obs.0`.
-        name: What a user calls it, such as `obs['speed']`.
         empty: Its dtype and item shape, with no rows.
     """
 
     column: str
-    name: str
     empty: np.ndarray
 
     def columns(self) -> dict[str, np.ndarray]:
@@ -151,29 +149,13 @@ def _pieces(data: Parts, rows: np.ndarray, spans: np.ndarray) -> list[np.ndarray
     return list(map(data.span, starts.ravel().tolist(), spans[..., 1].ravel().tolist()))
 
 
-class ImageOptions(NamedTuple):
-    """How images are stored."""
-
-    frame_stack: int | None
-    compress: bool
-
-    @classmethod
-    def checked(cls, frame_stack: int | None, compress: bool) -> ImageOptions:
-        if frame_stack is not None:
-            frame_stack = checks.integer("frame_stack", frame_stack)
-        compress = checks.flag("compress", compress)
-        if compress:
-            checks.require("lz4.block", "atari")
-        return cls(frame_stack, compress)
-
-
 class FileLayout:
     """The structure, shapes and dtypes of the first chunk, and how each array is stored.
 
     Attributes:
         encodings: For "obs", "action", "extras" and any "state", a nest with one for each array.
         columns: Every column of a part, with no rows.
-        names: What a user calls the array that a column holds.
+        names: What a user calls the array that a column holds, such as `obs['speed']`.
     """
 
     def __init__(self, schema: Schema, options: ImageOptions) -> None:
@@ -193,12 +175,12 @@ class FileLayout:
         def add(leaf: np.ndarray) -> Encoding:
             number, name = next(names)
             column = f"{field}.{number}"
-            encoding = Encoding(column, name, leaf)
+            encoding = Encoding(column, leaf)
             if leaf.dtype.hasobject:
-                encoding = TextEncoding(column, name, leaf)
+                encoding = TextEncoding(column, leaf)
             elif field == "obs" and (depth := _frame_codec.depth_of(leaf, *self.options)):
                 size = nest.row_bytes(leaf) // depth
-                encoding = FrameEncoding(column, name, leaf, depth, size, self.options.compress)
+                encoding = FrameEncoding(column, leaf, depth, size, self.options.compress)
             self.columns |= encoding.columns()
             self.names[column] = name
             return encoding
@@ -214,20 +196,9 @@ class FileLayout:
     def to_json(self) -> dict[str, object]:
         return {"structure": _archive.encode(self.schema.structure), **self.options._asdict()}
 
-    def check_options(self, asked: ImageOptions) -> None:
-        """Refuse options that are not this layout's. Those left at their defaults go with any."""
-        for name, value, own in zip(ImageOptions._fields, asked, self.options, strict=True):
-            if value and value != own:
-                raise ValueError(
-                    f"{name}={value} differs from the dataset's {name}={own}; leave it out, "
-                    "or write to a new folder"
-                )
-
     def check(self, chunk: Chunk) -> None:
         """Refuse a chunk that does not fit, and name the field."""
-        earlier = "the dataset's earlier data"
-        self.schema.check(chunk, earlier)
-        self.schema.check_state(chunk, earlier)
+        self.schema.check(chunk, "the dataset's earlier data", with_state=True)
         if self.schema.has_objects:
             cells = np.flatnonzero(chunk.valid)
             _check_text("next_obs", assembly.next_obs_at(chunk, cells))

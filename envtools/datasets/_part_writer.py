@@ -17,7 +17,7 @@ from envtools.buffers._observations import share_rows
 from envtools.datasets import _journal
 from envtools.datasets._folder import FREE, Extent, Record, as_bytes, column_path, step_sum
 from envtools.datasets._journal import JOURNAL
-from envtools.datasets._lanes import Edits, OpenLanes
+from envtools.datasets._lanes import LATEST, Edits, OpenLanes
 from envtools.datasets._layout import EPISODES, STEPS, Encoding, FileLayout, Neighbours
 
 # A reader maps a part's steps as a private copy, which Linux grants only if it would fit in memory.
@@ -33,6 +33,13 @@ class _Stream(NamedTuple):
     lanes: OpenLanes
     next_obs: Nest  # [W, ...]: that of each lane's latest step
     stacks: dict[str, dict[int, Stack]]  # by column and lane
+
+    def copy(self, width: int) -> _Stream:
+        """Return a copy with at least `width` lanes, and observations that an add may change."""
+        lanes = self.lanes.widened(width)
+        next_obs = nest.allocate(self.next_obs, len(lanes.tails))
+        nest.put(next_obs, slice(len(self.lanes.tails)), self.next_obs)
+        return _Stream(lanes, next_obs, dict(self.stacks))
 
 
 class _Progress(NamedTuple):
@@ -161,7 +168,9 @@ class PartWriter:
         origin = assembly.origin_of(chunk)
         cells = np.flatnonzero(chunk.valid)
         extents = dict(self._progress.extents)
-        stream = self._copy_of_stream(origin.stream, int(origin.lanes.max()) + 1)
+        stream = self._progress.streams.get(origin.stream)
+        stream = stream or _Stream(OpenLanes(), self.layout.schema.obs, {})
+        stream = stream.copy(int(origin.lanes.max()) + 1)
         obs_rows, next_obs_rows = self._append_observations(extents, chunk, cells, stream)
         self._append_field(extents, "action", nest.take_cells(chunk.action, cells))
         self._append_field(extents, "extras", nest.take_cells(chunk.extras, cells))
@@ -178,18 +187,9 @@ class PartWriter:
         streams = self._progress.streams | {origin.stream: stream._replace(lanes=linked.lanes)}
         if not linked.lanes.is_open.any():
             del streams[origin.stream]
-        settled, tails = stream.lanes.open_steps(), linked.lanes.open_tails()
+        settled = stream.lanes.where[LATEST, stream.lanes.is_open].tolist()
+        tails = linked.lanes.open_tails()
         return _Progress(extents, streams), *_journal.line(checksum, extents, settled, tails)
-
-    def _copy_of_stream(self, key: int, width: int) -> _Stream:
-        """Return a stream with at least `width` lanes, whose observations an add may change."""
-        stream = self._progress.streams.get(key)
-        if stream is None:
-            return _Stream(OpenLanes.empty(width), nest.allocate(self.layout.schema.obs, width), {})
-        lanes = stream.lanes.widened(width)
-        next_obs = nest.allocate(stream.next_obs, len(lanes.tails))
-        nest.put(next_obs, slice(len(stream.lanes.tails)), stream.next_obs)
-        return _Stream(lanes, next_obs, dict(stream.stacks))
 
     def _append_observations(
         self, extents: Extents, chunk: Chunk, cells: np.ndarray, stream: _Stream
@@ -204,7 +204,8 @@ class PartWriter:
 
         lanes = assembly.origin_of(chunk).lanes
         changed = nest.differs(nest.take(stream.next_obs, lanes), nest.view(chunk.obs, 0))
-        carried = np.where(stream.lanes.is_open[lanes] & ~changed, stream.lanes.next_obs[lanes], -1)
+        stored = stream.lanes.steps["next_obs"][LATEST, lanes]
+        carried = np.where(stream.lanes.is_open[lanes] & ~changed, stored, -1)
         apart = assembly.cells_unlike_next_row(chunk)
         obs_rows, next_obs_rows, unshared = share_rows(chunk, cells, carried, apart, claim)
 

@@ -12,9 +12,10 @@ from envtools._data import nest
 from envtools._data.assembly import countable_chunk
 from envtools._data.chunk import Chunk
 from envtools._table.schema import Schema
+from envtools.buffers._frame_codec import ImageOptions
 from envtools.buffers._threads import Locked
 from envtools.datasets import _folder
-from envtools.datasets._layout import FileLayout, ImageOptions
+from envtools.datasets._layout import FileLayout
 from envtools.datasets._part_writer import PartWriter
 
 SomeWriter = TypeVar("SomeWriter", bound="ChunkWriter")
@@ -133,8 +134,15 @@ class ChunkWriter(Locked):
         """Return the dataset's layout, which must go with the options, and its number of parts."""
         records = _folder.read(self._path)
         layout = _folder.layout_of(self._path, records)
-        if layout is not None:
-            layout.check_options(self._options)
+        if layout is None:
+            return None, 0
+        for name, own in layout.options._asdict().items():
+            asked = getattr(self._options, name)
+            if asked and asked != own:  # an option that was left at its default goes with any
+                raise ValueError(
+                    f"{name}={asked} differs from the dataset's {name}={own}; leave it out, "
+                    "or write to a new folder"
+                )
         return layout, len(records)
 
     def _take_part(self, chunk: Chunk) -> PartWriter:
