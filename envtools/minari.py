@@ -1,4 +1,4 @@
-"""Episodes to and from Minari datasets. It is young, and needs the `minari` extra."""
+"""Episodes to and from Minari datasets. It is young, and needs Python 3.11 and the `minari` extra."""
 
 from __future__ import annotations
 
@@ -145,7 +145,8 @@ def to_dataset(
     """Write a new local dataset.
 
     Extras become infos, with zeros in the reset's row. Images are stored exactly, unless you pass
-    `jpeg_encoding=True`. A call that fails leaves no dataset behind.
+    `jpeg_encoding=True`. A call that fails leaves no dataset behind. All the episodes are held in
+    memory, and they are not checked against the spaces.
 
     Args:
         episodes: Episodes, or any chunks, which are first cut into episodes.

@@ -1,6 +1,7 @@
 """Minibatches of a rollout, and batches of episodes of any length, with little padding.
 
 The iterators are lazy, and drop nothing. `compare` tells which strategy suits your episode lengths.
+Padding repeats real data, so a model can take it. A batch of episodes has no recurrent `state`.
 """
 
 from envtools.batching._episodes import episodes

@@ -163,6 +163,11 @@ def episodes(
     Chunks of several streams may be interleaved. An episode that a gap or the end of the input
     cuts short comes out too, marked as truncated.
 
+    An episode copies its rows out of a shared table when you first read a field other than `shape`.
+    Unread episodes are quicker to batch, so filter by `shape` where you can. But each keeps its
+    table in memory, which is about 12 MB, or a few chunks if that is more. If you list all episodes
+    and later drop most, read a field of those that stay, such as `reward`.
+
     Args:
         chunks: A `[T, N]` chunk, or any iterable of them, such as a `Collector`.
         drop_unfinished: Leave out the episodes that are still running when their stream ends.

@@ -27,7 +27,8 @@ def minibatches(
 
     Args:
         chunk: `[T, N]`, of arrays or of tensors.
-        size: The rows in a minibatch. The last one has those that are left.
+        size: The rows in a minibatch. The last one has those that are left. That may be one row,
+            whose standard deviation is no use for scaling.
         seed: Fixes the order. For another order in each epoch of a repeatable run, pass the same
             `np.random.Generator` every time.
         **arrays: Further `[T, N, ...]` data, such as advantages. Beside a chunk of tensors,
@@ -167,17 +168,18 @@ def _first_rows(chunk: Chunk[Array]) -> np.ndarray:
 
 
 def concatenate(parts: Iterable[Batch]) -> Batch:
-    """Join `Transitions` along the batch, or chunks along their lanes.
+    """Join `Transitions` along the batch, or chunks along their lanes. Call it before `to_torch`.
 
     Args:
         parts: All `Transitions`, or all chunks of one length, of NumPy arrays. Their data must
             have the same structure and item shapes. Floats are cast to the first part's dtype, and
-            so are integers that fit it.
+            so are integers that fit it. Either all chunks have a `state`, or none has.
 
     Returns:
         A copy, with the extras that all parts have. A part without `weight` gets ones, unless
         it was read from a prioritized buffer, which is refused. There is no `index`, as each
-        part's belongs to its own store. A chunk is a stream of its own.
+        part's belongs to its own store: give `update_priorities` the part's `index`, and that
+        part's slice of the errors. A chunk is a stream of its own, which buffers join to no other.
 
     Examples:
         >>> chunk = Chunk.from_episode([0, 1, 2], [0, 0], [1, 4], terminated=True)

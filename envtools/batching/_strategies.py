@@ -66,13 +66,16 @@ def bucket(
 ) -> Iterator[Chunk]:
     """Batch episodes of like length, one to a lane.
 
+    At the end of the input, leftover episodes fill up the last batches of longer buckets.
+
     Args:
         episodes: `[L, 1]` chunks.
         batch_size: The lanes in every batch.
         boundaries: Each bucket's longest length, in rising order. A longer episode is refused.
         max_buckets: Without `boundaries`, how many shapes to use. Those that waste least are
             chosen from all of a list, or from the start of a stream. For a stream, one shape is
-            kept back for longer episodes; if they outgrow that too, it adds one and warns.
+            kept back for longer episodes, and is set to twice their length. If they outgrow that
+            too, it adds one and warns.
         buffer_size: How many episodes of a stream to look at before choosing.
 
     Returns:
@@ -97,7 +100,8 @@ def bucket(
 def pack(episodes: Iterable[Chunk[Any]], *, length: int, batch_size: int) -> Iterator[Chunk]:
     """Lay whole episodes end to end in lanes. `reset` marks where each begins.
 
-    It reorders episodes within a few batches, to fill the lanes.
+    It reorders episodes within about four batches, to fill the lanes. A fragment of an episode gets
+    `reset` on its first row and `truncated` on its last, so nothing flows into its neighbours.
 
     Args:
         episodes: `[L, 1]` chunks. One with more than `length` steps is refused.
@@ -122,7 +126,7 @@ def chunk_and_shuffle(
     """Lay all episodes end to end, cut that into lanes of `length`, and shuffle the lanes.
 
     Only the last lane and the last batch have padding, but episodes do not stay whole: a lane may
-    begin and end in mid-episode.
+    begin and end in mid-episode. A fragment in the input gets its flags as in `pack`.
 
     Args:
         episodes: `[L, 1]` chunks, of any length.

@@ -51,6 +51,8 @@ def _in_turn(turns: deque[Iterator[Item]]) -> Iterator[Item]:
 def prefetch(stream: Iterable[Item], queue_size: int = 2) -> Prefetch[Item]:
     """Read a stream ahead in a thread. An error is raised in its item's place.
 
+    A prefetched `Collector` runs its policy while you train, so its chunks are slightly off-policy.
+
     Args:
         stream: Any iterable.
         queue_size: How many items to read ahead, from 1 to 100,000.

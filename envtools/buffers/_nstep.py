@@ -51,6 +51,10 @@ class NStepBuffer(Locked):
     episode's end. Chunks of several streams may be interleaved, and a gap in a stream counts as
     a truncation. Threads may share a buffer, and a copy goes on by itself.
 
+    The first data fixes the structure, shapes and dtypes. Until `flush`, a stream that stops in
+    mid-episode leaves up to `n - 1` steps of each lane in the buffer, and the buffer keeps room for
+    about twice its largest chunk.
+
     Args:
         n: The most rewards that one transition sums.
         gamma: The discount for each step.
@@ -131,6 +135,7 @@ class NStepBuffer(Locked):
             reset: Whether a `reset()` in mid-episode came just before this step. By default, an
                 `obs` that is not the last `next_obs` marks a gap, which no window crosses. False
                 joins the two steps all the same, as for observations that are rescaled as you go.
+                Rounding an observation to float32 makes no gap.
             extras: Other values to keep with the step.
 
         Returns:

@@ -39,17 +39,31 @@ _MAX_PRIORITY = 1e38
 class ReplayBuffer(Locked, StablePickle):
     """The newest `capacity` steps, sampled as n-step transitions, sequences or whole episodes.
 
-    The first data fixes the structure, shapes and dtypes. Threads may share a buffer.
+    The first data fixes the structure, shapes and dtypes. A capacity that cannot fit in the
+    machine's memory raises a `MemoryError`, by the first add at the latest, and so does a sample
+    that cannot. The size of compressed frames cannot be foreseen, and is left out of that check.
+
+    Threads may share a buffer. While one of them adds, `save` and `copy.copy` are safe, but
+    pickling is not. After Ctrl-C during an add, the buffer can still be sampled and saved. That
+    add's steps may be missing or, with `alpha`, never drawn.
+
+    A copy goes on by itself, and sees nothing that the original adds later. A forked process, or
+    one that gets the buffer through `multiprocessing`, draws samples of its own. Any other copy or
+    pickle is a checkpoint, and draws what the original would have drawn next. Ray and joblib send
+    such pickles, so give each of their tasks its own buffer and seed.
 
     Args:
-        capacity: How many steps to keep, over all lanes and streams.
+        capacity: How many steps to keep, over all lanes and streams. The most is about a billion.
         gamma: The discount for `sample`.
         n: The most rewards that `sample` sums.
-        alpha: Turns prioritized sampling on: a step is drawn in proportion to `priority**alpha`.
-        frame_stack: The number of frames along an image's first axis. Each is then stored once.
-        compress: Store images losslessly compressed. It needs the `atari` extra.
-        seed: Seeds the buffer's own random generator. Each copy in a worker process draws samples
-            of its own, which a seed makes repeat from run to run.
+        alpha: From 0 to 1. It turns prioritized sampling on: a step is drawn in proportion to
+            `max(priority, 1e-6) ** alpha`.
+        frame_stack: Store each frame once, in every observation array whose first axis has this
+            length. Frames are compared before they are shared, so any padding is kept exactly.
+            Frames of under 32 bytes are stored as they are, here and with `compress`.
+        compress: Compress every observation array of two or more axes, without loss. It needs the
+            `atari` extra.
+        seed: Makes the samples repeat from run to run, those of worker processes too.
 
     Examples:
         >>> replay = ReplayBuffer(4, gamma=0.5, n=3, seed=0)
@@ -120,10 +134,19 @@ class ReplayBuffer(Locked, StablePickle):
     def add(self, chunk: Chunk[Any], priority: ArrayLike | None = None) -> None:
         """Copy in a chunk's valid rows, dropping the oldest steps if there is no room.
 
+        Each chunk is joined to the one before it in its stream. If steps are missing between them,
+        the step before that gap is marked as truncated. Longer chunks cost less for each step.
+
+        You may add several versions of each chunk, such as a relabelled or mirrored copy beside
+        the original. The next chunk could then carry on any of them, so the buffer treats that
+        edge as a gap. To keep windows whole, cut the stream with `batching.episodes` first, and
+        add the versions of each episode.
+
         Args:
             chunk: `[T, N]`, with the structure, shapes and dtypes of the first data.
             priority: `[T, N]` numbers of at least 0, for a buffer with `alpha`. Those of invalid
-                rows are ignored. By default each step gets the highest priority so far.
+                rows are ignored. By default each step gets the highest priority so far, which
+                starts at 1.
         """
         chunk = countable_chunk("chunk", chunk)
         if priority is not None:
@@ -165,7 +188,8 @@ class ReplayBuffer(Locked, StablePickle):
             reset: Whether a `reset()` in mid-episode came just before this step. By default, an
                 `obs` that is not the last `next_obs` marks a gap, which no window crosses. False
                 joins the two steps all the same, as for observations that are rescaled as you go.
-                After `load`, a new episode begins in any case.
+                Rounding an observation to float32 makes no gap. After `load`, or in a copy, a new
+                episode begins in any case.
             extras: Other values to keep with the step.
         """
         with self._lock:
@@ -208,7 +232,9 @@ class ReplayBuffer(Locked, StablePickle):
                 newest step is shortened there.
             gamma: The discount, in place of the buffer's.
             beta: The exponent of the importance weights, which are all 1 without `alpha`.
-            weights: Scale them by the largest in the `"buffer"`, or in this `"batch"`.
+            weights: A weight is `(p / p_min) ** -beta`, where `p` is the chance of drawing its
+                step. `p_min` is the least chance in the whole `"buffer"`, or in this `"batch"`.
+                With `"buffer"`, one priority near 0 makes all weights tiny.
 
         Returns:
             `batch_size` transitions, with their `index` and `weight`.
@@ -260,17 +286,21 @@ class ReplayBuffer(Locked, StablePickle):
     ) -> Chunk:
         """Draw sequences of consecutive steps, with replacement.
 
-        Sequences are padded where their lane's steps run out. If the added chunks carry `state`,
-        sequences start only where one of them did, and have that state. A `length` under that of
-        the chunks is then refused, as is `across_episodes=False` unless they have one row.
+        Sequences are padded where their lane's steps run out. Each has the priority of its row 0.
+
+        If the first chunk carried a `state`, sequences start only at the first row of a chunk that
+        had one, and have that state. Some steps would then never be drawn with a `length` under
+        that of the chunks, or with `across_episodes=False` unless they have one row, so both are
+        refused. The chunks' length is measured at the first call.
 
         Args:
             batch_size: How many.
             length: The rows after the burn-in, of which at least one is valid.
             burn_in: Rows to put before those, as for warming up a recurrent state.
             beta: The exponent of the importance weights, which are all 1 without `alpha`.
-            weights: Scale them by the largest in the `"buffer"`, or in this `"batch"`.
-            across_episodes: False ends each sequence with its episode, and pads the rest.
+            weights: As for `sample`.
+            across_episodes: False ends each sequence with its episode, and pads the rest. An
+                episode's first `burn_in` steps then only ever serve as burn-in.
 
         Returns:
             A `[burn_in + length, batch_size]` chunk, with the `index` and `weight` of its row 0.
@@ -288,7 +318,8 @@ class ReplayBuffer(Locked, StablePickle):
     def sample_episodes(self, count: int) -> list[Chunk]:
         """Draw whole episodes, with replacement, each as likely as any other.
 
-        An episode is whole once it has ended, and until its first step is dropped.
+        An episode is whole once it has ended, and until its first step is dropped. One that a gap
+        or a `reset()` cut short counts, as truncated. Lengths and priorities play no part.
 
         Args:
             count: How many.
@@ -318,7 +349,8 @@ class ReplayBuffer(Locked, StablePickle):
         step's observations, action and extras, and has no reward and no flag.
 
         Args:
-            index: `[B]`, from a sample. One whose step has been dropped gives only invalid rows.
+            index: `[B]`, from a sample. One whose step has been dropped gives only invalid rows,
+                which repeat the oldest stored step.
             length: How many rows.
             start: Row 0 lies so many steps after each index. An integer or `[B]`, of either sign.
             obs: False copies no observations: `obs` and `next_obs` are then empty dicts.
@@ -336,6 +368,10 @@ class ReplayBuffer(Locked, StablePickle):
 
     def extent(self, index: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Count the stored steps of some steps' episodes. A gap in an episode ends it.
+
+        This, `episodes`, and `read` with a `start` other than 0 need a list of each episode's
+        steps, which takes up to about 50 bytes a step. The first such call makes it, and so does
+        one now and then as old steps are dropped. Other calls only take in the new steps.
 
         Args:
             index: `[B]`, from a sample. One whose step has been dropped gives 0 and 0.
@@ -398,10 +434,14 @@ class ReplayBuffer(Locked, StablePickle):
             ring.priorities.update(index[stored], priority[stored])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the buffer to a file, without pickle. A signal handler may call this.
+        """Write the buffer to a file, without pickle and without a second copy in memory.
+
+        A signal handler may call this, even in the middle of an add, whose steps the file may then
+        lack. The file holds numbers and strings; a buffer with other objects can still be pickled.
 
         Args:
-            path: A regular file, or a new one. If the save fails, an earlier file stays whole.
+            path: A regular file, or a new one. If the save fails or is killed, an earlier file
+                stays whole.
         """
         with self._lock:
             contents = _replay_format.write(self._settings, self._rng, self._seeded, self._ring)
@@ -411,7 +451,10 @@ class ReplayBuffer(Locked, StablePickle):
 
     @classmethod
     def load(cls: type[SomeBuffer], path: str | os.PathLike[str]) -> SomeBuffer:
-        """Read a saved buffer.
+        """Read a saved buffer, and check that the file is undamaged.
+
+        New chunks join the saved steps only if they come from the same recorder and follow on from
+        them. A named tuple comes back as a stand-in class with the same name and fields.
 
         Args:
             path: A file that `save` wrote, in this release or an earlier one.

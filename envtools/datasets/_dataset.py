@@ -171,6 +171,9 @@ class Dataset(Locked):
     It shows the dataset as it was when opened, until `refresh`. A copy of it, as in a forked or
     spawned `DataLoader` worker, draws samples of its own. A `with` block closes it at its end.
 
+    A dataset holds steps alone. It has no priorities, and does not know the env's spaces. Do not
+    shorten or overwrite its files while it is open, or the system will kill the process.
+
     Args:
         path: The dataset's folder.
         seed: Makes the samples repeat from run to run, those of its copies too.
@@ -242,7 +245,8 @@ class Dataset(Locked):
         """Draw sequences of consecutive steps, uniformly and with replacement.
 
         Sequences are padded where their lane's steps run out. If the chunks carried `state`,
-        sequences start only where one of them did, and have that state.
+        sequences start only where one of them did, and have that state. The settings are then
+        limited as in `ReplayBuffer.sample_sequences`.
 
         Args:
             batch_size: How many.
@@ -303,6 +307,10 @@ class Dataset(Locked):
     def extent(self, index: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Count the stored steps of some steps' episodes. A gap in an episode ends it.
 
+        This, and `read` with a `start` other than 0, hold about 24 bytes for each step in memory.
+        The first such call reads every step's links, as does the first after a `refresh` that
+        found more. Make one before forking, and the workers share the result.
+
         Args:
             index: `[B]`, as for `read`.
 
@@ -314,6 +322,10 @@ class Dataset(Locked):
 
     def episodes(self) -> Iterator[Chunk]:
         """Go through every step exactly once. An episode is read when it is first used.
+
+        So skipping one costs little, and several workers can share a pass with
+        `itertools.islice(data.episodes(), worker, None, workers)`. The list of episodes takes about
+        30 bytes of memory for each.
 
         Returns:
             An iterator of unpadded `[L, 1]` chunks. One that is unfinished ends as truncated.

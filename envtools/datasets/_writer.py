@@ -26,8 +26,15 @@ _FLUSH_SECONDS = 10.0
 class ChunkWriter(Locked):
     """Appends chunks to a dataset on disk, which it makes if need be. Use it in a `with` block.
 
-    The first chunk fixes the structure, shapes and dtypes. Threads may share a writer. Several
-    writers may add to one dataset at once, and a copy in another process is a writer of its own.
+    The first chunk fixes the structure, shapes and dtypes. A dataset holds numbers and strings, in
+    any nesting and with recurrent states, but no other Python objects.
+
+    Threads may share a writer. Several writers may add to one dataset at once, and a copy in
+    another process is a writer of its own. Episodes are joined only within one writer, so give all
+    of a stream's chunks to the same one.
+
+    A writer holds the latest observation of each lane until its stream's last chunk comes. After
+    thousands of streams that were dropped midway, close it and open another.
 
     Args:
         path: The dataset's folder.
@@ -74,7 +81,8 @@ class ChunkWriter(Locked):
     def add(self, chunk: Chunk[Any]) -> None:
         """Append a chunk's valid rows. If this raises, as on a full disk, none of them is added.
 
-        Once it returns, readers can see the steps, and they survive a kill or a full disk.
+        Once it returns, readers can see the steps, and they survive a kill or a full disk. Each
+        call has a fixed cost, so prefer long chunks.
 
         Args:
             chunk: `[T, N]`, of any stream, with the structure, shapes and dtypes of the first.
