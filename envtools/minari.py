@@ -1,4 +1,7 @@
-"""Episodes to and from Minari datasets. It is young, and needs Python 3.11 and the `minari` extra."""
+"""Episodes to and from Minari datasets. It is young, and needs the `minari` extra.
+
+Minari needs Python 3.11 or later.
+"""
 
 from __future__ import annotations
 
