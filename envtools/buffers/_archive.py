@@ -181,7 +181,7 @@ def _write_objects(
 def read(path: Path) -> Iterator[Contents]:
     """Open a file for reading, and name the cause of whatever goes wrong with it."""
     _refuse_special_file(path)
-    with _system.patiently(open, path, "rb") as raw:
+    with _system.patiently(lambda: open(path, "rb")) as raw:
         start = raw.read(30 + len(_HEADER))  # a ZIP begins with its first entry's name, at byte 30
         if not (b"PK\x03\x04".startswith(start[:4]) and _HEADER.encode().startswith(start[30:])):
             raise ValueError(f"cannot load {path}: it is not an envtools replay file")

@@ -189,6 +189,8 @@ class Dataset(Locked):
         [2] [4. 3. 3.]
     """
 
+    _files: MappedFolder | None  # None until the dataset has a part, and once it is closed
+
     def __init__(self, path: str | os.PathLike[str], *, seed: int | None = None) -> None:
         path = _folder.checked_path(path)
         self._open(path, np.random.SeedSequence(checks.seed(seed)), latest_records(path, []))
@@ -386,7 +388,7 @@ class Dataset(Locked):
         self._path = path
         self._seeds: np.random.SeedSequence = seeds  # each copy gets a child of these
         self._rng = np.random.default_rng(seeds)
-        self._files: MappedFolder | None = None  # None until the dataset has a part
+        self._files = None
         self._given: weakref.WeakSet[Chunk] = weakref.WeakSet()  # episodes, which may be unread
         self._closed = False
         self._show(records)
