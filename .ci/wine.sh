@@ -33,8 +33,9 @@ fi
 export WINEPREFIX=$home/prefix
 export WINEDEBUG=-all
 # Leave out .NET, the browser, the debugger, and the mount manager, which slows each look at a file.
-# Take Python's own C runtime, as Wine's lacks some maths.
-export WINEDLLOVERRIDES='mscoree=;mshtml=;winedbg.exe,mountmgr.sys=d;ucrtbase=n,b'
+# Take Python's own C and C++ runtimes. Wine's lack some maths, and crash when torch raises an error.
+runtimes=ucrtbase,vcruntime140,vcruntime140_1,msvcp140
+export WINEDLLOVERRIDES="mscoree=;mshtml=;winedbg.exe,mountmgr.sys=d;$runtimes=n,b"
 export WINEPATH="Z:$home/python;Z:$home/python/Library/bin"
 export KMP_AFFINITY=disabled # torch's OpenMP would ask Wine about cores, and abort
 export PYTHONPATH=Z:$root
