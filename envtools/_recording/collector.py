@@ -6,7 +6,7 @@ import base64
 import math
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,7 @@ from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 from envtools._data import checks, nest
 from envtools._data.assembly import checked_chunk
 from envtools._data.chunk import Chunk
+from envtools._data.closing import Closing
 from envtools._data.nest import Nest
 from envtools._data.saving import StateDict, new_state, reading
 from envtools._envs import modes
@@ -48,10 +49,9 @@ class Batched(Protocol):
 
 
 EnvLike: TypeAlias = str | gymnasium.Env[Any, Any] | VectorEnv | Batched
-_Self = TypeVar("_Self", bound="Collector")
 
 
-class Collector:
+class Collector(Closing):
     """An iterator of `[length, N]` chunks, and a context manager that closes the env.
 
     It steps only while you wait for a chunk, so each chunk comes from the policy as it is now.
@@ -329,12 +329,6 @@ class Collector:
             return self.collect()
         except StopIteration as error:  # it would end the user's loop as if all were well
             raise RuntimeError("the policy or the env raised StopIteration") from error
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _reseed(self) -> None:
         """Give a seeded run random numbers that it has not used, from the coming reset on."""

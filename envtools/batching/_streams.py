@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from envtools._data import checks
+from envtools._data.closing import Closing
 
 Item = TypeVar("Item")
 
@@ -71,7 +72,7 @@ def prefetch(stream: Iterable[Item], queue_size: int = 2) -> Prefetch[Item]:
     return Prefetch(iter(stream), queue_size)
 
 
-class Prefetch(Generic[Item]):
+class Prefetch(Closing, Generic[Item]):
     """The result of `prefetch`. Each item that is taken orders the thread to read another."""
 
     def __init__(self, source: Iterator[Item], size: int) -> None:
@@ -98,12 +99,6 @@ class Prefetch(Generic[Item]):
         """Stop reading, and wait for the thread, after which the stream is safe to close."""
         self._stop()
         self._thread.join()
-
-    def __enter__(self) -> Prefetch[Item]:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 class _Reader:

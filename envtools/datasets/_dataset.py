@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from envtools._data import checks, nest
 from envtools._data.assembly import unread_chunk, unread_source
 from envtools._data.chunk import Chunk
+from envtools._data.closing import Closing
 from envtools._data.transitions import Transitions
 from envtools._system import map_file
 from envtools._table import gather, plans
@@ -27,8 +28,6 @@ from envtools.buffers._threads import Locked
 from envtools.datasets import _folder, _journal, _lanes
 from envtools.datasets._folder import Extent, Record, column_path, step_sum
 from envtools.datasets._layout import EPISODE, EPISODES, STEPS, FileLayout
-
-SomeDataset = TypeVar("SomeDataset", bound="Dataset")
 
 _EPISODES_AT_ONCE = 256
 _CHECKED_AT_ONCE = 2**20  # bytes
@@ -165,7 +164,7 @@ class MappedFolder:
         return np.flatnonzero(self.episodes["whole"])
 
 
-class Dataset(Locked):
+class Dataset(Locked, Closing):
     """The steps that a `ChunkWriter` has added, sampled straight from their mapped files.
 
     It shows the dataset as it was when opened, until `refresh`. A copy of it, as in a forked or
@@ -366,12 +365,6 @@ class Dataset(Locked):
                         episode.valid  # noqa: B018  # using a field reads them all
             self._closed = True
             self._files = None
-
-    def __enter__(self: SomeDataset) -> SomeDataset:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

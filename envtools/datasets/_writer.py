@@ -6,11 +6,12 @@ import os
 import time
 import weakref
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from envtools._data import nest
 from envtools._data.assembly import countable_chunk
 from envtools._data.chunk import Chunk
+from envtools._data.closing import Closing
 from envtools._table.schema import Schema
 from envtools.buffers._frame_codec import ImageOptions
 from envtools.buffers._threads import Locked
@@ -18,12 +19,10 @@ from envtools.datasets import _folder
 from envtools.datasets._layout import FileLayout
 from envtools.datasets._part_writer import PartWriter
 
-SomeWriter = TypeVar("SomeWriter", bound="ChunkWriter")
-
 _FLUSH_SECONDS = 10.0
 
 
-class ChunkWriter(Locked):
+class ChunkWriter(Locked, Closing):
     """Appends chunks to a dataset on disk, which it makes if need be. Use it in a `with` block.
 
     The first chunk fixes the structure, shapes and dtypes. A dataset holds numbers and strings, in
@@ -121,12 +120,6 @@ class ChunkWriter(Locked):
             if self._part is not None:
                 self._part.close()
             self._closed = True
-
-    def __enter__(self: SomeWriter) -> SomeWriter:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"path": self._path, **self._options._asdict()}

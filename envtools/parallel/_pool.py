@@ -28,6 +28,7 @@ import numpy as np
 from envtools._data import checks
 from envtools._data.arrays import is_tensor
 from envtools._data.chunk import Chunk
+from envtools._data.closing import Closing
 from envtools._envs.info import parse_info_keys
 from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS, ONE_THREAD, Worker
 from envtools._processes.failure import Failure, WorkerError
@@ -196,7 +197,7 @@ class Supervisor:
 _Pool = TypeVar("_Pool", bound="ActorPool")
 
 
-class ActorPool:
+class ActorPool(Closing):
     """An iterator of chunks from several actors, each with a `Collector` and a stream of its own.
 
     It is a context manager, which ends the actors. They begin to collect when you first ask for a
@@ -386,12 +387,6 @@ class ActorPool:
             self._scores.add(*episode)
         self._scores.show(self.steps)
         return chunk
-
-    def __enter__(self: _Pool) -> _Pool:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 def _release(resources: contextlib.ExitStack, owner: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envtools._data import checks
+from envtools._data.closing import Closing
 from envtools._envs.dialect import GymnasiumDialect, TrustedDialect
 from envtools._envs.info import add_info
 
@@ -20,10 +21,8 @@ MAX_ENVS = 100_000  # more would take minutes to make, and is surely a mistake
 Seeds = int | np.integer | Sequence[int | None] | np.ndarray | None  # one for all envs, or one each
 Final = tuple[int, Any, dict[str, Any]]  # a lane that was reset, its final observation and info
 
-_Env = TypeVar("_Env", bound="BaseVectorEnv")
 
-
-class BaseVectorEnv(VectorEnv):
+class BaseVectorEnv(VectorEnv, Closing):
     """A `VectorEnv` with a metadata dict of its own, which therefore tells the truth."""
 
     _step_dialect: type[GymnasiumDialect] = TrustedDialect  # how recorders read its steps
@@ -44,12 +43,6 @@ class BaseVectorEnv(VectorEnv):
         self.observation_space = batch_space(observation_space, num_envs)
         self.action_space = batch_space(action_space, num_envs)
         self._ready = False  # every lane has been reset, and no call has failed since
-
-    def __enter__(self: _Env) -> _Env:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _check_open(self) -> None:
         if self.closed:
