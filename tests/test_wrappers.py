@@ -171,7 +171,10 @@ def test_a_failing_env_loses_nothing(wrap, go_on):
     ("edit", "message"),
     [
         (lambda obs, *rest: (obs[:1], *rest), r"observation must have shape \(2,\), got \(1,\)"),
-        (lambda obs, _, *rest: (obs, np.ones(2), *rest), r"reward must have shape \(\)"),
+        (
+            lambda obs, _, *rest: (obs, np.ones(2), *rest),
+            r"reward must be a real number.*scalarise",
+        ),
     ],
 )
 def test_a_malformed_result_is_refused(edit, message):

@@ -104,8 +104,7 @@ class SparseBuilder:
     """Gathers a `Sparse` row by row. An interrupted call leaves no cell with a wrong value."""
 
     def __init__(self, rows: int, num_lanes: int) -> None:
-        self.slot = np.empty((rows, num_lanes), np.int32)
-        self.slot.view(np.int8).fill(-1)  # filling bytes is several times quicker
+        self.slot = np.full((rows, num_lanes), -1, np.int32)
         self._parts: dict[int, Nest] = {}  # by the slot of their first value
         self._count = 0
 
@@ -115,10 +114,7 @@ class SparseBuilder:
         end = start + len(lanes)
         self._parts[start] = values
         self._count = end
-        if len(lanes) == 1:
-            self.slot[row, lanes[0]] = start
-        else:
-            self.slot[row, lanes] = np.arange(start, end)
+        self.slot[row][lanes] = np.arange(start, end)
 
     def build(self, last_row: int, batch: Nest) -> Sparse:
         """Return all that was kept, with values from `batch` for the rest of `last_row`."""

@@ -131,6 +131,8 @@ def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Convert to `dtype`. Floats may be rounded; integers and flags must keep their values."""
     if array.dtype == dtype:
         return array
+    if array.dtype.hasobject:  # NumPy would turn None into NaN
+        raise TypeError(f"{name} must hold real numbers, got {brief(array)}")
     if dtype.kind == "f" or np.can_cast(array.dtype, dtype):
         return array.astype(dtype)
     with np.errstate(invalid="ignore"):

@@ -17,7 +17,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -45,7 +45,7 @@ ROW_FIELDS = ("obs", "action", "reward", *MASKS, "extras")
 _PICKLE_VERSION = 1
 
 SomeChunk = TypeVar("SomeChunk", bound="Chunk[Any]")
-Values = TypeVar("Values", np.ndarray, "torch.Tensor")
+Values = TypeVar("Values", Any, np.ndarray, "torch.Tensor")  # Any is for lists and JAX's arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -368,7 +368,6 @@ class Chunk(StablePickle, Generic[Array]):
             >>> chunk.map_obs(lambda obs: obs / 100).next_obs[:, 0]
             array([2., 3.])
         """
-        checks.function("fn", fn)
         self._check_unedited()
         rows, lanes = self.shape
         size = rows * lanes
@@ -387,24 +386,14 @@ class Chunk(StablePickle, Generic[Array]):
             _successors=Sparse(self._successors.slot, nest.view(result, slice(size, None))),
         )
 
-    @overload
-    def next_value(
-        self, value: Values, value_fn: Callable[..., object], *, next_state: object = ...,
-        pad_to: int | None = ...,
-    ) -> Values: ...  # fmt: skip
-    @overload
-    def next_value(
-        self, value: ArrayLike, value_fn: Callable[..., object], *, next_state: object = ...,
-        pad_to: int | None = ...,
-    ) -> Any: ...  # fmt: skip
     def next_value(
         self,
-        value: object,
+        value: Values,
         value_fn: Callable[..., object],
         *,
         next_state: object = None,
         pad_to: int | None = None,
-    ) -> object:
+    ) -> Values:
         """Work out `V(next_obs)`, with as few new evaluations as can be.
 
         Args:
@@ -412,11 +401,14 @@ class Chunk(StablePickle, Generic[Array]):
             value_fn: Called at most once, for the other rows: truncations and each lane's last
                 valid row. It gets a batch of `K` observations and returns `[K, ...]` values. If
                 the chunk has `state`, or is a slice of one that has, it also gets the state that
-                followed each of those rows.
+                followed each of those rows. That is the state before any reset. Only a whole
+                recorded chunk has all of those states, so call `next_value` first and slice
+                afterwards.
             next_state: Any nest of `[T, N, ...]`: the state that followed every row, in place of
                 the recorded ones. Slices and sampled sequences of a recurrent policy need it.
             pad_to: Make `K` a multiple of this, by repeating the last row, so that a jitted
-                `value_fn` meets few shapes.
+                `value_fn` meets few shapes. A lane needs one row for its end, and one for each
+                truncation.
 
         Returns:
             An array shaped like `value`, with 0 where a row is terminated or invalid. A tensor
@@ -460,11 +452,10 @@ class Chunk(StablePickle, Generic[Array]):
             A chunk, in which both axes stay. One that starts after row 0 has no `state`. A slice
             of rows shares memory with its parent, as in NumPy.
         """
-        start, stop, chosen = _selection(key, *self.shape)
+        start, stop, lanes = _selection(key, *self.shape)
         fields = nest.view(self._rows(), slice(start, stop))
         state = self.state if start == 0 else None
-        lanes = np.arange(self.shape[1]) if chosen is None else chosen
-        if chosen is not None:
+        if isinstance(key, tuple) and not (isinstance(key[1], slice) and key[1] == slice(None)):
             fields = nest.take(fields, lanes, axis=1)
             state = None if state is None else nest.take(state, lanes)
 
@@ -617,29 +608,18 @@ class Chunk(StablePickle, Generic[Array]):
         return nest.take(kept.values, kept.slot.take(cells))
 
 
-def _selection(key: object, rows: int, num_lanes: int) -> tuple[int, int, np.ndarray | None]:
-    """Read the index in `chunk[key]` as `(start, stop, lanes)`. None stands for every lane."""
-    if not isinstance(key, tuple):
-        key = (key, slice(None))
-    if len(key) != 2:
-        raise IndexError(f"a chunk has two axes, rows and lanes, got the index {key!r}")
-    time, lane = key
+def _selection(key: object, num_rows: int, num_lanes: int) -> tuple[int, int, np.ndarray]:
+    """Read the index in `chunk[key]` as `(start, stop, lanes)`."""
+    time, lane = key if isinstance(key, tuple) and len(key) == 2 else (key, slice(None))
     if isinstance(time, (int, np.integer)):
         time = slice(time, time + 1 or None)  # row -1 ends at None, and not at 0
-    if not isinstance(time, slice) or time.step not in (None, 1):
+    rows = range(num_rows)[time] if isinstance(time, slice) else range(0)
+    lane = as_numpy(lane) if arrays.is_tensor(lane) else lane
+    lanes = np.atleast_1d(np.arange(num_lanes, dtype=np.int64)[lane])
+    if not rows or rows.step != 1 or lanes.size == 0 or lanes.ndim != 1:
         raise IndexError(
-            f"rows must be consecutive, as in chunk[2:6], got {checks.brief(time)}; "
-            "for scattered rows, index the arrays of chunk.flatten()"
+            f"an index must select consecutive rows and at least one lane of {num_rows, num_lanes}"
+            f", as in chunk[2:6, [0, 3]], got {checks.brief(key)}; for scattered rows, index the "
+            "arrays of chunk.flatten()"
         )
-    start, stop, _ = time.indices(rows)
-    if arrays.is_tensor(lane):
-        lane = arrays.as_numpy(lane)
-    lanes = None
-    if not (isinstance(lane, slice) and lane == slice(None)):
-        lanes = np.atleast_1d(np.arange(num_lanes, dtype=np.int64)[lane])
-    if stop <= start or (lanes is not None and (lanes.size == 0 or lanes.ndim != 1)):
-        raise IndexError(
-            f"an index must select at least one row and one lane of {(rows, num_lanes)}, "
-            f"got {checks.brief(key)}"
-        )
-    return start, stop, lanes
+    return rows.start, rows.stop, lanes

@@ -187,8 +187,3 @@ def describe(nest: Any, lead: int) -> str:
 def layout(nest: object, lead: int) -> object:
     """Return a value that is equal for nests of the same structure, dtypes and item shapes."""
     return apply(lambda leaf: [leaf.dtype, leaf.shape[lead:]], nest)
-
-
-def shapes(nest: object) -> object:
-    """Return a value that is equal for nests of the same structure and shapes."""
-    return apply(lambda leaf: list(leaf.shape), nest)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pkgutil
+import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -99,5 +100,5 @@ def reading(state: object, kind: str, newest: int) -> Iterator[StateDict]:
     )
     try:
         yield dict(state)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
         raise ValueError(f"this state of a {kind} is damaged ({error!r})") from error

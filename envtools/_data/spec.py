@@ -9,10 +9,11 @@ the functions at the end, which check only its leading axes.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import math
+import operator
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -27,34 +28,14 @@ Shape = tuple[int, ...]
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-class Spec(ABC):
-    """What one field looks like. `spec_of` builds one: a tree of dicts and tuples, like the data.
+class ArraySpec:
+    """Values of a fixed shape. `space` is where that came from, if from a space at all.
 
     `write` and `convert` run on every step, so each first tries a value that is right already.
     """
 
-    @abstractmethod
-    def zeros(self, *lead: int) -> Nest:
-        """Allocate storage shaped `[*lead, ...]`."""
-
-    @abstractmethod
-    def convert(self, value: object) -> Nest:
-        """Check `value` and return it as arrays, which may share its memory."""
-
-    @abstractmethod
-    def write(self, out: Any, row: int, value: object) -> None:
-        """Check `value` and copy it to `out[row]`, where `out` is from `zeros`."""
-
-    def copy(self, value: object) -> Nest:
-        """Check `value` and return it as arrays of their own."""
-        return nest.apply(owned, self.convert(value))
-
-
-class ArraySpec(Spec):
-    """Numbers of a fixed shape. `space` is where that came from, if from a space at all."""
-
     def __init__(
-        self, name: str, lead: Shape, item: Shape, dtype: DTypeLike, space: object = None
+        self, name: str, lead: Shape, item: Shape, dtype: DTypeLike | None, space: object = None
     ) -> None:
         self.name = name
         self.item = item
@@ -67,13 +48,13 @@ class ArraySpec(Spec):
             self._scalars = (float, np.float64, np.float32, int)
         elif not self.shape:
             self._scalars = (int, np.int64) if self.dtype == np.int64 else (self.dtype.type,)
-        # Many lanes of a few numbers each, which `write` may copy column by column.
-        self._narrow = len(self.shape) == 2 and self.shape[0] >= 64 * self.shape[1]
 
     def zeros(self, *lead: int) -> np.ndarray:
+        """Allocate storage shaped `[*lead, ...]`."""
         return np.zeros(lead + self.item, self.dtype)
 
     def convert(self, value: object) -> np.ndarray:
+        """Check `value` and return it as an array, which may share its memory."""
         if type(value) is np.ndarray and value.shape == self.shape:
             if value.dtype is self.dtype:
                 return value
@@ -86,66 +67,61 @@ class ArraySpec(Spec):
         return checks.cast(self.name, checks.numeric(self.name, value, self.shape), self.dtype)
 
     def copy(self, value: object) -> np.ndarray:
-        return self.convert(value).copy()
+        """Check `value` and return it as an array of its own."""
+        return owned(self.convert(value))
 
-    def write(self, out: np.ndarray, row: int, value: Any) -> None:
+    def write(self, out: Any, row: int, value: Any) -> None:
+        """Check `value` and copy it to `out[row]`, where `out` is from `zeros`."""
         kind = type(value)
-        if kind in self._scalars:
-            out[row] = value
-            return
-        if not (kind is np.ndarray and value.dtype is self.dtype and value.shape == self.shape):
-            value = self.convert(value)
-        if self._narrow and value.strides[0] < value.strides[1]:
-            # Native envs often return a transpose, which NumPy would copy a few items at a time.
-            target = out[row]
-            for column in range(self.shape[1]):
-                target[:, column] = value[:, column]
+        if kind is np.ndarray:
+            is_right = value.dtype is self.dtype and value.shape == self.shape
         else:
-            out[row] = value
+            is_right = kind in self._scalars
+        out[row] = value if is_right else self.convert(value)
 
 
-class ObjectSpec(Spec):
+class ObjectSpec(ArraySpec):
     """Values of no fixed shape, such as text or graphs, one to a cell of an object array."""
 
-    def __init__(self, name: str, lead: Shape) -> None:
-        self.name = name
-        self.lead = lead
-
-    def zeros(self, *lead: int) -> np.ndarray:
-        return np.zeros(lead, object)
-
-    def convert(self, value: object) -> np.ndarray:
-        array = np.empty(self.lead, object)
-        if not self.lead:
-            array[()] = value
-            return array
-        if not isinstance(value, (tuple, list, np.ndarray)) or len(value) != len(array):
+    def _coerce(self, value: object) -> np.ndarray:
+        items = value if self.shape else [value]
+        if not isinstance(items, (tuple, list, np.ndarray)) or len(items) != math.prod(self.shape):
             raise ValueError(
-                f"{self.name} must hold one value for each of {len(array)} lanes, "
+                f"{self.name} must hold one value for each of {self.shape[0]} lanes, "
                 f"got {checks.brief(value)}"
             )
-        for lane, item in enumerate(value):
-            array[lane] = item
-        return array
+        return np.fromiter(items, object).reshape(self.shape)
 
-    def write(self, out: np.ndarray, row: int, value: object) -> None:
+    def write(self, out: Any, row: int, value: object) -> None:
         out[row, ...] = self.copy(value)
 
 
-class DictSpec(Spec):
-    """A dict with fixed keys. `parts` is one like it, with the spec of each value."""
+class DictSpec:
+    """A dict with fixed keys. Its methods do as those of `ArraySpec` do, for each value.
 
-    def __init__(self, name: str, parts: Any) -> None:
+    Args:
+        name: What errors call the dict.
+        parts: A dict like it, with the spec of each value.
+        more_keys: Leave out any other keys, in place of refusing them.
+    """
+
+    def __init__(self, name: str, parts: Any, more_keys: bool = False) -> None:
         self.name = name
         self.parts = parts
         self.items: dict[Any, Spec] = parts if isinstance(parts, dict) else dict(enumerate(parts))
+        self._fits = operator.ge if more_keys else operator.eq
 
     def zeros(self, *lead: int) -> Nest:
         return nest.apply(lambda spec: spec.zeros(*lead), self.parts)
 
     def convert(self, value: object) -> Nest:
         given = self._checked(value)
-        return {key: spec.convert(given[key]) for key, spec in self.items.items()}
+        items = {key: spec.convert(given[key]) for key, spec in self.items.items()}
+        kind = type(self.parts)
+        return items if kind is dict else nest.retuple(kind, list(items.values()))
+
+    def copy(self, value: object) -> Nest:
+        return nest.apply(owned, self.convert(value))
 
     def write(self, out: Any, row: int, value: object) -> None:
         given = self._checked(value)
@@ -154,7 +130,7 @@ class DictSpec(Spec):
 
     def _checked(self, value: Any) -> Any:
         is_dict = isinstance(value, (dict, Mapping))  # a test for `dict` is far quicker
-        if not is_dict or value.keys() != self.items.keys():
+        if not (is_dict and self._fits(value.keys(), self.items.keys())):
             got = f"keys {list(value)}" if is_dict else checks.brief(value)
             raise ValueError(
                 f"{self.name} must have the keys {list(self.items)} on every step, got {got}"
@@ -164,11 +140,6 @@ class DictSpec(Spec):
 
 class TupleSpec(DictSpec):
     """A tuple of fixed length, whose keys are its positions. `parts` is a tuple too."""
-
-    def convert(self, value: object) -> Nest:
-        given = self._checked(value)
-        parts = [spec.convert(given[i]) for i, spec in self.items.items()]
-        return nest.retuple(type(self.parts), parts)
 
     def _checked(self, value: Any) -> Any:
         # Gymnasium's Tuple space takes lists and arrays as well.
@@ -180,32 +151,30 @@ class TupleSpec(DictSpec):
         return value
 
 
-def spec_of(
-    name: str,
-    model: object,
-    lead: Shape,
-    numbers: type[ArraySpec] = ArraySpec,
-    mapping: type[DictSpec] = DictSpec,
-) -> Spec:
+# What one field looks like: a tree of dicts and tuples, like the data.
+Spec: TypeAlias = ArraySpec | DictSpec
+
+
+def spec_of(name: str, model: object, lead: Shape, lenient: type[ArraySpec] | None = None) -> Spec:
     """Build the spec of a field.
 
     Args:
         name: What errors call the field. Its parts become `name['key']` and `name[0]`.
         model: The field's Gymnasium space, or its first value, which is `[*lead, ...]`.
         lead: The batch shape in which values arrive.
-        numbers: The class of the spec of each space of numbers.
-        mapping: The class of the spec of each dict.
+        lenient: For an env's observations: the class of the spec of each space of numbers. With
+            it, a dict may also have keys that its space lacks.
     """
     if isinstance(model, Mapping):  # as a Dict space is
-        items = {k: spec_of(f"{name}[{k!r}]", v, lead, numbers, mapping) for k, v in model.items()}
-        return mapping(name, items)
+        items = {k: spec_of(f"{name}[{k!r}]", v, lead, lenient) for k, v in model.items()}
+        return DictSpec(name, items, more_keys=lenient is not None)
     if isinstance(model, (tuple, spaces.Tuple)):
-        parts = [spec_of(f"{name}[{i}]", v, lead, numbers, mapping) for i, v in enumerate(model)]
+        parts = [spec_of(f"{name}[{i}]", v, lead, lenient) for i, v in enumerate(model)]
         return TupleSpec(name, nest.retuple(type(model), parts))
     if isinstance(model, ARRAY_SPACES):
-        return numbers(name, lead, tuple(model.shape or ()), np.dtype(model.dtype), model)
+        return (lenient or ArraySpec)(name, lead, tuple(model.shape or ()), model.dtype, model)
     if isinstance(model, spaces.Space) or (array := _as_leaf(name, model, lead)).dtype == object:
-        return ObjectSpec(name, lead)
+        return ObjectSpec(name, lead, (), object)
     return ArraySpec(name, lead, array.shape[len(lead) :], array.dtype)
 
 
@@ -224,11 +193,8 @@ def owned(array: np.ndarray) -> np.ndarray:
     """Return a contiguous copy that shares nothing with `array`, not even its objects."""
     if array.dtype.kind != "O":
         return array.copy()
-    result = np.empty(array.shape, object)
-    flat = result.reshape(-1)
-    for i, item in enumerate(array.flat):
-        flat[i] = deepcopy(item)
-    return result
+    # Item by item, so that two cells which hold one object each get a copy of their own.
+    return np.fromiter(map(deepcopy, array.flat), object).reshape(array.shape)
 
 
 def owned_nest(name: str, value: object, lead: Shape) -> Nest:
@@ -236,7 +202,7 @@ def owned_nest(name: str, value: object, lead: Shape) -> Nest:
     if isinstance(value, list) and value and isinstance(value[0], Mapping | tuple) and lead:
         rows = [owned_nest(f"{name}[{i}]", row, lead[1:]) for i, row in enumerate(value)]
         for i, row in enumerate(rows):
-            if nest.shapes(row) != nest.shapes(rows[0]):
+            if nest.apply(np.shape, row) != nest.apply(np.shape, rows[0]):
                 raise ValueError(
                     f"{name}[{i}] must look like {name}[0], {nest.describe(rows[0], 0)}, "
                     f"got {nest.describe(row, 0)}"
@@ -258,18 +224,12 @@ def owned_extras(extras: object, lead: Shape) -> Nest:
 
 def like_obs(obs: Nest, next_obs: Nest, lead: int) -> Nest:
     """Give `next_obs` the dtypes of `obs`, after checking that they are otherwise alike."""
-    if nest.shapes(obs) != nest.shapes(next_obs):
+    if nest.apply(np.shape, obs) != nest.apply(np.shape, next_obs):
         raise ValueError(
             f"next_obs must look like obs, {nest.describe(obs, lead)}, "
             f"got {nest.describe(next_obs, lead)}"
         )
-
-    def convert(model: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-        if not model.dtype.hasobject:
-            leaf = checks.numeric("next_obs", leaf)
-        return checks.cast("next_obs", leaf, model.dtype)
-
-    return nest.apply(convert, obs, next_obs)
+    return nest.apply(lambda x, y: checks.cast("next_obs", y, x.dtype), obs, next_obs)
 
 
 def check_leading_axes(name: str, value: object, lead: Shape) -> None:
@@ -282,8 +242,8 @@ def check_leading_axes(name: str, value: object, lead: Shape) -> None:
             )
 
 
-def beside(leaf: object, model: object) -> object:
-    """Leave a tensor as it is, and make an array one on the device of `model`."""
+def beside(leaf: object, model: object) -> Any:
+    """Leave a tensor as it is. Copy an array, as a tensor on `model`'s device if that is one."""
     if arrays.is_tensor(leaf):
         return leaf
     return arrays.like(arrays.as_numpy(leaf).copy(), model)

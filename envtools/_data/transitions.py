@@ -14,6 +14,9 @@ _PICKLE_VERSION = 1
 class Transitions(StablePickle, Generic[Array]):
     """`B` windows of one to `n` steps. The target is always `reward + discount * V(next_obs)`.
 
+    For `[B, Q]` values, the target is `reward[:, None] + discount[:, None] * next_value`. Extras
+    are not summed, so for a vector reward over several steps, use `returns.transitions`.
+
     A termination has a `discount` of 0, and 0 times infinity is NaN. So keep `V` finite there:
     hide illegal actions with -1e9, and not with `-inf`, as a final state may allow none.
 

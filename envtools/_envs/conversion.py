@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from copy import deepcopy
+from types import NoneType
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -18,7 +19,7 @@ from gymnasium import spaces
 from envtools._data import checks, nest
 from envtools._data.arrays import as_numpy
 from envtools._data.nest import Nest
-from envtools._data.spec import ArraySpec, DictSpec, Shape, Spec, spec_of
+from envtools._data.spec import ArraySpec, Shape, Spec, spec_of
 
 _PLAIN_REWARDS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
 IMMUTABLE = _PLAIN_REWARDS | {str, type(None), np.bool_}  # types that an info needs no copy of
@@ -48,9 +49,7 @@ class Converter:
 
     def spec(self, lead: Shape) -> Spec:
         """Return the spec of observations that arrive in batches of shape `lead`."""
-        return spec_of(
-            "the env's observation", self.space, lead, _ArrayObservation, _DictObservation
-        )
+        return spec_of("the env's observation", self.space, lead, _ArrayObservation)
 
     def step(
         self, result: Any, lane: int | None, *, any_reward: bool = False
@@ -128,70 +127,39 @@ class _ArrayObservation(ArraySpec):
     """An array of an observation. Unlike its base, it adds and drops axes of 1."""
 
     def _coerce(self, value: object) -> np.ndarray:
-        is_batch = self.shape != self.item
-        array = _numbers(value)
-        if array is None or not _same_but_for_ones(array.shape, self.shape):
-            rule = "hold real numbers, got"
-            if array is not None:
-                rule = f"have shape {self.shape}, got {array.shape}:"
-            raise ConversionError(
-                f"{self.name} must {rule} {checks.brief(value)} for the space {self.space}; "
-                "return a value from that space, or declare the space that the env really has",
-                None if is_batch else 0,
-            )
-        array = array.reshape(self.shape)
+        array = _fitted(value, self.shape)
         try:
-            return checks.cast(self.name, array, self.dtype)
-        except ValueError as error:
-            with np.errstate(invalid="ignore"):
-                changed = array.astype(self.dtype) != array
+            return super()._coerce(value if array is None else array)
+        except (TypeError, ValueError) as error:
+            lane = 0 if self.shape == self.item else None
+            if lane is None and array is not None:  # a number of the batch does not fit the dtype
+                with np.errstate(invalid="ignore"):
+                    lane = int((array.astype(self.dtype) != array).nonzero()[0][0])
             raise ConversionError(
-                f"{error} for the space {self.space}; declare a space whose dtype holds it, such "
-                "as a Box of float32, or round it in the env",
-                int(changed.nonzero()[0][0]) if is_batch else 0,
+                f"{error} for the space {self.space}; return a value from that space, or declare "
+                "the space that the env really has",
+                lane,
             ) from None
-
-
-class _DictObservation(DictSpec):
-    """A dict in an observation. Unlike its base, it ignores keys that the space does not have."""
-
-    def _checked(self, value: object) -> Mapping[Any, object]:
-        if isinstance(value, (dict, Mapping)) and value.keys() >= self.items.keys():
-            return value
-        got = f"keys {list(value)}" if isinstance(value, Mapping) else checks.brief(value)
-        raise ValueError(
-            f"{self.name} must have the keys {list(self.items)} of its Dict space on every step, "
-            f"got {got}; return them all, or take those that are missing out of the space"
-        )
 
 
 def flags(name: str, value: object, shape: Shape) -> np.ndarray:
     """Return the `terminated` or `truncated` of all lanes as bools of `shape`, which is `(N,)`."""
     if type(value) is np.ndarray and value.shape == shape and value.dtype is _BOOL:
         return value
-    array = checks.numeric(name, value)
-    if _same_but_for_ones(array.shape, shape):
-        array = array.reshape(shape)
-    return checks.flags(name, array, shape)
+    array = _fitted(value, shape)
+    return checks.flags(name, value if array is None else array, shape)
 
 
 def _reward(value: object, lane: int | None) -> float:
     """Return the reward of one lane as a number."""
-    array = _numbers(value)
-    if array is not None and array.size == 1:
-        return float(array.item())
-    if array is not None and array.size > 1:
-        raise ConversionError(
-            f"the env's reward must have shape (), got {array.shape}: {checks.brief(array)}. For a "
-            "vector reward, scalarise it in a wrapper that also puts the vector in the info, "
-            "record that with info_keys, and pass it to envtools.returns as reward=",
-            lane,
-        )
+    if (array := _fitted(value, ())) is not None:
+        return float(array)
     if isinstance(value, SupportsFloat) and not hasattr(value, "dtype"):  # such as a Decimal
         return float(value)
     raise ConversionError(
         f"the env's reward must be a real number, got {checks.brief(value)}; return 0.0 from a "
-        "step that earns nothing",
+        "step that earns nothing. For a vector reward, scalarise it in a wrapper that also puts "
+        "it in the info, record that with info_keys, and pass it to envtools.returns as reward=",
         lane,
     )
 
@@ -200,11 +168,10 @@ def rewards(value: Any, shape: Shape) -> np.ndarray:
     """Return the rewards of all lanes as an array of `shape`, which is `(N,)`."""
     if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "fiub":
         return value
-    array = _numbers(value)
-    if array is not None and _same_but_for_ones(array.shape, shape):
-        return array.reshape(shape)
-    items = value if array is None else array.tolist()
-    if isinstance(items, (list, tuple, np.ndarray)) and len(items) == shape[0]:
+    if (array := _fitted(value, shape)) is not None:
+        return array
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(items, (list, tuple)) and len(items) == shape[0]:
         return np.array([_reward(item, lane) for lane, item in enumerate(items)])
     raise ConversionError(
         f"the env's reward must have shape {shape}, one number for each lane, "
@@ -240,10 +207,8 @@ def step_error(result: object, lane: int | None) -> ConversionError:
 def reset_result(result: Any, lane: int | None) -> Any:
     """Return what `reset` returned, if that is an observation and an info."""
     if isinstance(result, (tuple, list)) and len(result) == 2:
-        info = result[1]
-        if info is None or isinstance(info, (dict, Mapping)):
-            return result
-        if lane is None and isinstance(info, (list, tuple)):  # a vector env's, one for each lane
+        is_list = lane is None and isinstance(result[1], (list, tuple))  # of a vector env's lanes
+        if is_list or isinstance(result[1], (dict, Mapping, NoneType)):
             return result
     raise ConversionError(
         f"the env's reset() must return two values, (obs, info), got {checks.brief(result)}; "
@@ -252,20 +217,16 @@ def reset_result(result: Any, lane: int | None) -> Any:
     )
 
 
-def _numbers(value: object) -> np.ndarray | None:
-    """Return `value` as an array of real numbers, or None if it is no such thing."""
+def _fitted(value: object, shape: Shape) -> np.ndarray | None:
+    """Return `value` as real numbers of `shape`, or None if that takes more than axes of 1."""
     try:
         array = as_numpy(value)
         if array.dtype.hasobject:  # the objects may all be numbers
             array = np.array(array.tolist())
     except ValueError:  # it is ragged
         return None
-    return array if array.dtype.kind in "fiub" else None
-
-
-def _same_but_for_ones(a: Shape, b: Shape) -> bool:
-    """Tell whether two shapes differ only by axes of 1, so that a reshape moves no number."""
-    return [size for size in a if size != 1] == [size for size in b if size != 1]
+    fits = [size for size in array.shape if size != 1] == [size for size in shape if size != 1]
+    return array.reshape(shape) if fits and array.dtype.kind in "fiub" else None
 
 
 def _was_right(obs: Any, arrays: Any) -> bool:

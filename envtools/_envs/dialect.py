@@ -32,7 +32,7 @@ from numpy.typing import ArrayLike
 
 from envtools._data import arrays, nest
 from envtools._data.nest import Nest
-from envtools._data.spec import Spec
+from envtools._data.spec import Spec, beside
 from envtools._envs import conversion, modes
 from envtools._envs.info import Info, add_lane_info
 from envtools._envs.modes import MaskOptions
@@ -222,12 +222,6 @@ class GymnasiumDialect(Dialect):
         shifts_rewards = any(isinstance(wrapper, VectorRewardWrapper) for wrapper in wrappers)
         self.rewards_show_mode = not (self.is_trusted or is_native or shifts_rewards)
 
-    def mend(self) -> None:
-        """Keep the env from losing data before anyone can read it, where that can be done."""
-        is_stock = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
-        if is_stock and type(self.base)._add_info is VectorEnv._add_info:
-            self.base._add_info = functools.partial(add_lane_info, self.base.num_envs)
-
     def mode(self, given: AutoresetMode | str | None = None) -> AutoresetMode:
         """Return the autoreset mode that the user gave, or else the one that the env declares."""
         if given is not None and not (self.is_trusted and modes.has_only_stock_wrappers(self.env)):
@@ -254,7 +248,10 @@ class GymnasiumDialect(Dialect):
 
     def check_setup(self, mode: AutoresetMode, info_keys: Collection[str]) -> None:
         modes.refuse_wrong_data(self.env, mode)
-        self.mend()
+        # Keep the env from rounding its infos, and from overwriting its final observations.
+        is_stock = isinstance(self.base, (SyncVectorEnv, AsyncVectorEnv))
+        if is_stock and type(self.base)._add_info is VectorEnv._add_info:
+            self.base._add_info = functools.partial(add_lane_info, self.base.num_envs)
         wrong = set(self.miscounted_keys).intersection(info_keys)
         if wrong and mode is AutoresetMode.SAME_STEP:
             raise ValueError(
@@ -316,16 +313,6 @@ def _copy_finals_in_worker() -> bool:
     return isinstance(env, gymnasium.Env) and _copy_finals(env)
 
 
-def _keep_finals(venv: Any) -> bool:
-    """Have the envs of an unwrapped `VecEnv` copy their final observations, if that can be done."""
-    sb3 = sys.modules[_SB3_MODULE]
-    if isinstance(venv, sb3.SubprocVecEnv) and not venv.waiting:
-        venv.set_attr("envtools_copy_finals", _copy_finals_in_worker)
-        return all(venv.env_method("envtools_copy_finals"))
-    is_subclass = isinstance(venv, sb3.DummyVecEnv) and not is_plain_dummy(venv)
-    return is_subclass and all(map(_copy_finals, venv.envs))
-
-
 def for_each_lane(infos: Infos, num_lanes: int) -> Infos:
     """Return an info for each lane. A hand-written `VecEnv` may give none at all on most steps."""
     return infos if len(infos) else [{} for _ in range(num_lanes)]
@@ -377,9 +364,16 @@ class VecEnvDialect(Dialect):
 
     def __init__(self, venv: VecEnv) -> None:
         self.env = venv
-        self.base = venv.unwrapped
-        is_safe = getattr(self.base, "copies_finals", False) or _keep_finals(self.base)
-        self.may_overwrite_final_obs = not is_safe
+        self.base = base = venv.unwrapped
+        # Have the envs copy their final observations, where that can be done.
+        sb3 = sys.modules[_SB3_MODULE]
+        copies = getattr(base, "copies_finals", False)
+        if not copies and isinstance(base, sb3.SubprocVecEnv) and not base.waiting:
+            base.set_attr("envtools_copy_finals", _copy_finals_in_worker)
+            copies = all(base.env_method("envtools_copy_finals"))
+        elif not copies and isinstance(base, sb3.DummyVecEnv) and not is_plain_dummy(base):
+            copies = all(map(_copy_finals, base.envs))
+        self.may_overwrite_final_obs = not copies
 
     def unpack(self, result: StepResult) -> tuple[Any, Any, Any, Any, Any]:
         obs, reward, dones, infos = result
@@ -414,16 +408,14 @@ class EnvInputs:
 
     def actions(self, actions: Any) -> Any:
         """Return a batch of actions as the env takes it."""
-        return actions if self._model is None else nest.apply(self._tensor, actions)
+        model = self._model
+        return actions if model is None else nest.apply(lambda leaf: beside(leaf, model), actions)
 
     def masked(self, mask: np.ndarray, options: Mapping[str, Any] | None = None) -> MaskOptions:
         """Return `reset` options that hold `mask` as the env takes it."""
-        masked = MaskOptions(mask.copy() if self._numpy_masks else self._tensor(mask))
+        masked = MaskOptions(beside(mask, None if self._numpy_masks else self._model))
         masked.update(options or {})
         return masked
-
-    def _tensor(self, value: object) -> Any:
-        return arrays.like(arrays.as_numpy(value).copy(), self._model)
 
 
 def probe_reset_mask(

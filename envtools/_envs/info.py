@@ -10,7 +10,7 @@ import numpy as np
 
 from envtools._data import checks
 from envtools._data.arrays import as_numpy
-from envtools._data.spec import ObjectSpec, owned
+from envtools._data.spec import owned
 
 # A vector env's info: a dict of batches, each perhaps with a mask under "_key", or a dict a lane.
 Info: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -170,7 +170,7 @@ def _leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, np.ndarray]]
         for key, item in value.items():
             yield from _leaves(item, (*path, key))
     else:
-        yield path, _typed(ObjectSpec("info", (1,)).convert([value]))
+        yield path, _typed(np.fromiter([value], object))
 
 
 def _typed(values: np.ndarray) -> np.ndarray:

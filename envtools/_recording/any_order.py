@@ -124,7 +124,7 @@ class Recorder(ChunkSource):
             # Nothing that is written here counts until `rows` goes up.
             chunk = track.open
             row = chunk.rows
-            _REWARD.write(chunk.reward, row, reward)
+            _REWARD.write(chunk.reward[:, 0], row, reward)
             is_full = row + 1 == self._length
             following = chunk.following(row + 1) if is_full else chunk
             next_row = 0 if is_full else row + 1
@@ -140,10 +140,10 @@ class Recorder(ChunkSource):
 
         if ended:
             del self._running[lane]
-            chunk.terminated[row] = terminated
-            chunk.truncated[row] = truncated
+            chunk.terminated[row, 0] = terminated
+            chunk.truncated[row, 0] = truncated
             chunk.successors.keep(row, _ONLY_LANE, final)
-            nest.put(following.obs, slice(next_row, next_row + 1), final)  # for any padding
+            nest.put(following.obs, next_row, final)  # for any padding
         if is_full:
             finished = self._finish(track, row + 1, following)
         else:
@@ -191,9 +191,9 @@ class Recorder(ChunkSource):
         length = self._length
         chunk = OpenChunk(
             position=np.zeros(1, np.int64),
-            obs=specs[0].zeros(length),
-            action=(specs[1].zeros(length), specs[2].zeros(length)),
-            reward=np.zeros(length, np.float32),
+            obs=specs[0].zeros(length, 1),
+            action=(specs[1].zeros(length, 1), specs[2].zeros(length, 1)),
+            reward=np.zeros((length, 1), np.float32),
             info=InfoColumns((), length, 1),
         )
         if not self._tracks:
@@ -204,7 +204,7 @@ class Recorder(ChunkSource):
         """Return a track's open chunk, closed after so many rows, and go on with `following`."""
         closed, track.open = track.open, following
         # A stream's id is 128 random bits, so the ids next to it are nobody else's either.
-        chunk = closed.to_chunk(rows, following.obs_at(0), self._stream() ^ track.number)
+        chunk = closed.to_chunk(rows, nest.view(following.obs, 0), self._stream() ^ track.number)
         assert chunk is not None
         action, extras = chunk.action
         return chunk._with(action=action, extras=extras)

@@ -44,8 +44,7 @@ _TOKEN = "_envtools_token"  # the attribute of an env that holds the token of wh
 class Batched(Protocol):
     """A vector env of any library that `as_vector_env` knows."""
 
-    @property
-    def num_envs(self) -> int: ...
+    num_envs: Any
 
 
 EnvLike: TypeAlias = str | gymnasium.Env[Any, Any] | VectorEnv | Batched
@@ -88,7 +87,10 @@ class Collector(Closing):
         autoreset_mode: How a vector env resets, if it does not declare that itself.
         reset_options: The `options` of the reset that begins each episode. A vector env's own
             autoreset takes none, so a finished lane is reset with them through `reset_mask`.
-            An env for which that is not known to work is refused.
+            In same-step mode that is a second reset, which disabled autoreset spares. It works for
+            an id, a single env, disabled autoreset, `make_vec`, `SyncVectorEnv` and
+            `AsyncVectorEnv`, but not under the vector `NormalizeObservation` or `NormalizeReward`.
+            Other envs are refused: set the options in a wrapper of each single env.
         scores: Where episodes' scores come from. `"auto"` goes by `info["episode"]` where the env
             reports it, so that scaled rewards and lost lives make no difference, and otherwise sums
             the rewards. `"reward"` always sums them. With `"info"`, only a report gives a score.
@@ -239,7 +241,8 @@ class Collector(Closing):
 
         The state has the count of steps, the seed, the scores that have not been popped, and any
         rows that an error or Ctrl-C left behind. It has nothing of the env or the policy. A signal
-        handler may call this at any time.
+        handler may call this at any time. A chunk that has just been finished then counts among the
+        steps, even if your loop has not received it yet.
 
         Returns:
             Plain data, which `torch.save`, `pickle` and `json` take.
@@ -249,7 +252,7 @@ class Collector(Closing):
         for chunk in self._recorder.held_chunks():
             try:
                 held.append(_encode(chunk.__getstate__()))
-            except _NotPlainError:
+            except TypeError:  # it holds a class that `torch.load` would refuse
                 retake += int(chunk.valid.sum())
         finished = [list(episode) for episode in self._board.finished()]
         return new_state(
@@ -270,6 +273,11 @@ class Collector(Closing):
         The checkpoint's counts, scores and rows replace this collector's own, and its steps count
         towards this collector's `total_steps`. A seeded run goes on with a seed made from its seed
         and its steps, so it does not replay its start, and resuming twice gives the same data.
+        An episode that was running at the checkpoint has no score, and the recurrent state starts
+        afresh. A damaged or newer state raises a `ValueError`, and leaves the collector as it was.
+
+        EnvPool ignores the seed of a reset, so it would repeat its first episodes. Make the pool
+        with `seed=int(np.random.default_rng([seed, state["steps"]]).integers(2**30))`.
 
         Args:
             state: The result of `state_dict`, in this release or an earlier one. Its rows come
@@ -284,18 +292,12 @@ class Collector(Closing):
             ...     [collector.steps for chunk in collector]
             [16, 24]
         """
-        if self._closed:
-            raise RuntimeError("this Collector is closed")
         recorder = self._recorder
         # All is read before anything changes, so that a damaged state leaves no trace.
         with reading(state, "Collector", _STATE_VERSION) as saved:
             steps = checks.integer("steps", saved["steps"], 0) - int(saved["retake"])
             seed = checks.seed(saved["seed"])
-            finished = [
-                EpisodeScore(_count("lane", lane), float(score), _count("length", length))
-                for lane, score, length in saved["finished"]
-            ]
-            checks.integer("unread", saved["unread"], 0)
+            finished = [(int(lane), float(score), int(n)) for lane, score, n in saved["finished"]]
             recent = [float(score) for score in saved["recent"]]
             held = []
             for fields in saved["held"]:
@@ -306,9 +308,9 @@ class Collector(Closing):
                     held.append(chunk)
                 else:
                     steps -= int(chunk.valid.sum())
+            self._board.restore(finished, recent, max(steps, 0))  # last, as it checks `finished`
         recorder.resume(held)
         self.steps = max(steps, 0)
-        self._board.restore(finished, recent, self.steps)
         self._run_seed = seed if self._given_seed is None else self._given_seed
         self._reseed()
 
@@ -382,16 +384,14 @@ class Collector(Closing):
             extras = output.extras
             returned_state = output.state
             output = output.action
+        if (returned_state is None) != (self._state is None):
+            raise ValueError(
+                "a recurrent policy must return PolicyOutput(action, state=...), and you must "
+                "pass initial_state to the Collector; do both or neither"
+            )
         if self._state is not None:
-            if returned_state is None:
-                raise ValueError(
-                    "initial_state was given, so the policy must return "
-                    "PolicyOutput(action, state=...)"
-                )
             state = self._state.current
             next_state = self._state.spec.copy(returned_state)
-        elif returned_state is not None:
-            raise ValueError("the policy returned a state; pass initial_state to the Collector")
         try:
             action = recorder.action_spec.copy(output)
         except (ValueError, RuntimeError) as error:  # the latter for a tensor with a gradient
@@ -447,26 +447,15 @@ def _must_replace_autoreset(env: VectorEnv, decoder: Decoder) -> bool:
     )
 
 
-def _count(name: str, value: object) -> int:
-    """Check a saved episode's lane or length, for which a `ScoreBoard` has 32 bits."""
-    return checks.integer(name, value, 0, 2**32 - 1)
-
-
 def _vectorized(env: object) -> VectorEnv:
     """Make an id or a single env into one lane, which the collector resets by itself."""
     if isinstance(env, VectorEnv):
         return env
     if isinstance(env, str):
         return make_vec(env, 1, autoreset_mode=AutoresetMode.DISABLED)
-    kinds = "an env id, a gymnasium.Env or a gymnasium.vector.VectorEnv"
-    if callable(env):
-        kinds += " (for a class or a function, use make_vec(fn, n))"
+    kinds = "an env id, a gymnasium.Env or a VectorEnv (for a class or function, use make_vec)"
     single = as_gymnasium(env, kinds)
     return make_vec(lambda: single, 1, autoreset_mode=AutoresetMode.DISABLED)
-
-
-class _NotPlainError(Exception):
-    """A value is of a class that `torch.load` would refuse."""
 
 
 def _encode(value: Any) -> object:
@@ -483,7 +472,7 @@ def _encode(value: Any) -> object:
     if type(value) is tuple:
         return ["tuple", [_encode(item) for item in value]]
     if type(value) is not np.ndarray:
-        raise _NotPlainError
+        raise TypeError(f"{type(value)} is not plain data")
     if value.dtype.hasobject:
         items: object = [_encode(item) for item in value.flat]
     else:

@@ -117,12 +117,9 @@ def evaluate(
 
 def _fill_info(episode: EpisodeScore, keys: list[str], defaults: dict[str, Any]) -> None:
     """Give an episode the default of each key that its last step lacked."""
-    for key in keys:
-        if key in episode.info:
-            continue
-        if key not in defaults:
-            raise KeyError(
-                f"info[{key!r}] is missing on an episode's last step in lane {episode.lane}; if "
-                f"only some endings have it, give a default, as in info_keys={{{key!r}: 0.0}}"
-            )
-        episode.info[key] = copy.deepcopy(defaults[key])
+    episode.info.update(copy.deepcopy(defaults) | episode.info)
+    if missing := [key for key in keys if key not in episode.info]:
+        raise KeyError(
+            f"info[{missing[0]!r}] is missing on an episode's last step in lane {episode.lane}; if "
+            f"only some endings have it, give a default, as in info_keys={{{missing[0]!r}: 0.0}}"
+        )

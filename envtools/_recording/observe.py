@@ -15,9 +15,10 @@ from gymnasium.vector.utils import batch_space
 from envtools._data import arrays, checks, nest
 from envtools._data.spec import spec_of
 from envtools._envs import conversion, modes
-from envtools._envs.decoder import Decoder, dialect_of
+from envtools._envs.decoder import Decoder
+from envtools._envs.dialect import GymnasiumDialect
 from envtools._envs.info import Info, only, split_infos
-from envtools._envs.spaces import MASK_KEY, MaskLayout, as_gymnasium, is_maskable
+from envtools._envs.spaces import MASK_KEY, MaskLayout, as_gymnasium
 
 Keys: TypeAlias = str | Iterable[str] | Mapping[str, spaces.Space[Any] | None]
 Observation: TypeAlias = dict[str, Any]
@@ -31,6 +32,18 @@ class ObserveInfo(gymnasium.Wrapper[Observation, Action, Any, Action], RecordCon
 
     A final state's mask may allow nothing, as on a full board. So hide illegal actions with a
     finite number such as -1e9: with `-inf`, that state's value and probabilities become NaN.
+
+    The mask is flat, in sb3-contrib's layout. The env may also give it in these forms:
+
+    - `Discrete(n, start=s)`: `n` flags in any shape, such as a board's. Flag `i` is action `s + i`.
+    - `MultiDiscrete`: an array for each component. Each is masked by itself, so to forbid one cell
+      of a board, number the cells and use `Discrete`.
+    - `MultiBinary(n)`: `n` booleans, for whether each bit may be set. Or Gymnasium's `n` integers,
+      where 0 or 1 fixes a bit and 2 leaves it free.
+    - `Dict`, `Tuple`: a dict or tuple of masks, with None for a free part. A Box has no flags.
+
+    A mask under another name needs its space, as does one for any other action space. Random
+    actions ignore such masks.
 
     Args:
         env: A `gymnasium.Env` that reports the keys from both `reset` and `step`.
@@ -93,6 +106,8 @@ class VectorObserveInfo(VectorWrapper):
     Final observations get the values of their own states, and a masked reset leaves the other
     lanes' values as they were. A same-step env is refused if its masks come from `action_masks()`,
     or if it has no `final_info`: it has left a final state before that state can be asked.
+    Wrap each env in `ObserveInfo` then. Do so too for a same-step `AsyncVectorEnv` whose envs
+    rewrite one mask in place, since Gymnasium copies the final info only after the reset.
 
     Args:
         envs: A `gymnasium.vector.VectorEnv`.
@@ -120,13 +135,13 @@ class VectorObserveInfo(VectorWrapper):
         super().__init__(envs)
         self._keys = _ObservedKeys(keys, envs.single_observation_space, envs.single_action_space)
         self._decoder = Decoder.for_env(envs, autoreset_mode)
-        dialect_of(envs).mend()
+        GymnasiumDialect(envs).check_setup(self._decoder.mode, ())
         self._same_step = self._decoder.mode is AutoresetMode.SAME_STEP
         self.metadata = {**envs.metadata, "autoreset_mode": self._decoder.mode}
         self.single_observation_space = self._keys.observation_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self._values = self._keys.spec.zeros(self.num_envs)  # of each lane's current state
-        self._has_mask_method = False  # known to be so
+        self._lanes_have_masks = False  # they are known to have `action_masks()`
 
     def reset(
         self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
@@ -181,13 +196,11 @@ class VectorObserveInfo(VectorWrapper):
         layers = modes.layers(self.env)
         owners = [layer for layer in layers if hasattr(layer, "action_masks")]
         base = layers[-1]
-        if not self._has_mask_method:
+        if not (owners or self._lanes_have_masks):
             # Ask first, since calling a method that is not there ends AsyncVectorEnv's workers.
-            self._has_mask_method = bool(owners) or (
-                hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks"))
-            )
-        if not self._has_mask_method:
-            return None
+            if not (hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks"))):
+                return None
+            self._lanes_have_masks = True
         if self._same_step:
             raise ValueError(
                 "a same-step env resets before action_masks() can be asked about a final state; "
@@ -208,9 +221,8 @@ class VectorObserveInfo(VectorWrapper):
             final_infos = [item.get("final_info") for item in info]
         finals = np.full(self.num_envs, None)
         for i, lane in enumerate(lanes.tolist()):
-            where = f"info['final_info'] of lane {lane}"
-            advice = "; if only final_info is at fault, build the env in next-step mode"
-            values = self._keys.read(final_infos[lane], where, advice)
+            where = f"info['final_info'] of lane {lane}, which next-step mode would not need,"
+            values = self._keys.read(final_infos[lane], where)
             finals[lane] = self._keys.join(nest.view(originals, i), values)
         if isinstance(info, Mapping):
             return {**info, "final_obs": finals}
@@ -237,7 +249,6 @@ class _ObservedKeys:
         self, keys: Keys, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
     ) -> None:
         wanted = "a name such as 'action_mask', a list of names, or a dict of names and spaces"
-        checks.instance("keys", keys, Iterable, wanted)
         names = [keys] if isinstance(keys, str) else keys
         self.as_argument = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names)
         pairs = self.as_argument.items()
@@ -252,14 +263,9 @@ class _ObservedKeys:
                 added[key] = space
             elif key != MASK_KEY:
                 added[key] = spaces.Box(-np.inf, np.inf, (), np.float64)
-            elif is_maskable(action_space):
+            else:
                 self._mask_layout = MaskLayout(action_space)
                 added[key] = spaces.MultiBinary(self._mask_layout.size)
-            else:
-                raise ValueError(
-                    f"keys has {key!r}, whose space cannot be told from the action space "
-                    f"{action_space}; give it, as in keys={{{key!r}: space}}"
-                )
         own = {"observation": observation_space}
         self._is_dict = isinstance(observation_space, spaces.Dict)
         if isinstance(observation_space, spaces.Dict):
@@ -274,16 +280,15 @@ class _ObservedKeys:
         """Tell whether a mask is observed, and must come from elsewhere than this info."""
         return MASK_KEY in self.as_argument and MASK_KEY not in (info or ())
 
-    def read(self, info: Mapping[str, object] | None, where: str, advice: str = "") -> Any:
+    def read(self, info: Mapping[str, object] | None, where: str) -> Any:
         """Copy one state's values out of its info, which an error calls `where`."""
         info = info or {}
         values = {}
         for key in self.as_argument:
             if key not in info:
-                method = ", or have an action_masks() method" if key == MASK_KEY else ""
                 raise KeyError(
                     f"{where} has no {key!r}. To be observed, the env must report it from every "
-                    f"reset and step{method}{advice}"
+                    "reset and step. An action mask may also come from an action_masks() method"
                 )
             values[key] = info[key]
         if self._mask_layout is not None:

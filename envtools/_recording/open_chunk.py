@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +12,6 @@ from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._data.spec import Spec
 from envtools._envs.info import InfoColumns
-
-
-class Annotation(NamedTuple):
-    """A copy of the policy's outputs for one step. A part that steps do not have is None."""
-
-    extras: Nest | None
-    state: Nest | None
-    next_state: Nest | None
 
 
 class OpenChunk:
@@ -33,7 +25,8 @@ class OpenChunk:
     only once `rows` has gone up, so a step that fails half-way leaves the complete rows as they
     were. The chunk is never full: the step that fills it also opens the `following` one.
 
-    `obs`, `action` and `reward` are shaped as values arrive, so a single env's have no lane axis.
+    `obs`, `action` and `reward` are `[length, N, ...]`. A single env's values have no lane axis,
+    and are broadcast into their row.
 
     Attributes:
         position: `[N]`, each lane's valid steps in the chunks before this one.
@@ -44,8 +37,7 @@ class OpenChunk:
     def __init__(
         self, position: np.ndarray, obs: Nest, action: Nest, reward: np.ndarray, info: InfoColumns
     ) -> None:
-        length = len(reward)
-        num_lanes = len(position)
+        length, num_lanes = reward.shape
         self.position = position
         self.rows = 0
         self.obs = obs
@@ -64,21 +56,21 @@ class OpenChunk:
         # The states after the last complete row and after the open one, each at `row % 2`.
         self._latest_states: list[Nest | None] = [None, None]
 
-    def obs_at(self, row: int) -> Nest:
-        """Return a view of one row's observations, `[N, ...]`."""
-        return nest.view(self._with_lanes(self.obs), row)
+    def annotate(self, parts: dict[str, Nest], specs: dict[str, Spec], *, any_ended: bool) -> None:
+        """Write the policy's outputs to the open row, after its flags.
 
-    def annotate(
-        self, annotation: Annotation, extras_spec: Spec | None, *, any_ended: bool
-    ) -> None:
-        """Write the policy's outputs to the open row, after its flags."""
+        Args:
+            parts: Copies of whichever of `extras`, `state` and `next_state` the steps have.
+            specs: The spec of each part.
+            any_ended: The open row has a flag.
+        """
         row = self.rows
         if row == 0:
-            self._extras = {} if extras_spec is None else extras_spec.zeros(*self.terminated.shape)
-            self._state = annotation.state
-        if annotation.extras is not None:
-            nest.put(self._extras, (row, ...), annotation.extras)
-        self._latest_states[row % 2] = annotation.next_state
+            self._extras = specs["extras"].zeros(*self.reward.shape) if "extras" in specs else {}
+            self._state = parts.get("state")
+        if "extras" in parts:
+            nest.put(self._extras, row, parts["extras"])
+        self._latest_states[row % 2] = parts.get("next_state")
         if any_ended:
             self._keep_next_state(row, self.truncated[row].nonzero()[0])
 
@@ -97,7 +89,7 @@ class OpenChunk:
         last = self.rows - 1
         cut = self.valid[last] if mask is None else self.valid[last] & mask
         lanes = (cut & (self.successors.slot[last] < 0)).nonzero()[0]
-        self.successors.keep(last, lanes, nest.take(self.obs_at(last + 1), lanes))
+        self.successors.keep(last, lanes, nest.take(nest.view(self.obs, last + 1), lanes))
         running = (cut & ~(self.terminated[last] | self.truncated[last])).nonzero()[0]
         self._keep_next_state(last, running)
         self.truncated[last, running] = True
@@ -120,8 +112,8 @@ class OpenChunk:
     def from_open_row(self) -> OpenChunk:
         """Return the chunk that carries on from the open row, with its `obs` and `action`."""
         result = self.following(self.rows)
-        nest.put(result.obs, (0, ...), nest.view(self.obs, (self.rows, ...)))
-        nest.put(result.action, (0, ...), nest.view(self.action, (self.rows, ...)))
+        nest.put(result.obs, 0, nest.view(self.obs, self.rows))
+        nest.put(result.action, 0, nest.view(self.action, self.rows))
         return result
 
     def to_chunk(self, rows: int, next_obs: Nest, stream: int) -> Chunk | None:
@@ -138,17 +130,13 @@ class OpenChunk:
         length, num_lanes = self.terminated.shape
         valid = self.valid[:length].copy()
         valid[rows:] = False
-        num_valid = np.count_nonzero(valid)
-        if num_valid == 0:
+        if not valid.any():
             return None
-        obs = self._with_lanes(self.obs)
-        reward = self.reward.reshape(valid.shape)
-        if num_valid < valid.size:
-            np.copyto(reward, 0, where=~valid)
+        self.reward[~valid] = 0
         if rows < length:
             # Zeros may lie outside a space, so the padding repeats real observations and actions.
-            nest.put(obs, slice(rows, None), next_obs)
-            nest.put(self.action, slice(rows, None), nest.view(self.action, slice(rows - 1, rows)))
+            nest.put(self.obs, slice(rows, None), next_obs)
+            nest.put(self.action, slice(rows, None), nest.view(self.action, rows - 1))
 
         # No row follows the last, so each of its lanes needs what a bootstrap reads.
         successors = self.successors.build(rows - 1, next_obs)
@@ -156,9 +144,9 @@ class OpenChunk:
         if (last_state := self._latest_states[(rows - 1) % 2]) is not None:
             next_states = self._next_states.build(rows - 1, last_state)
         return assembly.assemble(
-            obs=obs,
-            action=self._with_lanes(self.action),
-            reward=reward,
+            obs=self.obs,
+            action=self.action,
+            reward=self.reward,
             terminated=self.terminated,
             truncated=self.truncated,
             reset=self.reset[:length] & valid,
@@ -174,9 +162,3 @@ class OpenChunk:
         state = self._latest_states[row % 2]
         if state is not None and len(lanes):
             self._next_states.keep(row, lanes, nest.take(state, lanes))
-
-    def _with_lanes(self, rows: Nest) -> Nest:
-        """View `obs` or `action` as `[length, N, ...]`, even if it is a single env's."""
-        if self.reward.ndim == 2:
-            return rows
-        return nest.apply(lambda leaf: leaf.reshape(len(leaf), 1, *leaf.shape[1:]), rows)

@@ -23,7 +23,7 @@ from envtools._envs.conversion import Converter, reset_result
 from envtools._envs.decoder import Decoder
 from envtools._envs.dialect import StepResult, VectorStep
 from envtools._envs.info import InfoColumns, InfoKeys
-from envtools._recording.open_chunk import Annotation, OpenChunk
+from envtools._recording.open_chunk import OpenChunk
 from envtools._recording.policy import Arrays
 from envtools._recording.source import ChunkSource, OnChunk
 
@@ -83,16 +83,16 @@ class LockstepRecorder(ChunkSource):
         self.env_was_rebuilt = False
         self._open = OpenChunk(
             position=np.zeros(self.num_lanes, np.int64),
-            obs=self.obs_spec.zeros(length, *lead),
-            action=self.action_spec.zeros(length, *lead),
-            reward=np.zeros((length, *lead), np.float32),
+            obs=self.obs_spec.zeros(length, self.num_lanes),
+            action=self.action_spec.zeros(length, self.num_lanes),
+            reward=np.zeros((length, self.num_lanes), np.float32),
             info=InfoColumns(info_keys, length, self.num_lanes),
         )
         self.info_keys = self._open.info.keys
         self._lead = lead
         self._copies_rebuild_env = _holds_ezpickle(env)
         self._annotation_specs: dict[str, Spec] = {}  # of the parts that the first step had
-        self._annotation: Annotation | None = None  # for the open row
+        self._annotation: dict[str, Nest] | None = None  # for the open row
 
         self._expect(self._open)
 
@@ -125,6 +125,8 @@ class LockstepRecorder(ChunkSource):
         """
         if isinstance(extras, (dict, Mapping)) and not extras:
             extras = None
+        given = {"extras": extras, "state": state, "next_state": next_state}
+        given = {name: value for name, value in given.items() if value is not None}
         specs = self._annotation_specs
         if self._open.rows == 0 and not self._open.position.any():  # the first step
             checks.instance("extras", extras, Mapping | None, "a dict")
@@ -133,27 +135,23 @@ class LockstepRecorder(ChunkSource):
             if state is None and next_state is not None:
                 raise ValueError("next_state was given without state; pass both, or state alone")
             specs = {} if extras is None else {"extras": spec_of("extras", extras, self._lead)}
-            for name, value in (("state", state), ("next_state", next_state)):
-                if value is not None:  # the two are alike, and have a lane axis in any env
-                    specs[name] = spec_of(name, state, (self.num_lanes,))
-        self._annotation = Annotation(
-            _copy_part("extras", specs, extras),
-            _copy_part("state", specs, state),
-            _copy_part("next_state", specs, next_state),
-        )
+            for name in given.keys() - {"extras"}:  # two alike, with a lane axis in any env
+                specs[name] = spec_of(name, state, (self.num_lanes,))
+        if given.keys() != specs.keys():
+            raise ValueError(
+                f"{min(given.keys() ^ specs.keys())} must be given on every step or on none: "
+                f"earlier steps had {list(specs)}, and this one has {list(given)}"
+            )
+        self._annotation = {name: specs[name].copy(value) for name, value in given.items()}
         self._annotation_specs = specs
 
     def act(self, action: object) -> None:
         """Check and copy the action, just before the env gets it and may change it."""
-        if self.env_was_rebuilt:
-            raise ResetNeeded(
-                "this is a copy of an env that pickles only its constructor's arguments, as those "
-                "of MuJoCo, Box2D and ALE do, so it has lost its state; call reset() on it first"
-            )
         if not self.in_sync:
             raise ResetNeeded(
-                "call reset() before the first step, after a single env's episode has ended, and "
-                "after a call that raised"
+                "call reset() before the first step, after a single env's episode has ended, after "
+                "a call that raised, and on a copy whose env has lost its state, as those of "
+                "MuJoCo, Box2D and ALE do"
             )
         if self._annotation is None and self._annotation_specs:
             self.annotate(None, None, None)  # this raises, and names what was forgotten
@@ -208,7 +206,7 @@ class LockstepRecorder(ChunkSource):
         if self._open.rows > 0:
             rest = copy.deepcopy(self._open)
             rest.clear_open_row()
-            chunk = rest.to_chunk(rest.rows, rest.obs_at(rest.rows), self._stream())
+            chunk = rest.to_chunk(rest.rows, nest.view(rest.obs, rest.rows), self._stream())
             if chunk is not None:
                 chunks.append(chunk)
         if chunks:
@@ -228,8 +226,7 @@ class LockstepRecorder(ChunkSource):
         chunk = self._open
         rows = chunk.rows + 1
         if self._annotation is not None:
-            extras_spec = self._annotation_specs.get("extras")
-            chunk.annotate(self._annotation, extras_spec, any_ended=any_ended)
+            chunk.annotate(self._annotation, self._annotation_specs, any_ended=any_ended)
             self._annotation = None
         if rows < self.length:
             self.obs_spec.write(chunk.obs, rows, next_obs)
@@ -244,7 +241,7 @@ class LockstepRecorder(ChunkSource):
         """Close the open chunk after so many rows, go on with `following`, and hand it over."""
         # Out of sync, as `to_chunk` pads over the action of a step that may be under way.
         self.in_sync = False
-        chunk = self._open.to_chunk(rows, following.obs_at(0), self._stream())
+        chunk = self._open.to_chunk(rows, nest.view(following.obs, 0), self._stream())
         self._open = following
         self.in_sync = in_sync
         if chunk is not None:
@@ -259,13 +256,13 @@ class SingleRecorder(LockstepRecorder):
         obs, reward, terminated, truncated, info = self.converter.step(result, 0)
         chunk = self._open
         row = chunk.rows
-        chunk.reward[row] = reward
+        chunk.reward[row, 0] = reward
         if self.info_keys:
             chunk.info.write(row, chunk.valid[row], [([info or {}], _ONLY_LANE)])
         ended = terminated or truncated
         if ended:
-            chunk.terminated[row] = terminated
-            chunk.truncated[row] = truncated
+            chunk.terminated[row, 0] = terminated
+            chunk.truncated[row, 0] = truncated
             final_obs = self.obs_spec.zeros(1)
             self.obs_spec.write(final_obs, 0, obs)
             chunk.successors.keep(row, _ONLY_LANE, final_obs)
@@ -292,10 +289,7 @@ class VectorRecorder(LockstepRecorder):
 
     def copy_obs(self) -> Nest:
         """Return a copy of the observations that the coming step starts from, `[N, ...]`."""
-        chunk = self._open
-        if type(chunk.obs) is np.ndarray:
-            return owned(chunk.obs[chunk.rows])
-        return nest.apply(owned, chunk.obs_at(chunk.rows))
+        return nest.apply(owned, nest.view(self._open.obs, self._open.rows))
 
     def reset(
         self, env: VectorEnv, seed: Any, options: dict[str, Any] | None
@@ -315,7 +309,7 @@ class VectorRecorder(LockstepRecorder):
         obs = self.obs_spec.convert(result[0])
         if mask is not None and not self.decoder.dialect.is_trusted:
             # Gymnasium's native CartPole, for one, ignores the mask and resets every lane.
-            mask |= nest.differs(obs, self._open.obs_at(self.row))
+            mask |= nest.differs(obs, nest.view(self._open.obs, self.row))
         self.decoder.after_reset(result[1], mask)
         next_step = self.decoder.mode is AutoresetMode.NEXT_STEP
         self.restart(obs, mask, filler=self.decoder.waiting if next_step else None)
@@ -396,18 +390,6 @@ class RecordingMethods:
             self.flush()
         finally:
             super().close(**kwargs)  # type: ignore[misc]  # the wrapper's other base has it
-
-
-def _copy_part(name: str, specs: dict[str, Spec], value: object) -> Nest | None:
-    """Copy one part of an annotation, which must be there just if it has a spec."""
-    spec = specs.get(name)
-    if (spec is None) != (value is None):
-        earlier = "none" if spec is None else nest.describe(spec.zeros(), 0)
-        raise ValueError(
-            f"{name} must be given on every step or on none: earlier steps had {earlier}, "
-            f"got {checks.brief(value)}"
-        )
-    return None if spec is None else spec.copy(value)
 
 
 def _holds_ezpickle(env: object) -> bool:

@@ -394,7 +394,7 @@ class ScoreBoard:
         self._packed.clear()
         return episodes
 
-    def restore(self, finished: list[EpisodeScore], recent: list[float], steps: int) -> None:
+    def restore(self, finished: list[Any], recent: list[float], steps: int) -> None:
         """Go back to what a board held after so many steps."""
         self._packed = bytearray().join(_PACKED.pack(*episode) for episode in finished)
         self.recent = deque(recent, self.recent.maxlen)

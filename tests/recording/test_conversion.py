@@ -107,7 +107,7 @@ ACCEPTED = {
 REFUSED = {
     r"reward must be a real number, got None; return 0\.0": replacing(1, None),
     r"reward must be a real number, got '1'": replacing(1, "1"),
-    r"got \(2,\).*scalarise.*info_keys.*returns as reward=": replacing(1, np.ones(2)),
+    r"got .*1\..*1\..*scalarise.*info_keys.*returns as reward=": replacing(1, np.ones(2)),
     r"five values.*got 4 values.*terminated": lambda t, result: result[:4],
     r"reset\(\) must return two values": lambda t, result: result if t else result[0],
     r"shape \(1,\), got \(2,\).*Box": replacing(0, [1, 2]),

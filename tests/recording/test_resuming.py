@@ -266,6 +266,7 @@ def test_a_finished_run_can_be_made_longer_and_its_bar_carries_on(capsys):
         ({"version": 2}, "upgrade envtools"),
         ({"steps": -1}, "damaged"),
         ({"finished": [[0]]}, "damaged"),
+        ({"finished": [[-1, 0.0, 1]]}, "damaged"),
         ({"held": [["dict", []]]}, "damaged"),
     ],
 )
