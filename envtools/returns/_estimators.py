@@ -15,8 +15,8 @@ None, the array `gammas`. Compiled code checks nothing: `Call` has done that.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, overload
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -24,23 +24,34 @@ from numpy import ndarray
 from envtools._data import arrays, boundary, checks, nest
 from envtools._data.arrays import Array
 from envtools._data.assembly import next_obs_at
-from envtools._data.checks import Numbers, SupportsArray
+from envtools._data.checks import Numbers
 from envtools._data.chunk import Chunk
 from envtools._data.transitions import Transitions
 from envtools._jit import helper, kernel
 from envtools.returns._steps import Call, Steps
 
-# A tensor is `Numbers` too, so each pair of overloads overlaps. The first, for tensors, wins.
-# mypy: disable-error-code="overload-overlap"
+# An estimator gives what its values' `detach` does, and NumPy arrays if they have none.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Result = typing_extensions.TypeVar("Result", covariant=True, default=np.ndarray)
+else:
+    Result = TypeVar("Result", covariant=True)
 
 
-class _TensorLike(SupportsArray, Protocol):
-    """How a type checker tells a tensor from an array, whether or not torch is installed."""
+class _Tensor(Protocol[Result]):
+    """How a type checker knows a tensor, whether or not torch is installed."""
 
-    def detach(self) -> object: ...
+    def detach(self) -> Result: ...
 
 
-Tensor = TypeVar("Tensor", bound=_TensorLike)
+class _JaxArray(Protocol):
+    """The same for JAX. `Numbers` cannot serve, since a tensor would fit that too."""
+
+    def block_until_ready(self) -> object: ...
+
+
+Values: TypeAlias = _Tensor[Result] | _JaxArray | np.ndarray | Sequence[Any]
 Gamma: TypeAlias = float | Numbers
 AnySteps: TypeAlias = "Chunk[Any] | Steps"
 Rule: TypeAlias = Callable[..., float]
@@ -123,17 +134,14 @@ def walk_row(
         carry[lane] = rule(steps, cell + lane, after + lane, carry[lane], *terms)
 
 
-@overload
 def nstep(
-    steps: AnySteps, *, next_value: Tensor, gamma: Gamma, n: int, reward: Numbers | None = ...,
-) -> Tensor: ...  # fmt: skip
-@overload
-def nstep(
-    steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int, reward: Numbers | None = ...,
-) -> np.ndarray: ...  # fmt: skip
-def nstep(
-    steps: AnySteps, *, next_value: Numbers, gamma: Gamma, n: int, reward: Numbers | None = None
-) -> Numbers:
+    steps: AnySteps,
+    *,
+    next_value: Values[Result],
+    gamma: Gamma,
+    n: int,
+    reward: Numbers | None = None,
+) -> Result:
     """Compute the n-step target (Sutton and Barto 2018, chapter 7).
 
     With `k <= n` steps left in the window:
@@ -219,18 +227,14 @@ def nstep_kernel(arrays: Packed, terms: Packed, target: ndarray, tails: ndarray)
                 start += size * lanes
 
 
-@overload
 def td_lambda(
-    steps: AnySteps, *, next_value: Tensor, gamma: Gamma, lam: float, reward: Numbers | None = ...,
-) -> Tensor: ...  # fmt: skip
-@overload
-def td_lambda(
-    steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float,
-    reward: Numbers | None = ...,
-) -> np.ndarray: ...  # fmt: skip
-def td_lambda(
-    steps: AnySteps, *, next_value: Numbers, gamma: Gamma, lam: float, reward: Numbers | None = None
-) -> Numbers:
+    steps: AnySteps,
+    *,
+    next_value: Values[Result],
+    gamma: Gamma,
+    lam: float,
+    reward: Numbers | None = None,
+) -> Result:
     """Compute the lambda-return (Sutton and Barto 2018, chapter 12).
 
         target[t] = r[t] + g[t] * ((1 - lam) * V'[t] + lam * target[t+1])
@@ -283,25 +287,15 @@ def td_lambda_kernel(arrays: Packed, terms: Packed, carry: ndarray) -> None:
     walk_back(td_lambda_rule, StepArrays(*arrays), terms, carry)
 
 
-@overload
-def gae(
-    steps: AnySteps, *, value: Tensor, next_value: Numbers, gamma: Gamma, lam: float,
-    reward: Numbers | None = ...,
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-@overload
-def gae(
-    steps: AnySteps, *, value: Numbers, next_value: Numbers, gamma: Gamma, lam: float,
-    reward: Numbers | None = ...,
-) -> tuple[np.ndarray, np.ndarray]: ...  # fmt: skip
 def gae(
     steps: AnySteps,
     *,
-    value: Numbers,
+    value: Values[Result],
     next_value: Numbers,
     gamma: Gamma,
     lam: float,
     reward: Numbers | None = None,
-) -> tuple[Numbers, Numbers]:
+) -> tuple[Result, Result]:
     """Do generalized advantage estimation (Schulman et al. 2016).
 
         advantage[t] = r[t] + g[t] * V'[t] - V[t] + g[t] * lam * advantage[t+1]
@@ -363,22 +357,10 @@ def gae_kernel(arrays: Packed, terms: Packed, carry: ndarray) -> None:
     walk_back(gae_rule, StepArrays(*arrays), terms, carry)
 
 
-@overload
-def vtrace(
-    steps: AnySteps, *, value: Tensor, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
-    lam: float = ..., clip_rho: float = ..., clip_c: float = ..., clip_pg_rho: float = ...,
-    reward: Numbers | None = ...,
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-@overload
-def vtrace(
-    steps: AnySteps, *, value: Numbers, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
-    lam: float = ..., clip_rho: float = ..., clip_c: float = ..., clip_pg_rho: float = ...,
-    reward: Numbers | None = ...,
-) -> tuple[np.ndarray, np.ndarray]: ...  # fmt: skip
 def vtrace(
     steps: AnySteps,
     *,
-    value: Numbers,
+    value: Values[Result],
     next_value: Numbers,
     log_rho: Numbers,
     gamma: Gamma,
@@ -387,7 +369,7 @@ def vtrace(
     clip_c: float = 1.0,
     clip_pg_rho: float = 1.0,
     reward: Numbers | None = None,
-) -> tuple[Numbers, Numbers]:
+) -> tuple[Result, Result]:
     """Correct for a policy that lags, by V-trace (Espeholt et al. 2018).
 
     With `rho = exp(log_rho)`:
@@ -466,26 +448,16 @@ def vtrace_kernel(arrays: Packed, terms: Packed, carry: ndarray) -> None:
     walk_back(vtrace_rule, StepArrays(*arrays), terms, carry)
 
 
-@overload
-def retrace(
-    steps: AnySteps, *, q: Tensor, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
-    lam: float = ..., reward: Numbers | None = ...,
-) -> Tensor: ...  # fmt: skip
-@overload
-def retrace(
-    steps: AnySteps, *, q: Numbers, next_value: Numbers, log_rho: Numbers, gamma: Gamma,
-    lam: float = ..., reward: Numbers | None = ...,
-) -> np.ndarray: ...  # fmt: skip
 def retrace(
     steps: AnySteps,
     *,
-    q: Numbers,
+    q: Values[Result],
     next_value: Numbers,
     log_rho: Numbers,
     gamma: Gamma,
     lam: float = 1.0,
     reward: Numbers | None = None,
-) -> Numbers:
+) -> Result:
     """Compute the Retrace target for action values (Munos et al. 2016).
 
     With `rho = exp(log_rho)`:

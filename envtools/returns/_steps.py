@@ -91,8 +91,6 @@ class Call:
         dtype: That of the results.
     """
 
-    __slots__ = ("_lead", "_shape", "_tensor", "arrays", "dtype", "grid", "terms")
-
     def __init__(
         self, steps: Chunk[Any] | Steps, reward: object, gamma: object, values: dict[str, Any]
     ) -> None:
@@ -172,7 +170,7 @@ class Call:
         block = np.empty((2, *self.grid), self.dtype)
         return block[0], block[1]
 
-    def result(self, array: np.ndarray) -> Numbers:
+    def result(self, array: np.ndarray) -> Any:
         """Return an output in the shape, library and device of the inputs."""
         if len(self._shape) != 2:
             array = array.reshape(self._shape)
@@ -201,17 +199,11 @@ def _matched(name: str, array: np.ndarray, lead: Shape, shape: Shape) -> np.ndar
         for start in range(len(theirs) - len(own) + 1)
         if all(size in (1, theirs[start + i]) for i, size in enumerate(own))
     ]
-    if 0 not in places:
+    is_ambiguous = len(places) > 1 and any(size > 1 for size in own)
+    if 0 not in places or is_ambiguous:
         raise ValueError(
-            f"{name} must have shape {lead}, or go on with the axes of the values, {shape}, got "
-            f"{array.shape}; the values must have each of its axes, so give it size 1 on any that "
-            "it is the same along"
-        )
-    if len(places) > 1 and any(size > 1 for size in own):
-        first = array.shape + (1,) * (len(theirs) - len(own))
-        last = lead + (1,) * places[-1] + own + (1,) * (len(theirs) - len(own) - places[-1])
-        raise ValueError(
-            f"{name} of shape {array.shape} fits values of shape {shape} in more than one way; "
-            f"reshape it to say which, such as {first} or {last}"
+            f"{name} must have shape {lead}, or go on with the axes of the values, {shape}, in "
+            f"only one way, got {array.shape}; give it exactly the values' axes, with size 1 on "
+            "any that it is the same along"
         )
     return _repeated(array, shape)

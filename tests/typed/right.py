@@ -79,6 +79,10 @@ def on_tensors(chunk: Chunk[Tensor], lstm: torch.nn.LSTM) -> None:
     assert_type(unroll(lstm, chunk.obs, chunk.reset, chunk.state)[0], Tensor)
 
 
+def on_untyped_values(chunk: Chunk, net: torch.nn.Module) -> None:
+    returns.nstep(chunk, next_value=net(chunk.next_obs), gamma=0.99, n=3).unsqueeze(-1)
+
+
 def buffers(chunk: Chunk) -> None:
     assert_type(envtools.NStepBuffer(3, 0.99).add(chunk), Transitions[np.ndarray])
     replay = ReplayBuffer.load(Path("replay.zip"))

@@ -39,11 +39,11 @@ def fields(chunk: Chunk) -> None:
 
 
 def estimators(chunk: Chunk, value: np.ndarray, tensor: Tensor) -> None:
-    ret.gae(chunk, value=value, next_value=value, gamma=0.9, lambda_=1)  # error: call-overload
+    ret.gae(chunk, value=value, next_value=value, gamma=0.9, lambda_=1)  # error: call-arg
     ret.gae(chunk, value=value, next_value=value, gamma=0.9, lam=1).mean()  # error: attr-defined
-    ret.nstep(chunk.reward, next_value=value, gamma=0.9, n=3)  # error: call-overload
+    ret.nstep(chunk.reward, next_value=value, gamma=0.9, n=3)  # error: arg-type
     ret.nstep(chunk, next_value=value, gamma="0.9", n=3)  # error: arg-type
-    ret.nstep(chunk, next_value=None, gamma=0.9, n=3)  # error: call-overload
+    ret.nstep(chunk, next_value=None, gamma=0.9, n=3)  # error: arg-type
     ret.nstep(chunk, next_value=value, gamma=0.9, n=3).detach()  # error: attr-defined
     ret.nstep(chunk, next_value=tensor, gamma=0.9, n=3).astype(int)  # error: attr-defined
     Steps(value, terminated=True, truncated=value)  # error: arg-type
