@@ -33,10 +33,9 @@ Data = TypeVar("Data", bound=Chunk[Any] | Transitions[Any])
 
 _VERSION = 1  # of a state
 _EPSILON = 1e-8  # added to the variance, as Gymnasium and SB3 do
-# A loaded state cannot tell a stream that ended with its run from one that will carry on, as after
-# a pickle. So a stream is forgotten once it has sent nothing through this many resumptions.
-_MAX_SILENCE = 10
-_MAX_STREAMS = 1024  # a recorder that is dropped does not say so, and the longest silent one goes
+# A stream does not say that its recorder was dropped, or that its run was resumed as a new one. So
+# beyond this many, the one that has been silent longest is forgotten.
+_MAX_STREAMS = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,12 +105,14 @@ class Moments:
         return clipped.astype(leaf.dtype if leaf.dtype.kind == "f" else np.float32, copy=False)
 
 
+_NO_DATA = Moments(0, np.zeros(()), np.zeros(()))
+
+
 class _Stream(NamedTuple):
     """Where a stream's lanes stand. The latest step of an open lane `n` has the number `n`."""
 
     tails: np.ndarray  # [N] of the linker's `TAIL`
     returns: np.ndarray  # [N], the sum at each lane's latest step
-    silence: int = 0  # how often the run has been resumed since the stream's latest chunk
 
 
 class RunningReturns(NamedTuple):
@@ -121,17 +122,15 @@ class RunningReturns(NamedTuple):
 
     Attributes:
         streams: Those with a lane in mid-episode, in the order of their latest chunks.
-        just_loaded: The next chunk is the first of a resumed run.
     """
 
     streams: dict[int, _Stream]
-    just_loaded: bool
 
     def after(self, chunk: Chunk, gamma: float) -> tuple[RunningReturns, np.ndarray]:
         """Take in a checked chunk. Return the new state, and the returns at the valid rows."""
         origin = origin_of(chunk)
         streams = dict(self.streams)
-        tails, earlier, _ = streams.pop(origin.stream, _Stream(new_tails(0), np.zeros(0)))
+        tails, earlier = streams.pop(origin.stream, _Stream(new_tails(0), np.zeros(0)))
         _check_order(chunk, tails["position"])
         returns = np.concatenate([earlier, chunk.reward[chunk.valid]], dtype=np.float64)
         linker = Linker(_table(len(earlier), len(returns)))
@@ -143,19 +142,13 @@ class RunningReturns(NamedTuple):
             linker.end_lanes(origin)
         plans.add_earlier_returns(linker.table, gamma, returns)
 
-        if self.just_loaded:
-            streams = {
-                key: stream._replace(silence=stream.silence + 1)
-                for key, stream in streams.items()
-                if stream.silence < _MAX_SILENCE
-            }
         is_open = tails["length"] > 0
         if is_open.any():
             streams[origin.stream] = _Stream(tails, returns[tails["last"]])
             tails["first"] = tails["last"] = np.where(is_open, np.arange(len(tails)), -1)
         if len(streams) > _MAX_STREAMS:
             del streams[next(iter(streams))]
-        return RunningReturns(streams, just_loaded=False), returns[len(earlier) :]
+        return RunningReturns(streams), returns[len(earlier) :]
 
     def to_plain(self) -> list[dict[str, object]]:
         """List the lanes that are in mid-episode."""
@@ -165,7 +158,6 @@ class RunningReturns(NamedTuple):
                 "lane": lane,
                 "position": int(tail.position),
                 "return": float(stream.returns[lane]),
-                "silence": stream.silence,
             }
             for key, stream in self.streams.items()
             for lane, tail in enumerate(stream.tails)
@@ -180,10 +172,8 @@ class RunningReturns(NamedTuple):
             linker.resume_lane(int(entry["stream"], 16), lane, entry["position"], last=lane)
         streams = {k: _Stream(tails, np.zeros(len(tails))) for k, tails in linker.streams.items()}
         for entry in saved:
-            key = int(entry["stream"], 16)
-            streams[key].returns[entry["lane"]] = float(entry["return"])
-            streams[key] = streams[key]._replace(silence=int(entry.get("silence", 0)))
-        return cls(streams, just_loaded=True)
+            streams[int(entry["stream"], 16)].returns[entry["lane"]] = float(entry["return"])
+        return cls(streams)
 
 
 def _check_order(chunk: Chunk, reached: np.ndarray) -> None:
@@ -252,7 +242,7 @@ class Normalizer(StablePickle):
         self._gamma = None if gamma is None else checks.real("gamma", gamma)
         self._clip = math.inf if clip is None else checks.real("clip", clip, high=math.inf)
         checks.holds("clip", clip, self._clip > 0, "above 0, or None for no limit")
-        self._seen = _Statistics(0, {}, None, RunningReturns.from_plain([]))
+        self._seen = _Statistics(0, {}, None, RunningReturns({}))
         self._copies: weakref.WeakSet[Chunk[Any]] = weakref.WeakSet()  # that it has given out
 
     @property
@@ -324,16 +314,12 @@ class Normalizer(StablePickle):
 
         def normalized(path: Path, leaf: Any) -> object:
             moments = known.get(path)
-            if moments is None:
-                if not (_is_asked_for(path, self._choice) and _is_numeric(leaf)):
-                    return leaf
-                # Before any data, a part keeps its values, but has the dtype that it will have.
-                if arrays.is_tensor(leaf):
-                    return leaf if leaf.is_floating_point() else leaf.float()
-                leaf = arrays.as_numpy(leaf)
-                return leaf if leaf.dtype.kind == "f" else leaf.astype(np.float32)
-            found.append(path)
+            if moments is None and not (_is_asked_for(path, self._choice) and _is_numeric(leaf)):
+                return leaf
             values: Any = leaf if arrays.is_tensor(leaf) else arrays.as_numpy(leaf)
+            if moments is None:  # it keeps its values, but has the dtype that it will have
+                return _NO_DATA.standardized(values, math.inf)
+            found.append(path)
             _check_shape(path, values.shape[max(values.ndim - moments.mean.ndim, 0) :], moments)
             return moments.standardized(values, self._clip)
 
@@ -386,6 +372,8 @@ class Normalizer(StablePickle):
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Take a checkpoint's statistics, in place of the present ones.
+
+        After a resumed `Collector`'s break, each lane's running return starts afresh.
 
         Args:
             state: The result of `state_dict`, from a normalizer with the same `obs` and `gamma`.

@@ -203,18 +203,6 @@ def test_the_saved_state_of_version_1_opens():
     assert_same(normalizer.obs(observations())["camera"], observations()["camera"])
 
 
-def test_the_open_lanes_of_earlier_runs_do_not_pile_up():
-    normalizer = Normalizer(gamma=0.5)
-    sizes = []
-    with Collector(make_vec("Pendulum-v1", 2), length=1, seed=0) as collector:
-        for _ in range(30):
-            normalizer.update(collector.collect())
-            collector.load_state_dict(collector.state_dict())
-            normalizer = pickle.loads(pickle.dumps(normalizer))
-            sizes.append(len(normalizer.state_dict()["running"]))
-    assert sizes[-1] == sizes[15]
-
-
 def test_a_stream_that_carries_on_outlasts_any_number_of_checkpoints():
     chunk = Chunk.from_episode(range(31), [0] * 30, [1] * 30, terminated=True)
     whole = Normalizer(gamma=0.9)
