@@ -14,7 +14,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import gc
 import hashlib
 import os
 import sys
@@ -31,8 +30,8 @@ _helpers: list[Callable[..., object]] = []
 _source_so_far = hashlib.sha256()
 
 
-def kernel(fn: Function) -> Function:
-    """Compile `fn` on its first call. It takes its arguments by position."""
+def kernel(fn: Function, **options: object) -> Function:
+    """Compile `fn` on its first call, with Numba's `options`. It takes arguments by position."""
     _hash_source(fn.__module__)
     source_hash = _source_so_far.hexdigest()  # all that `fn` can use has been imported by now
     compiled: Callable[..., object] | None = None
@@ -41,7 +40,7 @@ def kernel(fn: Function) -> Function:
     def call(*args: object) -> object:
         nonlocal compiled
         if compiled is None:
-            compiled = _compile(fn, source_hash)
+            compiled = _compile(fn, source_hash, **options)
         return compiled(*args)
 
     return cast(Function, call)
@@ -95,21 +94,14 @@ def prefetch_row(address: int | np.integer, size: int | np.integer, row: int | n
     prefetch(address + row * size + size - 1)
 
 
-def _compile(fn: Callable[..., object], source_hash: str) -> Callable[..., object]:
-    collecting = gc.isenabled()
-    gc.disable()  # importing Numba makes many objects and no garbage, so collecting only costs time
-    try:
-        options = _load_numba()
-    finally:
-        if collecting:
-            gc.enable()
+def _compile(fn: Callable[..., object], source_hash: str, **options: Any) -> Callable[..., Any]:
     import numba
 
     if numba.config.DISABLE_JIT:
         return np.errstate(all="ignore")(fn)  # compiled code does not warn of a NaN either
     for function in _helpers:
         _register(function)
-    compiled = numba.njit(**options)(fn)
+    compiled = numba.njit(**_load_numba(), **options)(fn)
     with contextlib.suppress(Exception):  # no folder can be written, or Numba's internals changed
         compiled._cache = _DiskCache(fn, source_hash)
     return compiled

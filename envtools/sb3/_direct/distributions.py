@@ -17,11 +17,10 @@ from sb3_contrib.common.maskable import distributions as maskable
 from stable_baselines3.common import distributions as plain
 from torch import distributions
 
-from envtools._jit import kernel
 from envtools.sb3._direct.nets import Back, Unsupported, Weight, product
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-_FEW_LOGITS = 512  # up to here a call of torch costs more than its quicker loop saves
+_FEW_LOGITS = 400  # up to here a call of torch costs more than its quicker loop saves
 _FORBIDDEN = np.float32(-1e8)  # the logit that sb3-contrib gives a masked action
 _BELOW_ONE = float(1 - np.finfo(np.float32).eps)
 
@@ -166,11 +165,11 @@ class Categorical:
         for part in self._parts:
             logits = output[:, part]
             if logits.size <= _FEW_LOGITS:
-                log_p = logits.copy()
-                _normalize(log_p)
+                # Rounded only once, as torch's is, which shows where all choices are masked.
+                normalizer = np.logaddexp.reduce(logits, 1, np.float64).astype(np.float32)
             else:
-                log_p = logits - torch.from_numpy(logits).logsumexp(1, keepdim=True).numpy()
-            yield log_p, None if mask is None else mask[:, part]
+                normalizer = torch.from_numpy(logits).logsumexp(1).numpy()
+            yield logits - normalizer[:, None], None if mask is None else mask[:, part]
 
     def choose(self, output: Any, latent: Any, mask: Any, deterministic: bool) -> tuple[Any, Any]:
         kind = maskable.MaskableCategorical if self._is_maskable else distributions.Categorical
@@ -213,21 +212,6 @@ class Categorical:
             return by_output
 
         return log_probs, entropy, back
-
-
-@kernel
-def _normalize(logits: np.ndarray) -> None:
-    """Turn each row of logits into log-probabilities, in place."""
-    for row in logits:
-        highest = row[0]
-        for logit in row:
-            highest = max(highest, logit)
-        total = np.float32(0)
-        for logit in row:
-            total += np.exp(logit - highest)
-        normalizer = highest + np.log(total)  # rounded as torch does, which shows if all are masked
-        for i in range(len(row)):
-            row[i] -= normalizer
 
 
 class Bernoulli:

@@ -176,13 +176,7 @@ class DirectMixin(BaseAlgorithm):
     def train(self, *args: Any, **kwargs: Any) -> None:
         """Do as SB3 does, on the path that `update_path` names."""
         if learner := self._learner_to_train():
-            watch: Any = self._choice and self._choice.watch
-            for parameter in watch.frozen:  # as SB3's `zero_grad` leaves them
-                parameter.grad = None
-            try:
-                learner.update(*args, **kwargs)
-            finally:
-                watch.accept_new_state()
+            learner.update(*args, **kwargs)
         else:
             super().train(*args, **kwargs)  # type: ignore[misc]
 

@@ -1,4 +1,4 @@
-"""Gradient clipping, torch's Adam, AdamW and RMSprop, and Polyak averaging, on views of memory.
+"""Gradient clipping, and torch's Adam, AdamW and RMSprop, on views of memory.
 
 On a small network a call costs more than its arithmetic. So one call serves all weights: it takes a
 table with a row for each, which holds its size and the addresses of its arrays.
@@ -6,9 +6,9 @@ table with a row for each, which holds its size and the addresses of its arrays.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -45,25 +45,30 @@ class Optimizer:
             raise Unsupported("the optimizer must hold each weight of the policy's layers once")
         self._optimizer = optimizer
         self._weights = weights
+        self._frozen = [each for each in self._settings["params"] if not each.requires_grad]
         self._is_adam = type(optimizer) in (Adam, AdamW)
         self._is_tf_like = type(optimizer) is RMSpropTFLike
         self._used: list[Weight] = []  # the weights that the table lists
-        self._table = _Table([], 5)
-        self._partial_sums = np.empty(256, np.float32)
+        self._table = np.empty((0, 6), np.intp)
 
     def step(self, max_grad_norm: float | None = None) -> None:
         """Clip the weights' gradients to a joint norm, if one is given, and update the weights."""
         used = [weight for weight in self._weights if weight.is_used]
-        if used != self._used:
-            self._table, self._used = _Table([self._arrays(weight) for weight in used], 5), used
+        # State that is cleared right after the first update looks to the watch as it did before.
+        if used != self._used or len(self._optimizer.state) < len(used):
+            lists = [self._arrays(weight) for weight in used]
+            rows = [[arrays[0].size, *(each.ctypes.data for each in arrays)] for arrays in lists]
+            table = np.array(rows, np.intp).reshape(-1, 6)
+            self._table, self._kept_alive, self._used = table, lists, used
         for weight in self._weights:
             grad = weight.grad if weight.is_used else None
             if weight.parameter.grad is not grad:  # as after `zero_grad`
                 weight.parameter.grad = grad
+        for parameter in self._frozen:
+            parameter.grad = None
         scale = 1.0
         if max_grad_norm is not None:
-            norm = _gradient_norm(self._table.rows, self._partial_sums)
-            scale = min(float(max_grad_norm) / (norm + 1e-6), 1.0)
+            scale = min(float(max_grad_norm) / (_gradient_norm(self._table) + 1e-6), 1.0)
 
         settings = self._settings
         lr, eps = float(settings["lr"]), float(settings["eps"])
@@ -77,7 +82,7 @@ class Optimizer:
             for weight in used:
                 self._optimizer.state[weight.parameter]["step"] += 1  # a Python number
         rates = lr, float(beta1), float(beta2)
-        _step(self._table.rows, scale, *rates, eps, eps_inside, decay, shrink, self._is_adam)
+        _step(self._table, scale, *rates, eps, eps_inside, decay, shrink, self._is_adam)
 
     def _arrays(self, weight: Weight) -> list[np.ndarray]:
         """Return a weight's gradient, value, two moments, and count of steps."""
@@ -95,53 +100,14 @@ class Optimizer:
         return [weight.gradient, weight.value, *moments, view_of(steps)]
 
 
-class Polyak:
-    """Moves a target network towards its source: `target += tau * (source - target)`."""
-
-    def __init__(self, source: Iterable[torch.Tensor], target: Iterable[torch.Tensor]) -> None:
-        pairs = zip(source, target, strict=True)
-        self._table = _Table([[view_of(a).reshape(b.shape), view_of(b)] for a, b in pairs], 2)
-
-    def step(self, tau: float) -> None:
-        _blend(self._table.rows, float(tau))
-
-
-class _Table:
-    """For each list of `width` arrays, a row: the size of the first, and the address of each."""
-
-    def __init__(self, lists: list[list[np.ndarray]], width: int) -> None:
-        self._lists = lists  # keeps the memory alive
-        rows = [[arrays[0].size, *(each.ctypes.data for each in arrays)] for arrays in lists]
-        self.rows = np.array(rows, np.intp).reshape(len(lists), 1 + width)
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a copy of a table would hold the addresses of the original's arrays")
-
-
-@kernel
-def _gradient_norm(table: np.ndarray, sums: np.ndarray) -> float:
-    """Add the squares up in many `sums`, since one alone would rule out vector instructions."""
-    for i in range(len(sums)):
-        sums[i] = 0
-    for row in range(len(table)):
-        size = table[row, 0]
-        for start in range(0, size, len(sums)):
-            block = floats_at(table[row, 1] + 4 * start, min(len(sums), size - start))
-            for i in range(len(block)):
-                sums[i] += block[i] * block[i]
+@functools.partial(kernel, fastmath={"reassoc"})  # vector instructions add in another order
+def _gradient_norm(table: np.ndarray) -> float:
     total = 0.0
-    for i in range(len(sums)):
-        total += sums[i]
-    return math.sqrt(total)
-
-
-@kernel
-def _blend(table: np.ndarray, tau: float) -> None:
     for row in range(len(table)):
-        size = table[row, 0]
-        source, target = floats_at(table[row, 1], size), floats_at(table[row, 2], size)
-        for i in range(size):
-            target[i] = np.float32(1 - tau) * target[i] + np.float32(tau) * source[i]
+        gradient = floats_at(table[row, 1], table[row, 0])
+        for i in range(len(gradient)):
+            total += np.float64(gradient[i] * gradient[i])
+    return math.sqrt(total)
 
 
 @kernel

@@ -31,7 +31,7 @@ from envtools.sb3._direct.distributions import (
     unsquash,
 )
 from envtools.sb3._direct.nets import Back, Chain, Features, Network, Weight, mode_setter
-from envtools.sb3._direct.optimizer import Optimizer, Polyak
+from envtools.sb3._direct.optimizer import Optimizer
 from envtools.sb3._direct.q import as_arrays, learn_from_replay, quantile_huber
 
 
@@ -170,10 +170,13 @@ class OffPolicyActorCritic:
             self._log_alpha = Weight(model.log_ent_coef)
             self._alpha_optimizer = Optimizer(model.ent_coef_optimizer, [self._log_alpha])
             self._scheduled.append(model.ent_coef_optimizer)
-        self._averages = [Polyak(a.parameters(), b.parameters()) for a, b in followed]
-        # A target takes the running means and variances of batch normalisation whole.
-        statistics = [[get_parameters_by_name(net, ["running_"]) for net in p] for p in followed]
-        self._copies = [Polyak(source, target) for source, target in statistics]
+        self._weight_pairs: list[tuple[torch.Tensor, ...]] = []
+        self._statistic_pairs: list[tuple[torch.Tensor, ...]] = []
+        for source, target in followed:
+            weights = ([each.detach() for each in net.parameters()] for net in (source, target))
+            statistics = (get_parameters_by_name(net, ["running_"]) for net in (source, target))
+            self._weight_pairs += zip(*weights, strict=True)
+            self._statistic_pairs += zip(*statistics, strict=True)
         self.set_training_mode = mode_setter(model.policy, model.actor, model.critic)
 
     @np.errstate(all="ignore")  # torch does not warn of an overflow either
@@ -289,6 +292,9 @@ class OffPolicyActorCritic:
         return loss
 
     def _move_targets(self) -> None:
-        for average, copy in zip(self._averages, self._copies, strict=True):
-            average.step(self._model.tau)
-            copy.step(1)
+        """Polyak averaging: `target += tau * (source - target)`."""
+        tau = float(self._model.tau)
+        for source, target in self._weight_pairs:
+            target.lerp_(source, tau)
+        for source, target in self._statistic_pairs:  # batch normalisation's are taken whole
+            target.copy_(source)

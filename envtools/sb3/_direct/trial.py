@@ -111,9 +111,8 @@ def _outcome(model: Any, seed: int, is_direct: bool) -> dict[str, Any]:
     masks = {}
     if isinstance(twin, MaskablePPO):  # half of the rows rule one choice out
         width = twin.rollout_buffer.mask_dims
-        masks["action_masks"] = np.arange(width) != np.random.randint(
-            2 * width, size=(2 * _ROWS, 1)
-        )
+        ruled_out = np.random.randint(2 * width, size=(2 * _ROWS, 1))
+        masks["action_masks"] = np.arange(width) != ruled_out
     if isinstance(twin, OnPolicyAlgorithm):
         twin.rollout_buffer, arguments = _rollout(twin, obs, masks), ()
     else:
@@ -131,9 +130,7 @@ def _outcome(model: Any, seed: int, is_direct: bool) -> dict[str, Any]:
             step = learner.step(obs, *masks.values())
         else:
             step = [x.numpy() for x in _stock_step(twin, obs, masks)]
-        outcome.update(
-            zip(("a rollout's actions", "values", "log-probabilities"), step, strict=True)
-        )
+        outcome["a rollout's actions"], outcome["values"], outcome["log-probabilities"] = step
     before = _joined(watch.parameters)
     (learner.update if learner else twin.train)(*arguments)
     outcome["the weights"] = _joined(watch.parameters) - before

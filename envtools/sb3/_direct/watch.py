@@ -51,9 +51,9 @@ class Watch:
         parameters: The policy's, and any tensor on the model itself, like SAC's `log_ent_coef`.
         optimizers: All that the model or its networks hold.
         optimized: The parameters that those hold.
-        frozen: Those of them that get no gradient.
         trains_alike: Tells whether all that an update depends on, beyond acting, is as it was. It
-            is apart from `acts_alike`, which runs at every step and so must look at little.
+            is apart from `acts_alike`, which runs at every step and so must look at little. The
+            state that an optimizer gets at its first step is a change too, and costs one rebuild.
     """
 
     def __init__(self, model: Any) -> None:
@@ -63,7 +63,6 @@ class Watch:
         self.optimizers = _instances(values, Optimizer)
         groups = [group for each in self.optimizers for group in each.param_groups]
         self.optimized = [parameter for group in groups for parameter in group["params"]]
-        self.frozen = [parameter for parameter in self.optimized if not parameter.requires_grad]
         self._distributions = _instances(values, Distribution)
         self.parameters = [*model.policy.parameters(), *_instances(vars(model).values(), Tensor)]
         self._names = [k for k, v in vars(model).items() if isinstance(v, (*_PARTS, Tensor))]
@@ -85,11 +84,6 @@ class Watch:
     def acts_alike(self, model: Any) -> bool:
         """Tell whether all that acting depends on is as it was."""
         return all(map(is_, map(vars(model).get, self._names), self._values)) and self._acting()
-
-    def accept_new_state(self) -> None:
-        """Take in the state that a learner's update gave its optimizers, which begin with none."""
-        if self._state_sizes != [len(each.state) for each in self.optimizers]:
-            self.trains_alike = self._note_training()
 
     def _note_acting(self) -> Callable[[], bool]:
         self._forward_hooks = [table for each in self._modules for table in _forward_hooks(each)]
@@ -117,7 +111,6 @@ class Watch:
             home._global_optimizer_pre_hooks,
             home._global_optimizer_post_hooks,
         ]
-        self._state_sizes = [len(each.state) for each in self.optimizers]
         tables = []
         others = []
         for each in self.optimizers:

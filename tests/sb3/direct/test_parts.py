@@ -14,7 +14,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from envtools.sb3._direct.nets import Chain, Features, Unsupported
-from envtools.sb3._direct.optimizer import Optimizer, Polyak
+from envtools.sb3._direct.optimizer import Optimizer
 
 IMAGE = spaces.Box(0, 255, (3, 36, 36), np.uint8)
 VECTOR = spaces.Box(-1, 1, (5,), np.float64)
@@ -215,12 +215,3 @@ def test_other_optimizers_are_refused():
         Optimizer(torch.optim.Adam(module.parameters(), amsgrad=True), weights)
     with pytest.raises(Unsupported, match="each weight"):
         Optimizer(torch.optim.Adam(module[0].parameters()), weights)
-
-
-@pytest.mark.parametrize("tau", [0.1, 1])
-def test_polyak_moves_the_target(tau):
-    source, target = mlp(4), mlp(4)
-    pairs = zip(source.parameters(), target.parameters(), strict=True)
-    expected = [b + tau * (a - b) for a, b in pairs]
-    Polyak(source.parameters(), target.parameters()).step(tau)
-    torch.testing.assert_close(list(target.parameters()), expected)
