@@ -8,7 +8,9 @@ and checks little.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +23,7 @@ from envtools.returns._steps import Steps
 
 __all__ = ["gae", "nstep", "retrace", "td_lambda", "vtrace"]
 
-_Lane = SimpleNamespace  # one lane's inputs as lists; `g` is gamma, or 0 where terminated
+_Row = SimpleNamespace  # one step's inputs as numbers; `g` is gamma, or 0 where terminated
 
 
 def nstep(
@@ -38,7 +40,10 @@ def nstep(
     Returns:
         The `[T, N]` targets.
     """
-    return _each_row(steps, gamma, lambda x, rows: _return(x, rows[:n]), next_value=next_value)
+    target = np.zeros(steps.shape)
+    for cell, rows in _windows(steps, gamma, next_value=next_value):
+        target[cell] = _return(rows[:n])
+    return target
 
 
 def td_lambda(
@@ -55,12 +60,11 @@ def td_lambda(
     Returns:
         The `[T, N]` targets.
     """
-
-    def target(x: _Lane, rows: list[int]) -> float:
+    target = np.zeros(steps.shape)
+    for cell, rows in _windows(steps, gamma, next_value=next_value):
         weights = [(1 - lam) * lam**k for k in range(len(rows) - 1)] + [lam ** (len(rows) - 1)]
-        return sum(w * _return(x, rows[: k + 1]) for k, w in enumerate(weights) if w)
-
-    return _each_row(steps, gamma, target, next_value=next_value)
+        target[cell] = sum(w * _return(rows[: k + 1]) for k, w in enumerate(weights) if w)
+    return target
 
 
 def gae(
@@ -83,12 +87,11 @@ def gae(
     Returns:
         `(advantage, target)`, each `[T, N]`.
     """
-
-    def advantage(x: _Lane, rows: list[int]) -> float:
-        return _trace(rows, lambda t: _return(x, [t]) - x.value[t], lambda t: x.g[t] * lam)
-
-    advantages = _each_row(steps, gamma, advantage, value=value, next_value=next_value)
-    return advantages, advantages + np.where(as_numpy(steps.valid), as_numpy(value), 0)
+    advantage = np.zeros(steps.shape)
+    for cell, rows in _windows(steps, gamma, value=value, next_value=next_value):
+        errors = [_return([x]) - x.value for x in rows]
+        advantage[cell] = _trace(errors, [x.g * lam for x in rows[:-1]])
+    return advantage, advantage + np.where(as_numpy(steps.valid), as_numpy(value), 0)
 
 
 def vtrace(
@@ -119,23 +122,18 @@ def vtrace(
     Returns:
         `(advantage, target)`, each `[T, N]`.
     """
-
-    def target(x: _Lane, rows: list[int]) -> float:
-        return x.value[rows[0]] + _trace(
-            rows,
-            lambda t: min(math.exp(x.log_rho[t]), clip_rho) * (_return(x, [t]) - x.value[t]),
-            lambda t: x.g[t] * lam * min(math.exp(x.log_rho[t]), clip_c),
-        )
-
-    def advantage(x: _Lane, rows: list[int]) -> float:
-        t = rows[0]
-        estimate = _return(x, [t])
+    advantage, target = np.zeros((2, *steps.shape))
+    for cell, rows in _windows(steps, gamma, value=value, next_value=next_value, log_rho=log_rho):
+        now = rows[0]
+        errors = [min(math.exp(x.log_rho), clip_rho) * (_return([x]) - x.value) for x in rows]
+        decays = [x.g * lam * min(math.exp(x.log_rho), clip_c) for x in rows[:-1]]
+        target[cell] = now.value + _trace(errors, decays)
+        estimate = _return([now])
         if len(rows) > 1:
-            estimate += x.g[t] * lam * (target(x, rows[1:]) - x.next_value[t])
-        return min(math.exp(x.log_rho[t]), clip_pg_rho) * (estimate - x.value[t])
-
-    inputs = {"value": value, "next_value": next_value, "log_rho": log_rho}
-    return _each_row(steps, gamma, advantage, **inputs), _each_row(steps, gamma, target, **inputs)
+            next_target = rows[1].value + _trace(errors[1:], decays[1:])
+            estimate += now.g * lam * (next_target - now.next_value)
+        advantage[cell] = min(math.exp(now.log_rho), clip_pg_rho) * (estimate - now.value)
+    return advantage, target
 
 
 def retrace(
@@ -160,61 +158,44 @@ def retrace(
     Returns:
         The `[T, N]` targets.
     """
-
-    def target(x: _Lane, rows: list[int]) -> float:
-        return x.q[rows[0]] + _trace(
-            rows,
-            lambda t: _return(x, [t]) - x.q[t],
-            lambda t: x.g[t] * lam * min(math.exp(x.log_rho[t + 1]), 1.0),
-        )
-
-    return _each_row(steps, gamma, target, q=q, next_value=next_value, log_rho=log_rho)
+    target = np.zeros(steps.shape)
+    for cell, rows in _windows(steps, gamma, q=q, next_value=next_value, log_rho=log_rho):
+        errors = [_return([x]) - x.q for x in rows]
+        decays = [x.g * lam * min(math.exp(after.log_rho), 1.0) for x, after in pairwise(rows)]
+        target[cell] = rows[0].q + _trace(errors, decays)
+    return target
 
 
-def _return(x: _Lane, rows: list[int]) -> float:
+def _return(rows: list[_Row]) -> float:
     """The discounted rewards of `rows`, and then the value of what follows the last of them."""
     total = 0.0
     weight = 1.0
-    for t in rows:
-        total += weight * x.reward[t]
-        weight *= x.g[t]
-    return total + weight * x.next_value[rows[-1]] if weight else total
+    for x in rows:
+        total += weight * x.reward
+        weight *= x.g
+    return total + weight * rows[-1].next_value if weight else total
 
 
-def _trace(rows: list[int], error: Callable[[int], float], decay: Callable[[int], float]) -> float:
-    total = 0.0
-    weight = 1.0
-    for t in rows:
-        total += weight * error(t)
-        if t != rows[-1]:
-            weight *= decay(t)
-    return total
+def _trace(errors: list[float], decays: list[float]) -> float:
+    """errors[0] + decays[0] * errors[1] + decays[0] * decays[1] * errors[2] + ..."""
+    weights = accumulate(decays, operator.mul, initial=1.0)
+    return sum(weight * error for weight, error in zip(weights, errors, strict=True))
 
 
-def _each_row(
-    steps: Chunk[Any] | Steps,
-    gamma: float | Numbers,
-    fn: Callable[[_Lane, list[int]], float],
-    **inputs: Numbers,
-) -> np.ndarray:
-    """Call `fn` for each valid row, with the rows from there to the end of its window."""
+def _windows(
+    steps: Chunk[Any] | Steps, gamma: float | Numbers, **inputs: Numbers
+) -> Iterator[tuple[tuple[int, ...], list[_Row]]]:
+    """Yield each valid cell's index, and the rows from there to its episode's or the data's end."""
     for name in ("reward", "terminated", "truncated", "reset", "valid"):
         inputs[name] = getattr(steps, name)
     inputs["g"] = np.where(as_numpy(steps.terminated), 0.0, as_numpy(gamma))
-    result = np.zeros(steps.shape)
     for lane in np.ndindex(steps.shape[1:]):
-        x = _Lane(**{name: as_numpy(a)[(..., *lane)].tolist() for name, a in inputs.items()})
-        for t in range(len(result)):
-            if x.valid[t]:
-                result[(t, *lane)] = fn(x, _window(x, t))
-    return result
-
-
-def _window(x: _Lane, t: int) -> list[int]:
-    rows = [t]
-    while not (x.terminated[t] or x.truncated[t]):
-        t += 1
-        if t == len(x.valid) or not x.valid[t] or x.reset[t]:
-            break
-        rows.append(t)
-    return rows
+        columns = {name: as_numpy(a)[(..., *lane)].tolist() for name, a in inputs.items()}
+        later: list[_Row] = []  # the window of row t + 1
+        for t in reversed(range(steps.shape[0])):
+            x = _Row(**{name: column[t] for name, column in columns.items()})
+            if x.terminated or x.truncated:
+                later = []
+            if x.valid:
+                yield (t, *lane), [x, *later]
+            later = [x, *later] if x.valid and not x.reset else []
