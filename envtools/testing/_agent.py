@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import gymnasium
 import numpy as np
 
 from envtools._data import checks
-from envtools.testing._scripted import PROBES, ProbeEnv, episodes_of, states_of
+from envtools.testing._scripted import PROBES, ProbeEnv, states_of
 
 __tracebackhide__ = __unittest = True  # a failure points at the user's test, not at this file
 
@@ -461,7 +462,7 @@ class _Agent:
 def _shown(name: str) -> list[str]:
     """Spell out a probe's script for a message."""
     lines = ["", f"  The probe {name} repeats these episodes, with the rewards in the arrows:"]
-    for states, rewards, truncated in dict.fromkeys(episodes_of(_SCRIPTS[name])):
-        path = "".join(map("{} -{}-> ".format, states, rewards)) + states[-1]
-        lines.append(f"    {path}, {'truncated' if truncated else 'terminated'}")
+    for episode in dict.fromkeys(_SCRIPTS[name].split()):
+        path = re.sub(r"(\d)", r" -\1-> ", episode.rstrip("!"))
+        lines.append(f"    {path}, {'truncated' if episode.endswith('!') else 'terminated'}")
     return lines

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from envtools._data import boundary, checks, nest
-from envtools._data.assembly import numpy_chunk
+from envtools._data import boundary, nest
+from envtools._data.assembly import checked_chunk, numpy_chunk
 from envtools._data.chunk import Chunk
 
 __tracebackhide__ = __unittest = True
@@ -23,23 +23,15 @@ def assert_chunk(chunk: Chunk[Any]) -> None:
     Args:
         chunk: Any chunk, of arrays or of tensors.
     """
-    if not isinstance(chunk, Chunk):
-        raise AssertionError(f"expected a Chunk, got {checks.brief(chunk)}")
-    chunk = numpy_chunk("chunk", chunk)
+    try:
+        chunk = numpy_chunk("chunk", chunk)
+        checked_chunk("chunk", chunk)  # for the shapes. It would mend a dtype, so its result goes
+    except (TypeError, ValueError) as error:
+        raise AssertionError(str(error)) from None
     for name in ("reward", "terminated", "truncated", "reset", "valid"):
-        field = getattr(chunk, name)
         dtype = "float32" if name == "reward" else "bool"
-        if field.shape != chunk.shape or field.dtype != dtype:
-            raise AssertionError(
-                f"{name} must be {dtype} of shape {chunk.shape}, got {field.dtype} {field.shape}"
-            )
-    leads: dict[str, tuple[int, ...]] = dict.fromkeys(("obs", "action", "extras"), chunk.shape)
-    if chunk.state is not None:
-        leads["state"] = chunk.shape[1:]
-    for name, lead in leads.items():
-        for path, leaf in nest.named_leaves(getattr(chunk, name), name):
-            if (shape := np.shape(leaf))[: len(lead)] != lead:
-                raise AssertionError(f"the shape of {path} must begin {lead}, got {shape}")
+        if getattr(chunk, name).dtype != dtype:
+            raise AssertionError(f"{name} must be {dtype}, got {getattr(chunk, name).dtype}")
 
     valid = chunk.valid
     ended = chunk.terminated | chunk.truncated

@@ -6,8 +6,9 @@ whose true values are known, to test what an agent learns.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -132,23 +133,9 @@ PROBES = {
     "Endless": "a1a1a!",
 }
 
+# A step in that notation: its state, its reward, the next state, and "" if it terminates there.
+_STEP = re.compile(r"([a-z])(\d)(?=([a-z])(\S?))")
 _OBS_SIZE = 8
-
-
-class Episode(NamedTuple):
-    """`states` has one letter more than there are `rewards`: the final observation."""
-
-    states: str
-    rewards: tuple[int, ...]
-    truncated: bool
-
-
-def episodes_of(script: str) -> list[Episode]:
-    """Read a script in the notation of `PROBES`."""
-    return [
-        Episode(word[::2], tuple(map(int, word.rstrip("!")[1::2])), word.endswith("!"))
-        for word in script.split()
-    ]
 
 
 def states_of(script: str) -> list[str]:
@@ -198,12 +185,13 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
         self.action_space = spaces.Discrete(2)
         if checks.flag("continuous", continuous):
             self.action_space = spaces.Box(-1, 1, (1,), np.float32)
-        self._episodes = episodes_of(self._scripts[name])
+        self._episodes = self._scripts[name].split()
+        self._visits = _STEP.findall(self._scripts[name])
         self._states = states_of(self._scripts[name])
         # The episode with which every second lane begins.
         self._second_start = len(self._episodes) // 2 if name == "Lanes" else 0
         self._episode: int | None = None  # the first reset decides where the script begins
-        self._step: int | None = None  # None between episodes
+        self._rest = ""  # the script of the running episode, from the present state on
 
     @property
     def observations(self) -> np.ndarray:
@@ -225,13 +213,11 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
         visits = np.zeros(size)
         rewards = np.zeros(size)
         moves = np.zeros((size, size))  # to a state whose value counts
-        for episode in self._episodes:
-            path = [self._states.index(state) for state in episode.states]
-            for t, reward in enumerate(episode.rewards):
-                visits[path[t]] += 1
-                rewards[path[t]] += reward
-                if episode.truncated or t + 1 < len(episode.rewards):
-                    moves[path[t], path[t + 1]] += 1
+        for state, reward, next_state, bootstraps in self._visits:
+            i = self._states.index(state)
+            visits[i] += 1
+            rewards[i] += int(reward)
+            moves[i, self._states.index(next_state)] += bool(bootstraps)
         return np.linalg.solve(np.diag(visits) - gamma * moves, rewards) + 0.0  # no -0.0
 
     def mean_value(self, gamma: float) -> float:
@@ -243,7 +229,7 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
         Returns:
             The mean of the true values over many steps.
         """
-        visited = [self._states.index(state) for x in self._episodes for state in x.states[:-1]]
+        visited = [self._states.index(state) for state, *_ in self._visits]
         return float(self.values(gamma)[visited].mean())
 
     def reset(
@@ -254,23 +240,19 @@ class ProbeEnv(gymnasium.Env[np.ndarray, Any]):
         if self._episode is None or seed is not None:
             lane = int(self.np_random.integers(2)) if seed is None else seed  # lane i has seed + i
             self._episode = lane % 2 * self._second_start
-        self._step = 0
-        state = self._episodes[self._episode].states[0]
-        return self.observations[self._states.index(state)], {}
+        self._rest = self._episodes[self._episode]
+        return self.observations[self._states.index(self._rest[0])], {}
 
     def step(self, action: object) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Play the script's next step."""
-        if self._episode is None or self._step is None:
+        if self._episode is None or not _STEP.match(self._rest):
             raise ResetNeeded("call reset() before the first step, and after an episode's end")
-        episode = self._episodes[self._episode]
-        reward = float(episode.rewards[self._step])
-        self._step += 1
-        obs = self.observations[self._states.index(episode.states[self._step])]
-        ended = self._step == len(episode.rewards)
-        if ended:  # and not in `reset`, so that a second reset skips no episode
+        reward = float(self._rest[1])
+        self._rest = self._rest[2:]
+        state, after = self._rest[0], self._rest[1:]
+        if after in ("", "!"):  # and not in `reset`, so that a second reset skips no episode
             self._episode = (self._episode + 1) % len(self._episodes)
-            self._step = None
-        return obs, reward, ended and not episode.truncated, ended and episode.truncated, {}
+        return self.observations[self._states.index(state)], reward, after == "", after == "!", {}
 
 
 for _name in PROBES:

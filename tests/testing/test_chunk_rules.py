@@ -35,10 +35,10 @@ ARRAYS = {
     ("change", "text"),
     [
         ({"reward": column(1, 1, 0, 1, dtype=float)}, "reward must be float32"),
-        ({"valid": np.ones(4, bool)}, r"valid must be bool of shape \(4, 1\)"),
-        ({"action": np.zeros((3, 1))}, "shape of action must begin"),
-        ({"extras": {"value": np.zeros(4)}}, "shape of extras.*value"),
-        ({"state": np.zeros((2, 5))}, "shape of state must begin"),
+        ({"valid": np.ones(4, bool)}, r"valid must have shape \(4, 1\)"),
+        ({"action": np.zeros((3, 1))}, "action must be an array whose shape begins"),
+        ({"extras": {"value": np.zeros(4)}}, "extras.*value.* shape begins"),
+        ({"state": np.zeros((2, 5))}, "state must be an array whose shape begins"),
         ({"valid": column(0, 0, 0, 0)}, "must have a valid row"),
         ({"reward": column(1, 1, 1, 1, dtype="f4")}, "reward 0, but see row 2 of lane 0"),
         ({"terminated": column(0, 1, 1, 0)}, "no flags, but see row 2"),
@@ -62,7 +62,7 @@ def test_a_jump_within_an_episode():
 
 
 def test_something_else_than_a_chunk():
-    with pytest.raises(AssertionError, match="expected a Chunk"):
+    with pytest.raises(AssertionError, match="must be a Chunk"):
         assert_chunk(ARRAYS)
 
 
