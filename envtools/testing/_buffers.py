@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
+import itertools
 import random
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -22,14 +22,15 @@ from envtools._data import checks
 from envtools._data.transitions import Transitions
 from envtools.testing import _cases, _conventions, _faults
 from envtools.testing._cases import Case
-from envtools.testing._checks import Findings, Trial, conclude, describe, diagnose
+from envtools.testing._checks import Trial, conclude, crashed
 from envtools.testing._conventions import Columns, Convention, Signature, UnreadableError
 
 __tracebackhide__ = __unittest = True  # a failure points at the user's test, not at this file
 
 _WORDS = ("done", "masks")  # the conventions that a buffer can have
 _LEGEND = [
-    "A result is the transition's reward + discount * V(next_obs).",
+    "A result is the transition's reward + discount * V(next_obs), or none if none came out.",
+    "Where a transition has no discount, it is taken to be gamma**n * (1 - done).",
     "An observation is a float32 [episode, step], from [1, 0]. The action of row t is t + 1.",
 ]
 _ADD = ("add_step", "add", "push", "store", "append", "insert", "store_transition", "put")
@@ -41,7 +42,7 @@ _GAMMA = 0.5
 # evict them whole.
 _SCRIPT = "....x...c.x.......cx..b.c....x......xc...c.....x...b...."
 _FIRST_SAMPLE = 8  # a buffer may have nothing to give before this many steps
-_DRAWS = 100  # rows to draw after each step
+_DRAWS = 128  # rows to draw after each step
 _MOST_DRAWS = 2000  # and before calling a step lost
 
 
@@ -91,7 +92,7 @@ def _settled(steps: Sequence[_Step]) -> int:
 
 
 def _judge(
-    case: Case, steps: Sequence[_Step], transitions: Iterable[Transition], due: Container[int]
+    case: Case, steps: Sequence[_Step], transitions: Iterable[Transition], due: Iterable[int]
 ) -> Trial:
     """Work out the target of each transition. The rows in `due` must be among them."""
     row_of: dict[tuple[float, ...], int] = {step.obs: t for t, step in enumerate(steps)}
@@ -101,8 +102,8 @@ def _judge(
         value_of[step.next_obs] = case.next_value.item(t)
 
     actual = np.full((len(steps), 1), np.nan)
-    given: dict[int, object] = {}
-    trial = Trial(case, actual, given=given)
+    trial = Trial(case, actual)
+    given = trial.given
     for x in transitions:
         row = row_of.get(x.obs)
         if row is None:
@@ -122,14 +123,16 @@ def _judge(
             actual[row] = target
             given[row] = x
     trial.missing = np.array([[t not in given] for t in range(len(steps))])
-    trial.excused = np.array([[t not in given and t not in due] for t in range(len(steps))])
+    lost = sorted(set(due).difference(given))
+    if lost and not trial.complaint:
+        trial.complaint = f"It never gave out the rows {lost}."
+        near_ends = case.steps_left[lost].max() <= (case.n or 1)
+        trial.fault = _faults.TAIL if near_ends else _faults.LOST
     return trial
 
 
-def _describe(make_buffer: object, findings: Findings, trials: list[Trial]) -> list[str]:
-    names = ("reward", "next_value", "terminated", "truncated")
-    lines = describe(make_buffer, findings, trials, lambda x: {k: getattr(x, k) for k in names})
-    return lines + _LEGEND
+def _shown(case: Case) -> dict[str, np.ndarray]:
+    return {name: getattr(case, name) for name in _cases.ARRAYS if name != "value"}
 
 
 def check_nstep_buffer(
@@ -158,22 +161,12 @@ def check_nstep_buffer(
     cases: Iterable[Case] = _cases.one_lane("nstep", checks.integer("seed", seed, 0), follow=True)
     words = _conventions.parse(convention, _WORDS)
     time_limits = checks.flag("time_limits", time_limits)
-    wanted = "a function that takes the keywords n, gamma"
-    checks.function("make_buffer", make_buffer, wanted)
-    try:
-        with contextlib.suppress(ValueError):  # a built-in has no signature
-            inspect.signature(make_buffer).bind(n=1, gamma=_GAMMA)
-    except TypeError as error:
-        problem = f"make_buffer must be {wanted}, but: {error}. A lambda can rename them"
-        raise TypeError(problem) from None
+    checks.function("make_buffer", make_buffer, "a function that takes the keywords n, gamma")
     if words or not time_limits:
-        cases = _conventions.distinct(cases, _conventions.without_time_limits)
+        cases = map(_conventions.without_time_limits, cases)
     run = functools.partial(_stream, make_buffer, words)
-    trials = list(map(run, cases))
-    findings = diagnose(trials, run)
-    lines = _describe(make_buffer, findings, trials) if findings else []
     limitation = _conventions.MERGED_FLAG if words and time_limits else ""
-    conclude(make_buffer, lines, [x.error for x in findings.values()], limitation)
+    conclude(make_buffer, list(map(run, cases)), run, limitation, _shown, _LEGEND)
 
 
 def _stream(make_buffer: Callable[..., Any], words: set[str], case: Case) -> Trial:
@@ -182,9 +175,9 @@ def _stream(make_buffer: Callable[..., Any], words: set[str], case: Case) -> Tri
     n = case.n or 1
     steps = _steps(case)
     transitions = []
+    buffer = make_buffer(**case.settings)
+    add = getattr(buffer, "add_step", buffer)
     try:
-        buffer = make_buffer(**case.settings)
-        add = getattr(buffer, "add_step", buffer)
         for t, step in enumerate(steps):
             values = step.by_role()
             out = add(*[values[role] for role in (*_conventions.FIELDS, *flags)])
@@ -193,10 +186,8 @@ def _stream(make_buffer: Callable[..., Any], words: set[str], case: Case) -> Tri
             if after != (step.obs, step.next_obs):
                 complaint = f"At row {t} it changed obs or next_obs."
                 return Trial(case, complaint=complaint, fault=_faults.IN_PLACE)
-    except UnreadableError as error:
-        return Trial(case, complaint=str(error))
     except Exception as error:
-        return Trial(case, complaint=f"It raised {error!r}.", error=error)
+        return crashed(case, error)
     # A buffer may wait for the episode's end, and may then give out just one step at a time.
     return _judge(case, steps, transitions, range(min(_settled(steps), len(steps) - n)))
 
@@ -236,7 +227,8 @@ def check_replay(
 
     Besides most faults of `check_nstep`, it names a window that runs past the write head or breaks
     at the wrap, a slot that was never written, a stale flag, fields from different steps, the reset
-    observation as `next_obs`, and a step that is never sampled.
+    observation as `next_obs`, and a step that is never sampled. An error in making the buffer, or
+    in its first episode, is raised as it is.
 
     `add` may also be called `add_step`, `push` or `store`, and `sample` may be `sample_batch`. One
     tuple, or `*args`, is `(obs, action, reward, next_obs, done)`. In `add(..., done, truncated)`,
@@ -266,25 +258,13 @@ def check_replay(
     time_limits = checks.flag("time_limits", time_limits)
     checks.function("make_buffer", make_buffer, "a class or function")
     trials: list[Trial] = []
-    crash = None
     with _seeded(seed):
         driver = _Driver(make_buffer, words, 3, seed)
-        try:
-            reading = _calibrate(driver)
-            for n in (1, 2, 3) if "n" in driver.takes else (reading.n,):
-                driver = _Driver(make_buffer, words, n, seed)
-                for trial in _watch(driver, reading._replace(n=n), time_limits):
-                    trials.append(trial)  # one by one, to keep those before a crash
-        except Exception as error:
-            crash = error
-
-    findings = diagnose(trials, run=None)
-    lines = _describe(make_buffer, findings, trials) if findings or crash else []
-    if isinstance(crash, UnreadableError):
-        lines.append(str(crash))
-    elif crash is not None:
-        lines.append(f"At step {driver.added}, with capacity={_CAPACITY}, it raised {crash!r}.")
-    conclude(make_buffer, lines, [crash], driver.limitation if time_limits else "")
+        reading = _calibrate(driver)
+        for n in (1, 2, 3) if "n" in driver.takes else (reading.n,):
+            driver = _Driver(make_buffer, words, n, seed)
+            trials += _watch(driver, reading._replace(n=n), time_limits)
+    conclude(make_buffer, trials, None, driver.limitation if time_limits else "", _shown, _LEGEND)
 
 
 @contextlib.contextmanager
@@ -322,18 +302,15 @@ def _replay_case(script: str, n: int, gamma: float) -> Case:
 
 def _calibrate(driver: _Driver) -> _Reading:
     """Learn what a sample's columns mean, from windows that are far from any ending."""
-    # The episode ends, since a buffer may wait for that.
-    for step in _steps(_replay_case("." * (_CAPACITY - 3) + "x", 1, _GAMMA)):
+    length = _CAPACITY - 2  # of one episode, which ends, since a buffer may wait for that
+    for step in _steps(_replay_case("x".rjust(length, "."), 1, _GAMMA)):
         driver.add(step)
-    samples = driver.samples()
-    joined = next(samples)
-    while len(joined["obs"]) < _DRAWS:
-        for key, column in next(samples).items():
-            joined[key] += column
-    joined["next_obs"] = [x or (0, 0) for x in joined["next_obs"]]
-    columns = {key: np.array(column, float) for key, column in joined.items()}
+    rows = list(itertools.islice(driver.rows(), _DRAWS))
+    for row in rows:
+        row["next_obs"] = row["next_obs"] or (0, 0)
+    columns = {key: np.array([row[key] for row in rows], float) for key in rows[0]}
     obs, next_obs = columns["obs"], columns["next_obs"]
-    inner = (obs[:, 0] == 1) & (next_obs[:, 0] == 1) & (next_obs[:, 1] < driver.added - 1)
+    inner = (obs[:, 0] == 1) & (next_obs[:, 0] == 1) & (next_obs[:, 1] < length - 1)
     if inner.any():
         columns = {key: column[inner] for key, column in columns.items()}
     lengths = np.nan_to_num(columns["next_obs"][:, 1] - columns["obs"][:, 1])
@@ -386,41 +363,40 @@ def _end_columns(columns: dict[str | int, np.ndarray], lengths: np.ndarray) -> d
 
 def _watch(driver: _Driver, reading: _Reading, time_limits: bool) -> Iterator[Trial]:
     """Fill a new buffer, and yield a trial of what it samples after each step."""
-    script = _SCRIPT
+    whole = _replay_case(_SCRIPT, reading.n, reading.gamma)
     if driver.limitation or not time_limits:
-        script = script.replace("c", "x").replace("b", "x")
-    whole = _replay_case(script, reading.n, reading.gamma)
+        whole = _conventions.without_time_limits(whole)
     steps = _steps(whole)
     lost: set[int] = set()
     for count, step in enumerate(steps, 1):
-        driver.add(step)
-        if count < _FIRST_SAMPLE + reading.n - 1:
-            continue
         case = whole.part(slice(count))
         # Any buffer must give the recent rows of episodes that are well over. Proving a loss is
         # slow, and a few are evidence enough.
         oldest = 0 if count <= _CAPACITY * 3 // 4 else count - _CAPACITY // 2
         settled = _settled(steps[: count - reading.n])
         due = set(range(oldest, settled)) - lost if len(lost) < 4 else set()
-        transitions = _draw(driver, reading, {steps[t].obs for t in due})
+        try:
+            driver.add(step)
+            if count < _FIRST_SAMPLE + reading.n - 1:
+                continue
+            transitions = _draw(driver, reading, {steps[t].obs for t in due})
+        except Exception as error:
+            yield crashed(case, error)
+            return
         trial = _judge(case, steps[:count], sorted(transitions), due)
-        lost |= due.difference(trial.given or ())
+        lost |= due.difference(trial.given)
         yield trial
 
 
 def _draw(driver: _Driver, reading: _Reading, due: set[tuple[int, int]]) -> set[Transition]:
     """Sample for a while, and for longer if an observation in `due` has not come out."""
-    samples = driver.samples()
     transitions: set[Transition] = set()
-    drawn = 0
-    while drawn < _DRAWS or (due and drawn < _MOST_DRAWS):
-        columns = next(samples)
-        drawn += len(columns["obs"])
-        due = due.difference(columns["obs"])
-        for values in set(zip(*columns.values(), strict=True)):
-            row = dict(zip(columns, values, strict=True))
-            row["discount"] = _discount(row, reading, "terminated" in driver.takes)
-            transitions.add(Transition(*(row[name] for name in Transition._fields)))
+    for drawn, row in enumerate(driver.rows(), 1):
+        due.discard(row["obs"])
+        row["discount"] = _discount(row, reading, "terminated" in driver.takes)
+        transitions.add(Transition(*(row[name] for name in Transition._fields)))
+        if drawn >= (_MOST_DRAWS if due else _DRAWS):
+            break
     return transitions
 
 
@@ -446,7 +422,6 @@ class _Driver:
     """A new replay buffer, which is filled and sampled by the roles of its arguments.
 
     Attributes:
-        added: The steps that it has been given.
         takes: The roles of the arguments that `make_buffer`, `add` and `sample` take.
         limitation: Why `add` cannot be told of a time limit, or "" if it can.
     """
@@ -473,7 +448,6 @@ class _Driver:
             found = {role: role for role in ("capacity", "n", "gamma")}
         self.buffer = maker.call(found, offered)
 
-        self.added = 0
         self._add = _method(self.buffer, _ADD)
         self._adder = Signature(self._add)
         # With one parameter, it takes a whole step as a tuple.
@@ -515,15 +489,10 @@ class _Driver:
         return found
 
     def _roles_of_sample(self) -> dict[str, str]:
-        names = self._sampler.names
-        found = _conventions.match(names, ["batch_size"])
+        found = _conventions.match(self._sampler.names, ["batch_size"])
         if not found and self._sampler.required:  # as in `sample(n)`
             found = {"batch_size": self._sampler.required[0]}
-        rest = [name for name in self._sampler.required if name not in found.values()]
-        found |= _conventions.match(rest, ["n", "gamma", "device"])
-        if unfilled := self._sampler.unfilled(found):
-            raise TypeError(f"sample needs {unfilled[0]!r}, which is unknown. Give it a default")
-        return found
+        return found | _conventions.match(self._sampler.unfilled(found), ["n", "gamma", "device"])
 
     def add(self, step: _Step) -> None:
         """Give `add` a step, as one env's or as a batch of one, whichever it takes."""
@@ -531,14 +500,11 @@ class _Driver:
         values = step.by_role()
         if "done" in self._add_roles.values() or "terminated" not in self.takes:
             values["truncated"] = cut  # beside `done`, it has to tell the two endings apart
-        info = {"TimeLimit.truncated": cut}
+        values["info"] = {"TimeLimit.truncated": cut}
         if "num_envs" in self.takes or self._add_roles.get("info") == "infos":
             values = {role: np.array([value]) for role, value in values.items()}
             values["action"] = np.array([[step.action]], np.float32)
-            values["info"] = [info]
-        else:
-            values["info"] = info
-        self.added += 1
+            values["info"] = list(values["info"])
         if self._packed:
             self._add(tuple(values[role] for role in self._add_roles))
         elif self._by_position:
@@ -546,10 +512,10 @@ class _Driver:
         else:
             self._adder.call(self._add_roles, values)
 
-    def samples(self) -> Iterator[Columns]:
-        """Yield batches without end, of the largest size that the buffer allows."""
+    def rows(self) -> Iterator[dict[str | int, Any]]:
+        """Yield sampled rows without end, from batches as large as the buffer allows."""
         # One that draws without replacement refuses more than it holds, or gives nothing.
-        sizes = [128, 8, 4, 2]
+        sizes = [_DRAWS, 8, 4, 2]
         if isinstance(self.buffer, Sized) and len(self.buffer):
             sizes.insert(1, len(self.buffer))
         for size in sizes:
@@ -560,7 +526,8 @@ class _Driver:
             size = 1
             batch = self._sample(size)
         while True:
-            yield batch
+            for values in zip(*batch.values(), strict=True):
+                yield dict(zip(batch, values, strict=True))
             batch = self._sample(size)
 
     def _sample(self, size: int) -> Columns:

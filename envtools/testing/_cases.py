@@ -107,18 +107,20 @@ class Case:
         """Return some of the rows or lanes."""
         return self.but(**{name: getattr(self, name)[rows][:, lanes] for name in ARRAYS})
 
+    @property
+    def size(self) -> tuple[int, int, int]:
+        """What makes an example hard to read: its rows, then its flags, then its `n`."""
+        return self.reward.size, int(self.terminated.sum() + self.truncated.sum()), self.n or 0
+
     def smaller(self) -> Iterator[Case]:
         """Yield this case with fewer rows or lanes, a smaller `n`, or one flag less."""
         rows, lanes = self.reward.shape
-        if rows > 8:  # big cuts first, so that a long case shrinks in few calls
-            for count in (rows // 2, rows // 8):
+        for count in (rows // 2, rows // 8, 1):  # big cuts first, so that it shrinks in few calls
+            if 0 < count < rows:
                 yield from (self.part(slice(count, None)), self.part(slice(-count)))
         if lanes > 1:
             for lane in range(lanes):
                 yield self.part(lanes=np.arange(lanes) != lane)
-        if rows > 1:
-            for row in range(rows) if rows <= 16 else (0, rows - 1):
-                yield self.part(np.arange(rows) != row)
         if self.n is not None and self.n > 1:
             yield self.but(n=self.n - 1)
         for name in ("truncated", "terminated"):

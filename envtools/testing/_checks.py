@@ -3,9 +3,10 @@
 Every check takes the same three steps:
 
 1. It runs the user's code on many cases. Each run is a `Trial`, with a number for each row.
-2. `diagnose` looks for one or two known slips whose imitation gives the same numbers, and for the
-   smallest case that shows each fault. A few faults, such as a changed input, are seen directly.
-3. `describe` writes the message, and `conclude` raises it.
+2. `_diagnose` looks for one or two known slips whose imitation gives the same numbers, and for the
+   smallest case that shows each fault. Faults that are not in the numbers, such as a changed input
+   or a lost row, are seen directly by the run.
+3. `conclude` raises the message.
 
 Whether a check passes depends on `reference` alone. The imitations only choose the name.
 """
@@ -20,9 +21,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from envtools._data import checks
-from envtools.testing import _cases, _conventions, _faults
+from envtools.testing import _cases, _faults
 from envtools.testing._cases import Case
-from envtools.testing._conventions import Convention, Layout
+from envtools.testing._conventions import Convention, Layout, UnreadableError
 from envtools.testing._faults import Fault, Slip
 
 __tracebackhide__ = __unittest = True  # a failure points at the user's test, not at this file
@@ -89,7 +90,7 @@ def check_nstep(
     - Discounts: a wrong power of `gamma`; discounting in reverse, from row 0, or not at all; a
       wrong trace decay; a usual constant, such as 0.99, in place of `gamma` or `lam`.
     - Others: a crash on a short episode; an input changed in place; lanes that leak; the target in
-      place of the advantage; a normalised result; rows in reverse order.
+      place of the advantage; a normalised result; rows in reverse order, or left out.
 
     A fault is named only if an imitation of one or two faults gives your numbers on every case,
     though they may strike only some rows. Any other wrong result fails without a name.
@@ -161,17 +162,11 @@ def check_gae(
 
 def _check_function(layout: Layout, batched: bool, seed: int) -> None:
     seed = checks.integer("seed", seed, 0)
-    batched = checks.flag("batched", batched)
+    cases = list(_cases.one_lane(layout.estimator, seed))
+    if checks.flag("batched", batched):
+        cases += _cases.several_lanes(layout.estimator, seed)
     run = functools.partial(_run, layout, batched)
-    cases = _conventions.distinct(_cases.one_lane(layout.estimator, seed), layout.fit)
-    trials = list(map(run, cases))
-    findings = diagnose(trials, run)
-    if batched:
-        wide = list(map(run, _cases.several_lanes(layout.estimator, seed)))
-        findings |= _diagnose_lanes(wide, run, findings)
-        trials += wide
-    lines = describe(layout.fn, findings, trials, layout.shown) if findings else []
-    conclude(layout.fn, lines, [x.error for x in findings.values()], layout.limitation)
+    conclude(layout.fn, list(map(run, cases)), run, layout.limitation, layout.shown)
 
 
 @dataclasses.dataclass(eq=False)
@@ -180,8 +175,7 @@ class Trial:
 
     Attributes:
         actual: The `[T, N]` result, with NaN in the missing rows.
-        missing: Marks the rows that got no result.
-        excused: Marks those of them that a buffer need not have given out.
+        missing: Marks the rows that got no result. If any of them was due, there is a complaint.
         complaint: What else was wrong, as a sentence.
         fault: The name of that complaint, if it has one.
         error: What the code raised.
@@ -191,37 +185,31 @@ class Trial:
     case: Case
     actual: np.ndarray | None = None
     missing: np.ndarray | np.bool_ = np.False_
-    excused: np.ndarray | np.bool_ = np.False_
     complaint: str = ""
     fault: Fault | None = None
     error: Exception | None = None
-    given: dict[int, object] | None = None
+    given: dict[int, object] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def wrong(self) -> np.ndarray:
-        """Marks the rows with a wrong number, or none where one was due."""
+        """Marks the rows with a wrong number."""
         if self.actual is None:
             return np.zeros(self.case.reward.shape, bool)
-        return self.case.differs(self.actual, self.case.expected) & ~self.excused
+        return self.case.differs(self.actual, self.case.expected) & ~self.missing
 
-    @functools.cached_property
+    @property
     def failed(self) -> bool:
         return bool(self.complaint or self.wrong.any())
 
-    @property
-    def miscounted(self) -> bool:
-        """Whether a number that it did give is wrong."""
-        return self.failed and bool((self.wrong & ~self.missing).any())
-
-    @property
-    def size(self) -> tuple[int, int, int]:
-        """What makes an example hard to read: its rows, then its flags, then its `n`."""
-        case = self.case
-        return case.reward.size, int(case.terminated.sum() + case.truncated.sum()), case.n or 0
-
 
 Run = Callable[[Case], Trial]
-Findings = dict[Fault | None, Trial]  # an example of each fault; None is one that has no name
+
+
+def crashed(case: Case, error: Exception) -> Trial:
+    """Return the trial of code that raised an error, or gave something that cannot be read."""
+    if isinstance(error, UnreadableError):
+        return Trial(case, complaint=str(error))
+    return Trial(case, complaint=f"It raised {error!r}.", fault=_faults.CRASH, error=error)
 
 
 def _run(layout: Layout, batched: bool, case: Case) -> Trial:
@@ -230,16 +218,17 @@ def _run(layout: Layout, batched: bool, case: Case) -> Trial:
     try:
         result, changed = layout.call(case, batched)
     except Exception as error:
-        return Trial(case, complaint=f"It raised {error!r}.", error=error)
+        return crashed(case, error)
     try:
         actual = _as_array(result)
     except (TypeError, ValueError, RuntimeError):
         return Trial(case, complaint=f"It returned {checks.brief(result)}, not numbers.")
 
-    shape = case.reward.shape if batched else case.reward.shape[:1]
-    short = actual.ndim > 0 and len(actual) < shape[0]
+    rows, lanes = case.reward.shape
+    shape = (rows, lanes) if batched else (rows,)
+    short = actual.ndim > 0 and len(actual) < rows
     if short and (actual.shape[1:] == shape[1:] or not len(actual)):
-        return _too_few_rows(case, actual)
+        return _too_few_rows(case, actual.reshape(-1, lanes))
     if actual.shape == (2, *shape) and case.estimator == "gae":
         advantage = _advantage_of_pair(case, actual)
         if advantage is None:
@@ -248,8 +237,14 @@ def _run(layout: Layout, batched: bool, case: Case) -> Trial:
         actual = advantage
     elif actual.shape != shape:
         return Trial(case, complaint=f"It returned the shape {actual.shape}, not {shape}.")
-    fault = _faults.IN_PLACE if changed else None
-    return Trial(case, actual.reshape(case.reward.shape), complaint=changed, fault=fault)
+
+    trial = Trial(case, actual.reshape(rows, lanes))
+    if changed:
+        return Trial(case, trial.actual, complaint=changed, fault=_faults.IN_PLACE)
+    alone = (_run(layout, batched, case.part(lanes=[lane])) for lane in range(lanes))
+    if lanes > 1 and trial.failed and not any(x.failed for x in alone):
+        return Trial(case, trial.actual, complaint="Each lane is right alone.", fault=_faults.LANES)
+    return trial
 
 
 def _as_array(result: object) -> np.ndarray:
@@ -270,96 +265,72 @@ def _advantage_of_pair(case: Case, pair: np.ndarray) -> np.ndarray | None:
 
 def _too_few_rows(case: Case, actual: np.ndarray) -> Trial:
     """Call it a dropped tail if each episode lost at most `n` rows, and keep what can be judged."""
-    rows, lanes = case.reward.shape
-    lost = rows - len(actual)
+    lost = len(case.reward) - len(actual)
     n = case.n or 1
-    complaint = f"It returned {len(actual)} of {rows} rows."
-    if lost > n * (1 + case.ended.sum()):
-        return Trial(case, complaint=complaint)
+    complaint = f"It returned {len(actual)} of {len(case.reward)} rows."
+    fault = _faults.TAIL if lost <= n * (1 + case.ended.sum()) else _faults.LOST
     if lost > n or (lost != n - 1 and case.ended[:-1].any()):  # which rows are left is unknown
-        return Trial(case, complaint=complaint, fault=_faults.TAIL)
-    padded = np.concatenate([actual.reshape(-1, lanes), np.full((lost, lanes), np.nan)])
-    missing = np.indices(padded.shape)[0] >= len(actual)
-    return Trial(case, padded, missing, complaint=complaint, fault=_faults.TAIL)
+        return Trial(case, complaint=complaint, fault=fault)
+    padded = np.pad(actual, ((0, lost), (0, 0)), constant_values=np.nan)
+    return Trial(case, padded, np.indices(padded.shape)[0] >= len(actual), complaint, fault)
 
 
-def diagnose(trials: list[Trial], run: Run | None) -> Findings:
-    """Return each fault in these one-lane trials with its smallest example, or {} if all passed.
+def _diagnose(trials: list[Trial], run: Run | None) -> dict[Fault | None, Trial]:
+    """Return each fault that the trials show, with its smallest example. None is one with no name.
 
     `run` tries smaller cases, to shrink the examples. Without it they come from `trials`.
     """
-    search = _Search(trials, run)
-    if not search.failures:
+    failures = sorted((x for x in trials if x.failed), key=lambda x: x.case.size)
+    if not failures:
         return {}
-    if any(trial.miscounted for trial in search.failures) and not _name_numbers(search, trials):
-        search.find(None, lambda trial: trial.miscounted)
-    _name_lost_rows(search)
+    slips, everywhere = _guess(trials)
+    suspects = [slip.fault for slip in slips] + [x.fault for x in failures if x.fault]
+    findings: dict[Fault | None, Trial] = {}
+    for fault in [*dict.fromkeys(suspects), None]:
+        own = [slip for slip in slips if slip.fault == fault]
+        for culprits in (own or slips, slips):  # an example of this fault alone is the clearest
+            shows = functools.partial(_shows, fault, culprits, everywhere)
+            if fault not in findings and (example := next(filter(shows, failures), None)):
+                findings[fault] = _shrunk(example, run, shows) if run else example
 
-    complaints = dict.fromkeys(x.fault for x in search.failures if x.complaint and not x.error)
-    if None in complaints:  # on longer data it leaves out more than a tail
-        complaints.pop(_faults.TAIL, None)
-    for fault in complaints:
-        search.find(fault, functools.partial(_complains_of, fault))
-    crash = search.smallest(lambda trial: trial.error is not None)
-    if crash is not None:
-        short = _only_short_ones_crash(crash, trials)
-        search.findings.setdefault(_faults.SHORT_CRASH if short else None, crash)
-
-    if len(search.findings) > 1 and not any(trial.case.ended[:-1].any() for trial in trials):
-        search.findings.pop(_faults.CROSSES, None)  # in one episode, a loop may ignore the flags
-    return dict(sorted(search.findings.items(), key=lambda item: item[0] is None))
-
-
-class _Search:
-    """Collects the smallest failure that shows each fault."""
-
-    def __init__(self, trials: list[Trial], run: Run | None) -> None:
-        self._run = run
-        self.failures = sorted((x for x in trials if x.failed), key=lambda x: x.size)
-        self.findings: Findings = {}
-
-    def smallest(self, shows: Callable[[Trial], bool]) -> Trial | None:
-        """Take the first failure that `shows` accepts, and shrink it for as long as it does."""
-        example = next(filter(shows, self.failures), None)
-        while example is not None and self._run is not None:
-            size = example.size
-            tried = map(self._run, example.case.smaller())
-            smaller = next((x for x in tried if x.failed and x.size < size and shows(x)), None)
-            if smaller is None:
-                break
-            example = smaller
-        return example
-
-    def find(self, fault: Fault | None, shows: Callable[[Trial], bool]) -> bool:
-        """Note the fault if a failure shows it. Say whether one did."""
-        example = self.smallest(shows)
-        if example is not None:
-            self.findings.setdefault(fault, example)
-        return example is not None
+    if _faults.LOST in findings:  # on longer data it leaves out more than a tail
+        findings.pop(_faults.TAIL, None)
+    if _faults.CRASH in findings and _only_short_ones_crash(findings[_faults.CRASH], failures):
+        findings[_faults.SHORT_CRASH] = findings.pop(_faults.CRASH)
+    if len(findings) > 1 and not any(trial.case.ended[:-1].any() for trial in trials):
+        findings.pop(_faults.CROSSES, None)  # in one episode, a loop may ignore the flags
+    return findings or {None: failures[0]}
 
 
-def _name_numbers(search: _Search, trials: list[Trial]) -> bool:
-    """Find one or two slips that explain every number, and say whether there are any."""
+def _shrunk(example: Trial, run: Run, shows: Callable[[Trial], bool]) -> Trial:
+    """Make an example smaller for as long as it still shows the fault."""
+    for trial in map(run, example.case.smaller()):
+        if trial.case.size < example.case.size and shows(trial):
+            return _shrunk(trial, run, shows)
+    return example
+
+
+def _guess(trials: list[Trial]) -> tuple[Sequence[Slip], bool]:
+    """Return one or two slips that explain every number, or none, and if they strike every row."""
     case = trials[0].case
     known = _faults.SLIPS["replay" if case.capacity else case.estimator]
+    trials = [x for x in trials if x.actual is not None and x.actual.shape[1] == 1]
+    # Several slips leave zeros, so a result of nothing else says nothing.
+    only_zeros = not any(np.nan_to_num(np.asarray(trial.actual)).any() for trial in trials)
+    if only_zeros or not any(trial.wrong.any() for trial in trials):
+        return (), True
     # Nearly every guess is wrong, so the trials that rule out the most go first.
-    trials = sorted((x for x in trials if x.actual is not None), key=lambda x: not x.case.name)
-    if not any(np.nan_to_num(np.asarray(trial.actual)).any() for trial in trials):
-        return False  # several slips leave zeros, so a result of nothing else says nothing
+    trials.sort(key=lambda x: not x.case.name)
     for count, everywhere in ((1, True), (1, False), (2, True), (2, False)):
         tried = [slip for slip in known if everywhere or not slip.everywhere]
         for slips in itertools.combinations(tried, count):
             against = next((x for x in trials if not _explains(slips, everywhere, x)), None)
             if against is None:
-                for fault in dict.fromkeys(slip.fault for slip in slips):
-                    shows = functools.partial(_shows, fault, slips, everywhere)
-                    if not search.find(fault, functools.partial(shows, True)):
-                        search.find(fault, functools.partial(shows, False))
-                return bool(search.findings)
+                return slips, everywhere
             if case.capacity or len(against.case.reward) <= 16:  # a long one would slow each guess
                 trials.remove(against)
                 trials.insert(0, against)
-    return False
+    return (), True
 
 
 def _explains(slips: Sequence[Slip], everywhere: bool, trial: Trial) -> bool:
@@ -381,130 +352,94 @@ def _explains(slips: Sequence[Slip], everywhere: bool, trial: Trial) -> bool:
     return False
 
 
-def _shows(
-    fault: Fault, slips: Sequence[Slip], everywhere: bool, alone: bool, trial: Trial
-) -> bool:
-    """Say whether it takes this fault to explain the trial, and with `alone`, no other."""
-    own = [slip for slip in slips if slip.fault == fault]
+def _shows(fault: Fault | None, slips: Sequence[Slip], everywhere: bool, trial: Trial) -> bool:
+    """Say whether the trial complains of this fault, or its numbers cannot be explained without."""
+    if trial.complaint and trial.fault == fault:
+        return True
+    if not trial.wrong.any() or trial.wrong.shape[1] > 1:  # an imitation has one lane
+        return False
+    if not slips:
+        return fault is None
     others = [slip for slip in slips if slip.fault != fault]
     return (
-        trial.miscounted
-        and not np.isnan(_faults.imitate(trial.case, own)).any()  # as one row, normalised
-        and _explains(own if alone else slips, everywhere, trial)
+        not np.isnan(_faults.imitate(trial.case, slips)).any()  # as one row, normalised
+        and _explains(slips, everywhere, trial)
         and not _explains(others, everywhere, trial)
     )
 
 
-def _name_lost_rows(search: _Search) -> None:
-    """Name the steps that a buffer never gave out. They are a tail if all lie just before ends."""
-    faults = search.findings
-    too_long = _faults.TOO_LONG in faults
-    late = too_long or _faults.SHIFTED in faults or _faults.IGNORES_N in faults
-
-    def loses(beyond_tail: bool, trial: Trial) -> bool:
-        if trial.given is None or (trial.complaint and trial.fault is None):
-            return False  # it is a function, or gave transitions that cannot be placed
-        lost = (trial.missing & trial.wrong)[:, 0]
-        if late:  # a row may be still to come, unless a later one is out
-            lost[max(trial.given, default=0) :] = False
-        if beyond_tail:
-            lost &= trial.case.steps_left > (trial.case.n or 1) + too_long
-        return bool(lost.any())
-
-    fault = _faults.NEVER_DRAWN if search.failures[0].case.capacity else None
-    if _faults.IGNORES_N in faults or not search.find(fault, functools.partial(loses, True)):
-        search.find(_faults.TAIL, functools.partial(loses, False))
-
-
-def _complains_of(fault: Fault | None, trial: Trial) -> bool:
-    return bool(trial.complaint) and trial.error is None and trial.fault is fault
-
-
-def _only_short_ones_crash(worst: Trial, trials: list[Trial]) -> bool:
+def _only_short_ones_crash(smallest: Trial, trials: list[Trial]) -> bool:
     """Say whether every trial without a short episode or window ran to its end."""
-    crashed = [trial.case for trial in trials if trial.error is not None]
-    overran = len(worst.case.reward) < (worst.case.n or 1)
-    if overran and isinstance(worst.error, (IndexError, ValueError)):
-        return all(case.n != 1 for case in crashed)  # long episodes end in short windows too
-    for case in crashed:
+    if smallest.case.capacity:  # a replay buffer has one long script, with short episodes in it
+        return False
+    cases = [trial.case for trial in trials if trial.error is not None]
+    overran = len(smallest.case.reward) < (smallest.case.n or 1)
+    if overran and isinstance(smallest.error, (IndexError, ValueError)):
+        return all(case.n != 1 for case in cases)  # long episodes end in short windows too
+    for case in cases:
         lengths = case.steps_left[np.append(True, case.ended[:-1, 0])]  # of its episodes
         if lengths.min() > (case.n or 1):
             return False
     return True
 
 
-def _diagnose_lanes(trials: list[Trial], run: Run, known: Findings) -> Findings:
-    """Return what trials of several lanes add to the faults `known` from one lane."""
-
-    def leaks(trial: Trial) -> bool:
-        if trial.actual is None:
-            return False
-        for lane in range(trial.actual.shape[1]):
-            alone = run(trial.case.part(lanes=[lane])).actual
-            if alone is None or np.isnan(alone).any():
-                return False
-            if trial.case.differs(alone, trial.actual[:, [lane]]).any():
-                return True
-        return False
-
-    # Normalising mixes the lanes by design, and a fault without a name may be of that kind.
-    if _faults.NORMALISED in known or None in known:
-        return {}
-    search = _Search(trials, run)
-    if not search.find(_faults.LANES, leaks) and not known:
-        search.find(None, lambda trial: True)
-    return search.findings
-
-
-def describe(
+def conclude(
     fn: object,
-    findings: Findings,
     trials: list[Trial],
+    run: Run | None,
+    limitation: str,
     inputs: Callable[[Case], dict[str, np.ndarray]],
-) -> list[str]:
-    """Return the lines of a failure: the faults, their cures, and an example of each.
+    legend: Sequence[str] = (),
+) -> None:
+    """If a trial failed, raise the faults, their cures, and an example of each.
 
-    `inputs` gives the columns to show of a case.
+    Args:
+        fn: The user's function or class.
+        trials: What came of each case.
+        run: Tries another case, if that can be done.
+        limitation: What keeps `fn` from seeing time limits, or "". It is a failure too.
+        inputs: Gives the columns to show of a case.
+        legend: Lines that explain the examples.
     """
-    known = [fault for fault in findings if fault is not None]
-    title = "; and ".join(fault.name for fault in known) or "the fault is not a known one"
-    lines = [f"{_name(fn)} is wrong: {title}.", *dict.fromkeys(fault.cure for fault in known)]
-    for fault, example in findings.items():
-        if len(findings) == 1:
-            lead = "The smallest failing input"
-        elif fault is None:
-            lead = "It also fails in a way that has no name. The smallest such input"
-        else:
-            lead = f'The smallest input that shows "{fault.name}"'
-        case = example.case
-        settings = [f"capacity={case.capacity}"] if case.capacity else []
-        settings += [f"{key}={value}" for key, value in case.settings.items()]
-        if lines[-1]:
-            lines.append("")
-        lines += [f"{lead} has {', '.join(settings)}:", "", *_table(example, inputs(case)), ""]
-        wrong = [f"Row {t} was {x}." for t, x in (example.given or {}).items() if example.wrong[t]]
-        lines += wrong[:3]
-        if example.complaint:
-            lines.append(example.complaint)
-    failed = [trial.case.name for trial in trials if trial.failed]
-    if failed:
-        count = f"It fails {len(failed)} of {len(trials)} cases"
-        named = [name for name in failed if name]
-        lines.append(f"{count}, among them: {'; '.join(named[:3])}." if named else f"{count}.")
-    return lines
-
-
-def _name(fn: object) -> str:
     name = getattr(fn, "__name__", "<")
-    return "The function" if name.startswith("<") else name  # a lambda, or no name at all
+    if name.startswith("<"):  # a lambda, or no name at all
+        name = "The function"
+    findings = _diagnose(trials, run)
+    lines = []
+    if findings:
+        known = [fault for fault in findings if fault is not None]
+        title = "; and ".join(fault.name for fault in known) or "the fault is not a known one"
+        lines += [f"{name} is wrong: {title}.", *dict.fromkeys(fault.cure for fault in known)]
+        for fault, example in findings.items():
+            if len(findings) == 1:
+                lead = "The smallest failing input"
+            elif fault is None:
+                lead = "It also fails in a way that has no name. The smallest such input"
+            else:
+                lead = f'The smallest input that shows "{fault.name}"'
+            lines += [""] if lines[-1] else []
+            lines += _example(lead, example, inputs(example.case))
+        failed = [trial.case.name for trial in trials if trial.failed]
+        count = f"It fails {len(failed)} of {len(trials)} cases"
+        named = "; ".join([case for case in failed if case][:3])
+        lines += [f"{count}, among them: {named}." if named else f"{count}.", *legend]
+    if limitation:
+        lines += [f"{name} cannot see time limits: {limitation}.", _BLIND_CURE]
+    if lines:
+        cause = next((x.error for x in findings.values() if x.error is not None), None)
+        raise AssertionError("\n".join(lines)) from cause  # so that its traceback prints
 
 
-def _table(trial: Trial, inputs: dict[str, np.ndarray]) -> list[str]:
-    """Lay out a trial's inputs and results in columns, and mark the wrong rows."""
-    columns = {**inputs, "expected": trial.case.expected}
+def _example(lead: str, trial: Trial, inputs: dict[str, np.ndarray]) -> list[str]:
+    """Show a trial's settings, a table with the wrong rows marked, and what else was wrong."""
+    case = trial.case
+    settings = [f"capacity={case.capacity}"] if case.capacity else []
+    settings += [f"{key}={value}" for key, value in case.settings.items()]
+    lines = [f"{lead} has {', '.join(settings)}:", ""]
+
+    columns = {**inputs, "expected": case.expected}
     if trial.actual is not None:
-        actual = np.where(trial.missing, "none", trial.actual.astype(object))
-        columns["actual"] = np.where(trial.excused, "not due", actual)
+        columns["actual"] = np.where(trial.missing, "none", trial.actual.astype(object))
     length, lanes = trial.wrong.shape
     rows = [["lane", "t", *columns]]
     marks = [""]
@@ -516,17 +451,9 @@ def _table(trial: Trial, inputs: dict[str, np.ndarray]) -> list[str]:
     if lanes == 1:
         rows = [row[1:] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [("  " + "  ".join(map(str.rjust, row, widths))).rstrip() for row in rows]
-    return [line + mark for line, mark in zip(lines, marks, strict=True)]
+    for row, mark in zip(rows, marks, strict=True):
+        lines.append(("  " + "  ".join(map(str.rjust, row, widths))).rstrip() + mark)
 
-
-def conclude(fn: object, lines: list[str], errors: list[Exception | None], limitation: str) -> None:
-    """Raise the lines of a failure, and the `limitation` that keeps `fn` from seeing time limits.
-
-    The first of the `errors` that is not None becomes the cause, so that its traceback prints.
-    """
-    if limitation:
-        lines = [*lines, f"{_name(fn)} cannot see time limits: {limitation}.", _BLIND_CURE]
-    if lines:
-        cause = next((error for error in errors if error is not None), None)
-        raise AssertionError("\n".join(lines)) from cause
+    wrong = [f"Row {t} was {x}." for t, x in trial.given.items() if trial.wrong[t]]
+    lines += ["", *wrong[:3]]
+    return [*lines, trial.complaint] if trial.complaint else lines

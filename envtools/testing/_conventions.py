@@ -14,7 +14,8 @@ import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -70,19 +71,13 @@ def _plain(name: str) -> str:
     return name.replace("_", "")
 
 
-def match(names: Iterable[str], roles: Iterable[str]) -> dict[str, str]:
+def match(names: Sequence[str], roles: Sequence[str]) -> dict[str, str]:
     """Map each role to the name that stands for it. Exact names, then earlier roles, come first."""
-    free = list(names)
-    roles = list(roles)
-    found = {role: role for role in roles if role in free}
-    free = [name for name in free if name not in found]
+    found = {role: role for role in roles if role in names}
     for role in roles:
-        for usual in _SPELLINGS[role].split():
-            spellings = (usual, usual + "s", usual + "es")
-            fitting = [name for name in free if _plain(name) in spellings]
-            if fitting and role not in found:
-                found[role] = fitting[0]
-                free.remove(fitting[0])
+        for usual, name in itertools.product(_SPELLINGS[role].split(), names):
+            if _plain(name) in (usual, usual + "s", usual + "es") and name not in found.values():
+                found.setdefault(role, name)
     return found
 
 
@@ -137,15 +132,7 @@ def _parameters(fn: Callable[..., object]) -> list[Parameter]:
 
 Convention = str | Collection[str] | None
 
-WORDS = {
-    "done": "one flag, set at an episode's last step",
-    "masks": "1 - done",
-    "discounts": "gamma * (1 - done)",
-    "starts": "the flag comes a row later, at an episode's first step",
-    "T+1": "values with one row more than the rewards",
-    "last_value": "the one value after the last row",
-    "torch": "tensors",
-}
+WORDS = ("done", "masks", "discounts", "starts", "T+1", "last_value", "torch")
 MERGED_FLAG = "a single flag does not tell them from terminations"
 _SETTINGS = {"gae": ["gamma", "lam"], "nstep": ["gamma", "n"], "returns": ["gamma"]}
 _ENDINGS = {"terminated", "truncated", "done", "mask", "discount", "episode_start"}
@@ -153,18 +140,15 @@ _ENDINGS = {"terminated", "truncated", "done", "mask", "discount", "episode_star
 
 def parse(convention: Convention, known: Collection[str]) -> set[str]:
     """Return the words of a convention, or raise an error that lists those that work."""
-    if convention is None:
-        return set()
     wanted = f"None, or one or a tuple of {', '.join(map(repr, known))}"
-    checks.instance("convention", convention, (str, list, tuple, set, frozenset), wanted)
-    words = [convention] if isinstance(convention, str) else convention
-    by_stem = {_stem(word): word for word in known}
-    understood = all(isinstance(word, str) and _stem(word) in by_stem for word in words)
-    checks.holds("convention", convention, understood, wanted)
-    words = [by_stem[_stem(word)] for word in words]
-    if len({"done", "masks", "discounts"}.intersection(words)) > 1:
+    checks.instance("convention", convention, Collection | None, wanted)
+    given = [convention] if isinstance(convention, str) else convention or ()
+    stems = {_stem(str(word)) for word in given}
+    words = {word for word in known if _stem(word) in stems}
+    checks.holds("convention", convention, len(words) == len(stems), wanted)
+    if len(words & {"done", "masks", "discounts"}) > 1:
         raise ValueError(f"convention={convention!r} names two forms of the same flag. Keep one")
-    return set(words)
+    return words
 
 
 def _stem(word: str) -> str:
@@ -189,16 +173,6 @@ def without_time_limits(case: Case) -> Case:
     terminated = case.ended
     terminated[-1] = case.terminated[-1]
     return case.but(terminated=terminated, truncated=np.zeros_like(terminated))
-
-
-def distinct(cases: Iterable[Case], fit: Callable[[Case], Case]) -> list[Case]:
-    """Fit each case to a layout, and leave out those that then repeat another."""
-    kept: dict[object, Case] = {}
-    for case in map(fit, cases):
-        arrays = (case.reward, case.terminated, case.truncated)
-        key = (case.reward.shape, *case.settings.values(), *(x.tobytes() for x in arrays))
-        kept.setdefault(key, case)
-    return list(kept.values())
 
 
 class Layout:
@@ -244,10 +218,9 @@ class Layout:
         problems = [f"nothing fills {name!r}" for name in self._signature.unfilled(self._found)]
         problems += [f"it lacks {x!r}" for x in usual if x not in {*self._found, *optional}]
         if problems:
-            words = ", ".join(f"{word!r} ({meaning})" for word, meaning in WORDS.items())
             raise TypeError(
                 f"fn must be {wanted}, but {' and '.join(problems)}. A lambda can rename them. For "
-                f"another layout, pass one_episode=True or a convention: {words}, or a tuple"
+                f"another layout, pass one_episode=True or a convention: {WORDS}. See check_gae"
             )
         self._takes_flags = bool(_ENDINGS & self._found.keys())
         self._takes_values = bool({"value", "next_value", "last_value"} & self._found.keys())
@@ -296,11 +269,9 @@ class Layout:
     def fit(self, case: Case) -> Case:
         """Return the nearest case that this layout can hold."""
         if self._one_episode and (case.ended[:-1].any() or not case.ended[-1].all()):
-            terminated = np.zeros_like(case.terminated)
-            truncated = np.zeros_like(case.truncated)
-            terminated[-1] = case.terminated[-1]
-            truncated[-1] = case.truncated[-1] | ~case.terminated[-1]
-            case = case.but(terminated=terminated, truncated=truncated)
+            last = np.indices(case.reward.shape)[0] == len(case.reward) - 1
+            truncated = case.truncated | ~case.terminated
+            case = case.but(terminated=case.terminated & last, truncated=truncated & last)
         if not self._takes_values:
             return case.but(next_value=np.zeros_like(case.next_value))
         if "next_value" not in self._found:  # after an ending, it sees the new episode's value
@@ -382,7 +353,7 @@ FIELDS = ("obs", "action", "reward", "next_obs")
 END_FIELDS = ("done", "terminated", "truncated", "mask", "discount", "n")
 
 
-class UnreadableError(Exception):
+class UnreadableError(AssertionError):
     """A buffer gave something that cannot be read as transitions. The message says why."""
 
 
@@ -455,8 +426,6 @@ def _numbers(value: object) -> tuple[float, ...]:
     """Return the numbers in a scalar, array, tensor or list of them, or none for None."""
     if value is None:
         return ()
-    if isinstance(value, (int, float)):
-        return (value,)
     if isinstance(value, (list, tuple)):
         return tuple(number for item in value for number in _numbers(item))
     return tuple(map(float, as_numpy(value).ravel().tolist()))

@@ -60,11 +60,11 @@ SHIFTED_REWARDS = Fault("the rewards are shifted by a step", "Row t begins with 
 FIRST_ROW = Fault("the first row is skipped", "Run a backward loop down to row 0, not to row 1.")
 LAST_ROW = Fault(
     "the end of the data is treated as an ending",
-    "The episode goes on after the last row, so bootstrap from next_value there.",
+    "The episode goes on after the newest step, so a window that stops there bootstraps.",
 )
 WRONG_VALUE = Fault(
     "the bootstrap takes the wrong row's value",
-    "Use next_value of the window's last row. After a time limit, value[t + 1] is a new episode's.",
+    "Use what followed the window's last step. After a time limit, row t + 1 is a new episode's.",
 )
 DECAY = Fault(
     "the trace does not decay by gamma * lam", "A[t] = delta[t] + gamma * lam * A[t + 1]."
@@ -73,14 +73,15 @@ TARGET = Fault("the result is the target, not the advantage", "Do not add value 
 TAIL = Fault(
     "a dropped tail", "Every step gets a result. The last ones before an end get shorter windows."
 )
+LOST = Fault(
+    "a step never comes out", "Every step gets a result. In a ring, draw from every filled slot."
+)
+CRASH = Fault("it raises an error", "The traceback is printed above.")
 SHORT_CRASH = Fault(
     "a crash on a short episode or window", "A window may have a single step, whatever n is."
 )
 IN_PLACE = Fault("an input is changed in place", "Copy it first: the caller still needs it.")
-LANES = Fault(
-    "lanes leak into each other",
-    "Each lane is right alone but wrong beside another. Keep every sum and mask to its own column.",
-)
+LANES = Fault("lanes leak into each other", "Keep every sum and mask to its own column.")
 TWICE = Fault("a step is given out twice", "Remove a step from the buffer once it is out.")
 OWN_VALUE = Fault(
     "a time limit bootstraps from the step's own value",
@@ -120,20 +121,6 @@ RESET_OBS = Fault(
 STALE_FLAG = Fault(
     "a slot keeps the flag of the step that it held before", "Write every field on every add."
 )
-NEVER_DRAWN = Fault(
-    "a stored step is never sampled", "Draw from every filled slot, before and after a wrap."
-)
-# A replay buffer has no `next_value`, so it is told of these faults in its own terms.
-_FOR_REPLAY = {
-    TIME_LIMIT: TIME_LIMIT._replace(
-        cure="Stop a window at either flag, but let only terminated clear its discount or set done."
-    ),
-    GAMMA_N: GAMMA_N._replace(cure=f"{_POWER} So return each row's discount, not only its done."),
-    LAST_ROW: LAST_ROW._replace(
-        cure="The episode goes on after the newest step, so a window that stops there bootstraps."
-    ),
-    WRONG_VALUE: Fault("next_obs is the wrong step's", "Give next_obs of the window's last step."),
-}
 
 
 class _Lane(NamedTuple):
@@ -314,8 +301,6 @@ _GAE = [
     Slip(TARGET, lambda x: x.then(lambda result: result + x.value), True),
 ]
 _REPLAY = [
-    *_ANY,
-    *_WINDOWS,
     Slip(RESET_OBS, lambda x: _takes_values(x, x.truncated & ~x.terminated, _next_rows_value(x))),
     Slip(STALE_FLAG, _keeps_old_flags),
     Slip(WRAP, _stops_at_the_wrap),
@@ -328,7 +313,7 @@ SLIPS = {
     "returns": _ANY + _NOT_REPLAY + _RETURNS_AND_GAE + _RETURNS,
     "gae": _ANY + _NOT_REPLAY + _RETURNS_AND_GAE + _GAE,
     "nstep": _ANY + _NOT_REPLAY + _WINDOWS + _NSTEP,
-    "replay": [x._replace(fault=_FOR_REPLAY.get(x.fault, x.fault)) for x in _REPLAY],
+    "replay": _ANY + _WINDOWS + _REPLAY,
 }
 
 

@@ -281,20 +281,20 @@ class StopsWhenFull(Rows):
 
 WRONG_REPLAYS = [
     (StoresDone, ["time limit is treated"]),
-    (StopsWhenFull, ["never sampled"]),
+    (StopsWhenFull, ["never comes out"]),
     (ring(stops=past_the_head), ["write head"]),
     (ring(stops=past_the_head, discount=merged), ["write head", "time limit is treated"]),
     (ring(stops=lambda self, i: self.terminated[i] or self.newest(i)), ["crosses"]),
     (ring(stops=lambda self, i: Ring.stops(self, i) or i == self.size - 1), ["wraps"]),
     (ring(filled=lambda self: self.size), ["never written"]),
-    (ring(filled=lambda self: self.count % self.size or self.size), ["never sampled"]),
+    (ring(filled=lambda self: self.count % self.size or self.size), ["never comes out"]),
     (ring(discount=lambda self, k, i: self.gamma**k), ["terminal state"]),
     (ring(discount=lambda self, k, i: Ring.discount(self, self.n, i)), ["gamma**n where"]),
     (ring(discount=lambda self, k, i: Ring.discount(self, 1, i)), ["gamma where"]),
     (ring(discount=lambda self, k, i: Ring.discount(self, k + 1, i)), ["off by one"]),
     (ring(after=from_the_next_slot), ["next episode's first"]),
     (ring(after=next_slot_unless_cut), ["write head"]),
-    (ring(after=lambda self, i: self.obs[i]), ["wrong step's"]),
+    (ring(after=lambda self, i: self.obs[i]), ["wrong row's"]),
     (ring(row=lambda self, i: (self.obs[i], 0, *Ring.row(self, i)[2:])), ["different steps"]),
     (ring(add=keeps_old_flags), ["keeps the flag"]),
     (StoresTheFlagLate, ["shifted"]),
@@ -323,7 +323,7 @@ def test_a_crash_after_the_wrap_is_reported():
             self.reward[self.count] = 0
             super().add(**step)
 
-    with pytest.raises(AssertionError, match=r"At step 17, .* IndexError") as caught:
+    with pytest.raises(AssertionError, match=r"\n  16 .*\n\nIt raised IndexError") as caught:
         check_replay(NeverWraps)
     assert isinstance(caught.value.__cause__, IndexError)
 

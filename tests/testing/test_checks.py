@@ -43,6 +43,8 @@ NAMES = {
     "target": "the result is the target, not the advantage",
     "tail": "a dropped tail",
     "crash": "a crash on a short episode or window",
+    "raises": "it raises an error",
+    "lost": "a step never comes out",
     "in place": "an input is changed in place",
     "lanes": "lanes leak into each other",
     "twice": "a step is given out twice",
@@ -218,6 +220,7 @@ def test_a_fault_that_only_long_data_shows_is_shrunk():
         (lambda: check_nstep(3), TypeError, "fn must be a function .* got 3"),
         (lambda: check_gae(right.nstep_list), TypeError, "keywords reward, value, next_value"),
         (lambda: check_nstep_buffer(wrong_buffers.Deque(3, 0.9)), TypeError, "make_buffer must be"),
+        (lambda: check_nstep_buffer(lambda size, gamma: None), TypeError, "keyword argument 'n'"),
         (lambda: check_nstep(right.nstep_list, seed=-1), ValueError, "seed"),
     ],
 )

@@ -272,7 +272,7 @@ def test_the_example_is_in_the_functions_own_layout():
         (check_returns, ("done", None), ValueError, "convention must be"),
         (check_nstep, 3, TypeError, "'starts'.* got 3"),
         (check_gae, ("done", "masks"), ValueError, "Keep one"),
-        (check_gae, None, TypeError, "nothing fills 'done'.* convention: 'done'"),
+        (check_gae, None, TypeError, "nothing fills 'done'.* convention: .'done'"),
         (check_nstep_buffer, "T+1", ValueError, "of 'done', 'masks', got"),
     ],
 )

@@ -150,13 +150,13 @@ class ScalesObservationsInPlace(Deque):
         return out
 
 
-@wrong("buffer")
+@wrong("buffer", "lost")
 class ReturnsNothing(Deque):
     def add_step(self, *step):
         super().add_step(*step)
 
 
-@wrong("buffer")
+@wrong("buffer", "lost")
 class WindowsDoNotOverlap(Deque):
     def pop(self):
         out = super().pop()

@@ -216,17 +216,17 @@ def nstep_never_bootstraps(reward, next_value, terminated, truncated, gamma, n):
     return right.nstep_list(reward, 0 * next_value, terminated, truncated, gamma, n)
 
 
-@wrong("nstep")
+@wrong("nstep", "raises")
 def nstep_misspelt(reward, next_value, terminated, truncated, gamma, n):
     return reward.cumsumm()
 
 
-@wrong("nstep")
+@wrong("nstep", "lost")
 def nstep_first_row_only(**inputs):
     return right.nstep_list(**inputs)[:1]
 
 
-@wrong("nstep")
+@wrong("nstep", "raises")
 def nstep_tests_a_slice(terminated, n, **rest):
     if terminated[:n]:
         pass
