@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import sb3_contrib
 import stable_baselines3 as sb3
@@ -16,8 +16,6 @@ from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._direct.q import learn_from_replay
 from envtools.sb3._off_policy import ReplayMixin
 from envtools.sb3.buffers import PrioritizedSamples
-
-Model = TypeVar("Model", bound="_PrioritizedQLearning")
 
 
 class _PrioritizedQLearning(ReplayMixin):
@@ -36,7 +34,8 @@ class _PrioritizedQLearning(ReplayMixin):
         self.priority_beta = checks.real("priority_beta", priority_beta)
         super().__init__(*args, **kwargs)
 
-    def _alpha(self) -> float | None:
+    @property
+    def _alpha(self) -> float | None:  # type: ignore[override]
         return self.priority_alpha if self.prioritized else None
 
     def _sync_buffer(self, *, cut: bool = False) -> None:
@@ -45,34 +44,23 @@ class _PrioritizedQLearning(ReplayMixin):
             remaining = min(max(self._current_progress_remaining, 0.0), 1.0)
             buffer._beta = 1 - (1 - self.priority_beta) * remaining
 
-    # A subclass's own `train` may sample and never set a priority. It runs between two rollouts,
-    # or after the last one, so those are the times at which to look.
-
-    def learn(self: Model, total_timesteps: int, *args: Any, **kwargs: Any) -> Model:
-        """Do as SB3 does."""
-        if buffer := self._our_buffer():
-            buffer._updated = True  # whoever samples before the first rollout is not `train`
-        super().learn(total_timesteps, *args, **kwargs)
-        self._warn_of_unused_priorities()
-        return self
-
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
-        """Do as `ReplayMixin` does."""
-        self._warn_of_unused_priorities()
-        result = super().collect_rollouts(*args, **kwargs)
-        if buffer := self._our_buffer():
-            buffer._sampled = buffer._updated = False
-        return result
-
-    def _warn_of_unused_priorities(self) -> None:
+        """Do as `ReplayMixin` does, but warn if `train` has just sampled and set no priority."""
         buffer = self._our_buffer()
-        if self.prioritized and buffer and buffer._sampled and not buffer._updated:
+        if buffer is None or not self.prioritized:
+            return super().collect_rollouts(*args, **kwargs)
+        # Whoever samples before the first rollout, or during one, is not `train`.
+        follows_rollout = self.num_timesteps > self._num_timesteps_at_start
+        if follows_rollout and buffer._sampled and not buffer._updated:
             warnings.warn(
                 f"prioritized=True has no effect, as {type(self).__name__}.train never updates the "
                 "priorities. Multiply each row's loss by batch.weights, and call "
                 "self.replay_buffer.update_priorities(batch.indices, td_error.abs())",
                 stacklevel=2,
             )
+        result = super().collect_rollouts(*args, **kwargs)
+        buffer._sampled = buffer._updated = False
+        return result
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Do as SB3 does. If prioritized, weight each row's loss and update its priority."""
@@ -127,7 +115,7 @@ class DQN(_PrioritizedQLearning, DirectMixin, sb3.DQN):
 
     With priorities, the logged loss is the unweighted one. A subclass's own `train` must use each
     sample's `weights`, and pass its `indices` to `replay_buffer.update_priorities`. If it leaves
-    the priorities as they are, `learn` warns.
+    the priorities as they are, `learn` warns before the next rollout.
 
     It takes all the arguments of SB3's `DQN`, and these keywords.
 

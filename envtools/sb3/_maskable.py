@@ -18,7 +18,6 @@ from envtools._envs.spaces import MaskLayout
 from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._on_policy import ChunkMixin, MaskSource
 from envtools.sb3._recurrent import RecurrentPPO
-from envtools.sb3._rollout_buffers import MaskedDictSequenceBuffer, MaskedSequenceBuffer
 from envtools.sb3._to_vec_env import GymnasiumVecEnv
 from envtools.sb3.policies import (
     MaskableCnnLstmPolicy,
@@ -99,7 +98,6 @@ class MaskableRecurrentPPO(_MaskMixin, RecurrentPPO):
     }
     policy: MaskableLstmPolicy
     _plain_policy = MaskableLstmPolicy
-    _buffer_classes = (MaskedSequenceBuffer, MaskedDictSequenceBuffer)
     # For a loop that passes `predict` no state: its array of episode starts, and its state.
     _evaluation: tuple[object, State | None] = (None, None)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import io
 import math
 import warnings
 from collections.abc import Collection, Iterable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import sb3_contrib
@@ -18,7 +20,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
+from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._data import checks, nest
@@ -34,13 +36,13 @@ from envtools.sb3._raw_steps import (
     keeping_raw_finals,
     raw_obs,
     refuse_reshaping,
-    temporarily,
     with_raw_final,
 )
 from envtools.sb3._steps import (
     convert_inside,
     require_vec_env,
     shifted,
+    temporarily,
     vec_env_decoder,
 )
 from envtools.sb3._to_vec_env import AnyEnv, GymnasiumVecEnv, wrap_for_model
@@ -93,12 +95,9 @@ class ReplayMixin(OffPolicyAlgorithm):
     file of envtools so must `prioritized` and `priority_alpha`.
     """
 
+    _alpha: float | None = None  # the exponent of the priorities, if the algorithm uses them
     _inspector: Decoder | None = None  # checks the steps of a VecEnv that envtools cannot see into
     _stored_obs: Spec  # checks their raw observations, which SB3's buffers would cast in silence
-
-    if TYPE_CHECKING:  # SB3's own, which takes a vector env because it calls `_wrap_env`
-
-        def __init__(self, policy: Any, env: AnyEnv | str, *args: Any, **kwargs: Any) -> None: ...
 
     @staticmethod
     def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -129,27 +128,20 @@ class ReplayMixin(OffPolicyAlgorithm):
         if self.env is not None and isinstance(self.env.unwrapped, GymnasiumVecEnv):
             source = self.env.unwrapped.vector_env
 
-        def as_the_model_sees(obs: Nest) -> Nest:
-            if source is not None:
-                obs = shifted(source.single_observation_space, obs, -1)
-            return _channels_first(self.observation_space, obs)
-
         if isinstance(chunks, Chunk):
             chunks = [chunks]
         space = self.action_space
         for item in chunks:
-            chunk = numpy_chunk("chunks", item).map_obs(as_the_model_sees)
+            chunk = numpy_chunk("chunks", item)
             action = chunk.action
+            if source is not None:
+                chunk = chunk.map_obs(partial(shifted, source.single_observation_space, sign=-1))
+                action = shifted(source.single_action_space, action, -1)
+            chunk = chunk.map_obs(partial(_channels_first, self.observation_space))
             if isinstance(space, spaces.Box):
                 checks.numeric("the chunk's action", action, chunk.shape + space.shape)
                 action = self.policy.scale_action(action.clip(space.low, space.high))
-            elif source is not None:
-                action = shifted(source.single_action_space, action, -1)
             buffer._add_chunk(chunk.replace(action=action))
-
-    def _alpha(self) -> float | None:
-        """The exponent of the priorities, if the algorithm uses them."""
-        return None
 
     def _setup_model(self) -> None:
         is_loading = "_given_to_load" in vars(self)
@@ -159,7 +151,7 @@ class ReplayMixin(OffPolicyAlgorithm):
             if name not in given:
                 setattr(self, name, value)
         self.n_steps = checks.integer("n_steps", self.n_steps)
-        if "prioritized" in given and vars(self).get("prioritized") and self._alpha() is None:
+        if "prioritized" in given and vars(self).get("prioritized") and self._alpha is None:
             raise ValueError(f"{type(self).__name__} has no prioritized=True; DQN and QRDQN do")
 
         is_chosen = not is_loading or "replay_buffer_class" in {*given, *true_settings}
@@ -167,7 +159,7 @@ class ReplayMixin(OffPolicyAlgorithm):
             self.replay_buffer_class = NStepReplayBuffer
         kind = self.replay_buffer_class or buffers.ReplayBuffer
         if not issubclass(kind, NStepReplayBuffer):
-            if self._alpha() is not None:
+            if self._alpha is not None:
                 raise ValueError(
                     f"prioritized=True cannot work with replay_buffer_class={kind.__name__}; "
                     "drop one of the two"
@@ -203,15 +195,13 @@ class ReplayMixin(OffPolicyAlgorithm):
         options = self.replay_buffer_kwargs
         if kind is not None and (is_chosen or kind not in _STOCK):
             return False
-        if self._alpha() is not None or options.keys() & {*_IMAGE_OPTIONS, "seed"}:
+        if self._alpha is not None or options.keys() & {*_IMAGE_OPTIONS, "seed"}:
             return True
         if self.n_steps > 1 and isinstance(self.observation_space, spaces.Dict) and kind is None:
             return True
         if _patched_buffer_method():  # the patch must run, as it would on stock
             return False
-        if kind is None:
-            return True
-        if "n_steps" in given_to_load or "gamma" in given_to_load:
+        if kind is None or "n_steps" in given_to_load or "gamma" in given_to_load:
             return True
         # A stock model's buffer follows its keywords, whatever the model has.
         if kind is not buffers.NStepReplayBuffer:
@@ -230,12 +220,12 @@ class ReplayMixin(OffPolicyAlgorithm):
             **{"seed": self.seed, **self.replay_buffer_kwargs},
             gamma=self.gamma,
             n_steps=self.n_steps,
-            _alpha=self._alpha(),
+            _alpha=self._alpha,
         )
         buffer.optimize_memory_usage |= bool(self.optimize_memory_usage)
         # The model's seed is for priorities and `buffer.replay`. It is not one of the buffer's own.
         own_seed = self.replay_buffer_kwargs.get("seed")
-        buffer._draws_as_stock = own_seed is None and self._alpha() is None
+        buffer._draws_as_stock = own_seed is None and self._alpha is None
         buffer._followed = (self.n_steps, self.gamma)
         return buffer
 
@@ -257,15 +247,8 @@ class ReplayMixin(OffPolicyAlgorithm):
             if cut:
                 buffer._cut()
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[int, BaseCallback]:
-        self._sync_buffer(cut=reset_num_timesteps or self._last_obs is None)  # SB3 will reset
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._sync_buffer()
         if self._our_buffer() and (method := _patched_buffer_method()):
             warnings.warn(
                 f"SB3's {method} is patched, which has no effect on the envtools buffer; if it is "
@@ -274,10 +257,10 @@ class ReplayMixin(OffPolicyAlgorithm):
             )
         # SB3 would mark the newest steps as done, to protect a `next_obs` that we keep anyway.
         saving = self.optimize_memory_usage and not self._our_buffer()
+        starts = self._last_episode_starts
         with temporarily(self, optimize_memory_usage=saving):
-            result = super()._setup_learn(
-                total_timesteps, callback, reset_num_timesteps, *args, **kwargs
-            )
+            result = super()._setup_learn(*args, **kwargs)
+        self._sync_buffer(cut=self._last_episode_starts is not starts)  # renewed by SB3's reset
         self._last_obs = nest.apply(np.copy, self._last_obs)  # the next step may reuse its array
         assert self.env is not None
         is_checked = getattr(self.env.unwrapped, "copies_finals", False)
@@ -310,8 +293,8 @@ class ReplayMixin(OffPolicyAlgorithm):
         for lane in np.asarray(dones).nonzero()[0].tolist():
             infos = list(infos)  # callbacks keep the list as it was
             infos[lane] = with_raw_final(infos[lane], new_obs, normalizer, bootstraps)
-        self._vec_normalize_env = None
         try:
+            self._vec_normalize_env = None
             super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         finally:
             self._vec_normalize_env = normalizer
@@ -367,19 +350,12 @@ class ReplayMixin(OffPolicyAlgorithm):
         super(ReplayMixin, saved).save(path, exclude, include)
 
     @classmethod
-    def load(
-        cls: type[Model],
-        path: File,
-        env: AnyEnv | None = None,
-        device: Any = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Model:
+    def load(cls: type[Model], path: File, *args: Any, **kwargs: Any) -> Model:
         """Load a model that envtools or stock SB3 saved, with SB3's arguments."""
+        given = inspect.signature(OffPolicyAlgorithm.load).bind(path, *args, **kwargs).arguments
         # SB3 makes each further keyword an attribute, before it calls `_setup_model`.
-        kwargs["_given_to_load"] = {*kwargs, *(custom_objects or ())}
-        return super().load(path, cast(VecEnv, env), device, custom_objects, *args, **kwargs)
+        kwargs["_given_to_load"] = {*kwargs, *(given.get("custom_objects") or ())}
+        return super().load(path, *args, **kwargs)
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
         """Load a buffer that envtools or stock SB3 saved, with this model's `n_steps`."""
@@ -393,12 +369,11 @@ class ReplayMixin(OffPolicyAlgorithm):
 
     def _adopt(self, loaded: Any, source: str) -> None:
         """Take over a loaded buffer, or the steps in a plain one of SB3's, if it suits us."""
+        holds = f"{source} holds a {type(loaded).__name__}"
         for name in ("observation_space", "action_space"):
-            if getattr(loaded, name) != getattr(self, name):
-                raise ValueError(
-                    f"{source} holds a buffer for the {name} {getattr(loaded, name)}, "
-                    f"and this model has {getattr(self, name)}"
-                )
+            found, wanted = getattr(loaded, name), getattr(self, name)
+            if found != wanted:
+                raise ValueError(f"{holds} for the {name} {found}, and this model has {wanted}")
         buffer = loaded
         if type(loaded) in _STOCK:
             rows = math.ceil(loaded.buffer_size * loaded.n_envs / self.n_envs)
@@ -406,17 +381,15 @@ class ReplayMixin(OffPolicyAlgorithm):
             buffer.optimize_memory_usage = loaded.optimize_memory_usage
             buffer.handle_timeout_termination = loaded.handle_timeout_termination
             buffer._copy_steps(loaded)
-        elif not isinstance(loaded, NStepReplayBuffer):
-            holds = f"{source} holds a {type(loaded).__name__}"
-            if self._alpha() is not None:
-                raise TypeError(f"{holds}, which cannot work with prioritized=True")
-            if self.n_steps not in (1, getattr(loaded, "n_steps", 1)):
-                raise ValueError(f"{holds}, which ignores n_steps={self.n_steps}; use n_steps=1")
-        elif (alpha := loaded.replay.alpha) != self._alpha():
+        is_ours = isinstance(buffer, NStepReplayBuffer)
+        alpha = buffer.replay.alpha if is_ours else None
+        if alpha != self._alpha:
             raise ValueError(
-                f"{source} holds a buffer with priority_alpha={alpha}, and this model has "
-                f"{self._alpha()} (None is not prioritized); build the model to match"
+                f"{holds} with priority_alpha={alpha}, and this model has {self._alpha} "
+                "(None is not prioritized); build the model to match"
             )
+        if not is_ours and self.n_steps not in (1, getattr(buffer, "n_steps", 1)):
+            raise ValueError(f"{holds}, which ignores n_steps={self.n_steps}; use n_steps=1")
         self.replay_buffer = buffer
         buffer.device = self.device
         self._sync_buffer()
@@ -431,13 +404,10 @@ def _patched_buffer_method() -> str | None:
     return None
 
 
-def _channels_first(space: spaces.Space[Any], obs: Nest) -> Nest:
+def _channels_first(space: Any, obs: Nest) -> Nest:
     """Transpose a batch's images as `VecTransposeImage` does, where `space` shows that it has."""
     if isinstance(space, spaces.Dict) and isinstance(obs, dict):
-        return {
-            key: _channels_first(space[key], x) if key in space.spaces else x
-            for key, x in obs.items()
-        }
+        return {key: _channels_first(space.spaces.get(key), x) for key, x in obs.items()}
     if isinstance(obs, np.ndarray) and obs.ndim == 4 and is_image_space(space):
         return obs if obs.shape[1:] == space.shape else np.moveaxis(obs, -1, 1)
     return obs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 import sb3_contrib
@@ -26,18 +26,11 @@ from envtools._envs.dialect import delivered_space, keeps_filler
 from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._direct.predict import within_bounds
-from envtools.sb3._direct.watch import is_original
-from envtools.sb3._rollout_buffers import FILLER_AWARE, FillerAware, rebuilt
+from envtools.sb3._rollout_buffers import FILLER_AWARE, KEEPS_FILLER_IN, FillerAware, rebuilt
 from envtools.sb3._steps import chosen_space, convert_inside, vec_env_decoder
 from envtools.sb3._to_vec_env import AnyEnv, wrap_for_model
 
-Model = TypeVar("Model", bound="ChunkMixin")
 MaskSource: TypeAlias = Callable[[], ArrayLike]  # gives the present masks, `[N, width]`
-KEEPS_FILLER_IN = (
-    "cannot leave out the filler steps of this next-step env; drop it, or use envtools.make_vec"
-)
-# SB3's own method, or False if it was patched before this import.
-_ADD = is_original(RolloutBuffer.add, "add") and RolloutBuffer.add
 
 
 @dataclasses.dataclass
@@ -47,10 +40,7 @@ class RolloutStep:
     actions: np.ndarray  # [N, ...], before any clipping
     values: torch.Tensor  # [N, 1]
     log_probs: torch.Tensor  # [N]
-
-
-class _DirectStep(RolloutStep):
-    """A step that a learner took, whose tensors are on the CPU and have the usual shapes."""
+    also_stored: dict[str, Any]  # further keywords for the buffer's `add`
 
 
 class ChunkMixin(OnPolicyAlgorithm):
@@ -82,9 +72,9 @@ class ChunkMixin(OnPolicyAlgorithm):
     """
 
     last_chunk: Chunk | None = None
-    """The latest rollout, with the extras `value` and `log_prob`. It is set before callbacks get
-    `on_rollout_end`. Its rewards hold neither the time-out bonus nor edits to the buffer, and
-    actions from a Box of integers are floats."""
+    """The latest rollout, with the buffer's values and log-probabilities as the extras `value` and
+    `log_prob`. It is set before callbacks get `on_rollout_end`. Its rewards hold neither the
+    time-out bonus nor edits to the buffer, and actions from a Box of integers are floats."""
 
     _stands_in_for: ClassVar[type[OnPolicyAlgorithm]] = OnPolicyAlgorithm  # whose loop ours is
     _recorder: VectorRecorder | None = None
@@ -95,9 +85,6 @@ class ChunkMixin(OnPolicyAlgorithm):
         def __init__(self, policy: Any, env: AnyEnv | str, *args: Any, **kwargs: Any) -> None: ...
 
         def set_env(self, env: AnyEnv, force_reset: bool = True) -> None: ...
-
-        @classmethod
-        def load(cls: type[Model], *args: Any, **kwargs: Any) -> Model: ...
 
     @staticmethod
     def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -172,12 +159,11 @@ class ChunkMixin(OnPolicyAlgorithm):
         # Callbacks read the variables of SB3's loop by name, so ours are shown under those names.
         shown: dict[str, Any] = {"self": self, "env": env, "callback": callback}
         shown.update(rollout_buffer=rollout_buffer, n_rollout_steps=n_rollout_steps)
-        extras: list[dict[str, torch.Tensor]] = []  # for each row of the chunk
+        row = 0
         while not recorder.chunks:
-            if len(extras) == n_rollout_steps:  # rows that are all filler make no chunk
-                extras.clear()
+            if row == n_rollout_steps:  # rows that are all filler make no chunk
+                row = 0
                 rollout_buffer.reset()
-            row = len(extras)
             if self.use_sde and self.sde_sample_freq > 0 and row % self.sde_sample_freq == 0:
                 self._reset_noise(env.num_envs)
             masks = {} if mask_source is None else {"action_masks": np.array(mask_source())}
@@ -212,7 +198,8 @@ class ChunkMixin(OnPolicyAlgorithm):
                 if isinstance(self.action_space, spaces.Discrete):
                     step.actions = step.actions.reshape(-1, 1)
                 if go_on:
-                    self._store(rollout_buffer, step, rewards, **masks)
+                    cells: Any = (self._last_obs, step.actions, rewards, self._last_episode_starts)
+                    rollout_buffer.add(*cells, step.values, step.log_probs, **step.also_stored)
             except BaseException:
                 self._last_obs = None  # the env has moved on, so a later learn() must reset it
                 raise
@@ -222,16 +209,14 @@ class ChunkMixin(OnPolicyAlgorithm):
                 return False
             # SB3's inner loop over the envs leaves these behind, and callbacks do read them.
             shown.update(idx=len(dones) - 1, done=dones[-1], done_=dones[-1])
-            extras.append({"value": step.values, "log_prob": step.log_probs})
-            if masks:
-                extras[-1]["action_mask"] = torch.from_numpy(masks["action_masks"].astype(bool))
+            row += 1
 
         self._recorded = (env, self._last_obs, self._last_episode_starts)
         chunk = self.last_chunk = recorder.chunks.popleft()
-        for key in extras[0]:
-            chunk.extras[key] = as_numpy(torch.stack([each[key] for each in extras]))
-        for key in ("value", "log_prob"):  # a policy may give them as columns
-            chunk.extras[key] = np.reshape(chunk.extras[key], chunk.shape)
+        chunk.extras["value"] = as_numpy(rollout_buffer.values[:row]).copy()
+        chunk.extras["log_prob"] = as_numpy(rollout_buffer.log_probs[:row]).copy()
+        if masks:
+            chunk.extras["action_mask"] = as_numpy(rollout_buffer.action_masks[:row]) != 0  # type: ignore[attr-defined]
         if isinstance(rollout_buffer, FillerAware):
             rollout_buffer.valid = chunk.valid
         values = self._values(obs_as_tensor(new_obs, self.device), step)  # type: ignore[arg-type]
@@ -282,10 +267,11 @@ class ChunkMixin(OnPolicyAlgorithm):
         """Run the policy on `_last_obs`, which `obs` holds as tensors."""
         if learner := self._direct_learner():
             actions, values, log_probs = learner.step(self._last_obs, *masks.values())
-            return _DirectStep(actions, torch.from_numpy(values), torch.from_numpy(log_probs))
+            values, log_probs = torch.from_numpy(values), torch.from_numpy(log_probs)
+            return RolloutStep(actions, values, log_probs, masks)
         with torch.no_grad():
             actions, values, log_probs = self.policy(obs, **masks)
-        return RolloutStep(as_numpy(actions), values, log_probs)
+        return RolloutStep(as_numpy(actions), values, log_probs, masks)
 
     def _values(self, obs: Any, step: RolloutStep, lane: int | None = None) -> torch.Tensor:
         """Value what follows `step`: all envs' observations, or the final one of `lane` alone."""
@@ -293,24 +279,6 @@ class ChunkMixin(OnPolicyAlgorithm):
             return torch.from_numpy(learner.values(nest.apply(as_numpy, obs)))
         with torch.no_grad():
             return self.policy.predict_values(obs)
-
-    def _store(self, buffer: Any, step: RolloutStep, rewards: np.ndarray, **more: Any) -> None:
-        """Add the step to the buffer, with `more` of what that buffer takes."""
-        obs: Any = self._last_obs
-        starts = self._last_episode_starts
-        if not isinstance(step, _DirectStep) or getattr(buffer.add, "__func__", None) is not _ADD:
-            buffer.add(obs, step.actions, rewards, starts, step.values, step.log_probs, **more)
-            return
-        # SB3's `add` copies each of these twice, and clones tensors, for a tenth of a small run.
-        row = buffer.pos
-        buffer.observations[row] = obs.reshape(buffer.observations.shape[1:])
-        buffer.actions[row] = step.actions.reshape(buffer.n_envs, -1)
-        buffer.rewards[row] = rewards
-        buffer.episode_starts[row] = starts
-        buffer.values[row] = step.values.numpy()[:, 0]
-        buffer.log_probs[row] = step.log_probs.numpy()
-        buffer.pos += 1
-        buffer.full = buffer.pos == buffer.buffer_size
 
     def _advance(self, step: RolloutStep, obs: Any, starts: np.ndarray) -> None:
         """Make the step's outcome the start of the next."""

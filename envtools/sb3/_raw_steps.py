@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from envtools._data import nest
+from envtools.sb3._steps import temporarily
 
 _RAW_FINAL = "envtools.raw_terminal_observation"
 
@@ -26,18 +27,13 @@ def refuse_reshaping(venv: VecEnv) -> None:
     normalizer = unwrap_vec_normalize(venv)
     if normalizer is None:
         return
-    seen = _shapes(venv.observation_space)
-    if raw_obs(normalizer, _shapes(normalizer.observation_space), seen) != seen:
+    seen = get_obs_shape(venv.observation_space)
+    if raw_obs(normalizer, get_obs_shape(normalizer.observation_space), seen) != seen:
         raise ValueError(
             "an off-policy model stores observations from below VecNormalize, and a wrapper around "
             f"that changes their shape to {seen}. Put VecNormalize outermost, as in "
             "VecNormalize(VecFrameStack(venv, 4))"
         )
-
-
-def _shapes(space: spaces.Space[Any]) -> Any:
-    is_dict = isinstance(space, spaces.Dict)
-    return {key: part.shape for key, part in space.items()} if is_dict else space.shape  # type: ignore[attr-defined]
 
 
 def raw_obs(normalizer: VecNormalize, below: Any, seen: Any) -> Any:
@@ -50,20 +46,6 @@ def raw_obs(normalizer: VecNormalize, below: Any, seen: Any) -> Any:
     if not (isinstance(below, dict) and isinstance(seen, dict)):
         return below
     return seen | {key: below[key] for key in normalizer.norm_obs_keys or ()}
-
-
-@contextlib.contextmanager
-def temporarily(target: object, **values: object) -> Iterator[None]:
-    """Give an object other instance attributes while SB3's code runs, and leave no trace."""
-    attributes = vars(target)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)
 
 
 def keeping_raw_finals(normalizer: VecNormalize | None) -> contextlib.AbstractContextManager[None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,20 +9,11 @@ import numpy as np
 from envtools._data import nest
 from envtools._data.nest import Nest
 
-
-def _explained(write: Callable[..., Any]) -> Any:
-    """Give one of an array's writing methods an error that names the cure."""
-
-    def method(array: np.ndarray, *args: Any) -> Any:
-        if not array.flags.writeable:
-            raise ValueError(
-                "this array is a read-only copy of the envtools replay buffer's steps. For SB3's "
-                "own buffer, whose arrays can be written, give the model replay_buffer_class="
-                "ReplayBuffer, or DictReplayBuffer, from stable_baselines3.common.buffers"
-            )
-        return write(array, *args)
-
-    return method
+_REFUSAL = (
+    "this array is a read-only copy of the envtools replay buffer's steps. For SB3's own buffer, "
+    "whose arrays can be written, give the model replay_buffer_class=ReplayBuffer, or "
+    "DictReplayBuffer, from stable_baselines3.common.buffers"
+)
 
 
 class _Copy(np.ndarray):
@@ -35,18 +25,19 @@ class _Copy(np.ndarray):
     """
 
     marked_row: int | None = None
-    __iadd__ = _explained(np.ndarray.__iadd__)
-    __isub__ = _explained(np.ndarray.__isub__)
-    __imul__ = _explained(np.ndarray.__imul__)
-    __itruediv__ = _explained(np.ndarray.__itruediv__)
-    fill = _explained(np.ndarray.fill)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if not (value is True and type(key) is int and key == self.marked_row):
-            _explained(np.ndarray.__setitem__)(self, key, value)
+        if self.flags.writeable:  # a copy of this one
+            super().__setitem__(key, value)
+        elif not (value is True and type(key) is int and key == self.marked_row):
+            raise ValueError(_REFUSAL)
 
-    def __array_wrap__(self, array: Any, *_: Any) -> Any:
-        return array if array.ndim else array[()]
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """Compute on plain arrays. All arithmetic comes here, and `+=` and the like give `out`."""
+        if any(type(out) is _Copy and not out.flags.writeable for out in options.get("out", ())):
+            raise ValueError(_REFUSAL)
+        plain = nest.apply(lambda x: np.asarray(x) if type(x) is _Copy else x, (inputs, options))
+        return getattr(ufunc, method)(*plain[0], **plain[1])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)

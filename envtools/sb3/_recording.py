@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-
 import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import VectorEnv
@@ -23,6 +21,9 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
 
     Rewards are copied before SB3 adds its time-out bonus to them. It records what passes through
     it, so put it inside `VecNormalize` for raw data.
+
+    What an env returns is converted inside a `DummyVecEnv`, as for `RecordChunks`, but not inside
+    the workers of a `SubprocVecEnv`.
 
     Args:
         venv: The `VecEnv`.
@@ -58,13 +59,11 @@ class VecRecordChunks(RecordingMethods, VecEnvWrapper):
             decoder, chosen_space(venv), length, info_keys, on_chunk, venv
         )
         self._awaited = False  # `step_async` has begun a step for which nobody has waited yet
-
-    def __getstate__(self) -> dict[str, object]:
-        # SB3's table of the class's members cannot be copied, so it is made again.
-        return {**vars(self), "class_attributes": None}
+        # SB3 reads only the names in this table of the class's members, which cannot be copied.
+        self.class_attributes = dict.fromkeys(self.class_attributes)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, class_attributes=dict(inspect.getmembers(type(self))))
+        vars(self).update(state)
         if self._recorder.env_was_rebuilt:  # a step under way would not follow from its action
             self._awaited = False
 

@@ -21,8 +21,9 @@ from envtools._envs.dialect import keeps_filler
 from envtools._recording.recorder import VectorRecorder
 from envtools.sb3._direct.mixin import DirectMixin
 from envtools.sb3._direct.watch import runs_own_code
-from envtools.sb3._on_policy import KEEPS_FILLER_IN, ChunkMixin, RolloutStep
+from envtools.sb3._on_policy import ChunkMixin, RolloutStep
 from envtools.sb3._rollout_buffers import (
+    KEEPS_FILLER_IN,
     DictSequenceBuffer,
     PieceStates,
     SequenceBuffer,
@@ -101,13 +102,11 @@ class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
     _last_lstm_states: Any
     _stands_in_for = sb3_contrib.RecurrentPPO
     _plain_policy: ClassVar[type[RecurrentActorCriticPolicy]] = RecurrentActorCriticPolicy
-    # For plain observations, and for Dict ones.
-    _buffer_classes: ClassVar[tuple[type[Unpadded], ...]] = (SequenceBuffer, DictSequenceBuffer)
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        plain, for_dicts = self._buffer_classes
-        kind = for_dicts if isinstance(self.observation_space, spaces.Dict) else plain
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        kind = DictSequenceBuffer if is_dict else SequenceBuffer
         self.rollout_buffer = rebuilt(self.rollout_buffer, kind)
         # The policy keeps its class, which may be the user's, and which a saved model names.
         if self._is_fused():
@@ -165,7 +164,8 @@ class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
         if reset.any():  # a chunk holds the state that the policy really started from
             state = nest.apply(lambda x: np.where(reset[:, None, None], 0, x), state)
         recorder.annotate(None, state, nest.apply(lanes_first, after))
-        return RecurrentStep(as_numpy(actions), values, log_probs, starts, after)
+        also_stored = {"lstm_states": before, **masks}
+        return RecurrentStep(as_numpy(actions), values, log_probs, also_stored, starts, after)
 
     def _values(self, obs: Any, step: Any, lane: int | None = None) -> torch.Tensor:
         state = step.lstm_states.vf
@@ -177,9 +177,6 @@ class RecurrentPPO(ChunkMixin, DirectMixin, sb3_contrib.RecurrentPPO):
         flags = torch.tensor(starts, dtype=torch.float32, device=self.device)
         with torch.no_grad():
             return self.policy.predict_values(obs, state, flags)
-
-    def _store(self, buffer: Any, step: Any, rewards: np.ndarray, **more: Any) -> None:
-        super()._store(buffer, step, rewards, lstm_states=self._last_lstm_states, **more)
 
     def _advance(self, step: Any, obs: Any, starts: np.ndarray) -> None:
         super()._advance(step, obs, starts)

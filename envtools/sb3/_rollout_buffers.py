@@ -17,9 +17,11 @@ from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamp
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from envtools._data import nest
-from envtools._envs.spaces import MaskLayout
 from envtools.torch._fused import Pieces
 
+KEEPS_FILLER_IN = (
+    "cannot leave out the filler steps of this next-step env; drop it, or use envtools.make_vec"
+)
 _TRAINED_ON = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 
 
@@ -53,10 +55,7 @@ class FillerAware(RolloutBuffer):
         if self.valid is not None:
             return self.valid.T.ravel()
         if self.expects_filler:
-            raise ValueError(
-                "a collect_rollouts of your own cannot leave out the filler steps of this "
-                "next-step env; have it call super().collect_rollouts, or use envtools.make_vec"
-            )
+            raise ValueError(f"a collect_rollouts of your own, without super(), {KEEPS_FILLER_IN}")
         return np.ones(self.buffer_size * self.n_envs, bool)
 
 
@@ -127,9 +126,20 @@ class Unpadded(FillerAware):
 
     Attributes:
         padded: Give sb3-contrib's own minibatches instead.
+        action_masks: `[T, N, width]` as in `MaskablePPO`'s buffer, or None for a rollout without.
     """
 
     padded = True
+    action_masks: Any = None
+
+    def add(self, *args: Any, action_masks: np.ndarray | None = None, **kwargs: Any) -> None:
+        if action_masks is None:
+            self.action_masks = None
+        else:
+            if self.pos == 0:
+                self.action_masks = np.ones((self.buffer_size, *action_masks.shape), np.float32)
+            self.action_masks[self.pos] = action_masks
+        super().add(*args, **kwargs)
 
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
         return (batch for batch in super().get(batch_size) if batch is not None)
@@ -137,7 +147,7 @@ class Unpadded(FillerAware):
     def _get_samples(self, rows: np.ndarray, new_env: Any = None, env: Any = None) -> Any:  # type: ignore[override]
         """Return the minibatch of these rows of the flattened buffer, or None if all are filler."""
         if self.padded:
-            return self._completed(super()._get_samples(rows, new_env), rows)
+            return self._with_masks(super()._get_samples(rows, new_env), rows)
         rows = rows[self.real_rows()[rows]]
         if not len(rows):
             return None
@@ -171,27 +181,12 @@ class Unpadded(FillerAware):
             episode_starts=self.to_torch(resets),
             mask=torch.ones(len(rows), device=self.device),
         )
-        return self._completed(batch, rows)
+        return self._with_masks(batch, rows)
 
-    def _completed(self, batch: Any, rows: np.ndarray) -> RecurrentRolloutBufferSamples:
-        """Add to a minibatch whatever else a subclass holds for its rows."""
-        return batch
-
-
-class _Masked(Unpadded):
-    """Also holds `action_masks`, `[T, N, width]`, as `MaskablePPO`'s buffer does."""
-
-    def reset(self) -> None:
-        super().reset()
-        shape = (self.buffer_size, self.n_envs, MaskLayout(self.action_space).size)
-        self.action_masks = np.ones(shape, np.float32)
-
-    def add(self, *args: Any, action_masks: np.ndarray | None = None, **kwargs: Any) -> None:
-        if action_masks is not None:
-            self.action_masks[self.pos] = action_masks.reshape(self.n_envs, -1)
-        super().add(*args, **kwargs)
-
-    def _completed(self, batch: Any, rows: np.ndarray) -> RecurrentRolloutBufferSamples:
+    def _with_masks(self, batch: Any, rows: np.ndarray) -> RecurrentRolloutBufferSamples:
+        """Attach to a minibatch the masks of its rows, if there are any."""
+        if self.action_masks is None:
+            return batch
         lanes, steps = np.divmod(rows, self.buffer_size)
         masks = self.action_masks[steps, lanes]
         states = MaskedStates(*batch.lstm_states)
@@ -203,16 +198,8 @@ class _Masked(Unpadded):
 
 
 class SequenceBuffer(Unpadded, RecurrentRolloutBuffer):
-    """The buffer of `RecurrentPPO`."""
+    """The buffer of `RecurrentPPO` and `MaskableRecurrentPPO`."""
 
 
 class DictSequenceBuffer(Unpadded, RecurrentDictRolloutBuffer):  # type: ignore[misc]
-    """The same for Dict observations."""
-
-
-class MaskedSequenceBuffer(_Masked, RecurrentRolloutBuffer):
-    """The buffer of `MaskableRecurrentPPO`."""
-
-
-class MaskedDictSequenceBuffer(_Masked, RecurrentDictRolloutBuffer):  # type: ignore[misc]
     """The same for Dict observations."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from copy import deepcopy
 from typing import Any
 
@@ -19,6 +20,20 @@ from envtools._envs import conversion
 from envtools._envs.conversion import IMMUTABLE, Converter
 from envtools._envs.decoder import Decoder
 from envtools._envs.dialect import SB3Dialect, delivered_space, keeps_filler, refuse_filler
+
+
+@contextlib.contextmanager
+def temporarily(target: object, **values: object) -> Iterator[None]:
+    """Give an object other instance attributes while SB3's code runs, and leave no trace."""
+    attributes = vars(target)
+    before = {name: attributes[name] for name in values if name in attributes}
+    try:
+        attributes.update(values)
+        yield
+    finally:
+        attributes.update(before)  # first, so that Ctrl-C cannot leave an attribute missing
+        for name in values.keys() - before.keys():
+            attributes.pop(name, None)
 
 
 def zero_based(space: spaces.Space[Any]) -> spaces.Space[Any]:
@@ -105,13 +120,9 @@ class ConvertingVecEnv(DummyVecEnv):
         self.env_method("set_wrapper_attr", attr_name, value, indices=indices)
 
     def reset(self) -> VecEnvObs:
-        envs = self.envs
-        wrapped: list[Any] = [_Converted(e, lane, self.converter) for lane, e in enumerate(envs)]
-        try:
-            self.envs = wrapped
+        wrapped = [_Converted(env, lane, self.converter) for lane, env in enumerate(self.envs)]
+        with temporarily(self, envs=wrapped):
             return super().reset()
-        finally:
-            self.envs = envs
 
     def step_wait(self) -> VecEnvStepReturn:
         """Give SB3's results, without the `deepcopy` calls that take as long as a small env."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -9,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import gymnasium
 import numpy as np
@@ -26,9 +27,9 @@ from envtools._data.nest import Nest
 from envtools._envs import conversion, modes
 from envtools._envs.decoder import Decoder, VectorStep
 from envtools._envs.dialect import probe_reset_mask
-from envtools._envs.info import Info, split_infos
+from envtools._envs.info import split_infos
 from envtools._recording.scores import ScoreTracker, lanes_with_reporter
-from envtools.sb3._steps import refuse_offset_actions, shifted, zero_based
+from envtools.sb3._steps import refuse_offset_actions, shifted, temporarily, zero_based
 from envtools.vector._adapters import as_vector_env, is_foreign, needs_adapter
 from envtools.vector._block import LaneOptions
 from envtools.vector._env import BlockVectorEnv
@@ -37,10 +38,6 @@ Env: TypeAlias = gymnasium.Env[Any, Any]
 AnyEnv: TypeAlias = Env | VectorEnv | VecEnv  # what the algorithms take
 Result = TypeVar("Result")
 _OPEN_KINDS = (SyncVectorEnv, BlockVectorEnv)  # whose single envs `_apply` can reach
-_PROBED_FAULTS = {
-    "refused": "does not take a reset_mask",
-    "resets every lane": "ignores reset_mask",
-}
 
 
 def _apply(base: Any, lanes: list[int], function: Callable[[Env], Result]) -> list[Result]:
@@ -54,15 +51,9 @@ def _apply(base: Any, lanes: list[int], function: Callable[[Env], Result]) -> li
     return base._apply(lanes, function)
 
 
-class _WithOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Resets its env with these options, whatever it is given."""
-
-    def __init__(self, env: Env, options: dict[str, Any]) -> None:
-        super().__init__(env)
-        self._options = options or None
-
-    def reset(self, *, seed: int | None = None, options: object = None) -> Any:
-        return self.env.reset(seed=seed, options=self._options)
+def _reset_with(reset: Callable[..., Any], own: dict[str, Any], **given: Any) -> Any:
+    """Reset a single env with its `own` options, in place of those that its vector env gives."""
+    return reset(**given | {"options": own or None})
 
 
 def to_vec_env(envs: object, *, autoreset_mode: AutoresetMode | str | None = None) -> VecEnv:
@@ -117,7 +108,8 @@ def _bridge(envs: Any, autoreset_mode: AutoresetMode | str | None, allows_filler
     if decoder.mode is not AutoresetMode.SAME_STEP and not fault and not dialect.is_trusted:
         action = deepcopy(envs.action_space).sample()  # from a copy, to leave its generator alone
         outcome = probe_reset_mask(dialect, decoder.converter.spec((envs.num_envs,)), [action])
-        fault = _PROBED_FAULTS.get(outcome)
+        if outcome in ("refused", "resets every lane"):
+            fault = "refuses or ignores reset_mask"
     if fault:
         raise ValueError(
             f"{envs} is in {decoder.mode} and {fault}, so it cannot give SB3 a real step from "
@@ -148,8 +140,7 @@ class GymnasiumVecEnv(VecEnv):
     _acts_as_dummy = False  # as on `DummyVecEnv`, no space is shifted and no episode is reported
 
     def __init__(self, envs: VectorEnv, decoder: Decoder, *, keeps_filler: bool) -> None:
-        dialect = decoder.dialect
-        dialect.check_setup(decoder.mode, ())
+        decoder.dialect.check_setup(decoder.mode, ())
         self.vector_env = envs
         self.keeps_filler = keeps_filler
         self.copies_finals = True
@@ -165,18 +156,14 @@ class GymnasiumVecEnv(VecEnv):
         self.metadata.pop("autoreset_mode", None)  # that of `envs` does not hold for a VecEnv
         self._shift_obs = self.observation_space != self._space
         self._shift_actions = self.action_space != envs.single_action_space
-        for name, own, shown in (
-            ("observation", self._space, self.observation_space),
-            ("action", envs.single_action_space, self.action_space),
-        ):
-            if shown != own:
-                warnings.warn(
-                    f"SB3 counts from 0, so the model sees the {name} space {own} as {shown}, and "
-                    "so does its predict(). Evaluate on an env from to_vec_env, which translates; "
-                    "on any other, subtract the space's start from observations and add it to "
-                    "actions",
-                    stacklevel=4,
-                )
+        if self._shift_obs or self._shift_actions:
+            warnings.warn(
+                f"SB3 counts from 0, so the model sees the observation space {self._space} and the "
+                f"action space {envs.single_action_space} without any start, and so does its "
+                "predict(). Evaluate on an env from to_vec_env, which translates; on any other, "
+                "subtract the space's start from observations and add it to actions",
+                stacklevel=4,
+            )
         self._obs_spec = decoder.converter.spec((count,))
         self._scores = ScoreTracker(envs, decoder, "reward")
         self._started = time.time()
@@ -206,18 +193,17 @@ class GymnasiumVecEnv(VecEnv):
     def _reset_all(self, seed: int | None) -> tuple[object, object]:
         """Reset every env once, each with its own options. Gymnasium has just one dict for all."""
         envs, base, options = self.vector_env, self._base, self._options
-        if not any(options) or all(each is options[0] for each in options):
+        is_shared = not any(options) or all(each is options[0] for each in options)
+        if is_shared and not self._acts_as_dummy:  # which passes an env no `options` if it has none
             return envs.reset(seed=seed, options=options[0] or None)
-        each: Any = LaneOptions(enumerate(options))
         if isinstance(base, BlockVectorEnv):
-            return envs.reset(seed=seed, options=each)
+            return envs.reset(seed=seed, options=cast(Any, LaneOptions(enumerate(options))))
         if isinstance(base, SyncVectorEnv):
-            singles = base.envs
-            base.envs = [_WithOptions(env, each[lane]) for lane, env in enumerate(singles)]
-            try:
+            with contextlib.ExitStack() as stack:
+                for env, own in zip(base.envs, options, strict=True):
+                    reset = functools.partial(_reset_with, env.reset, own)
+                    stack.enter_context(temporarily(env, reset=reset))
                 return envs.reset(seed=seed)
-            finally:
-                base.envs = singles
         if all(data_equivalence(other, options[0], exact=True) for other in options):
             return envs.reset(seed=seed, options=options[0])
         # Without shared memory, it has no observations to return for envs that were never reset.
@@ -258,15 +244,16 @@ class GymnasiumVecEnv(VecEnv):
         final_obs = self._presented(final_obs)
         for i, lane in enumerate(step.ended_lanes.tolist()):
             infos[lane]["terminal_observation"] = nest.apply(operator.itemgetter(i), final_obs)
-        if step.waiting is None:  # the env has reset them
-            self._note_reset_infos(step.info, step.ended)
-        elif not self.keeps_filler:
-            mask = step.waiting
-            options = None if mask.all() else modes.MaskOptions(mask.copy())
+        reset_info = step.info
+        if step.waiting is not None and not self.keeps_filler:
+            options = None if step.ended.all() else modes.MaskOptions(step.ended.copy())
             first_obs, reset_info = self.vector_env.reset(options=options)
-            self._decoder.after_reset(reset_info, mask)
-            self._note_reset_infos(reset_info, mask)
+            self._decoder.after_reset(reset_info, step.ended)
             obs = self._obs_spec.copy(first_obs)
+        if not self.keeps_filler:  # the finished envs have been reset, by the env or just now
+            reset_infos = self._decoder.split(reset_info)
+            for lane in step.ended_lanes.tolist():
+                self.reset_infos[lane] = reset_infos[lane]
         return self._presented(obs), reward, dones, infos
 
     def _add_statistics(self, infos: list[dict[str, Any]], step: VectorStep) -> None:
@@ -277,11 +264,6 @@ class GymnasiumVecEnv(VecEnv):
             if not (is_score or self._reports_episodes[lane]):
                 elapsed = round(time.time() - self._started, 6)
                 infos[lane]["episode"] = {"r": score, "l": length, "t": elapsed}
-
-    def _note_reset_infos(self, info: Info, mask: np.ndarray) -> None:
-        infos = self._decoder.split(info)
-        for lane in mask.nonzero()[0].tolist():
-            self.reset_infos[lane] = infos[lane]
 
     def _presented(self, obs: Nest) -> Any:
         return shifted(self._space, obs, -1) if self._shift_obs else obs
@@ -340,12 +322,10 @@ class GymnasiumVecEnv(VecEnv):
             return _apply(
                 base, lanes, lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs)
             )
-        if not hasattr(base, "call"):
-            raise AttributeError(f"{base} has no separate envs on which to call {method_name!r}")
-        if sorted(lanes) != list(range(self.num_envs)):
+        # AsyncVectorEnv can call only all of its envs, and a native vector env has no single ones.
+        if not hasattr(base, "call") or sorted(lanes) != list(range(self.num_envs)):
             raise NotImplementedError(
-                f"{base} can call {method_name!r} only on all of its envs, not on {lanes}; "
-                "use make_vec"
+                f"{base} cannot call {method_name!r} on the envs {lanes}; use envtools.make_vec"
             )
         results = base.call(method_name, *args, **kwargs)
         return [results[lane] for lane in lanes]

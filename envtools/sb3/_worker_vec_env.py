@@ -15,7 +15,7 @@ from envtools._envs.dialect import TrustedDialect
 from envtools._system import usable_cores
 from envtools.sb3._to_vec_env import GymnasiumVecEnv
 from envtools.vector._base import Final
-from envtools.vector._block import Actions, Infos, LaneOptions
+from envtools.vector._block import Actions, Infos
 from envtools.vector._env import BlockVectorEnv
 from envtools.vector._worker_group import WorkerGroup
 
@@ -62,11 +62,8 @@ class WorkerVecEnv(GymnasiumVecEnv):
         *,
         start_method: str | None = None,
     ) -> None:
-        if not (isinstance(env_fns, Sequence) and env_fns and all(map(callable, env_fns))):
-            raise TypeError(
-                f"env_fns must be a list of functions that each return a new env, got "
-                f"{checks.brief(env_fns)}"
-            )
+        is_valid = isinstance(env_fns, Sequence) and env_fns and all(map(callable, env_fns))
+        checks.holds("env_fns", env_fns, is_valid, "a list of functions that each return a new env")
         if start_method not in (None, "fork", "forkserver", "spawn"):
             raise ValueError(
                 f"cannot find context for {start_method!r}: "  # SubprocVecEnv's words
@@ -92,10 +89,6 @@ class WorkerVecEnv(GymnasiumVecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         """Keep the actions for `step_wait`. Env `i` gets `actions[i]`, just as it is."""
         self._actions = actions
-
-    def _reset_all(self, seed: int | None) -> tuple[object, object]:
-        options: Any = LaneOptions(enumerate(self._options))
-        return self.vector_env.reset(seed=seed, options=options)
 
 
 class _UnmergedDialect(TrustedDialect):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.vector.utils import create_empty_array
 from numpy.typing import ArrayLike, DTypeLike
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
@@ -245,11 +246,6 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         if last is None or len(last[1]) != count:
             return np.ones(count, bool)
         expected, ended = last
-        if type(obs) is np.ndarray and type(expected) is np.ndarray:
-            for env in ended.nonzero()[0].tolist():  # then, as a rule, one comparison does for all
-                expected[env] = obs[env]
-            if obs.tobytes() == expected.tobytes():
-                return ended
         return ended | nest.differs(obs, expected)
 
     def _add_chunk(self, chunk: Chunk) -> None:
@@ -364,13 +360,11 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
             for key, part in space.items()
         }
 
-    def _action_dtype(self) -> Any:
-        if isinstance(self.action_space, spaces.Box) and self.action_space.dtype.kind != "f":
-            return np.float32  # SB3 scales the actions to [-1, 1], and its buffers then round them
-        return self._maybe_cast_dtype(self.action_space.dtype)
-
     def _stored_actions(self, action: object, lead: tuple[int, ...]) -> np.ndarray:
-        dtype = self._action_dtype()
+        """Do the same for a batch of actions, whose leading axes are `lead`."""
+        dtype: Any = self._maybe_cast_dtype(self.action_space.dtype)
+        if isinstance(self.action_space, spaces.Box) and self.action_space.dtype.kind != "f":
+            dtype = np.float32  # SB3 scales the actions to [-1, 1], and its buffers then round them
         stored = _shaped("action", action, lead, self.action_space.shape or (1,), dtype)
         return stored.reshape(*lead, self.action_dim)
 
@@ -457,13 +451,13 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
     @_Field
     def actions(self) -> Nest:
         """`[buffer_size, n_envs, action_dim]`."""
-        dtype = self._action_dtype()
-        return self._column(lambda table: np.asarray(table.action), (self.action_dim,), dtype)
+        blank = self._stored_actions(np.zeros(self.action_space.shape or ()), ())
+        return self._column(lambda table: np.asarray(table.action), blank)
 
     @_Field
     def rewards(self) -> Nest:
         """`[buffer_size, n_envs]`, of single steps."""
-        return self._column(lambda table: table.steps["reward"], (), np.float32)
+        return self._column(lambda table: table.steps["reward"], _NUMBER)
 
     @_Field
     def dones(self) -> Nest:
@@ -485,25 +479,17 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer):
         return read_only(self._laid_out(timed_out))
 
     def _observations(self, field: str) -> Nest:
-        space: Any = self.observation_space
-        item: Any = self.obs_shape
-        if isinstance(item, dict):
-            blank: Nest = {key: np.zeros(item[key], space[key].dtype) for key in item}
-        else:
-            blank = np.zeros(item, space.dtype)
+        blank = nest.take(self._as_stored(create_empty_array(self.observation_space), 1), 0)
         return self._laid_out(lambda table, index: table.obs.take(table.field(field, index)), blank)
 
-    def _column(
-        self, of: Callable[[StepTable], np.ndarray], item: tuple[int, ...], dtype: DTypeLike | None
-    ) -> Nest:
+    def _column(self, of: Callable[[StepTable], np.ndarray], like: np.ndarray) -> Nest:
         """Show a column of the table: itself if it lies in SB3's order, or a read-only copy."""
         table = self.replay._table
         _, end, rows_written = self._bounds()
         is_in_order = end == rows_written * self.n_envs
         if table is not None and is_in_order and table.capacity == self.buffer_size * self.n_envs:
-            return of(table).reshape(self.buffer_size, self.n_envs, *item)
-        blank = np.zeros(item, dtype)
-        return read_only(self._laid_out(lambda t, index: of(t)[index % t.capacity], blank))
+            return of(table).reshape(self.buffer_size, self.n_envs, *like.shape)
+        return read_only(self._laid_out(lambda t, index: of(t)[index % t.capacity], like))
 
     def _laid_out(self, read: Callable[[StepTable, np.ndarray], Nest], like: Nest = _NUMBER) -> Any:
         """Put what `read` gives for each step into its cell. `like` is an example of one cell."""
@@ -529,13 +515,7 @@ def _shaped(
     name: str, value: object, lead: tuple[int, ...], item: tuple[int, ...], dtype: DTypeLike | None
 ) -> np.ndarray:
     """Check a batch, and give a Discrete the axis of 1 that it has in SB3's buffers."""
-    given = np.asarray(value)
-    array = given.astype(dtype, copy=False)
-    if array is not given and array.dtype.kind != "f" and (changed := array != given).any():
-        raise ValueError(
-            f"{name} must hold whole numbers that fit {array.dtype}, got {given[changed].flat[0]}; "
-            "declare a space whose dtype holds it, such as a Box of float32, or round it in the env"
-        )
+    array = checks.cast(name, np.asarray(value), np.dtype(dtype))
     if array.shape == lead + item:
         return array
     if array.shape == lead and item == (1,):

@@ -152,8 +152,6 @@ def _values(policy: Any, obs: Any) -> torch.Tensor:
         return policy.q_net(obs).amax(1)
     if hasattr(policy, "quantile_net"):
         return policy.quantile_net(obs).mean(1).amax(1)
-    if not hasattr(policy, "critic"):
-        raise TypeError(f"model must have a critic, and {type(policy).__name__} has none")
     estimates = policy.critic(obs, policy._predict(obs, deterministic=True))
     if isinstance(estimates, tuple):  # one for each critic; TQC gives their quantiles as a tensor
         estimates = torch.stack(estimates, 1)

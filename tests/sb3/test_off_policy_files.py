@@ -170,7 +170,7 @@ def test_a_buffer_of_another_class_is_used_as_on_stock(tmp_path):
     with pytest.raises(ValueError, match="OwnBuffer, which ignores n_steps=3"):
         build(scripted(5), n_steps=3).load_replay_buffer(tmp_path / "r")
     model = build(scripted(5), prioritized=True)
-    with pytest.raises(TypeError, match="OwnBuffer, which cannot work with prioritized"):
+    with pytest.raises(ValueError, match=r"OwnBuffer with priority_alpha=None.*has 0\.6"):
         model.load_replay_buffer(tmp_path / "r")
     assert type(model.replay_buffer) is NStepReplayBuffer
 

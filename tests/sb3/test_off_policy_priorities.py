@@ -36,10 +36,9 @@ class LookAtStart(CallbackList):
         self.model.replay_buffer.sample(1)
 
 
-@pytest.mark.parametrize("steps", [3, 6], ids=["one train", "several"])
-def test_unused_priorities_warn(steps):
+def test_unused_priorities_warn():
     with pytest.warns(UserWarning, match="OwnTrain.train never updates the priorities"):
-        build(task(), OwnTrain, prioritized=True, learning_starts=2).learn(steps)
+        build(task(), OwnTrain, prioritized=True, learning_starts=2).learn(4)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

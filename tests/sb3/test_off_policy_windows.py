@@ -118,6 +118,11 @@ def test_the_buffer_follows_a_loaded_model(saver, given, tmp_path):
     assert windows(model) == run_of(0, 0, 6, given.get("n_steps", 3), given.get("gamma", 0.5))
 
 
+def test_custom_objects_count_as_given_to_load(tmp_path):
+    build(scripted(as_dict=True), n_steps=3).save(tmp_path / "model")
+    assert DQN.load(tmp_path / "model", None, "cpu", {"n_steps": 2}).replay_buffer.n_steps == 2
+
+
 def test_buffer_keywords_may_repeat_the_model():
     model = build(scripted(), replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5}).learn(5)
     assert windows(model) == run_of(0, 0, 5)
