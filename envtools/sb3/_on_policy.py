@@ -198,8 +198,8 @@ class ChunkMixin(OnPolicyAlgorithm):
                 if isinstance(self.action_space, spaces.Discrete):
                     step.actions = step.actions.reshape(-1, 1)
                 if go_on:
-                    cells: Any = (self._last_obs, step.actions, rewards, self._last_episode_starts)
-                    rollout_buffer.add(*cells, step.values, step.log_probs, **step.also_stored)
+                    given = (self._last_obs, step.actions, rewards, self._last_episode_starts)
+                    rollout_buffer.add(*given, step.values, step.log_probs, **step.also_stored)  # type: ignore[arg-type]
             except BaseException:
                 self._last_obs = None  # the env has moved on, so a later learn() must reset it
                 raise
