@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
@@ -124,7 +125,7 @@ class Adapter(BaseVectorEnv):
         self._decoder.after_reset(info, mask)
         self._obs = obs
         self._ready = True
-        return self._obs_spec.copy(obs), self._merged(without_tensors(info))
+        return self._obs_spec.copy(obs), self._as_dict(without_tensors(info))
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """Step every lane. The actions may be arrays or tensors."""
@@ -139,7 +140,7 @@ class Adapter(BaseVectorEnv):
         if self._doubts_mode:
             self._watch_rewards(step)
         self._obs = self._obs_spec.copy(step.obs)
-        info = self._merged(self._info_after(step))
+        info = self._as_dict(self._info_after(step))
         if step.final_obs is not None:
             lane_infos = self._decoder.lane_infos(step)
             finals = [
@@ -180,15 +181,12 @@ class Adapter(BaseVectorEnv):
         """Return the info that goes with `step.obs`, which for an ended lane is its reset's."""
         return step.info
 
-    def _merged(self, info: Info) -> dict[str, Any]:
+    def _as_dict(self, info: Info) -> dict[str, Any]:
         """Return an info as one dict of batches, without the source's own boundary keys."""
         if isinstance(info, Mapping):
             own = self._decoder.dialect.boundary_keys
             return {key: info[key] for key in info if str(key).removeprefix("_") not in own}
-        merged: dict[str, Any] = {}
-        for lane, item in enumerate(self._decoder.split(info)):
-            self._add_info(merged, item, lane)
-        return merged
+        return self._merged(enumerate(self._decoder.split(info)))
 
     def _watch_rewards(self, step: VectorStep) -> None:
         """Warn if the step after an ending never pays, though every other step does.
@@ -212,31 +210,30 @@ class Adapter(BaseVectorEnv):
 
 
 class _CopyingEnv:
-    """Stands in for an env during one step of a vector env that resets it and copies nothing."""
+    """Stands in for an env during one step of a vector env that resets it and copies nothing.
 
-    def __init__(self, env: Any) -> None:
+    Its `step` goes through `with_copies(env.step, action)`.
+    """
+
+    def __init__(self, env: Any, with_copies: Callable[..., StepResult]) -> None:
         self._env = env
+        self.step = functools.partial(with_copies, env.step)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
-    def step(self, action: object) -> StepResult:
-        return step_with_copies(self._env.step, action)
 
-
-class _CopyingGame(_CopyingEnv):
-    """The same for a PettingZoo game.
+def _step_game_with_copies(step: Callable[[Any], StepResult], action: object) -> StepResult:
+    """Do what `step_with_copies` does, for a PettingZoo game.
 
     SuperSuit writes each agent's final observation into its info, which may be one dict for all.
     It then merges the reset's info over it, so the last step's is kept apart as `final_info`.
     """
-
-    def step(self, action: object) -> StepResult:
-        obs, reward, terminated, truncated, infos = self._env.step(action)
-        if all(terminated[agent] or truncated[agent] for agent in terminated):
-            obs = copy.deepcopy(obs)
-            infos = {agent: {**info, "final_info": dict(info)} for agent, info in infos.items()}
-        return obs, reward, terminated, truncated, infos
+    obs, reward, terminated, truncated, infos = step(action)
+    if all(terminated[agent] or truncated[agent] for agent in terminated):
+        obs = copy.deepcopy(obs)
+        infos = {agent: {**info, "final_info": dict(info)} for agent, info in infos.items()}
+    return obs, reward, terminated, truncated, infos
 
 
 class VecEnvAdapter(Adapter):
@@ -280,7 +277,7 @@ class VecEnvAdapter(Adapter):
             return self.venv.step(arrays.as_numpy(actions))
         envs = base.envs
         try:
-            base.envs = list(map(_CopyingEnv, envs))
+            base.envs = [_CopyingEnv(env, step_with_copies) for env in envs]
             return self.venv.step(arrays.as_numpy(actions))
         finally:
             base.envs = envs
@@ -310,7 +307,7 @@ class SuperSuitAdapter(Adapter):
         with contextlib.ExitStack() as stack:
             for holder in holders:
                 stack.callback(setattr, holder, "par_env", holder.par_env)
-                holder.par_env = _CopyingGame(holder.par_env)
+                holder.par_env = _CopyingEnv(holder.par_env, _step_game_with_copies)
             result = super()._step_source(actions)
         if not holders:  # the games are in other processes
             self._refuse_shared_infos(result[0], result[4])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,13 @@ class BaseVectorEnv(VectorEnv, Closing):
         checks.holds("values", values, len(values) == self.num_envs, wanted)
         return values
 
+    def _merged(self, lane_infos: Iterable[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
+        """Merge infos. Gymnasium's `_add_info` would round a value to the first lane's type."""
+        infos: dict[str, Any] = {}
+        for lane, info in lane_infos:
+            add_info(infos, info, lane, self.num_envs)
+        return infos
+
     def _add_finals(self, infos: dict[str, Any], finals: list[Final]) -> None:
         """Add the four keys that same-step mode has on a step that ends an episode."""
         final_obs = np.empty(self.num_envs, object)
@@ -94,15 +101,8 @@ class BaseVectorEnv(VectorEnv, Closing):
             final_obs[lane] = obs
             ended[lane] = True
             if info:
-                self._add_info(final_info, info, lane)
+                add_info(final_info, info, lane, self.num_envs)
         infos["final_obs"] = final_obs
         infos["_final_obs"] = ended
         infos["final_info"] = final_info
         infos["_final_info"] = ended.copy()
-
-    def _add_info(
-        self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
-    ) -> dict[str, Any]:
-        """Take the place of Gymnasium's method, which rounds a value to the first lane's type."""
-        add_info(vector_infos, env_info, env_num, self.num_envs)
-        return vector_infos

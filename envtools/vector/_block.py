@@ -25,6 +25,8 @@ from envtools.vector._base import Final
 Infos = list[tuple[int, dict[str, Any]]]  # the lanes that have an info, and that info
 Actions = Sequence[object] | np.ndarray  # one for each env
 LaneFunctions = Mapping[int, Callable[[Any], object]]  # for some lanes, what to call with the env
+# One step of a block's envs: Gymnasium's five results, with the infos not yet merged, and finals.
+BlockStep = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos, list[Final]]
 
 NO_LANE = -1
 
@@ -36,17 +38,6 @@ class Description(NamedTuple):
     action_space: spaces.Space[Any]
     metadata: dict[str, Any]
     render_mode: str | None
-
-
-class BlockStep(NamedTuple):
-    """One step of a block's envs, before their infos are merged."""
-
-    obs: Any  # a batch from the observation space
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    infos: Infos
-    finals: list[Final]
 
 
 class LaneOptions(dict[int, dict[str, Any]]):
@@ -203,7 +194,7 @@ class Block:
             if info:
                 infos.append((lane, _snapshot(info)))
         self._running_lane[0] = NO_LANE
-        return BlockStep(self.stack(self._obs), rewards, terminations, truncations, infos, finals)
+        return self.stack(self._obs), rewards, terminations, truncations, infos, finals
 
     def apply(self, functions: LaneFunctions) -> dict[int, Any]:
         """Run the function of each lane that is in this block, and return the results by lane."""
@@ -230,7 +221,7 @@ def _snapshot(info: Any) -> dict[str, Any]:
         problem = f"the env's info must be a dict, got {checks.brief(info)}; return {{}} for none"
         raise conversion.ConversionError(problem, None)
     result = dict(info)
-    for key, value in result.items():
+    for key, value in result.items():  # `_copied` alone would slow light envs by a sixth
         if type(value) not in IMMUTABLE:
             result[key] = _copied(value, (id(info),))
     return result

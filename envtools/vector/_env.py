@@ -18,7 +18,7 @@ from envtools._envs.modes import parse_mode, reset_needed
 from envtools._envs.spaces import widened
 from envtools._system import MAX_CHILDREN
 from envtools.vector._base import MAX_ENVS, BaseVectorEnv, Seeds
-from envtools.vector._block import Actions, Block, Infos
+from envtools.vector._block import Actions, Block
 from envtools.vector._worker_group import WorkerGroup
 
 Factory = Callable[..., gymnasium.Env[Any, Any]]
@@ -34,16 +34,14 @@ class BlockVectorEnv(BaseVectorEnv):
             space = first.observation_space
             for lane, other in enumerate(envs.descriptions[1:], 1):
                 space = widened(space, other.observation_space)
-                if widened(other.observation_space, space) != space:
-                    name = "observation_space"
-                elif other.action_space != first.action_space:
-                    name = "action_space"
-                else:
-                    continue
-                raise ValueError(
-                    f"all envs must have one {name}, but env 0 has {getattr(first, name)} and env "
-                    f"{lane} has {getattr(other, name)}; only an observation's bounds may differ"
-                )
+                fits = widened(other.observation_space, space) == space
+                if not fits or other.action_space != first.action_space:
+                    raise ValueError(
+                        "all envs must have one observation_space, up to its bounds, and one "
+                        f"action_space, but env 0 has {first.observation_space} and "
+                        f"{first.action_space}, and env {lane} has {other.observation_space} and "
+                        f"{other.action_space}"
+                    )
             count = len(envs.descriptions)
             super().__init__(count, space, first.action_space, first.metadata, mode)
         except BaseException:
@@ -186,12 +184,6 @@ class BlockVectorEnv(BaseVectorEnv):
             raise self._wrong_actions(actions)
         return actions
 
-    def _merged(self, lane_infos: Infos) -> dict[str, Any]:
-        infos: dict[str, Any] = {}
-        for lane, info in lane_infos:
-            self._add_info(infos, info, lane)
-        return infos
-
     def _wrong_actions(self, actions: object) -> ValueError:
         return ValueError(
             f"actions must be a batch from {self.action_space}, with one action for each of "
@@ -262,11 +254,8 @@ def make_vec(
     workers = checks.integer("workers", workers, 0, min(num_envs, MAX_CHILDREN))
     mode = parse_mode(autoreset_mode)
     step_timeout = checks.seconds("step_timeout", step_timeout)
-    if step_timeout is not None and not workers:
-        raise ValueError(
-            f"step_timeout={step_timeout} needs workers of 1 or more: an env in this process "
-            "cannot be stopped"
-        )
+    wanted = "None with workers=0, as an env in this process cannot be stopped"
+    checks.holds("step_timeout", step_timeout, workers or step_timeout is None, wanted)
     if isinstance(env, str):
         if env.startswith("ALE/"):
             checks.require("ale_py", "atari")  # which registers the ids, for the workers too

@@ -123,7 +123,7 @@ UNLIKE = [functools.partial(Echo, spaces.Discrete(n)) for n in (2, 3)]
         ({"workers": 3}, ValueError, "workers.*0 to 2, got 3"),
         ({"workers": -1}, ValueError, "workers.*got -1"),
         ({"autoreset_mode": "never"}, ValueError, "autoreset_mode.*never"),
-        ({"step_timeout": 1}, ValueError, "step_timeout.*needs workers"),
+        ({"step_timeout": 1}, ValueError, "step_timeout must be None with workers=0.*got 1"),
         ({"step_timeout": 0, "workers": 1}, ValueError, "step_timeout.*got 0"),
         ({"env": ONE}, TypeError, "env must be an env id"),
         ({"env": [Noisy]}, TypeError, "list of 2"),
