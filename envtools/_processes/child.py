@@ -19,10 +19,16 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from envtools._processes import serialization
 from envtools._processes.channel import Channel
 from envtools._processes.failure import Failure
-from envtools._processes.protocol import CHECK_SECONDS, Reply, StallTimer, answer, decode_reply
+from envtools._processes.protocol import (
+    CHECK_SECONDS,
+    Handler,
+    Reply,
+    StallTimer,
+    answer,
+    decode_reply,
+)
 from envtools._system import Family, Selector
 
 CLOSE_SECONDS = 10.0  # for a child to tidy up, which may mean writing a video
@@ -48,20 +54,15 @@ class Worker:
     Only one thread may use it.
 
     Args:
-        handler: One of this package's classes. The child makes a `handler(channel)`.
+        handler: The class whose instance answers in the child, which imports it by name.
         rank: The child's number among those of its parent.
         handles: Open files and the like that the child gets too, under the same numbers.
         environment: Variables to add to the child's environment.
     """
 
     def __init__(
-        self,
-        handler: type,
-        rank: int,
-        handles: Iterable[int] = (),
-        environment: Mapping[str, str] | None = None,
+        self, handler: type[Handler], rank: int, handles: list[int], environment: Mapping[str, str]
     ) -> None:
-        serialization.refuse_while_loading()
         self.rank = rank
         self.busy = False  # it has a request whose reply `replies` has not given out yet
         self._family = Family()
@@ -76,7 +77,7 @@ class Worker:
                 [sys.executable, "-c", _START, *map(str, arguments)],
                 sorted({child_end.fileno(), *handles}),
                 self._stack_file.fileno(),
-                {**os.environ, **(environment or {})},
+                {**os.environ, **environment},
             )
         except BaseException:
             self.kill()

@@ -1,19 +1,20 @@
 """Requests and replies, and the time that they may take, for a child process or a Ray actor.
 
-A request names a method of the child's *handler*, with its arguments. A handler is any object
-that also has a `close`. The reply holds what the method returned, or how it failed. The commonest
-of each travels as an empty message, which a doorbell can carry: a request for `step` with no
-arguments, and a result of None.
+A request names a method of the child's `Handler`, with its arguments. The reply holds what the
+method returned, or how it failed. The commonest of each travels as an empty message, which a
+doorbell can carry: a request for `step` with no arguments, and a result of None.
 """
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import time
 from typing import Any, NamedTuple
 
 import cloudpickle
 
+from envtools._processes.channel import Channel
 from envtools._processes.failure import Failure
 
 CHECK_SECONDS = 0.05  # how often a parent that waits looks for dead and stalled children
@@ -25,6 +26,25 @@ _LONGEST_GAP_SECONDS = 0.5
 class Reply(NamedTuple):
     result: Any = None
     failure: Failure | None = None
+
+
+class Handler:
+    """The object in a child whose methods the parent asks for.
+
+    A subclass sets itself up in `build`. That is the first request, so its errors reach the parent
+    as any others do. It leaves what must be closed in `_resources`.
+
+    Args:
+        channel: The child's end. On Ray there is none.
+    """
+
+    def __init__(self, channel: Any = None) -> None:
+        self._channel: Channel = channel
+        self._resources = contextlib.ExitStack()
+
+    def close(self) -> None:
+        """Close whatever `build` has opened, however far it got. A second call does nothing."""
+        self._resources.close()
 
 
 def encode_request(method: str, *arguments: object) -> bytes:
@@ -39,7 +59,7 @@ def decode_reply(message: bytes | memoryview) -> Reply:
         return Reply(failure=Failure.of(error)._replace(what=what))
 
 
-def answer(handler: object, request: bytes | memoryview) -> bytes:
+def answer(handler: Handler, request: bytes | memoryview) -> bytes:
     """Carry out one request, and return the encoded reply. Whatever goes wrong is put into that."""
     try:
         method, arguments = pickle.loads(request) if request else ("step", ())

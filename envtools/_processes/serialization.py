@@ -78,15 +78,6 @@ class Payload(NamedTuple):
             _loading = False
 
 
-def refuse_while_loading() -> None:
-    """Stop a module that starts workers when it is imported from doing so without end."""
-    if _loading:
-        raise RuntimeError(
-            "a worker imported a module that starts workers as it is imported; "
-            "move that call into a function"
-        )
-
-
 def serialize(
     name: str, content: object, *, local: bool = True, share_tensors: bool = False
 ) -> Payload:
@@ -99,6 +90,11 @@ def serialize(
             `multiprocessing`'s spawn context.
         share_tensors: Move torch tensors into shared memory, rather than copy them.
     """
+    if _loading:  # each new worker would import that module too, without end
+        raise RuntimeError(
+            "a worker imported a module that starts workers as it is imported; "
+            "move that call into a function"
+        )
     spawner = _Spawner()
     reducers = {}
     if local:

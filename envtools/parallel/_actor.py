@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envtools._data import arrays, checks, nest
-from envtools._data.chunk import Chunk
-from envtools._processes.channel import Channel
+from envtools._processes.protocol import Handler
 from envtools._processes.serialization import Payload, seed_everything
 from envtools._recording.collector import Collector
-from envtools._recording.scores import EpisodeScore
-from envtools.parallel._compression import Compressor, Packed
+from envtools.parallel._compression import Collected, Compressor
 
 
 class ActorSpec(NamedTuple):
@@ -28,45 +26,29 @@ class ActorSpec(NamedTuple):
     compress: bool
 
 
-class Collected(NamedTuple):
-    """A chunk, and the episodes that ended in it."""
-
-    chunk: Chunk
-    episodes: list[EpisodeScore] | None  # None if a wrapper hides their scores
-
-
-class Actor:
-    """The handler that collects chunks. It only answers, so it never uses its `channel`."""
-
-    def __init__(self, channel: Channel | None = None) -> None:
-        self._policy: Any = None
-        self._collector: Collector | None = None
-        self._compressor: Compressor | None = None
+class Actor(Handler):
+    """The handler that collects chunks."""
 
     def build(self, payload: Payload, rank: int, seed: int) -> None:
-        """Make the policy and the env. This is the first request, so its errors reach the pool."""
+        """Make the policy and the env."""
         spec: ActorSpec = payload.load()
         seed_everything(seed)
         self._rank = rank
-        if spec.compress:
-            checks.require("lz4.block", "atari")  # on Ray, this may be another machine
-            self._compressor = Compressor()
+        self._compressor = Compressor() if spec.compress else None
+        self._policy: Any = None
         if spec.make_policy is not None:
             self._policy = _make(spec.make_policy, rank)
-            if not callable(self._policy):
-                raise TypeError(
-                    f"make_policy must return a policy, got {checks.brief(self._policy)}"
-                )
+            checks.function("the result of make_policy", self._policy, "a policy")
         env = spec.make_env if isinstance(spec.make_env, str) else _make(spec.make_env, rank)
         options = spec.collector_options
         if options["initial_state"] is not None:
             options["initial_state"] = nest.apply(_writable, options["initial_state"])
         self._initial_state = options["initial_state"]  # the collector follows edits of it
         self._collector = Collector(env, self._policy, seed=seed, **options)
+        self._resources.callback(self._collector.close)
 
-    def collect(self, version: int, params: bytes | None) -> Collected | Packed:
+    def collect(self, version: int, params: bytes | None) -> Collected | bytes:
         """Collect a chunk with this version of the policy. `params` come only if it is new."""
-        assert self._collector is not None
         if params is not None:
             if not hasattr(self._policy, "load_state_dict"):
                 raise TypeError(
@@ -85,13 +67,8 @@ class Actor:
         episodes = None
         with contextlib.suppress(ValueError):  # the pool raises in its turn, if asked for scores
             episodes = [e._replace(lane=first + e.lane) for e in self._collector.pop_episodes()]
-        if self._compressor is not None:
-            return self._compressor.pack(chunk, episodes)
-        return Collected(chunk, episodes)
-
-    def close(self) -> None:
-        if self._collector is not None:
-            self._collector.close()
+        collected = Collected(chunk, episodes)
+        return self._compressor.pack(collected) if self._compressor else collected
 
 
 def _writable(leaf: Any) -> Any:

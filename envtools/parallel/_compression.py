@@ -1,9 +1,10 @@
 """How a chunk travels with `compress=True`.
 
-Large observations go through replay's frame codec, and all the rest is one compressed pickle.
+Large observations go through replay's frame codec, which numbers their frames and makes a block of
+each. A message is the compressed pickle of a `Collected` that has those in place of the arrays.
 
     actor               the actor's thread in the learner        the reader of the pool
-    Compressor.pack ──► Receiver.receive ──────────────────────► Received.expand
+    Compressor.pack ──► Receiver.receive ──────────────────────► Collected.expand
 
 A message leaves out the blocks that the one before it had, which is what keeps short chunks small.
 The receiver sees every message of its actor, and puts those blocks back. So what waits in the queue
@@ -17,12 +18,13 @@ from __future__ import annotations
 
 import math
 import pickle
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from envtools._data import assembly, nest
+from envtools._data import assembly, checks, nest
 from envtools._data.chunk import Chunk
 from envtools._recording.scores import EpisodeScore
 from envtools.buffers import _frame_codec
@@ -86,29 +88,22 @@ def find_stacking(obs: np.ndarray, next_obs: np.ndarray) -> Stacking | None:
     return None
 
 
-class Packed(NamedTuple):
-    """The message for one chunk."""
-
-    rest: bytes  # the compressed pickle of a `Received` without its blocks
-    rest_bytes: int
-    blocks: list[list[bytes | int]]  # for each leaf; an integer is a place in its previous list
-
-
 class _Leaf(NamedTuple):
-    """How to build an array of observations, and its successors, from a list of blocks."""
+    """An array of observations, and its successors, as numbered frames."""
 
     dtype: np.dtype
     shape: tuple[int, ...]  # [T, N, ...]
     stacking: Stacking
-    frames: np.ndarray  # [T * N + K, depth]: the block of each frame of each observation
-    keys: np.ndarray  # [blocks]: the block of each one's key frame
+    frames: np.ndarray  # [T * N + K, depth]: the number of each frame of each observation
+    keys: dict[int, int]  # for each of those numbers, that of its key frame
+    blocks: dict[int, bytes]  # by number; a message has only the new ones
 
-    def expand(self, blocks: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    def expand(self) -> tuple[np.ndarray, np.ndarray]:
         numbers = self.frames.reshape(-1)
         frames = _frame_codec.expand(
             numbers,
-            self.keys[numbers],
-            lambda needed: [blocks[i] for i in needed.tolist()],
+            np.array([self.keys[number] for number in numbers.tolist()], np.int64),
+            lambda needed: [self.blocks[number] for number in needed.tolist()],
             self.stacking.pieces * self.stacking.piece_bytes,
         )
         batch = self.stacking.join(frames).view(self.dtype).reshape(-1, *self.shape[2:])
@@ -116,46 +111,50 @@ class _Leaf(NamedTuple):
         return batch[:cells].reshape(self.shape), batch[cells:]
 
 
-class Received(NamedTuple):
-    """A chunk whose frames are still compressed, and the episodes that ended in it."""
+class Collected(NamedTuple):
+    """A chunk, and the episodes that ended in it. Every actor sends these, compressed or not."""
 
-    hollow: Chunk  # for the two arrays of each leaf, it has integers that count from 0
-    episodes: list[EpisodeScore] | None
-    leaves: list[_Leaf]
-    blocks: list[list[bytes]]
+    chunk: Chunk  # in place of the two arrays of each of `leaves`, it has integers from 0 on
+    episodes: list[EpisodeScore] | None  # None if a wrapper hides their scores
+    leaves: Sequence[_Leaf] = ()
 
     def expand(self) -> Chunk:
-        arrays: list[np.ndarray] = []
-        for leaf, blocks in zip(self.leaves, self.blocks, strict=True):
-            arrays += leaf.expand(blocks)
-        return assembly.map_arrays(self.hollow, lambda x: arrays[x] if isinstance(x, int) else x)
+        """Return the chunk with all its arrays."""
+        if not self.leaves:
+            return self.chunk
+        arrays = [array for leaf in self.leaves for array in leaf.expand()]
+        return assembly.map_arrays(self.chunk, lambda x: arrays[x] if isinstance(x, int) else x)
 
 
 class Receiver:
     """The learner's end of one actor's messages. A new actor needs a new one."""
 
     def __init__(self) -> None:
-        self._previous: list[list[bytes]] = []
+        self._previous: Sequence[_Leaf] = ()
 
-    def receive(self, packed: Packed) -> Received:
-        rest = _frame_codec.decompress(packed.rest, packed.rest_bytes)
-        hollow, episodes, leaves = pickle.loads(rest)
-        self._previous = [
-            [self._previous[i][block] if isinstance(block, int) else block for block in blocks]
-            for i, blocks in enumerate(packed.blocks)
-        ]
-        return Received(hollow, episodes, leaves, self._previous)
+    def receive(self, message: bytes) -> Collected:
+        import lz4.frame
+
+        collected: Collected = pickle.loads(lz4.frame.decompress(message))
+        for i, leaf in enumerate(collected.leaves):
+            needed = {*leaf.keys, *leaf.keys.values()}
+            for number in needed - leaf.blocks.keys():
+                leaf.blocks[number] = self._previous[i].blocks[number]
+        self._previous = collected.leaves
+        return collected
 
 
 class Compressor:
     """The actor's end."""
 
     def __init__(self) -> None:
+        self._lz4 = checks.require("lz4.frame", "atari")  # on Ray, this may be another machine
         self._streams: dict[int, _FrameStream] = {}  # by the leaf's place in the observation
         self._chunks = 0
 
-    def pack(self, chunk: Chunk, episodes: list[EpisodeScore] | None) -> Packed:
-        """Encode the large leaves of the observations, and pickle the chunk without them."""
+    def pack(self, collected: Collected) -> bytes:
+        """Encode the large leaves of the observations, and return the message for the chunk."""
+        chunk = collected.chunk
         self._chunks += 1
         numbered = assembly.numbered_observations(chunk)
         # The codec takes the numbered observations in the order of time, each with its lane.
@@ -167,21 +166,18 @@ class Compressor:
 
         pairs = zip(nest.leaves(chunk.obs), nest.leaves(numbered.others), strict=True)
         leaves: list[_Leaf] = []
-        blocks = []
         stand_ins = {}
         for place, (obs, others) in enumerate(pairs):
             if obs.dtype.hasobject or obs.ndim < 3 or obs[0, 0].nbytes < SMALLEST_FRAME:
                 continue
             batch = np.concatenate([obs.reshape(-1, *obs.shape[2:]), others], dtype=obs.dtype)
             stream = self._stream_for(place, batch, numbered.next_obs)
-            frames, keys, new_blocks = stream.add(batch, order, lanes)
+            frames, keys, blocks = stream.add(batch, order, lanes)
             stand_ins[id(obs)] = 2 * len(leaves)
             stand_ins[id(others)] = 2 * len(leaves) + 1
-            leaves.append(_Leaf(obs.dtype, obs.shape, stream.stacking, frames, keys))
-            blocks.append(new_blocks)
+            leaves.append(_Leaf(obs.dtype, obs.shape, stream.stacking, frames, keys, blocks))
         hollow = assembly.map_arrays(chunk, lambda array: stand_ins.get(id(array), array))
-        rest = cloudpickle.dumps((hollow, episodes, leaves))
-        return Packed(_frame_codec.compress(rest), len(rest), blocks)
+        return self._lz4.compress(cloudpickle.dumps(Collected(hollow, collected.episodes, leaves)))
 
     def _stream_for(self, place: int, batch: np.ndarray, next_obs: np.ndarray) -> _FrameStream:
         """Return a leaf's stream. It is a new one if a stack has come to light."""
@@ -197,11 +193,6 @@ class Compressor:
         return stream
 
 
-class _Block(NamedTuple):
-    key: int  # the number of its key frame
-    content: bytes | int  # once it has been sent, its place in that message
-
-
 class _FrameStream:
     """Encodes one leaf of the observations, chunk after chunk."""
 
@@ -209,26 +200,18 @@ class _FrameStream:
         self.stacking = stacking
         self.count = 0
         self._latest: dict[int, Stack] = {}
-        self._sent: dict[int, _Block] = {}  # those of the last message, by frame number
+        self._keys: dict[int, int] = {}  # those of the last message
 
     def add(
         self, batch: np.ndarray, order: np.ndarray, lanes: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, list[bytes | int]]:
-        """Return the `frames` and `keys` of a `_Leaf`, and its blocks."""
+    ) -> tuple[np.ndarray, dict[int, int], dict[int, bytes]]:
+        """Return the `frames`, `keys` and new `blocks` of a `_Leaf`."""
         stacks = self.stacking.split(batch)
         writer = FrameWriter(self.count, self.stacking.depth, compress=True)
         numbers = np.empty(stacks.shape[:2], np.int32)
         numbers[order] = writer.add([stacks[i] for i in order], lanes[order], self._latest)
-        known = self._sent | dict(enumerate(map(_Block, writer.keys, writer.blocks), self.count))
-        self.count += len(writer.blocks)
-
-        # The message lists the blocks of this chunk's frames and of their key frames. Those that
-        # the last message had are given by their places in it.
-        used = set(numbers.reshape(-1).tolist())
-        needed = sorted(used | {known[number].key for number in used})
-        blocks = [known[number] for number in needed]
-        self._sent = {number: _Block(known[number].key, i) for i, number in enumerate(needed)}
-        dtype = np.min_scalar_type(len(needed))
-        frames = np.searchsorted(needed, numbers).astype(dtype)
-        keys = np.searchsorted(needed, [block.key for block in blocks]).astype(dtype)
-        return frames, keys, [block.content for block in blocks]
+        keys = self._keys | dict(enumerate(writer.keys, self.count))
+        blocks = dict(enumerate(writer.blocks, self.count))
+        self.count += len(blocks)
+        self._keys = {number: keys[number] for number in numbers.reshape(-1).tolist()}
+        return numbers, self._keys, blocks

@@ -15,12 +15,13 @@ import functools
 import io
 import itertools
 import os
+import sys
 import threading
 import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -33,13 +34,12 @@ from envtools._envs.info import parse_info_keys
 from envtools._processes.child import ABORT_SECONDS, CLOSE_SECONDS, ONE_THREAD, Worker
 from envtools._processes.failure import Failure, WorkerError
 from envtools._processes.protocol import CHECK_SECONDS, StallTimer, encode_request
-from envtools._processes.serialization import Payload, refuse_while_loading, seed_for, serialize
+from envtools._processes.serialization import Payload, seed_for, serialize
 from envtools._recording.policy import Arrays, RecurrentState
 from envtools._recording.scores import EpisodeScore, ScoreBoard
 from envtools._system import MAX_CHILDREN
 from envtools.parallel import _actor
-from envtools.parallel._actor import Collected
-from envtools.parallel._compression import Packed, Received, Receiver
+from envtools.parallel._compression import Collected, Receiver
 from envtools.vector._env import make_vec
 
 _MAX_ACTORS = {"process": MAX_CHILDREN, "ray": 32_768}  # even on Ray, each has a thread here
@@ -87,7 +87,7 @@ class Supervisor:
         self._replace = replace
         self._threads: list[threading.Thread] = []
         self._changed = threading.Condition()  # guards all that follows
-        self._queue: deque[Collected | Received] = deque()  # beyond `queue_size`, their actors wait
+        self._queue: deque[Collected] = deque()  # beyond `queue_size`, their actors wait
         self._failures: deque[ActorFailure] = deque()
         self._taken = 0
         self._begun = False
@@ -99,7 +99,7 @@ class Supervisor:
             thread.start()
             self._threads.append(thread)
 
-    def take(self) -> Collected | Received | ActorFailure:
+    def take(self) -> Collected | ActorFailure:
         """Wait for the next chunk. Failures go ahead of the chunks in the queue."""
         with self._changed:
             self._begun = True
@@ -152,7 +152,7 @@ class Supervisor:
             if not replaced or self._closed:
                 return
 
-    def _chunks(self, actor: Any, seed: int) -> Iterator[Collected | Received]:
+    def _chunks(self, actor: Any, seed: int) -> Iterator[Collected]:
         """Build a new actor, and yield its chunks from the pool's first read until it closes."""
         request = encode_request("build", self._payload, actor.rank, seed)
         self._call(actor, request, StallTimer.for_start(self._timeout))
@@ -165,7 +165,7 @@ class Supervisor:
             timer = StallTimer(self._timeout, "stalled: it made no chunk for {:g} s")
             result = self._call(actor, request, timer)
             loaded_version = version
-            yield receiver.receive(result) if isinstance(result, Packed) else result
+            yield receiver.receive(result) if isinstance(result, bytes) else result
 
     def _call(self, actor: Any, request: bytes, timer: StallTimer) -> Any:
         reply = actor.call(request, timer, on_check=self._check_open)
@@ -177,7 +177,7 @@ class Supervisor:
         if self._closed:
             raise _Closed
 
-    def _put(self, collected: Collected | Received) -> None:
+    def _put(self, collected: Collected) -> None:
         """Join the queue at once, which keeps it fair, and wait until the place is within size."""
         with self._changed:
             self._queue.append(collected)
@@ -192,9 +192,6 @@ class Supervisor:
             while not (self._closed or condition()):
                 self._changed.wait(CHECK_SECONDS)
             return not self._closed
-
-
-_Pool = TypeVar("_Pool", bound="ActorPool")
 
 
 class ActorPool(Closing):
@@ -261,7 +258,6 @@ class ActorPool(Closing):
         ray_options: Mapping[str, Any] | None = None,
         compress: bool = False,
     ) -> None:
-        refuse_while_loading()
         if not isinstance(make_env, str):
             checks.function("make_env", make_env, "an env id or a function that makes an env")
         checks.callable_or_none("make_policy", make_policy)
@@ -361,7 +357,7 @@ class ActorPool(Closing):
         """End the actors, and the local Ray cluster if the pool started one."""
         self._close()
 
-    def __iter__(self: _Pool) -> _Pool:
+    def __iter__(self) -> ActorPool:
         return self
 
     def __next__(self) -> Chunk:
@@ -380,7 +376,7 @@ class ActorPool(Closing):
                 self.close()
                 raise taken.error
             warnings.warn(f"replacing an actor: {taken.error}", RuntimeWarning, stacklevel=2)
-        chunk = taken.expand() if isinstance(taken, Received) else taken.chunk
+        chunk = taken.expand()
         self.steps += int(np.count_nonzero(chunk.valid))
         self._scores_hidden |= taken.episodes is None
         for episode in taken.episodes or ():
@@ -402,13 +398,7 @@ class _ParamsPickler(cloudpickle.Pickler):
         if is_tensor(value) and type(value).__name__ == "Tensor":
             value = value.detach().cpu()
             try:
-                return _tensor, (value.numpy(),)
+                return sys.modules["torch"].from_numpy, (value.numpy(),)
             except (RuntimeError, TypeError):  # bfloat16, for one
                 return value.__reduce_ex__(5)
         return super().reducer_override(value)
-
-
-def _tensor(array: np.ndarray) -> Any:
-    import torch
-
-    return torch.from_numpy(array)

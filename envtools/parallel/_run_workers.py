@@ -22,7 +22,7 @@ from envtools._processes import child
 from envtools._processes.channel import Channel
 from envtools._processes.child import Worker, replies
 from envtools._processes.failure import Failure
-from envtools._processes.protocol import StallTimer, encode_request
+from envtools._processes.protocol import Handler, StallTimer, encode_request
 from envtools._processes.serialization import Payload, seed_everything, seed_for, serialize
 from envtools._system import MAX_CHILDREN
 
@@ -77,11 +77,8 @@ class WorkerContext:
         return granted
 
 
-class FunctionRunner:
+class FunctionRunner(Handler):
     """The handler that runs the user's function."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
 
     def build(self, payload: Payload, rank: int, seed: int) -> None:
         self._fn, self._args = payload.load()
@@ -95,9 +92,6 @@ class FunctionRunner:
             # Take the channel back, even if the function has left a thread that still claims.
             with self._context._lock:
                 self._context._finished = True
-
-    def close(self) -> None:
-        """Do nothing: the function closes what it opens."""
 
 
 def run_workers(

@@ -25,7 +25,8 @@ from gymnasium.vector import AutoresetMode
 from envtools._data import nest
 from envtools._data.nest import Nest
 from envtools._data.spec import ARRAY_SPACES, spec_of
-from envtools._processes.channel import DOORBELL_BYTES, Channel, Doorbell
+from envtools._processes.channel import DOORBELL_BYTES, Doorbell
+from envtools._processes.protocol import Handler
 from envtools._processes.serialization import Payload, seed_everything, seed_for
 from envtools._system import SharedMemory
 from envtools.vector._base import Final
@@ -58,6 +59,7 @@ class StepMemory(NamedTuple):
     shared: SharedMemory
     workers: int
     num_envs: int
+    has_doorbells: bool  # the headers' doorbells are in use
 
     def map_headers(self) -> list[tuple[memoryview, memoryview]]:
         """Map, for each worker, the `running_lane` of its `Block` and its `Doorbell`'s memory."""
@@ -101,33 +103,22 @@ class StepMemory(NamedTuple):
         return StepArrays(**{name: nest.apply(place, item) for name, item in templates.items()})
 
 
-class BlockServer:
+class BlockServer(Handler):
     """The handler that holds a `Block`. A `WorkerGroup` asks for `build` and `attach` first."""
 
-    _block: Block
-    _unshared: Unshared  # of the last reset or step
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._return_due = 0.0
-
     def build(
-        self,
-        payload: Payload,
-        lanes: range,
-        mode: AutoresetMode,
-        memory: StepMemory,
-        rank: int,
-        has_doorbell: bool,
+        self, payload: Payload, lanes: range, mode: AutoresetMode, memory: StepMemory, rank: int
     ) -> list[Description]:
         """Make the envs of `lanes`, and describe them."""
         self._memory = memory
         self._rank = rank
+        self._return_due = 0.0
         self._lanes = slice(lanes.start, lanes.stop)
         running_lane, bell = memory.map_headers()[rank]
-        if has_doorbell:
+        if memory.has_doorbells:
             self._channel.doorbell = Doorbell(bell, self._channel.descriptor, is_parent=False)
         self._block = Block(payload.load(), mode, lanes.start, running_lane)
+        self._resources.callback(self._block.close)
         return self._block.descriptions
 
     def attach(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:
@@ -174,10 +165,6 @@ class BlockServer:
     def apply(self, functions: LaneFunctions) -> dict[int, Any]:
         return self._block.apply(functions)
 
-    def close(self) -> None:
-        if hasattr(self, "_block"):
-            self._block.close()
-
     def _share(self, obs: Any, infos: Infos, finals: list[Final]) -> bytes | None:
         """Put the observations into shared memory if they fit, and pickle whatever is left."""
         arrays = self._arrays
@@ -194,7 +181,7 @@ class BlockServer:
                 arrays.has_final[lane - self._lanes.start] = True
             else:
                 other_finals.append((lane, final_obs, info))
-        self._unshared = (obs, infos, other_finals)
+        self._unshared: Unshared = (obs, infos, other_finals)
         if not (obs or infos or other_finals):
             return None
         try:

@@ -58,13 +58,13 @@ class WorkerGroup:
         has_doorbells = HAS_DOORBELLS and count <= cores
         watches = count < cores or SHARES_SESSION
 
-        memory = StepMemory(SharedMemory(), count, len(factories))
+        memory = StepMemory(SharedMemory(), count, len(factories), has_doorbells)
         try:
             self._headers = memory.map_headers()
             builds = []
             for rank, lanes in enumerate(self._lanes):
                 payload = serialize("env and its keywords", factories[lanes.start : lanes.stop])
-                worker = Worker(BlockServer, rank, memory.shared.handles + payload.handles)
+                worker = Worker(BlockServer, rank, memory.shared.handles + payload.handles, {})
                 self._workers.append(worker)
                 running_lane, bell = self._headers[rank]
                 running_lane[0] = NO_LANE
@@ -72,8 +72,7 @@ class WorkerGroup:
                     worker.channel.doorbell = Doorbell(
                         bell, worker.channel.descriptor, is_parent=True, watches=watches
                     )
-                arguments = (payload, lanes, mode, memory, rank, has_doorbells)
-                builds.append(encode_request("build", *arguments))
+                builds.append(encode_request("build", payload, lanes, mode, memory, rank))
             self.descriptions = list(itertools.chain.from_iterable(self._ask(builds)))
             first = self.descriptions[0]
             self._stack = Stacker(first.observation_space)
@@ -95,8 +94,8 @@ class WorkerGroup:
         self, seeds: dict[int, int | None], options: dict[str, Any] | None
     ) -> tuple[Any, Infos]:
         pickles = self._ask_all("reset", seeds, options, timeout=self._timeout)
-        step = self._gather(pickles)
-        return step.obs, step.infos
+        obs, _, _, _, infos, _ = self._gather(pickles)
+        return obs, infos
 
     def step(self, actions: Any) -> BlockStep:
         self.check_usable()  # a fork must not write to its parent's memory
@@ -156,9 +155,7 @@ class WorkerGroup:
         else:
             obs = nest.apply(np.ndarray.copy, arrays.obs)
         reward = arrays.reward.copy()
-        return BlockStep(
-            obs, reward, arrays.terminated.copy(), arrays.truncated.copy(), infos, finals
-        )
+        return obs, reward, arrays.terminated.copy(), arrays.truncated.copy(), infos, finals
 
     def _ask_again(self) -> list[Unshared]:
         """Get what each worker could not share, less the info values that cannot be pickled."""

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from envtools import Collector, PolicyOutput, make_atari, make_vec
 from envtools._data import nest
 from envtools.parallel import ActorPool, _compression
-from envtools.parallel._compression import Compressor, Receiver
+from envtools.parallel._compression import Collected, Compressor, Receiver
 
 ARRANGEMENTS = {
     "first": np.stack,
@@ -60,7 +60,7 @@ class Noise(gymnasium.Env):
 def send(chunks):
     """Return what waits in the queue for each chunk, and the size of each message."""
     compressor, receiver = Compressor(), Receiver()
-    messages = [pickle.dumps(compressor.pack(chunk, [])) for chunk in chunks]
+    messages = [pickle.dumps(compressor.pack(Collected(chunk, []))) for chunk in chunks]
     return [receiver.receive(pickle.loads(m)) for m in messages], list(map(len, messages))
 
 

@@ -180,7 +180,7 @@ def test_three_false_starts_end_the_replacing():
     pool = ActorPool("CartPole-v1", lambda: 3, actors=1, length=4, on_failure="replace")
     with (
         pytest.warns(RuntimeWarning, match="replacing") as warned,
-        pytest.raises(WorkerError, match="make_policy must return a policy, got 3"),
+        pytest.raises(WorkerError, match="result of make_policy must be a policy, got 3"),
     ):
         next(pool)
     assert sum(w.category is RuntimeWarning for w in warned) == 2
