@@ -186,7 +186,7 @@ class Adapter(BaseVectorEnv):
         if isinstance(info, Mapping):
             own = self._decoder.dialect.boundary_keys
             return {key: info[key] for key in info if str(key).removeprefix("_") not in own}
-        return self._merged(enumerate(self._decoder.split(info)))
+        return self._merged(list(enumerate(self._decoder.split(info))))
 
     def _watch_rewards(self, step: VectorStep) -> None:
         """Warn if the step after an ending never pays, though every other step does.

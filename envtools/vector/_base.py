@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ class BaseVectorEnv(VectorEnv, Closing):
         checks.holds("values", values, len(values) == self.num_envs, wanted)
         return values
 
-    def _merged(self, lane_infos: Iterable[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
+    def _merged(self, lane_infos: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
         """Merge infos. Gymnasium's `_add_info` would round a value to the first lane's type."""
         infos: dict[str, Any] = {}
         for lane, info in lane_infos:
