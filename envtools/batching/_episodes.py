@@ -123,11 +123,9 @@ def join(episodes: Sequence[Chunk]) -> StepTable:
         # Checking each episode would double the time, so that waits until something is amiss.
         # It also converts those that hold tensors, which then pass.
         columns = [assembly.checked_chunk("each of episodes", column) for column in columns]
-    for column, name in itertools.product(columns, ("obs", "action", "extras")):
-        expected, found = getattr(columns[0], name), getattr(column, name)
-        if nest.layout(found, 2) != nest.layout(expected, 2):
-            kinds = f"{nest.describe(expected, 2)} and {nest.describe(found, 2)}"
-            raise ValueError(f"all episodes must have one kind of {name}: got {kinds}")
+    schema = Schema.of_chunk(columns[0])
+    for column in columns:
+        schema.check(column, "the first episode's")
     return _new_table(columns)
 
 

@@ -7,12 +7,13 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from envtools._data import checks
 from envtools._data.closing import Closing
 
 Item = TypeVar("Item")
+_Outcome = tuple[Any, BaseException | None]  # an item and None, or None and what was raised
 
 
 def interleave(*streams: Iterable[Item]) -> Iterator[Item]:
@@ -72,27 +73,29 @@ def prefetch(stream: Iterable[Item], queue_size: int = 2) -> Prefetch[Item]:
     return Prefetch(iter(stream), queue_size)
 
 
-class Prefetch(Closing, Generic[Item]):
+class Prefetch(Closing, Iterator[Item]):
     """The result of `prefetch`. Each item that is taken orders the thread to read another."""
 
     def __init__(self, source: Iterator[Item], size: int) -> None:
+        self._ready: queue.SimpleQueue[_Outcome] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        for _ in range(size):
+            self._orders.put(True)
         # The thread must not refer to this object, or dropping it would never stop the thread.
-        self._reader = _Reader(size)
-        self._stop = weakref.finalize(self, self._reader.stop)
-        self._thread = threading.Thread(target=self._reader.run, args=(source,), daemon=True)
+        self._stop = weakref.finalize(self, self._orders.put, False)
+        args = source, self._orders, self._ready, self._stop
+        self._thread = threading.Thread(target=_read_ahead, args=args, daemon=True)
         self._thread.start()
 
-    def __iter__(self) -> Prefetch[Item]:
-        return self
-
     def __next__(self) -> Item:
-        if self._reader.stopped.is_set():
+        if not self._stop.alive:
             raise StopIteration
-        item, error = self._reader.ready.get()
+        item, error = self._ready.get()
         if error is not None:
+            self._ready.put((None, StopIteration()))  # for any other thread that waits here
             self.close()
             raise error
-        self._reader.orders.put(True)
+        self._orders.put(True)
         return item
 
     def close(self) -> None:
@@ -101,25 +104,16 @@ class Prefetch(Closing, Generic[Item]):
         self._thread.join()
 
 
-class _Reader:
-    """The thread's side. It reads one item for each True in `orders`, and ends at a False."""
-
-    def __init__(self, size: int) -> None:
-        # Each is an item and None, or None and what the stream raised.
-        self.ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self.orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self.stopped = threading.Event()
-        for _ in range(size):
-            self.orders.put(True)
-
-    def run(self, source: Iterator[object]) -> None:
-        try:
-            while self.orders.get() and not self.stopped.is_set():
-                self.ready.put((next(source), None))
-        except BaseException as error:  # StopIteration too
-            self.ready.put((None, error))
-
-    def stop(self) -> None:
-        self.stopped.set()
-        self.orders.put(False)
-        self.ready.put((None, StopIteration()))  # for a consumer that waits in another thread
+def _read_ahead(
+    source: Iterator[object],
+    orders: queue.SimpleQueue[bool],
+    ready: queue.SimpleQueue[_Outcome],
+    stop: weakref.finalize[Any, Any],
+) -> None:
+    """Read one item for each order, until `stop` has been called."""
+    try:
+        while orders.get() and stop.alive:
+            ready.put((next(source), None))
+        raise StopIteration  # for a consumer that waits in another thread
+    except BaseException as error:
+        ready.put((None, error))

@@ -104,7 +104,7 @@ def one_step(**changes):
 )
 def test_unlike_episodes_are_refused(run, field, other):
     for pair in ([one_step(), other], [other, one_step()]):
-        with pytest.raises(ValueError, match=f"one kind of {field}"):
+        with pytest.raises(ValueError, match=f"{field} must be like the first episode"):
             list(run(pair, 2))
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import threading
+import time
 
 import pytest
 
@@ -116,6 +117,21 @@ def test_prefetch_raises_an_error_in_its_place(kind, new_threads):
     assert caught.traceback[-1].name == "failing"
     assert not new_threads()
     assert list(ahead) == []
+
+
+def test_the_end_of_a_prefetched_stream_reaches_every_consumer():
+    def slow():
+        time.sleep(0.05)  # so that the consumers are all waiting
+        yield 1
+
+    ahead, taken = batching.prefetch(slow()), []
+    threads = [threading.Thread(target=taken.extend, args=(ahead,), daemon=True) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(PATIENCE)
+        assert not thread.is_alive()
+    assert taken == [1]
 
 
 def test_dropping_prefetch_ends_its_thread(new_threads):
