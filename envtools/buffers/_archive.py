@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import io
 import json
 import os
 import secrets
@@ -38,8 +39,8 @@ class Contents:
         self.header = header
         self.arrays = arrays
 
-    def array(self, name: str, dtype: np.dtype) -> np.ndarray:
-        """Return an array of any length."""
+    def array(self, name: str) -> np.ndarray:
+        """Return a small array of any length."""
         return self.arrays[name]
 
     def read_into(self, name: str, out: np.ndarray) -> None:
@@ -54,18 +55,16 @@ class _File(Contents):
         super().__init__(json.loads(file.read(_HEADER)), {})
         self._file = file
 
-    def array(self, name: str, dtype: np.dtype) -> np.ndarray:
-        with self._file.open(f"{name}.npy") as entry:
-            result = np.empty(_read_header(entry)[0], dtype)
-        self.read_into(name, result)
-        return result
+    def array(self, name: str) -> np.ndarray:
+        return np.load(io.BytesIO(self._file.read(f"{name}.npy")), allow_pickle=False)
 
     def read_into(self, name: str, out: np.ndarray) -> None:
         if out.dtype.hasobject:
             self._read_objects(name, out.reshape(-1))
             return
         with self._file.open(f"{name}.npy") as entry:
-            if _read_header(entry) != (out.shape, False, out.dtype):
+            np.lib.format.read_magic(entry)
+            if np.lib.format.read_array_header_1_0(entry) != (out.shape, False, out.dtype):
                 raise ValueError(f"{name} does not hold {out.dtype} of the shape {out.shape}")
             for block in _blocks(out):
                 block[:] = np.frombuffer(entry.read(len(block)), np.uint8, len(block))
@@ -73,7 +72,7 @@ class _File(Contents):
 
     def _read_objects(self, name: str, out: np.ndarray) -> None:
         is_text = name in self.header.get("text", ())
-        sizes = self.array(name, np.dtype(np.int32)).tolist()
+        sizes = self.array(name).tolist()
         with self._file.open(f"{name}.bin") as entry:
             for i, size in zip(range(len(out)), sizes, strict=True):
                 if not is_text:
@@ -81,12 +80,6 @@ class _File(Contents):
                 elif size != _UNWRITTEN:
                     out[i] = entry.read(size).decode(errors="surrogatepass")
             _expect_end(entry)
-
-
-def _read_header(entry: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """Return an `.npy` entry's shape, whether it is in Fortran's order, and its dtype."""
-    np.lib.format.read_magic(entry)
-    return np.lib.format.read_array_header_1_0(entry)
 
 
 def _blocks(array: np.ndarray) -> list[np.ndarray]:

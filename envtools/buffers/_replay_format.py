@@ -3,12 +3,14 @@
 A file and a pickle hold the same header and arrays. In a file the header's `structure` is spelled
 out in JSON, and in a pickle it is nests with no rows.
 
-Kernels follow row numbers without looking, so reading checks that each is in range.
+Kernels follow row numbers without looking, so reading checks that each is in range. A
+file's checksums would reveal damage by themselves, but a pickle has none.
 """
 
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from envtools._data import nest
 from envtools._data.nest import Nest
@@ -21,7 +23,6 @@ from envtools.buffers._observations import RowStore
 from envtools.buffers._ring import Ring, Settings
 
 VERSION = 2  # the newest. Only a file that holds text needs it, and all else is written as 1
-_STEPS_AT_ONCE = 2**16  # checked
 
 
 def write(
@@ -83,35 +84,43 @@ def read(source: Contents, settings: Settings, structure: dict[str, Nest]) -> Ri
     ring = Ring(settings, Schema(**structure), check_memory=False)  # it may never fill
     table = ring.table
     oldest, end = header["bounds"]
-    _expect(0 <= oldest <= end <= min(oldest + table.capacity, 2**62), "its bounds")
+    _check("its bounds", oldest, max(0, end - table.capacity), min(end + 1, 2**62))
     table.bounds[:] = oldest, end
     for name, array in _step_arrays(table).items():
         source.read_into(name, array)
 
     for name, store in _stores(ring).items():
         used = header[f"{name}/used"]
-        _expect(0 <= used < 2**31, f"{name}/used")
+        _check(f"{name}/used", used, 0, 2**31)
         store.extend(used)
         for entry, array in _numbered(f"{name}/data", store.data, used).items():
             source.read_into(entry, array)
-        free = source.array(f"{name}/free", np.dtype(np.int32))
-        _expect(_within(free, 0, used) and len(np.unique(free)) == len(free), f"{name}/free")
+        free = source.array(f"{name}/free")
+        _check(f"{name}/free", free, 0, used)
         store.release(free)  # their frames were dropped before the save
-    for start in range(oldest, end, _STEPS_AT_ONCE):
-        _check_steps(ring, np.arange(start, min(start + _STEPS_AT_ONCE, end), dtype=np.int64))
+
+    steps = table.steps[: _written(table)]
+    _check("the links between steps", steps["next"], 0, table.capacity)
+    _check("the steps' states", steps["state"], -1, ring.states.used)
+    _check("the steps' observations", steps["obs"], 0, ring.obs.used)
+    _check("the steps' next observations", steps["next_obs"], 0, ring.obs.used)
+    for leaf, frames in ring.obs.images.items():
+        handles = nest.leaves(ring.obs.data)[leaf][: ring.obs.used]
+        # A row that an interrupted add never wrote holds 0, even if there is no frame yet.
+        _check("the observations' frames", handles, 0, frames.used or 1)
+        if frames.compress:
+            _check("the key frames", frames.data["key"][: frames.used], 0, frames.used)
 
     for stream, saved in header["tails"].items():
         tails = ring.linker.streams[int(stream, 16)] = new_tails(len(saved))
         tails["last"], tails["first"], tails["position"] = np.array(saved, np.int64).T
-        _expect(_within(tails["last"], -1, end), "the lanes' last steps")
-        _expect(_within(tails["first"], -1, end), "the episodes' first steps")
+        _check("the lanes' tails", [tails["first"], tails["last"]], -1, end)
 
     if ring.priorities is not None:
         mass = np.empty(_written(table))
         source.read_into("priority/0", mass)
-        dropped = np.arange(max(0, end - table.capacity), oldest, dtype=np.int64) % table.capacity
-        _expect(_within(mass, 0, np.inf) and not mass[dropped].any(), "the priorities")
-        _expect(1 <= header["highest_priority"] < np.inf, "the highest priority")
+        _check("the priorities", mass, 0, np.inf)
+        _check("the highest priority", header["highest_priority"], 1, np.inf)
         ring.priorities.restore(mass, header["highest_priority"])
     return ring
 
@@ -146,25 +155,6 @@ def _saved_tails(table: StepTable, tails: np.ndarray) -> list[list[int]]:
     return np.stack([tails["last"], np.where(began, first, -1), position], 1).tolist()
 
 
-def _check_steps(ring: Ring, index: np.ndarray) -> None:
-    table = ring.table
-    steps = table.steps[index % table.capacity]
-    _expect(_within(steps["next"], 0, table.end - index), "the links between steps")
-    _expect(_within(steps["state"], -1, ring.states.used), "the steps' states")
-    _expect(not steps["blank"].any(), "the steps' padding bytes")
-    rows = np.concatenate([steps["obs"], steps["next_obs"]])
-    _expect(_within(rows, 0, ring.obs.used), "the steps' observations")
-    for leaf, frames in ring.obs.images.items():
-        handles = nest.leaves(ring.obs.data)[leaf][rows]
-        _expect(_within(handles, 0, frames.used), "the observations' frames")
-        if frames.compress:
-            _expect(_within(frames.data["key"][handles], 0, frames.used), "the key frames")
-
-
-def _within(values: np.ndarray, low: int, high: float | np.ndarray) -> bool:
-    return bool(((values >= low) & (values < high)).all())
-
-
-def _expect(holds: bool, what: str) -> None:
-    if not holds:
+def _check(what: str, values: ArrayLike, low: float, high: float) -> None:
+    if np.size(values) and not (np.min(values) >= low and np.max(values) < high):
         raise ValueError(f"a number in {what} is out of range")
