@@ -140,7 +140,7 @@ class RunningReturns(NamedTuple):
         tails = linker.streams[origin.stream]
         if origin.last:
             linker.end_lanes(origin)
-        plans.add_earlier_returns(linker.table, gamma, returns)
+        plans.add_earlier_returns(linker.table.steps, gamma, returns)
 
         is_open = tails["length"] > 0
         if is_open.any():

@@ -60,10 +60,7 @@ class Reader:
         rows = np.empty((length, len(index)), np.int64)
         valid = np.empty(rows.shape, bool)
         walk(table.steps, table.bounds.item(0), first, begins, rows, valid)
-        plan = plans.chunk_of_rows(table, rows, zeros, False)  # it takes every row for a real step
-        plan.reward[~valid] = 0
-        for mask in (plan.terminated, plan.truncated, plan.reset, plan.valid):
-            mask &= valid
+        plan = plans.chunk_of_rows(table, rows, valid, zeros, pad_with_next_obs=True)
         weight = np.ones(len(index), np.float32) if weighted else None
         return gather.chunk(table, plan, index, weight, with_obs=obs, with_state=False)
 

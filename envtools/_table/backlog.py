@@ -54,13 +54,15 @@ class Backlog:
 
     def has_room(self, size: Size) -> bool:
         fits = len(self.table) + size.steps <= self.table.capacity
-        return fits and self._place_for(size.observations) is not None
+        return fits and self._place_for(size.observations) >= 0
 
     def add_chunk(self, chunk: Chunk) -> np.ndarray:
         """Append a checked chunk, for which there is room. Return the runs that it ends."""
         found = numbered_observations(chunk)
         cells = len(found.next_obs)
-        start = self._claim(cells + len(nest.leaves(found.others)[0]))
+        count = count_observations(chunk)
+        start = self._place_for(count)
+        self._obs_end = start + count
         nest.put(self.table.obs.data, slice(start, start + cells), found.obs)
         nest.put(self.table.obs.data, slice(start + cells, self._obs_end), found.others)
         self.table.write_cells(chunk, chunk.valid.ravel().nonzero()[0])
@@ -69,11 +71,12 @@ class Backlog:
 
     def add_step(self, step: Step, follows: bool) -> None:
         """Append a checked step, for which there is room."""
-        start = self._claim(2)
+        start = self._place_for(2)
+        self._obs_end = start + 2
         nest.put(self.table.obs.data, (start, ...), step.obs)
         nest.put(self.table.obs.data, (start + 1, ...), step.next_obs)
-        self.table.write_step(step)
-        self.linker.link_step(0, follows, start, start + 1, step)
+        self.table.write_step(step, start, start + 1)
+        self.linker.link_steps(0, 1, follows)
 
     def keeping(self, kept: np.ndarray, size: Size) -> Backlog:
         """Return a backlog of the steps `kept`, which are rising, with room for `size` more."""
@@ -106,22 +109,15 @@ class Backlog:
         backlog.linker = self.linker.moved(new, kept)
         return backlog
 
-    def _claim(self, count: int) -> int:
-        """Take `count` rows of observations, and return the first."""
-        start = self._place_for(count)
-        assert start is not None
-        self._obs_end = start + count
-        return start
-
-    def _place_for(self, count: int) -> int | None:
-        """Return the first of `count` free rows of observations, if there are so many in a row."""
+    def _place_for(self, count: int) -> int:
+        """Return the first of `count` free rows of observations that lie side by side, or -1."""
         table = self.table
         oldest, end = table.bounds.tolist()
         if oldest == end:
-            return 0 if count <= self._obs_capacity else None
+            return 0 if count <= self._obs_capacity else -1
         in_use = table.steps["obs"].item(oldest % table.capacity)
         if self._obs_end <= in_use:  # writing has gone round the circle, and reading has not
-            return self._obs_end if self._obs_end + count <= in_use else None
+            return self._obs_end if self._obs_end + count <= in_use else -1
         if self._obs_end + count <= self._obs_capacity:
             return self._obs_end
-        return 0 if count <= in_use else None
+        return 0 if count <= in_use else -1

@@ -77,5 +77,6 @@ def chunk(
 
 def one_lane(table: Table, first: np.ndarray, lengths: np.ndarray) -> Chunk:
     """Copy out the `lengths[i]` steps from each `first[i]` on, end to end in a chunk's one lane."""
-    rows = plans.end_to_end(table, first, lengths)
-    return chunk(table, plans.chunk_of_rows(table, rows[:, None], np.zeros(1, np.int64), False))
+    rows = plans.end_to_end(table, first, lengths)[:, None]
+    valid = np.ones(rows.shape, bool)
+    return chunk(table, plans.chunk_of_rows(table, rows, valid, np.zeros(1, np.int64), False))

@@ -21,25 +21,20 @@ So a reader needs no rule of its own: an episode goes on after a step with a lin
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from envtools._data.assembly import origin_of
 from envtools._data.boundary import Origin
 from envtools._data.chunk import Chunk
 from envtools._jit import helper, kernel
-from envtools._table.schema import EnvSteps, Step
 from envtools._table.table import StepTable
 from envtools.returns._estimators import continues
 
-# A run is as much of an episode as arrived with no step missing.
-_RUN_FIELDS = [("first", np.int64), ("last", np.int64), ("length", np.int64)]
-RUN = np.dtype((np.record, _RUN_FIELDS))
 # Where a lane stands: its latest run, whose length is 0 once it has ended, and its position.
 # If steps came again, `repeated_to` is the position that the lane had reached before. They may be
 # an edited copy, and a chunk that begins there does not say which version it carries on.
-TAIL = np.dtype((np.record, [*_RUN_FIELDS, ("position", np.int64), ("repeated_to", np.int64)]))
+_TAIL_FIELDS = ("first", "last", "length", "position", "repeated_to")
+TAIL = np.dtype((np.record, [(name, np.int64) for name in _TAIL_FIELDS]))
 _NO_TAIL = np.array((-1, -1, 0, -1, -1), TAIL)
 
 
@@ -72,7 +67,8 @@ class Linker:
         `obs_rows` and `next_obs_rows` say where each cell's observations have been stored, and
         `state_rows` where each lane's state on entering row 0 has.
 
-        Returns the runs that have now ended. The end of the stream ends none: see `end_lanes`.
+        Returns the `first`, `last` and `length` of the runs that have now ended, as tails. The end
+        of the stream ends none: see `end_lanes`.
         """
         origin = origin_of(chunk)
         count = chunk.shape[1]
@@ -88,35 +84,20 @@ class Linker:
         if state_rows is None:
             state_rows = np.full(count, -1, np.int64)
         lanes = (origin.lanes.astype(np.int64), position, after_hole, state_rows)
-        ended = np.empty(chunk.valid.size + count, RUN)
+        ended = np.empty(chunk.valid.size + count, TAIL)
         table = self.table
         tails = self.tails_of(origin)
         found = link_chunk(table.steps, table.bounds, tails, cells, lanes, first_cell, ended)
         return ended[:found]
 
-    def link_step(
-        self, env: int, follows: bool, obs_row: int, next_obs_row: int, step: Step
-    ) -> None:
-        """Append one step of env number `env`. It `follows` that env's last unless one was lost."""
-        if env >= len(self._envs):
-            self._envs = _widened(self._envs, env + 1)
-        table = self.table
-        link_step(
-            table.steps, table.bounds, self._envs, env, follows, obs_row, next_obs_row,
-            step.reward, step.terminated, step.truncated, step.reset,
-        )  # fmt: skip
+    def link_steps(self, first_env: int, count: int, follows: bool) -> None:
+        """Append the table's next `count` steps, which have been written, one for each env in turn.
 
-    def link_steps(
-        self, follows: bool, obs_rows: np.ndarray, next_obs_rows: np.ndarray, steps: EnvSteps
-    ) -> None:
-        """Do `link_step` for each env in turn."""
-        if len(obs_rows) > len(self._envs):
-            self._envs = _widened(self._envs, len(obs_rows))
-        table = self.table
-        link_steps(
-            table.steps, table.bounds, self._envs, follows, obs_rows, next_obs_rows,
-            steps.reward, steps.terminated, steps.truncated, steps.reset,
-        )  # fmt: skip
+        Each `follows` its env's last unless a step was lost.
+        """
+        if first_env + count > len(self._envs):
+            self._envs = _widened(self._envs, first_env + count)
+        link_steps(self.table.steps, self.table.bounds, self._envs, first_env, count, follows)
 
     def open_runs(self) -> np.ndarray:
         """Return the tails of the runs that a later chunk may carry on."""
@@ -201,100 +182,60 @@ def goes_on(step: np.record, adjacent: bool, next_reset: bool) -> bool:
     return bool(linked)
 
 
-class Place(NamedTuple):
-    """Where the next step goes. Kernels carry it along, to spare a division for each step."""
-
-    oldest: int
-    end: int  # its index
-    row: int
-
-
 @helper
-def earlier(steps: np.ndarray, place: Place, index: int) -> np.record:
-    """Return a stored step. A negative row counts from the end, as the table does."""
-    return steps[place.row - (place.end - index)]
-
-
-@helper
-def end_run(steps: np.ndarray, place: Place, tail: np.record) -> None:
+def end_run(steps: np.ndarray, oldest: int, tail: np.record) -> None:
     """Close a lane's run. It is a whole episode if it began with a reset that is still stored."""
-    if tail.first >= place.oldest:
-        first = earlier(steps, place, tail.first)
+    if tail.first >= oldest:
+        first = steps[tail.first % len(steps)]
         first.whole = first.reset
     tail.length = 0
 
 
 @helper
 def append(
-    steps: np.ndarray, place: Place, step: np.record, tail: np.record, follows: bool, adjacent: bool
-) -> None:
-    """Link a step, whose own data has been written, to its lane's latest. Move the tail on.
+    steps: np.ndarray, bounds: np.ndarray, row: int, tail: np.record, follows: bool, adjacent: bool
+) -> int:
+    """Link the table's next step, written in `row`, to its lane's latest. Move the tail on.
 
     `follows` says that no step was missed between the two, and `adjacent` that no invalid row lay
-    there either.
+    there either. Returns the length of the step's run so far.
     """
+    oldest = bounds[0]
+    index = bounds[1]
+    step = steps[np.uintp(row)]
     step.next = 0
     step.whole = False
     step.owns_next_obs = True
     joined = False  # the two are of one run
-    if tail.last >= place.oldest:
-        before = earlier(steps, place, tail.last)
+    if tail.last >= oldest:
+        before = steps[row - (index - tail.last)]  # a negative row wraps round with no division
         before.owns_next_obs = before.next_obs != step.obs
         joined = goes_on(before, adjacent, step.reset)
         if joined or (follows and step.reset):  # sequences run across episodes
-            before.next = place.end - tail.last
+            before.next = index - tail.last
         if not (joined or before.terminated or before.truncated):  # a gap, or a reset cut it short
             before.truncated = True
-            end_run(steps, place, tail)
+            end_run(steps, oldest, tail)
     if not joined:
-        tail.first = place.end
-        tail.length = 0
-    tail.last = place.end
-    tail.length += 1
+        tail.first = index
+    length = tail.length + 1 if joined else 1
+    tail.last = index
+    tail.length = length
     if step.terminated | step.truncated:
-        end_run(steps, place, tail)
-
-
-@helper
-def append_step(
-    steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, env: int, follows: bool,
-    obs: int, next_obs: int, reward: float, terminated: bool, truncated: bool, reset: bool,
-) -> None:  # fmt: skip
-    place = Place(bounds[0], bounds[1], bounds[1] % len(steps))
-    tail = tails[env]
-    step = steps[place.row]
-    step.obs = obs
-    step.next_obs = next_obs
-    step.state = -1
-    step.reward = reward
-    step.terminated = terminated
-    step.truncated = truncated
-    step.reset = reset or tail.length == 0
-    append(steps, place, step, tail, follows, follows)
-    bounds[1] += 1
-
-
-link_step = kernel(append_step)
+        end_run(steps, oldest, tail)
+    bounds[1] = index + 1
+    return length
 
 
 @kernel
 def link_steps(
-    steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, follows: bool, obs: np.ndarray,
-    next_obs: np.ndarray, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray,
-    reset: np.ndarray,
-) -> None:  # fmt: skip
-    for env in range(len(obs)):
-        append_step(
-            steps, bounds, tails, env, follows, obs[env], next_obs[env],
-            reward[env], terminated[env], truncated[env], reset[env],
-        )  # fmt: skip
-
-
-@helper
-def report(run: np.record, first: int, last: int, length: int) -> None:
-    run.first = first
-    run.last = last
-    run.length = length
+    steps: np.ndarray, bounds: np.ndarray, tails: np.ndarray, first: int, count: int, follows: bool
+) -> None:
+    for env in range(first, first + count):
+        row = bounds[1] % len(steps)
+        steps[row].state = -1
+        steps[row].reset |= tails[env].length == 0
+        append(steps, bounds, row, tails[env], follows, follows)
 
 
 @kernel
@@ -306,7 +247,8 @@ def link_chunk(
     obs, next_obs, reward, terminated, truncated, reset, valid = cells  # each [T * N]
     numbers, positions, after_holes, states = lanes  # each [N]
     width = len(numbers)
-    place = Place(bounds[0], bounds[1], bounds[1] % len(steps))
+    first_index = bounds[1]
+    row = first_index % len(steps)
     count = 0
     for t in range(len(valid) // width):
         for j in range(width):
@@ -319,7 +261,7 @@ def link_chunk(
             positions[j] = position + 1
             if t * width + j < first_cell:
                 continue
-            step = steps[np.uintp(place.row)]
+            step = steps[np.uintp(row)]
             step.obs = obs[cell]
             step.next_obs = next_obs[cell]
             step.state = -1 if t else states[j]
@@ -332,23 +274,18 @@ def link_chunk(
             follows = tail.position == position
             if position < tail.position:  # these steps have come before: see TAIL
                 tail.repeated_to = tail.position
-            elif position == tail.repeated_to and tail.last < bounds[1]:  # in an earlier chunk
+            elif position == tail.repeated_to and tail.last < first_index:  # in an earlier chunk
                 follows = False
-            adjacent = follows and not after_hole
-            first = tail.first
-            last = tail.last
-            length = tail.length
-            append(steps, place, step, tail, follows, adjacent)
+            run = tail.first, tail.last, tail.length
+            was_open = tail.length > 0
+            length = append(steps, bounds, row, tail, follows, follows and not after_hole)
             tail.position = position + 1
-
-            if tail.first == place.end and length > 0:  # this step cut an open run short
-                report(ended[count], first, last, length)
+            if was_open and length == 1:  # this step cut that run short
+                ended[count].first, ended[count].last, ended[count].length = run
                 count += 1
             if tail.length == 0:  # this step ended its own run
-                length = 1 if tail.first == place.end else length + 1
-                report(ended[count], tail.first, place.end, length)
+                ended[count] = tail
+                ended[count].length = length
                 count += 1
-            row = place.row + 1 if place.row + 1 < len(steps) else 0
-            place = Place(place.oldest, place.end + 1, row)
-    bounds[1] = place.end
+            row = row + 1 if row + 1 < len(steps) else 0
     return count

@@ -105,14 +105,6 @@ def reach(table: Table, first: np.ndarray, limit: int, *, one_episode: bool) -> 
     return lengths
 
 
-def add_earlier_returns(table: StepTable, gamma: float, returns: np.ndarray) -> None:
-    """Turn each step's reward in `returns` into the discounted sum of its run's rewards so far.
-
-    The table must begin at row 0, and not have wrapped.
-    """
-    add_earlier_returns_kernel(table.steps, gamma, returns)
-
-
 def end_to_end(table: Table, first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """List the rows of the `lengths[i]` steps from each `first[i]` on, one run after another."""
     rows = np.empty(lengths.sum(), np.int64)
@@ -136,14 +128,17 @@ def side_by_side(
     rows[0, : len(first)] = first % table.capacity
     all_lengths = np.zeros(shape[1], np.int64)
     all_lengths[: len(first)] = lengths
-    return chunk_of_rows(table, rows, all_lengths, pad_with_next_obs)
+    return chunk_of_rows(table, rows, np.ones(shape, bool), all_lengths, pad_with_next_obs)
 
 
 def chunk_of_rows(
-    table: Table, rows: np.ndarray, lengths: np.ndarray, pad_with_next_obs: bool
+    table: Table, rows: np.ndarray, valid: np.ndarray, lengths: np.ndarray, pad_with_next_obs: bool
 ) -> ChunkPlan:
-    """Plan a chunk of the steps at `rows`, `[T, N]`. `chunk_kernel` explains the other two."""
-    terminated, truncated, reset, valid = np.zeros((4, *rows.shape), bool)
+    """Plan a chunk of the steps at `rows`, `[T, N]`. `chunk_kernel` explains the last two.
+
+    `valid` becomes the plan's. Where it is False, a cell has a step's data but no reward or flag.
+    """
+    terminated, truncated, reset = np.zeros((3, *rows.shape), bool)
     obs_rows = np.empty(2 * rows.size, np.int64)  # the most: every `next_obs` lies apart
     slot = np.empty(rows.shape, np.int32)
     reward = np.zeros(rows.shape, np.float32)
@@ -192,11 +187,9 @@ def prefetch_step(steps: np.ndarray, row: int) -> None:
 
 
 @helper
-def obs_row(steps: np.ndarray, row: int, number: int) -> int:
-    """Return the row of the observation that the step in `row` knows by `number`."""
-    if steps.ndim == 2:
-        return (row & ~IN_PART) + number
-    return number
+def obs_row(row: int, number: int) -> int:
+    """Return the row of the observation that the step in `row` knows by `number`, as `beside`."""
+    return (row & ~IN_PART) + number
 
 
 @helper
@@ -243,7 +236,7 @@ def windows_kernel(
     for i in range(len(first)):
         row = plan.row[i]
         step = at(steps, row)
-        plan.obs_rows[i] = obs_row(steps, row, step.obs)
+        plan.obs_rows[i] = obs_row(row, step.obs)
         total = np.float64(step.reward)
         weight = gamma
         size = 1
@@ -253,7 +246,7 @@ def windows_kernel(
             total += scaled(weight, np.float64(step.reward))
             weight *= gamma
             size += 1
-        next_obs_rows[i] = obs_row(steps, row, step.next_obs)
+        next_obs_rows[i] = obs_row(row, step.next_obs)
         plan.num_steps[i] = size
         plan.reward[i] = total
         plan.discount[i] = 0.0 if step.terminated else weight
@@ -308,7 +301,11 @@ def reach_kernel(
 
 
 @kernel
-def add_earlier_returns_kernel(steps: np.ndarray, gamma: float, returns: np.ndarray) -> None:
+def add_earlier_returns(steps: np.ndarray, gamma: float, returns: np.ndarray) -> None:
+    """Turn each step's reward in `returns` into the discounted sum of its run's rewards so far.
+
+    The steps must begin at row 0, and not have wrapped.
+    """
     for row in range(len(returns)):
         if has_next_in_episode(steps[row]):
             returns[row + steps[row].next] += gamma * returns[row]
@@ -337,7 +334,8 @@ def chunk_kernel(
     """Fill in a plan from its rows. Return how many of `obs_rows` are in use.
 
     Lane `j` follows the links until it has `lengths[j]` rows. All lanes advance together, so that
-    their waits for memory overlap.
+    their waits for memory overlap. With `pad_with_next_obs`, an invalid cell has the `next_obs` of
+    the step that it repeats, and padding has that as its `obs` too.
     """
     length, lanes = plan.row.shape
     apart = 0
@@ -350,22 +348,24 @@ def chunk_kernel(
             if row >= 0 and not at(steps, row).blank:  # a real step
                 step = at(steps, row)
                 obs = step.obs
-                plan.reward[t, j] = step.reward
-                plan.terminated[t, j] = step.terminated
-                plan.truncated[t, j] = step.truncated
-                plan.reset[t, j] = step.reset
-                plan.valid[t, j] = True
+                if plan.valid[t, j]:
+                    plan.reward[t, j] = step.reward
+                    plan.terminated[t, j] = step.terminated
+                    plan.truncated[t, j] = step.truncated
+                    plan.reset[t, j] = step.reset
                 prefetch_leaves(obs_location, obs)
                 prefetch_leaves(location, row)
             else:  # padding
                 row = plan.row[t - 1, j] if t else max(plan.row[0, 0], 0)
                 plan.row[t, j] = row
+                plan.valid[t, j] = False
                 obs = at(steps, row).next_obs if pad_with_next_obs else at(steps, row).obs
-            plan.obs_rows[t * lanes + j] = obs_row(steps, row, obs)
+            plan.obs_rows[t * lanes + j] = obs_row(row, obs)
             plan.slot[t, j] = -1
-            if t and plan.valid[t - 1, j]:  # is this `obs` the `next_obs` of the cell above?
+            # Is this `obs` the `next_obs` of the cell above?
+            if t and (plan.valid[t - 1, j] or pad_with_next_obs):
                 above = plan.row[t - 1, j]  # it may lie in another part, with numbers of its own
-                if obs_row(steps, above, at(steps, above).next_obs) != obs_row(steps, row, obs):
+                if obs_row(above, at(steps, above).next_obs) != obs_row(row, obs):
                     apart = keep_apart(steps, plan, t - 1, j, apart)
     for j in range(lanes):
         apart = keep_apart(steps, plan, length - 1, j, apart)
@@ -377,5 +377,5 @@ def keep_apart(steps: np.ndarray, plan: ChunkPlan, t: int, j: int, slot: int) ->
     """Give a cell's `next_obs` a slot of its own, and return the next slot."""
     plan.slot[t, j] = slot
     row = plan.row[t, j]
-    plan.obs_rows[plan.row.size + slot] = obs_row(steps, row, at(steps, row).next_obs)
+    plan.obs_rows[plan.row.size + slot] = obs_row(row, at(steps, row).next_obs)
     return slot + 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple, SupportsFloat
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,9 +29,8 @@ class Step:
     next_obs: Nest
     terminated: bool
     truncated: bool
-    reset: bool
-    extras: Nest
-    unannounced: bool = False  # no `reset` was given, so an unexpected `obs` marks a gap
+    reset: bool | None  # if it is None, an unexpected `obs` marks a gap
+    extras: Nest = ()
 
 
 class EnvSteps(NamedTuple):
@@ -49,16 +48,8 @@ class EnvSteps(NamedTuple):
     reset: np.ndarray
 
     def of_env(self, env: int) -> Step:
-        return Step(
-            nest.view(self.obs, env),
-            nest.view(self.action, env),
-            self.reward.item(env),
-            nest.view(self.next_obs, env),
-            self.terminated.item(env),
-            self.truncated.item(env),
-            self.reset.item(env),
-            {},
-        )
+        fields: list[Any] = [nest.view(field, env) for field in self]
+        return Step(*fields)
 
 
 class Schema:
@@ -130,25 +121,23 @@ class Schema:
 
     def checked_step(
         self,
-        obs: object,
-        action: object,
-        reward: SupportsFloat,
-        next_obs: object,
-        terminated: object,
-        truncated: object,
-        reset: object,
-        extras: object,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        reset: Any,
+        extras: Any,
     ) -> Step:
         """Convert the arguments of `add_step`, or say which of them does not fit."""
-        unannounced = reset is None
-        if unannounced:
-            reset = False
         if type(reward) not in _REWARDS:
-            reward = _scalar("reward", reward)
-        if not (type(terminated) in _FLAGS and type(truncated) in _FLAGS and type(reset) in _FLAGS):
-            terminated = checks.flags("terminated", _scalar("terminated", terminated), ())
-            truncated = checks.flags("truncated", _scalar("truncated", truncated), ())
-            reset = checks.flags("reset", _scalar("reset", reset), ())
+            reward = float(_scalar("reward", reward))
+        if not (type(terminated) in _FLAGS and type(truncated) in _FLAGS):
+            terminated = bool(checks.flags("terminated", _scalar("terminated", terminated), ()))
+            truncated = bool(checks.flags("truncated", _scalar("truncated", truncated), ()))
+        if reset is not None and type(reset) not in _FLAGS:
+            reset = bool(checks.flags("reset", _scalar("reset", reset), ()))
         obs = self._obs_spec.convert(obs)
         if not terminated:
             next_obs = self._next_obs_spec.convert(next_obs)
@@ -156,23 +145,12 @@ class Schema:
             next_obs = self._next_obs_spec.zeros()
         else:
             next_obs = nest.finite_finals(self._next_obs_spec.convert(next_obs), True)
-        step = Step(
-            obs,
-            self._action_spec.convert(action),
-            float(reward),
-            next_obs,
-            bool(terminated),
-            bool(truncated),
-            bool(reset),
-            {},
-            unannounced,
-        )
+        action = self._action_spec.convert(action)
         if extras is not None or self.extras:
-            step.extras = self._extras_spec.convert({} if extras is None else extras)
+            extras = self._extras_spec.convert({} if extras is None else extras)
         if self.has_objects:  # writing to a table copies only the references
-            for name in ("obs", "action", "next_obs", "extras"):
-                setattr(step, name, nest.apply(owned, getattr(step, name)))
-        return step
+            obs, action, next_obs, extras = nest.apply(owned, (obs, action, next_obs, extras or {}))
+        return Step(obs, action, reward, next_obs, terminated, truncated, reset, extras or {})
 
 
 def _scalar(name: str, value: object) -> np.ndarray:

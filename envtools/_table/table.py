@@ -21,7 +21,7 @@ from envtools._data import nest
 from envtools._data.chunk import Chunk
 from envtools._data.nest import Nest
 from envtools._jit import copy_bytes, helper, kernel, prefetch_row, record_at
-from envtools._table.schema import Step
+from envtools._table.schema import EnvSteps, Step
 
 # Replay files hold these bytes as they are. As np.record, a step reads the same in plain Python
 # as in a kernel.
@@ -130,18 +130,28 @@ class StepTable:
 
     def coming_rows(self, count: int) -> slice | np.ndarray:
         """Return where the next `count` steps will lie: a slice, unless they wrap round."""
-        capacity = len(self.steps)
-        row = self.bounds.item(1) % capacity
-        if row + count <= capacity:
+        row = self.end % self.capacity
+        if row + count <= self.capacity:
             return slice(row, row + count)
-        return np.arange(row, row + count) % capacity
+        return np.arange(row, row + count) % self.capacity
 
-    def write_step(self, step: Step) -> None:
-        """Copy a step's action and extras to where the next step will lie."""
-        row = (self.bounds.item(1) % len(self.steps), ...)  # the ellipsis unboxes an object
-        nest.put(self.action, row, step.action)
+    def write_step(self, step: Step, obs_row: int, next_obs_row: int) -> None:
+        """Copy a step, whose observations are in those rows, to where the next one will lie."""
+        row = self.bounds.item(1) % len(self.steps)
+        flags = step.terminated, step.truncated, step.reset or False
+        self.steps[row] = (0, obs_row, next_obs_row, -1, step.reward, *flags, False, True, False)
+        nest.put(self.action, (row, ...), step.action)  # the ellipsis unboxes an object
         if step.extras:
-            nest.put(self.extras, row, step.extras)
+            nest.put(self.extras, (row, ...), step.extras)
+
+    def write_steps(self, steps: EnvSteps, obs_rows: np.ndarray, next_obs_rows: np.ndarray) -> None:
+        """Do `write_step` for several envs at once."""
+        rows = self.coming_rows(len(obs_rows))
+        self.steps["obs"][rows] = obs_rows
+        self.steps["next_obs"][rows] = next_obs_rows
+        for name in ("reward", "terminated", "truncated", "reset"):
+            self.steps[name][rows] = getattr(steps, name)
+        nest.put(self.action, rows, steps.action)
 
 
 # A `MappedTable` numbers its rows `part << PART_BITS | row in that part`. So a link, which is a

@@ -43,34 +43,26 @@ class ImageOptions(NamedTuple):
 
 def depth_of(leaf: np.ndarray, frame_stack: int | None, compress: bool) -> int:
     """Return how many frames each row of a leaf is stored as, or 0 if it is stored as it is."""
-    depth = leaf.shape[1] if _is_stack(leaf, frame_stack) else 1
-    wanted = depth > 1 or (compress and _is_image(leaf))
-    if not wanted or nest.row_bytes(leaf) < depth * _SMALLEST_FRAME:
+    depth = leaf.shape[1] if leaf.shape[1:2] == (frame_stack,) else 1
+    wanted = depth > 1 or (compress and leaf.ndim > 2)
+    if not wanted or leaf.dtype.hasobject or nest.row_bytes(leaf) < depth * _SMALLEST_FRAME:
         return 0
     return depth
 
 
 def check_options(empty: Nest, frame_stack: int | None, compress: bool) -> None:
     """Refuse an option that would do nothing for these observations."""
-    leaves = nest.leaves(empty)
+    shapes = [leaf.shape[1:] for leaf in nest.leaves(empty) if not leaf.dtype.hasobject]
     found = nest.describe(empty, 1)
-    if frame_stack is not None and not any(_is_stack(leaf, frame_stack) for leaf in leaves):
+    if frame_stack is not None and not any(shape[:1] == (frame_stack,) for shape in shapes):
         raise ValueError(
             f"frame_stack={frame_stack} needs an observation array whose first axis has "
             f"{frame_stack} frames, got {found}"
         )
-    if compress and not any(map(_is_image, leaves)):
+    if compress and not any(len(shape) > 1 for shape in shapes):
         raise ValueError(
             f"compress=True needs an image, an observation array of two or more axes, got {found}"
         )
-
-
-def _is_stack(leaf: np.ndarray, frame_stack: int | None) -> bool:
-    return leaf.shape[1:2] == (frame_stack,) and not leaf.dtype.hasobject
-
-
-def _is_image(leaf: np.ndarray) -> bool:
-    return leaf.ndim > 2 and not leaf.dtype.hasobject
 
 
 def share(

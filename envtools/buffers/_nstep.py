@@ -148,7 +148,7 @@ class NStepBuffer(Locked):
                 obs, action, reward, next_obs, terminated, truncated, reset, extras
             )
             follows = not self._step_lost
-            if follows and step.unannounced and self._expected is not None:
+            if follows and step.reset is None and self._expected is not None:
                 pair = self._expected, step.obs
                 follows = nest.identical(*pair) or not nest.jumps(*pair, lead=0)
             self._step_lost = True
@@ -254,9 +254,8 @@ class NStepBuffer(Locked):
         table = waiting.backlog.table
         complete, held = plans.split_windows(table, waiting.held, waiting.unseen, least)
         result = gather.transitions(table, plans.windows(table, complete, self._n, self._gamma))
-        end = table.end
-        self._waiting = _Waiting(waiting.backlog, held, end)
-        table.bounds[0] = held[0] if len(held) else end  # the rows before may be used again
+        self._waiting = _Waiting(waiting.backlog, held, table.end)
+        table.bounds[0] = held[0] if len(held) else table.end  # the rows before may be used again
         return result
 
 

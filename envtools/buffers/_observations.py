@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,58 +19,28 @@ _FRAME_OVERHEAD = 64  # bytes that Python and the bookkeeping add to each frame
 
 
 def share_rows(
-    chunk: Chunk,
-    cells: np.ndarray,
-    carried: np.ndarray,
-    apart: np.ndarray,
-    claim: Callable[[int], np.ndarray],
+    chunk: Chunk, cells: np.ndarray, claimed: np.ndarray, carried: np.ndarray, apart: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Choose the rows for a chunk's observations, in a replay buffer or a dataset.
 
     Every `next_obs` gets a new row. A step's `obs` shares the row of the `next_obs` before it in
-    its lane, and gets a new one only if that step is missing, or ended on another observation.
+    its lane, and needs a new one only if that step is missing, or ended on another observation.
 
     Args:
         chunk: `[T, N]`.
         cells: Those that will be stored, rising.
+        claimed: A new row for the `next_obs` of each of those.
         carried: `[N]`: the row that already holds each lane's first `obs`, or -1.
         apart: The cells above the last row whose `next_obs` is not the next row's `obs`.
-        claim: Hands out so many new rows. It is asked first for those of `next_obs`.
 
     Returns:
-        The rows of `obs` and of `next_obs`, both by cell, and the cells whose `obs` has a new row.
+        The rows of `obs` and of `next_obs`, both by cell, and the cells whose `obs` has no row yet.
     """
-    obs_rows = np.empty(chunk.valid.size + len(carried), np.int32)  # with a row below the last
-    next_obs_rows = np.empty(chunk.valid.size, np.int32)
-    unshared = np.empty_like(cells)
-    claimed = claim(len(cells))
-    count = share_rows_kernel(cells, claimed, carried, apart, obs_rows, next_obs_rows, unshared)
-    unshared = unshared[:count]
-    obs_rows[unshared] = claim(count)
-    return obs_rows, next_obs_rows, unshared
-
-
-@kernel
-def share_rows_kernel(
-    cells: np.ndarray, claimed: np.ndarray, carried: np.ndarray, apart: np.ndarray,
-    obs_rows: np.ndarray, next_obs_rows: np.ndarray, unshared: np.ndarray,
-) -> int:  # fmt: skip
-    """Fill in the last three, leaving -1 for each `obs` that is `unshared`. Count those."""
-    lanes = len(carried)
-    obs_rows[:] = -1
-    for lane in range(lanes):
-        obs_rows[lane] = carried[lane]
-    for i in range(len(cells)):
-        next_obs_rows[cells[i]] = claimed[i]
-        obs_rows[cells[i] + lanes] = claimed[i]
-    for cell in apart:
-        obs_rows[cell + lanes] = -1
-    count = 0
-    for cell in cells:
-        if obs_rows[cell] < 0:
-            unshared[count] = cell
-            count += 1
-    return count
+    next_obs_rows = np.full(chunk.valid.size, -1, np.int32)
+    next_obs_rows[cells] = claimed
+    obs_rows = np.concatenate([carried, next_obs_rows], dtype=np.int32)  # moved down by one row
+    obs_rows[apart + len(carried)] = -1
+    return obs_rows, next_obs_rows, cells[obs_rows.take(cells) < 0]
 
 
 class RowStore(Column):
@@ -90,9 +60,6 @@ class RowStore(Column):
 
     def claim(self, count: int) -> np.ndarray:
         """Hand out `count` rows."""
-        if not self.spare:
-            first = self.extend(count)
-            return np.arange(first, first + count, dtype=np.int64)
         keep = max(0, self.spare - count)
         reused = self.stack[keep : self.spare].astype(np.int64)
         first = self.extend(count - len(reused))
@@ -267,6 +234,12 @@ class Observations(RowStore):
                 copy_numbered(target, rows, first, rest, numbers, size)
 
         nest.apply(copy_leaf, self.data, source.obs, source.others)
+
+    def add(self, values: Nest, count: int) -> np.ndarray:
+        """Store `count` observations in new rows, and return those."""
+        rows = self.claim(count)
+        self.write(rows, values)
+        return rows
 
     def add_one(self, value: Nest, before: Nest = (), before_rows: Sequence[int] = ()) -> int:
         """Do `write` for one observation, with no batch axis, in a new row. Return that row."""

@@ -304,6 +304,18 @@ class ReplayBuffer(Locked, StablePickle):
 
         Returns:
             A `[burn_in + length, batch_size]` chunk, with the `index` and `weight` of its row 0.
+
+        Examples:
+            Dreamer has a row for each observation, with the reward that led to it. For sequences
+            that stay within an episode, put the first observation before the next ones:
+
+            >>> replay = ReplayBuffer(100, gamma=0.997, seed=0)
+            >>> replay.add(Chunk.from_episode([10, 11], [1], [4.0], terminated=True))
+            >>> chunk = replay.sample_sequences(1, length=1, across_episodes=False)
+            >>> obs = np.concatenate([chunk.obs[:1], chunk.next_obs])
+            >>> reward = np.pad(chunk.reward, [(1, 0), (0, 0)])  # leave row 0 out of the loss
+            >>> obs[:, 0].tolist(), reward[:, 0].tolist()
+            ([10, 11], [0.0, 4.0])
         """
         wanted = Sequences(batch_size, length, burn_in, across_episodes)
         beta = checks.real("beta", beta)
@@ -378,6 +390,18 @@ class ReplayBuffer(Locked, StablePickle):
 
         Returns:
             `before` and `after`, each `[B]`. Neither counts the step itself.
+
+        Examples:
+            A hindsight goal is an observation from later in a sampled step's episode:
+
+            >>> replay = ReplayBuffer(100, gamma=0.5, seed=0)
+            >>> replay.add(Chunk.from_episode(range(7), [1] * 6, [0] * 6, terminated=False))
+            >>> batch = replay.sample(8)
+            >>> _, after = replay.extent(batch.index)
+            >>> start = np.random.default_rng(0).integers(after + 1)
+            >>> goal = replay.read(batch.index, start=start).next_obs[0]
+            >>> bool((goal > batch.obs).all())
+            True
         """
         with self._lock:
             return self._ring_for("index", 0).reader.extent(index)

@@ -8,7 +8,6 @@ import numpy as np
 
 from envtools._data import assembly, nest
 from envtools._data.chunk import Chunk
-from envtools._data.nest import Nest
 from envtools._data.spec import owned
 from envtools._jit import helper, kernel
 from envtools._system import memory_limit
@@ -111,12 +110,12 @@ class Ring:
         follows = latest is not None
         expected = None if previous < oldest else self.obs.one(obs_row)
         if expected is None or not nest.identical(expected, step.obs):
-            if step.unannounced and not ended:
+            if step.reset is None and not ended:
                 follows = expected is not None and not nest.jumps(expected, step.obs, lead=0)
             obs_row = self.obs.add_one(step.obs)
         next_obs_row = self.obs.add_one(step.next_obs, step.obs, (obs_row,))
-        self.table.write_step(step)
-        self.linker.link_step(env, follows, obs_row, next_obs_row, step)
+        self.table.write_step(step, obs_row, next_obs_row)
+        self.linker.link_steps(env, 1, follows)
         self._latest[env] = (index, next_obs_row, step.terminated or step.truncated)
 
     def add_steps(self, steps: EnvSteps) -> None:
@@ -134,20 +133,15 @@ class Ring:
         oldest, index = self._make_room(count)
         fresh = steps.reset.nonzero()[0]
         if latest is None or latest[0] < oldest:
-            obs_rows = self._add_observations(steps.obs, count)
+            obs_rows = self.obs.add(steps.obs, count)
         else:
             obs_rows = latest[1]
             if len(fresh):
-                obs_rows[fresh] = self._add_observations(nest.take(steps.obs, fresh), len(fresh))
-        next_obs_rows = self._add_observations(steps.next_obs, count)
-        nest.put(self.table.action, self.table.coming_rows(count), steps.action)
-        self.linker.link_steps(latest is not None, obs_rows, next_obs_rows, steps)
+                obs_rows[fresh] = self.obs.add(nest.take(steps.obs, fresh), len(fresh))
+        next_obs_rows = self.obs.add(steps.next_obs, count)
+        self.table.write_steps(steps, obs_rows, next_obs_rows)
+        self.linker.link_steps(0, count, latest is not None)
         self._together = (index, next_obs_rows)
-
-    def _add_observations(self, values: Nest, count: int) -> np.ndarray:
-        rows = self.obs.claim(count)
-        self.obs.write(rows, values)
-        return rows
 
     def add_chunk(self, chunk: Chunk) -> None:
         """Check a chunk against the earlier data, and append as many of its last steps as fit."""
@@ -196,11 +190,12 @@ class Ring:
             apart = assembly.cells_unlike_next_row(chunk)
         else:  # comparing small rows would not pay
             apart = assembly.cells_with_own_next_obs(chunk)
-        obs_rows, next_obs_rows, unshared = share_rows(chunk, cells, carried, apart, obs.claim)
-        obs.write(obs_rows.take(unshared), nest.take_cells(chunk.obs, unshared))
+        claimed = obs.claim(len(cells))
+        obs_rows, next_obs_rows, unshared = share_rows(chunk, cells, claimed, carried, apart)
+        obs_rows[unshared] = obs.add(nest.take_cells(chunk.obs, unshared), len(unshared))
         if not obs.images:
             source = assembly.numbered_observations(chunk)
-            obs.copy_in(next_obs_rows.take(cells), source, source.next_obs.take(cells))
+            obs.copy_in(claimed, source, source.next_obs.take(cells))
             return obs_rows, next_obs_rows
         for start in range(0, len(cells), _STACKS_AT_ONCE):
             some = cells[start : start + _STACKS_AT_ONCE]

@@ -102,7 +102,7 @@ class Proportional(Uniform):
         total = self._sums.item(-1)
         if not total:
             return super().draw(rng, count)
-        rows = np.empty(count, np.int64)
+        rows = np.zeros(count, np.int64)  # each search begins at the root
         find_leaves(self._sums, self._starts, rng.random(count) * total, rows)
         oldest = self._table.bounds.item(0)
         return (rows - oldest) % self._table.capacity + oldest
@@ -143,9 +143,8 @@ class Priorities:
 
     def update(self, index: np.ndarray, priority: np.ndarray) -> None:
         self._catch_up()
-        if len(index):
-            self.highest = max(self.highest, float(priority.max()))
-            self._assign(index, np.maximum(priority, PRIORITY_FLOOR) ** self._alpha)
+        self.highest = float(priority.max(initial=self.highest))
+        self._assign(index, np.maximum(priority, PRIORITY_FLOOR) ** self._alpha)
 
     def restore(self, mass: np.ndarray, highest: float) -> None:
         """Take the saved masses of the table's first rows."""
@@ -295,8 +294,6 @@ def set_leaves(
 @kernel
 def find_leaves(sums: np.ndarray, starts: np.ndarray, mass: np.ndarray, rows: np.ndarray) -> None:
     """Find the leaf at each cumulative `mass`, which is used up. It is never an empty leaf."""
-    for i in range(len(rows)):
-        rows[i] = 0
     for level in range(len(starts) - 3, -1, -1):
         for i in range(len(rows)):
             first = starts[level] + 8 * rows[i]

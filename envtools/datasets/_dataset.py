@@ -191,7 +191,7 @@ class Dataset(Locked, Closing):
     _files: MappedFolder | None  # None until the dataset has a part, and once it is closed
 
     def __init__(self, path: str | os.PathLike[str], *, seed: int | None = None) -> None:
-        path = _folder.checked_path(path)
+        path = _folder.absolute(path)
         self._open(path, np.random.SeedSequence(checks.seed(seed)), latest_records(path, []))
 
     @property

@@ -137,8 +137,7 @@ def _checksum(saved: object) -> int:
     return zlib.crc32(json.dumps(saved).encode())
 
 
-def checked_path(path: str | os.PathLike[str]) -> Path:
-    checks.instance("path", path, str | os.PathLike, "a str or a Path")
+def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # the program may change its directory later
 
 

@@ -98,13 +98,14 @@ class OpenLanes(NamedTuple):
 
         linker = Linker(table)
         linker.streams[origin.stream] = tails
-        ended = linker.link_chunk(chunk, obs_rows, next_obs_rows, state_rows)
-        episodes = _episodes(index[ended["first"]], ended["length"])
-        episodes["ended"] = True
-        episodes["whole"] = steps["whole"][ended["first"]]
+        runs = ended = linker.link_chunk(chunk, obs_rows, next_obs_rows, state_rows)
         if origin.last:
-            cut = linker.end_lanes(origin)
-            episodes = np.concatenate([episodes, _episodes(index[cut["first"]], cut["length"])])
+            runs = np.concatenate([ended, linker.end_lanes(origin)])
+        episodes = np.zeros(len(runs), EPISODE)
+        episodes["first"] = index[runs["first"]]
+        episodes["length"] = runs["length"]
+        episodes["ended"][: len(ended)] = True
+        episodes["whole"] = steps["whole"][runs["first"]]
 
         settled = latest[self.is_open & (tails["last"] != latest)]
         edited = _as_stored(steps.take(settled))
@@ -117,15 +118,7 @@ class OpenLanes(NamedTuple):
 
 def unfinished(running: list[list[int]]) -> np.ndarray:
     """Turn the tails of running episodes into rows of the episodes' column."""
-    first, _, length = np.array(running, np.int64).reshape(-1, 3).T
-    return _episodes(first, length)
-
-
-def _episodes(first: np.ndarray, length: np.ndarray) -> np.ndarray:
-    episodes = np.zeros(len(first), EPISODE)
-    episodes["first"] = first
-    episodes["length"] = length
-    return episodes
+    return np.array([(first, length, False, False) for first, _, length in running], EPISODE)
 
 
 def _as_stored(steps: np.ndarray) -> np.ndarray:

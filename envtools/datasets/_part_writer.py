@@ -195,21 +195,17 @@ class PartWriter:
         self, extents: Extents, chunk: Chunk, cells: np.ndarray, stream: _Stream
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows at which each cell's `obs` and `next_obs` have been appended."""
-        first_row = end = extents["obs.0"].rows
-
-        def claim(count: int) -> np.ndarray:
-            nonlocal end
-            end += count
-            return np.arange(end - count, end, dtype=np.int64)
-
+        first_row = extents["obs.0"].rows
         lanes = assembly.origin_of(chunk).lanes
         changed = nest.differs(nest.take(stream.next_obs, lanes), nest.view(chunk.obs, 0))
         stored = stream.lanes.steps["next_obs"][LATEST, lanes]
         carried = np.where(stream.lanes.is_open[lanes] & ~changed, stored, -1)
         apart = assembly.cells_unlike_next_row(chunk)
-        obs_rows, next_obs_rows, unshared = share_rows(chunk, cells, carried, apart, claim)
+        claimed = first_row + np.arange(len(cells), dtype=np.int64)
+        obs_rows, next_obs_rows, unshared = share_rows(chunk, cells, claimed, carried, apart)
+        obs_rows[unshared] = first_row + len(cells) + np.arange(len(unshared), dtype=np.int64)
 
-        values = nest.allocate(self.layout.schema.obs, end - first_row)
+        values = nest.allocate(self.layout.schema.obs, len(cells) + len(unshared))
         nest.put(values, slice(len(cells)), assembly.next_obs_at(chunk, cells))
         nest.put(values, slice(len(cells), None), nest.take_cells(chunk.obs, unshared))
         cell = np.concatenate([cells, unshared])  # of each of the values

@@ -61,7 +61,7 @@ class ChunkWriter(Locked, Closing):
         compress: bool = False,
     ) -> None:
         super().__init__()
-        self._path = _folder.checked_path(path)
+        self._path = _folder.absolute(path)
         self._options = ImageOptions.checked(frame_stack, compress)
         _folder.create(self._path)
         self._read_folder()
