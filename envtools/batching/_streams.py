@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from envtools._data import checks
 from envtools._data.closing import Closing
@@ -73,7 +73,7 @@ def prefetch(stream: Iterable[Item], queue_size: int = 2) -> Prefetch[Item]:
     return Prefetch(iter(stream), queue_size)
 
 
-class Prefetch(Closing, Iterator[Item]):
+class Prefetch(Closing, Generic[Item]):
     """The result of `prefetch`. Each item that is taken orders the thread to read another."""
 
     def __init__(self, source: Iterator[Item], size: int) -> None:
@@ -86,6 +86,9 @@ class Prefetch(Closing, Iterator[Item]):
         args = source, self._orders, self._ready, self._stop
         self._thread = threading.Thread(target=_read_ahead, args=args, daemon=True)
         self._thread.start()
+
+    def __iter__(self) -> Prefetch[Item]:
+        return self
 
     def __next__(self) -> Item:
         if not self._stop.alive:

@@ -7,7 +7,8 @@ as frames. `docs/dataset-format.md` lists the columns.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,28 +165,25 @@ class FileLayout:
         self.options = options
         self.columns = {STEPS: np.zeros(0, STEP), EPISODES: np.zeros(0, EPISODE)}
         self.names: dict[str, str] = {}
-        self.encodings = {field: self._add_field(field) for field in schema.structure}
+        self.encodings: dict[str, object] = {}
+        for field, empty in schema.structure.items():
+            _archive.refuse_unsavable(empty, field)
+            names = enumerate(name for name, _ in nest.named_leaves(empty, field))
+            self.encodings[field] = nest.apply(functools.partial(self._add, field, names), empty)
 
-    def _add_field(self, field: str) -> object:
-        """Choose an encoding for each array of a field, and add its columns."""
-        empty = self.schema.structure[field]
-        _archive.refuse_unsavable(empty, field)
-        names = enumerate(name for name, _ in nest.named_leaves(empty, field))
-
-        def add(leaf: np.ndarray) -> Encoding:
-            number, name = next(names)
-            column = f"{field}.{number}"
-            encoding = Encoding(column, leaf)
-            if leaf.dtype.hasobject:
-                encoding = TextEncoding(column, leaf)
-            elif field == "obs" and (depth := _frame_codec.depth_of(leaf, *self.options)):
-                size = nest.row_bytes(leaf) // depth
-                encoding = FrameEncoding(column, leaf, depth, size, self.options.compress)
-            self.columns |= encoding.columns()
-            self.names[column] = name
-            return encoding
-
-        return nest.apply(add, empty)
+    def _add(self, field: str, names: Iterator[tuple[int, str]], leaf: np.ndarray) -> Encoding:
+        """Choose an encoding for a field's next array, and add its columns."""
+        number, name = next(names)
+        column = f"{field}.{number}"
+        encoding = Encoding(column, leaf)
+        if leaf.dtype.hasobject:
+            encoding = TextEncoding(column, leaf)
+        elif field == "obs" and (depth := _frame_codec.depth_of(leaf, *self.options)):
+            size = nest.row_bytes(leaf) // depth
+            encoding = FrameEncoding(column, leaf, depth, size, self.options.compress)
+        self.columns |= encoding.columns()
+        self.names[column] = name
+        return encoding
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> FileLayout:
