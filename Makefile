@@ -3,8 +3,8 @@ NUMPY_1_TESTS = $(addprefix tests/,data returns recording buffers batching datas
 
 .PHONY: demo test lint docs installs conformance windows bench clean
 
-demo: .venv/.demo  ## Train A2C on CartPole-v1 until it is solved
-	.venv/bin/python examples/a2c.py
+demo: .venv/.demo  ## Train an agent in NumPy on CartPole-v1, and check its return math
+	.venv/bin/python examples/demo.py
 
 test: .venv/.dev
 	.venv/bin/python -m compileall -q envtools tests  # once, for the many processes that tests start
@@ -38,7 +38,7 @@ clean:
 	$(PYTHON) -m venv $*
 
 .venv/.demo: pyproject.toml constraints.txt | .venv/bin/python
-	.venv/bin/python -m pip install -q -c constraints.txt -e ".[torch]"
+	.venv/bin/python -m pip install -q -c constraints.txt -e .
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | .venv/bin/python
