@@ -1,8 +1,6 @@
 """Run the named benchmarks, or all of them, and rewrite their tables in docs/benchmarks.md."""
 
 import argparse
-import os
-import platform
 import re
 from pathlib import Path
 
@@ -14,19 +12,13 @@ TABLE = re.compile(r"<!-- table: (\w+) -->\n(.*?)<!-- end -->", re.DOTALL)
 COLUMNS = "Work", "Beside", "envtools", "Peer", "Result"
 
 
-def hardware():
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    system = f"{platform.system()}, Python {platform.python_version()}"
-    return f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, {system}"
-
-
 def table(name):
     """Run one benchmark, and return its rows without the columns that it leaves empty."""
-    rows = [COLUMNS, ("---",) * len(COLUMNS), *in_new_process(measure, name)]
-    used = [i for i in range(len(COLUMNS)) if any(row[i] for row in rows[2:])]
-    lines = "".join(f"| {' | '.join(row[i] for i in used)} |\n" for row in rows)
-    return f"\n{lines}\nFrom `make bench ARGS={name}`, on {hardware()}.\n\n"
+    rows = in_new_process(measure, name)
+    used = [i for i in range(len(COLUMNS)) if any(row[i] for row in rows)]
+    lines = [f"| {' | '.join(row[i] for i in used)} |" for row in (COLUMNS, *rows)]
+    lines.insert(1, "|---" * len(used) + "|")
+    return "\n" + "\n".join(lines) + "\n\n"
 
 
 def main():

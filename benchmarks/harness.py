@@ -4,10 +4,8 @@ import importlib
 import multiprocessing
 import statistics
 import time
-import tracemalloc
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
 
 import numpy as np
 
@@ -67,12 +65,6 @@ def duration(seconds):
     return f"{value:.3g} {unit}" if value < 999 else f"{value:,.0f} {unit}"
 
 
-def named(package, what):
-    """Name a peer with its installed version."""
-    short = {"stable-baselines3": "SB3", "sbx-rl": "SBX"}.get(package, package)
-    return f"{short} {version(package)} {what}"
-
-
 def resident_bytes():
     """The memory that this process's data occupies now. Linux only.
 
@@ -80,17 +72,6 @@ def resident_bytes():
     """
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("RssAnon"))
-
-
-def held_megabytes(make):
-    """The most memory that an iterator holds between batches, not counting the batch itself."""
-    tracemalloc.start()
-    most = 0
-    for batch in make():
-        del batch
-        most = max(most, tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    return most / 1e6
 
 
 def in_new_process(fn, *args):

@@ -1,16 +1,18 @@
-"""How A3C scales with workers, and what the Ray backend costs."""
+"""How A3C scales with workers, and what the Ray backend and compression cost."""
 
 import statistics
 import time
-from importlib.metadata import version
 
 import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.harness import duration, speed_row, verdict
-from envtools import make_atari
+from benchmarks.harness import duration, speed_row, timed_row, verdict
+from envtools import Collector, make_atari, make_vec
+from envtools._processes import protocol
+from envtools._processes.serialization import serialize
 from envtools.parallel import ActorPool
+from envtools.parallel._actor import Actor, ActorSpec
 from examples import a3c
 
 LANES, LENGTH = 4, 20
@@ -29,7 +31,7 @@ def a3c_row(env_id, steps):
     ]
     two, one = map(statistics.median, zip(*rounds, strict=True))
     ratio = statistics.median(one / two for two, one in rounds)
-    work = f"`examples/a3c.py` on {env_id} with 2 workers, a step"
+    work = "A3C on Pong, 2 workers"
     goal = verdict("1.7x", ratio >= 1.7)
     return work, "1 worker", duration(two), duration(one), f"{ratio:.2f}x", goal
 
@@ -51,8 +53,8 @@ def ray_row():
     chunks = 60
     with pong_pool("ray") as on_ray, pong_pool("process") as in_processes:
         return speed_row(
-            f"`ActorPool` on Ray {version('ray')}: 2 actors of {LANES} Pong games, a step",
-            "the process backend",
+            "`ActorPool` on Ray",
+            "Processes",
             lambda: read(on_ray, chunks),
             lambda: read(in_processes, chunks),
             0.7,
@@ -61,42 +63,60 @@ def ray_row():
         )
 
 
-class Frames(gym.Env):
-    """Atari-sized observations that cost nothing to make."""
+class Playback(gym.Env):
+    """Real observations that cost nothing to make."""
 
     observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     action_space = gym.spaces.Discrete(2)
-    obs = np.zeros((4, 84, 84), np.uint8)
+
+    def __init__(self, recordings):
+        self.recording = next(recordings)
 
     def reset(self, *, seed=None, options=None):
-        return self.obs, {}
+        self.t = 0
+        return self.recording[0], {}
 
     def step(self, action):
-        return self.obs, 0.0, False, False, {}
+        self.t += 1
+        return self.recording[self.t], 0.0, self.t == len(self.recording) - 1, False, {}
 
 
-def intake_row(backend):
-    """The CPU time that the learner's process spends on taking chunks in."""
-    with ActorPool(Frames, None, actors=1, length=LANES * LENGTH, backend=backend) as pool:
-        read(pool, 20)
-        steps, start = pool.steps, time.process_time()
-        read(pool, 300)
-        each = (time.process_time() - start) / (pool.steps - steps)
-    rate = f"{1 / each:,.0f} steps/s, {Frames.obs.nbytes / each / 1e9:.2f} GB/s"
-    return (
-        f"The learner's CPU time to take in an Atari step, {backend}",
-        "",
-        duration(each),
-        "",
-        rate,
-        "",
-    )
+def playback():
+    with Collector(make_atari("ms_pacman", LANES), length=400, seed=0) as collector:
+        recordings = iter(collector.collect().obs.swapaxes(0, 1))
+    return make_vec(lambda: Playback(recordings), LANES)
+
+
+def intake_time(compress):
+    """The CPU time that the learner's process spends on a step."""
+    with ActorPool(playback, None, actors=1, length=LENGTH, compress=compress) as pool:
+        read(pool, 5)
+        steps = pool.steps
+        start = time.process_time()
+        read(pool, 250)
+        return (time.process_time() - start) / (pool.steps - steps)
+
+
+def size_row():
+    """The mean size of a step in an actor's replies, which no public call shows."""
+    sizes = []
+    for compress in (True, False):
+        spec = ActorSpec(playback, None, {"length": LENGTH, "initial_state": None}, compress)
+        actor = Actor()
+        actor.build(serialize("spec", spec, local=False), rank=0, seed=0)
+        request = protocol.encode_request("collect", 0, None)
+        replies = [len(protocol.answer(actor, request)) for _ in range(20)]
+        sizes.append(np.mean(replies) / (LANES * LENGTH))
+        actor.close()
+    ours, plain = sizes
+    cells = f"{ours:,.0f} B", f"{plain:,.0f} B", f"1/{plain / ours:.0f}"
+    return "`compress`, bytes sent", "Uncompressed", *cells, verdict("1 kB", ours < 1000)
 
 
 def run():
     torch.set_num_threads(1)
-    yield a3c_row("CartPole-v1", 40_000)
     yield a3c_row("ALE/Pong-v5", 4_000)
     yield ray_row()
-    yield intake_row("process")
-    yield intake_row("ray")
+    yield size_row()
+    ours, plain = intake_time(True), intake_time(False)
+    yield timed_row("`compress`, learner's time", "Uncompressed", ours, plain, plain / ours)

@@ -17,7 +17,6 @@ from tianshou.data import Batch, ReplayBuffer
 from torchrl.envs import MultiStepTransform
 from torchrl.objectives.value import TD0Estimator, functional
 
-from benchmarks.harness import named
 from envtools.testing import check_gae, check_nstep, check_replay
 
 # In the n-step adapters an observation is its own value, so V is the identity.
@@ -107,45 +106,44 @@ def rlax_nstep(reward, next_value, terminated, truncated, gamma, n):
     return np.asarray(RLAX_NSTEP(*arrays, n, padded(~truncated)))[-len(reward) :]
 
 
-def row(check, package, what, adapter, note="", **options):
+def fault(check, adapter, options):
+    """Return the settings at which a check fails and what it finds, or None if it passes."""
     try:
         check(adapter, **options)
-        result = "passes" if options.get("time_limits", True) else "passes, time limits aside"
     except AssertionError as error:
-        fault, settings = re.search(
-            r"wrong: (.*?)\.\n.*? (?:has|with) (\w+=.*?):", str(error), re.S
-        ).groups()
+        pattern = r"wrong: (.*?)\.\n.*? (?:has|with) (\w+=.*?):"
+        name, settings = re.search(pattern, str(error), re.S).groups()
         cause = error.__cause__
-        result = f"fails at {settings}: " + (f"raises `{type(cause).__name__}`" if cause else fault)
-    words = [f"`{word}`" for word in options.get("convention", ())]
-    work = ", ".join([f"`{check.__name__}`", *words, *["batched"] * ("batched" in options)])
-    peer = named(package, what) + (f" ({note})" if note else "")
-    return work, peer, "", "", result, ""
+        return f"At {settings}: " + (f"raises `{type(cause).__name__}`" if cause else name)
+    return None
 
 
 def run():
-    sb3 = "stable-baselines3"
-    options = {"convention": ("starts", "last_value"), "batched": True}
-    yield row(check_gae, sb3, "`RolloutBuffer`", sb3_gae, time_limits=False, **options)
-    yield row(check_gae, "tianshou", "`compute_episodic_return`", tianshou_gae)
-    options = {"convention": ("done",), "batched": True}
-    for name in ("generalized_advantage_estimate", "vec_generalized_advantage_estimate"):
-        adapter = functools.partial(torchrl_gae, getattr(functional, name))
-        yield row(check_gae, "torchrl", f"`{name}`", adapter, **options)
-    adapter, what = torchrl_vec_gae_above_zero, "`vec_generalized_advantage_estimate`"
-    yield row(check_gae, "torchrl", what, adapter, "1e-6 for a `lam` of 0", **options)
-    what = "`truncated_generalized_advantage_estimation`"
-    options = {"convention": ("discounts", "T+1"), "time_limits": False}
-    yield row(check_gae, "rlax", what, rlax_gae, **options)
-
-    yield row(check_nstep, "tianshou", "`compute_nstep_return`", tianshou_nstep)
-    what = "`MultiStepTransform`, then `TD0Estimator`"
-    yield row(check_nstep, "torchrl", what, torchrl_nstep, "default `done_keys`")
-    adapter = functools.partial(torchrl_nstep, done_keys=["done"])
-    yield row(check_nstep, "torchrl", what, adapter, '`done_keys=["done"]`')
-    what = "`n_step_bootstrapped_returns`"
-    yield row(check_nstep, "rlax", what, rlax_nstep, "`lambda_t` is 0 at a time limit")
-
-    yield row(check_replay, sb3, "`ReplayBuffer`", SB3ReplayBuffer, "no adapter")
-    yield row(check_replay, sb3, "`NStepReplayBuffer`", NStepReplayBuffer, "no adapter")
-    yield row(check_replay, "cpprb", "`Nstep`", Cpprb, time_limits=False)
+    blind = {"time_limits": False}  # for a layout that cannot express one
+    starts = {"convention": ("starts", "last_value"), "batched": True}
+    done = {"convention": ("done",), "batched": True}
+    looped = functools.partial(torchrl_gae, functional.generalized_advantage_estimate)
+    vectorised = functools.partial(torchrl_gae, functional.vec_generalized_advantage_estimate)
+    one_key = functools.partial(torchrl_nstep, done_keys=["done"])
+    cases = [
+        ("SB3's `RolloutBuffer`", check_gae, sb3_gae, starts | blind),
+        ("SB3's `ReplayBuffer`", check_replay, SB3ReplayBuffer, {}),
+        ("SB3's `NStepReplayBuffer`", check_replay, NStepReplayBuffer, {}),
+        ("Tianshou's GAE", check_gae, tianshou_gae, {}),
+        ("Tianshou's n-step returns", check_nstep, tianshou_nstep, {}),
+        ("rlax's GAE", check_gae, rlax_gae, {"convention": ("discounts", "T+1")} | blind),
+        ("rlax's n-step returns", check_nstep, rlax_nstep, {}),
+        ("TorchRL's GAE", check_gae, looped, done),
+        ("TorchRL's vectorised GAE", check_gae, vectorised, done),
+        ("TorchRL's vectorised GAE, `lam` above 0", check_gae, torchrl_vec_gae_above_zero, done),
+        ("TorchRL's `MultiStepTransform`", check_nstep, torchrl_nstep, {}),
+        ('TorchRL\'s `MultiStepTransform`, `done_keys=["done"]`', check_nstep, one_key, {}),
+        ("cpprb's `Nstep`", check_replay, Cpprb, blind),
+    ]
+    passed = 0
+    for name, *case in cases:
+        if found := fault(*case):
+            yield name, "", "", "", found, ""
+        else:
+            passed += 1
+    yield "The other set-ups", "", "", "", f"{passed} pass", ""

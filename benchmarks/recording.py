@@ -2,7 +2,6 @@
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from benchmarks.harness import speed_row
 from envtools import RecordChunks, VectorRecordChunks
@@ -38,22 +37,16 @@ def single_steps(env):
     return steps
 
 
-def sync(mode):
-    return lambda: gym.make_vec("CartPole-v1", 16, "sync", {"autoreset_mode": mode})
-
-
 def run():
+    ours = single_steps(RecordChunks(gym.make("CartPole-v1"), LENGTH, on_chunk=discard))
+    yield row("One CartPole", ours, single_steps(gym.make("CartPole-v1")), 0.75)
     for work, make, target in (
-        ("Sync CartPole x16, next-step", sync(AutoresetMode.NEXT_STEP), 0.93),
-        ("Sync CartPole x16, same-step", sync(AutoresetMode.SAME_STEP), 0.93),
-        ("native CartPole x1024", lambda: gym.make_vec("CartPole-v1", 1024), 0.8),
+        ("`SyncVectorEnv`, 16 CartPoles", lambda: gym.make_vec("CartPole-v1", 16, "sync"), 0.93),
+        ("1,024 native CartPoles", lambda: gym.make_vec("CartPole-v1", 1024), 0.8),
     ):
         ours = vector_steps(VectorRecordChunks(make(), LENGTH, on_chunk=discard))
         yield row(work, ours, vector_steps(make()), target)
-    ours = single_steps(RecordChunks(gym.make("CartPole-v1"), LENGTH, on_chunk=discard))
-    yield row("one CartPole", ours, single_steps(gym.make("CartPole-v1")), 0.75)
 
 
 def row(work, ours, peer, target):
-    work = f"Recording a step, {work}"
-    return speed_row(work, "the unwrapped env", ours, peer, target, per=LENGTH, rounds=41)
+    return speed_row(work, "", ours, peer, target, per=LENGTH, rounds=41)

@@ -27,7 +27,7 @@ ROOT = Path(__file__).parent.parent
 RELEASE = "a5621a5"  # 0.2.0
 RENAMED = "envtools_release"
 FLOOR = 0.9
-TABLES = ("returns", "recording", "nstep", "replay", "replay_atari", "batching", "vector")
+TABLES = ("returns", "recording", "replay", "replay_atari", "vector")
 PEERS = (
     "cpprb",
     "envpool",
@@ -38,7 +38,6 @@ PEERS = (
     "rlox",
     "stable_baselines3",
     "tensordict",
-    "tensorflow",
     "tianshou",
     "torchrl",
 )
@@ -62,10 +61,8 @@ PASSIVE_HARNESS = SimpleNamespace(
     **vars(harness)
     | {
         "speed_row": untimed_row,
-        "named": lambda package, what: package,
         "take_turns": lambda fns, rounds: np.ones((rounds, len(fns))),
         "check_same": lambda ours, peer: None,
-        "held_megabytes": lambda make: 1,
         "in_new_process": lambda fn, *args: 1,
     }
 )

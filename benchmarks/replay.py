@@ -1,6 +1,5 @@
 """`ReplayBuffer` beside five peers: a million steps, with 17 floats observed and 6 acted."""
 
-import functools
 import itertools
 import logging
 
@@ -15,17 +14,39 @@ from stable_baselines3.common.buffers import NStepReplayBuffer
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
-from benchmarks.harness import in_new_process, named, resident_bytes, speed_row, verdict
-from benchmarks.nstep import ACTION, OBS, steps_of, stream
-from envtools import ReplayBuffer
+from benchmarks.harness import speed_row
+from envtools import Chunk, NStepBuffer, ReplayBuffer
 
 CAPACITY, ROWS, LANES = 1_000_000, 128, 8
-SB3 = named("stable-baselines3", "`NStepReplayBuffer`")
+OBS, ACTION = 17, 6
 
 
-def filled(chunks, capacity=CAPACITY, **options):
-    replay = ReplayBuffer(capacity, gamma=0.99, n=3, seed=0, **options)
-    for chunk in itertools.islice(itertools.cycle(chunks), capacity // (ROWS * LANES) + 1):
+def stream(rows, lanes, chunks):
+    """Consecutive chunks of random data, in which 1 step in 100 ends an episode."""
+    rng = np.random.default_rng(0)
+    shape = (rows * chunks, lanes)
+    obs = rng.standard_normal((shape[0] + 1, lanes, OBS), np.float32)
+    done = rng.random(shape) < 0.01
+    whole = Chunk.from_arrays(
+        obs=obs[:-1],
+        action=rng.standard_normal((*shape, ACTION), np.float32),
+        reward=rng.standard_normal(shape),
+        next_obs=np.where(done[..., None], -obs[1:], obs[1:]),
+        terminated=done,
+        truncated=np.zeros(shape, bool),
+    )
+    return [whole[start : start + rows] for start in range(0, shape[0], rows)]
+
+
+def steps_of(chunk):
+    """The arguments of `add_step` for each step of a chunk's first lane."""
+    arrays = (chunk.obs, chunk.action, chunk.reward, chunk.next_obs, chunk.terminated)
+    return list(zip(*(array[:, 0] for array in (*arrays, chunk.truncated)), strict=True))
+
+
+def filled(chunks, **options):
+    replay = ReplayBuffer(CAPACITY, gamma=0.99, n=3, seed=0, **options)
+    for chunk in itertools.islice(itertools.cycle(chunks), CAPACITY // (ROWS * LANES) + 1):
         replay.add(chunk)
     return replay
 
@@ -70,13 +91,13 @@ def flashbax_add(chunks):
     return add
 
 
-def rlox_sample():
+def rlox_sample(size):
     buffer = rlox.ReplayBuffer(CAPACITY, OBS, ACTION)
     floats = [np.ones(CAPACITY * size, np.float32) for size in (OBS, OBS, ACTION, 1)]
     flags = np.zeros(CAPACITY, np.uint8)
     buffer.push_batch(*floats, flags, flags)
     seeds = itertools.count()  # with one seed, it would read the same cached rows every time
-    return lambda size: buffer.sample(size, next(seeds))
+    return lambda: buffer.sample(size, next(seeds))
 
 
 def prioritized(chunks):
@@ -102,12 +123,25 @@ def torchrl_sequences():
     return lambda: buffer.sample(32 * 64)
 
 
-def memory(capacity):
-    chunks = stream(ROWS, LANES, 64)
-    filled(chunks, 5000)  # so that loading the kernels is not counted
-    before, replay = resident_bytes(), filled(chunks, capacity)
-    assert len(replay) == capacity
-    return resident_bytes() - before
+def cpprb_nstep(chunk):
+    """cpprb's `Nstep` takes one lane at a time, and must be told of each episode's end."""
+    fields = {"obs": {"shape": OBS}, "act": {"shape": ACTION}, "rew": {}, "done": {}}
+    nstep = {"size": 3, "gamma": 0.99, "rew": "rew", "next": "next_obs"}
+    buffer = cpprb.ReplayBuffer(ROWS * LANES, {**fields, "next_obs": {"shape": OBS}}, Nstep=nstep)
+    columns = chunk.obs, chunk.action, chunk.reward, chunk.terminated, chunk.next_obs
+    episodes = []
+    for lane in range(LANES):
+        cuts = chunk.reset[1:, lane].nonzero()[0] + 1
+        parts = [np.split(np.ascontiguousarray(x[:, lane]), cuts) for x in columns]
+        names = ("obs", "act", "rew", "done", "next_obs")
+        episodes += [dict(zip(names, part, strict=True)) for part in zip(*parts, strict=True)]
+
+    def add():
+        for episode in episodes:
+            buffer.add(**episode)
+            buffer.on_episode_end()
+
+    return add
 
 
 def run():
@@ -115,38 +149,22 @@ def run():
     chunks = stream(ROWS, LANES, 64)
     replay, peer, source = filled(chunks), sb3_buffer(LANES), itertools.cycle(chunks)
 
-    def sample():
-        return replay.sample(256)
-
     def add():
         replay.add(next(source))
 
-    yield speed_row("Replay `sample(256)`, n=3", SB3, sample, lambda: peer.sample(256), 4)
-    theirs = rlox_sample()
-    for size, target in ((32, 0.7), (256, 1.2)):
-        calls = functools.partial(replay.sample, size), functools.partial(theirs, size)
-        work = f"Replay `sample({size})`, n=3"
-        yield speed_row(work, named("rlox", "`ReplayBuffer`, n=1"), *calls, target)
-    name = named("cpprb", "`PrioritizedReplayBuffer`")
-    yield speed_row("Prioritized `sample(256)` and update", name, *prioritized(chunks), 2)
-    work, name = "`sample_sequences(32, 64)`", named("torchrl", "cached `SliceSampler`")
-    yield speed_row(work, name, lambda: replay.sample_sequences(32, 64), torchrl_sequences(), 8)
-    work = "Replay `add`, a step of a [128, 8] chunk"
-    yield speed_row(work, f"{SB3}, 8 envs", add, sb3_add(peer, chunks[0]), 3, per=ROWS * LANES)
-    name = named("flashbax", "trajectory buffer, under `jit`")
-    yield speed_row(work, name, add, flashbax_add(chunks), 1.5, per=ROWS * LANES)
+    yield speed_row("`sample(256)`", "SB3", lambda: replay.sample(256), lambda: peer.sample(256), 4)
+    yield speed_row("`sample(32)`", "rlox", lambda: replay.sample(32), rlox_sample(32), 0.7)
+    yield speed_row("Prioritized `sample(256)` and update", "cpprb", *prioritized(chunks), 2)
+    calls = lambda: replay.sample_sequences(32, 64), torchrl_sequences()
+    yield speed_row("`sample_sequences(32, 64)`", "TorchRL", *calls, 8)
+    yield speed_row("`add`", "SB3", add, sb3_add(peer, chunks[0]), 3)
+    yield speed_row("`add`", "Flashbax", add, flashbax_add(chunks), 1.5)
 
     steps = steps_of(chunks[0])
-    ours, theirs = (
-        lambda: [replay.add_step(*s) for s in steps],
-        sb3_add(sb3_buffer(1), chunks[0][:, 0]),
-    )
-    yield speed_row("Replay `add_step`", f"{SB3}, 1 env", ours, theirs, 1, per=ROWS)
+    theirs = sb3_add(sb3_buffer(1), chunks[0][:, 0])
+    calls = lambda: [replay.add_step(*step) for step in steps], theirs
+    yield speed_row("`add_step`", "SB3", *calls, 1, per=ROWS)
 
-    large, more = filled(chunks, 10 * CAPACITY), itertools.cycle(chunks)
-    work, name = "Replay at 10M capacity", "itself at 1M"
-    yield speed_row(f"{work}, `sample(256)`", name, lambda: large.sample(256), sample, 0.5)
-    yield speed_row(f"{work}, `add`", name, lambda: large.add(next(more)), add, 0.5)
-    big, small = (in_new_process(memory, capacity) for capacity in (10 * CAPACITY, CAPACITY))
-    sizes = f"{big / 1e6:,.0f} MB", f"{small / 1e6:,.0f} MB"
-    yield f"{work}, memory", name, *sizes, f"{big / small:.1f}x", verdict("10x", big < 10.5 * small)
+    nstep = NStepBuffer(3, 0.99)
+    calls = lambda: nstep.add(next(source)), cpprb_nstep(chunks[0])
+    yield speed_row("`NStepBuffer.add`", "cpprb", *calls)

@@ -1,4 +1,4 @@
-"""GAE beside SB3, rlax, Tianshou and rlox, and how the kernels' time grows."""
+"""GAE beside SB3, rlax, Tianshou and rlox."""
 
 import gymnasium as gym
 import jax
@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from tianshou.algorithm.algorithm_base import Algorithm
 from tianshou.data import Batch, ReplayBuffer
 
-from benchmarks.harness import check_same, named, speed_row
+from benchmarks.harness import check_same, speed_row
 from envtools import Steps, returns
 
 GAMMA, LAM = 0.99, 0.95
@@ -68,51 +68,19 @@ def rlox_gae(reward, values, done):
     """rlox takes one lane, in float64."""
     reward, values, done = (x[:, 0].astype(np.float64) for x in (reward, values, done))
     inputs = reward, values[:-1], done, float(values[-1]), GAMMA, LAM
-    return lambda: rlox.compute_gae(*inputs)[0]
-
-
-def other_estimators(reward, values, done):
-    steps = Steps(reward, terminated=done, truncated=np.zeros_like(done))
-    value = values[:-1]
-    log_rho = reward / 10
-    shared = {"next_value": values[1:], "gamma": GAMMA}
-    return {
-        "`td_lambda`": lambda: returns.td_lambda(steps, lam=LAM, **shared),
-        "`nstep`, n=5": lambda: returns.nstep(steps, n=5, **shared),
-        "`retrace`": lambda: returns.retrace(steps, q=value, log_rho=log_rho, **shared),
-        "`vtrace`": lambda: returns.vtrace(steps, value=value, log_rho=log_rho, **shared),
-    }
-
-
-def one_long_lane():
-    data = rollout(2048, 1)
-    ours = envtools_gae(*data)
-    peer = rlox_gae(*data)
-    check_same(lambda: ours()[:, 0], peer)
-    yield speed_row("`gae`, [2048, 1]", named("rlox", "`compute_gae`"), ours, peer, 0.4)
-    for work, other in other_estimators(*data).items():
-        yield speed_row(f"{work}, [2048, 1]", "our `gae`", other, ours, seconds=0.02)
-
-
-def nstep(rows, n):
-    reward, values, done = rollout(rows, 8)
-    steps = Steps(reward, terminated=done & False, truncated=done & False)
-    return lambda: returns.nstep(steps, next_value=values[1:], gamma=GAMMA, n=n)
+    return lambda: rlox.compute_gae(*inputs)[0][:, None]
 
 
 def run():
-    for lanes, target in ((8, 50), (1024, 8)):
-        data = rollout(128, lanes)
+    for shape, name, make, target in (
+        ((128, 8), "SB3", sb3_gae, 50),
+        ((128, 8), "rlax", rlax_gae, None),
+        ((128, 1024), "rlax", rlax_gae, None),
+        ((128, 1024), "Tianshou", tianshou_gae, None),
+        ((2048, 1), "rlox", rlox_gae, 0.4),
+    ):
+        data = rollout(*shape)
         ours = envtools_gae(*data)
-        for name, make, goal in (
-            (named("stable-baselines3", "`compute_returns_and_advantage`"), sb3_gae, target),
-            (named("rlax", "under `jit`"), rlax_gae, None),
-            (named("tianshou", "`compute_episodic_return`"), tianshou_gae, None),
-        ):
-            peer = make(*data)
-            check_same(ours, peer)
-            yield speed_row(f"`gae`, [128, {lanes}]", name, ours, peer, goal)
-    yield from one_long_lane()
-    work = "`nstep`, [10000, 8]"
-    yield speed_row(f"{work}, n=5000", "itself with n=5", nstep(10_000, 5000), nstep(10_000, 5))
-    yield speed_row(f"{work}, n=5", "itself on [1000, 8]", nstep(10_000, 5), nstep(1000, 5))
+        peer = make(*data)
+        check_same(ours, peer)
+        yield speed_row(f"`gae`, {list(shape)}", name, ours, peer, target)

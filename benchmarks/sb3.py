@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 # SBX needs this. Imported after TensorFlow, which SB3's logger loads, it would ask for TF-Keras.
 import tensorflow_probability  # noqa: F401
@@ -22,29 +22,16 @@ import stable_baselines3
 import torch
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
-from torch import nn
 
 import envtools.sb3
-from benchmarks.harness import named, speed_row, take_turns, timed_row
+from benchmarks.harness import speed_row, take_turns, timed_row
 
 gym.register_envs(ale_py)
 
 ROUNDS = 5
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 NEVER_SLOWER = 0.95
-
-
-class Extractor(BaseFeaturesExtractor):
-    """A user's own layer in front of the policy."""
-
-    def __init__(self, space):
-        super().__init__(space, features_dim=64)
-        self.layers = nn.Sequential(nn.Linear(space.shape[0], 64), nn.ReLU())
-
-    def forward(self, obs):
-        return self.layers(obs)
 
 
 def normalized(env_id, lanes):
@@ -76,7 +63,6 @@ class Work:
     policy: str = "MlpPolicy"
     make_env: Callable = make_vec_env
     threads: int = 1
-    busy: bool = False
     sbx_net: list | None = None  # SB3's default layers, to race SBX too: its own defaults differ
 
 
@@ -85,46 +71,20 @@ def of_policy(**keywords):
 
 
 WIDE = of_policy(net_arch=[256, 256])
-WIDE_PPO = Work("PPO", CARTPOLE, 512, 1.8, "256x256, batch 256", WIDE | {"batch_size": 256})
-WIDE_DQN = Work("DQN", CARTPOLE, 400, 1.7, "256x256, batch 128", WIDE | {"batch_size": 128})
-SAC = Work("SAC", PENDULUM, 24, 1.6)
-
-
-def on_policy():
-    yield Work("PPO", CARTPOLE, 512, 4.5, sbx_net=[64, 64])
-    yield Work("PPO", "HalfCheetah-v5", 1024, 3, "`VecNormalize`", lanes=8, make_env=normalized)
-    elu = of_policy(activation_fn=nn.ELU, optimizer_class=torch.optim.AdamW)
-    yield Work("PPO", CARTPOLE, 512, 3.5, "ELU and AdamW", elu)
-    yield Work("PPO", PENDULUM, 512, 3, "gSDE", {"use_sde": True})
-    yield Work("MaskablePPO", CARTPOLE, 512, 3, make_env=masked)
-    custom = of_policy(features_extractor_class=Extractor)
-    yield Work("PPO", CARTPOLE, 512, 2.2, "a custom extractor", custom)
-    yield WIDE_PPO
-    cnn = "CNN, batch 256, 4 epochs", {"batch_size": 256, "n_epochs": 4}
-    yield Work("PPO", "PongNoFrameskip-v4", 256, 1.4, *cnn, 8, "CnnPolicy", atari)
-    yield Work("A2C", CARTPOLE, 2000, 2.5, lanes=8)
-    yield Work(
-        "RecurrentPPO", CARTPOLE, 256, 2.5, "batch 256", {"batch_size": 256}, 2, "MlpLstmPolicy"
-    )
-
-
-def off_policy():
-    yield Work("DQN", CARTPOLE, 500, 2.5, sbx_net=[64, 64])
-    yield WIDE_DQN
-    yield replace(WIDE_DQN, name="QRDQN", steps=32, target=1.5)
-    yield Work("SAC", PENDULUM, 40, 2.8, "64x64", of_policy(net_arch=[64, 64]))
-    yield replace(SAC, sbx_net=[256, 256])
-    yield Work("TQC", PENDULUM, 20, 1.5)
-    yield Work("TD3", PENDULUM, 24, 1.4)
-
-
-def never_slower():
-    """Where torch's own code is at its best, or where threads get in each other's way."""
-    widest = of_policy(net_arch=[1024, 1024])
-    yield Work("PPO", CARTPOLE, 64, NEVER_SLOWER, "1024x1024", widest, threads=2)
-    yield replace(WIDE_PPO, steps=256, target=NEVER_SLOWER, busy=True)
-    yield replace(SAC, steps=12, target=NEVER_SLOWER, busy=True)
-    yield replace(WIDE_DQN, steps=32, target=NEVER_SLOWER, threads=2, busy=True)
+WIDEST = of_policy(net_arch=[1024, 1024])
+CNN = {"batch_size": 256, "n_epochs": 4}
+WORKS = (
+    Work("PPO", CARTPOLE, 512, 4.5, sbx_net=[64, 64]),
+    Work("PPO", "HalfCheetah-v5", 1024, 3, "normalised", lanes=8, make_env=normalized),
+    Work("PPO", CARTPOLE, 64, NEVER_SLOWER, "1024x1024", WIDEST, threads=2),
+    Work("PPO", "PongNoFrameskip-v4", 256, 1.4, "CNN", CNN, 8, "CnnPolicy", atari),
+    Work("MaskablePPO", CARTPOLE, 512, 3, make_env=masked),
+    Work("A2C", CARTPOLE, 2000, 2.5, lanes=8),
+    Work("RecurrentPPO", CARTPOLE, 256, 2.5, "", {"batch_size": 256}, 2, "MlpLstmPolicy"),
+    Work("DQN", CARTPOLE, 500, 2.5, sbx_net=[64, 64]),
+    Work("QRDQN", CARTPOLE, 32, 1.5, "256x256", WIDE | {"batch_size": 128}),
+    Work("SAC", PENDULUM, 24, 1.6, sbx_net=[256, 256]),
+)
 
 
 @contextmanager
@@ -144,16 +104,6 @@ def confined(cores):
         allow(before)
 
 
-@contextmanager
-def busy_cores():
-    """Give each core another process that never rests."""
-    with ExitStack() as stack:
-        for _ in os.sched_getaffinity(0):
-            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
-            stack.callback(process.kill)
-        yield
-
-
 def learning(library, work, **more):
     """Return a function that carries on the training of one library's model."""
     settings = copy.deepcopy(work.settings) | more
@@ -169,24 +119,20 @@ def learning(library, work, **more):
 def rows(work):
     torch.set_num_threads(work.threads)
     with ExitStack() as stack:
-        if hasattr(sb3_contrib, work.name):
-            peers = {"sb3-contrib": learning(sb3_contrib, work)}
-        else:
-            peers = {"stable-baselines3": learning(stable_baselines3, work)}
+        stock = sb3_contrib if hasattr(sb3_contrib, work.name) else stable_baselines3
+        peers = {"SB3": learning(stock, work)}
         if work.sbx_net:
             stack.enter_context(confined(work.threads))
-            peers["sbx-rl"] = learning(sbx, work, **of_policy(net_arch=work.sbx_net))
+            peers["SBX"] = learning(sbx, work, **of_policy(net_arch=work.sbx_net))
         sides = [learning(envtools.sb3, work), *peers.values()]
-        if work.busy:
-            stack.enter_context(busy_cores())
         ours, *theirs = take_turns(sides, ROUNDS).T
-    parts = [f"`{work.name}`", f"{work.env_id} x{work.lanes}", work.note]
-    parts += [work.threads > 1 and f"{work.threads} threads", work.busy and "busy cores", "a step"]
+    env = work.env_id if work.lanes == 1 else f"{work.env_id} x{work.lanes}"
+    parts = [f"`{work.name}`", env, work.note, work.threads > 1 and f"{work.threads} threads"]
     title = ", ".join(filter(None, parts))
     for package, times in zip(peers, theirs, strict=True):
         medians = np.median([ours, times, times / ours], axis=1)
-        target = None if package == "sbx-rl" else work.target
-        yield timed_row(title, named(package, f"`{work.name}`"), *medians, target, per=work.steps)
+        target = None if package == "SBX" else work.target
+        yield timed_row(title, package, *medians, target, per=work.steps)
 
 
 def predict_row():
@@ -198,8 +144,7 @@ def predict_row():
         return lambda: model.predict(obs, deterministic=True)
 
     sides = predicting(envtools.sb3), predicting(stable_baselines3)
-    peer = named("stable-baselines3", "`PPO`")
-    return speed_row(f"`PPO.predict`, {CARTPOLE}, one observation", peer, *sides, 3, rounds=ROUNDS)
+    return speed_row("`PPO.predict`, one observation", "SB3", *sides, 3, rounds=ROUNDS)
 
 
 FIRST_RUN = """
@@ -224,12 +169,12 @@ def first_run_row(name):
         command = [sys.executable, "-c", FIRST_RUN.format(name=name)]
         printed = subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache})
     ours, stock = map(float, printed.split())
-    title = f"`{name}`, {CARTPOLE} x1, a first run of 10,000 steps, compiling included"
-    return timed_row(title, named("stable-baselines3", f"`{name}`"), ours, stock, stock / ours, 1)
+    title = f"`{name}`, first 10,000 steps, with compiling"
+    return timed_row(title, "SB3", ours, stock, stock / ours, 1)
 
 
 def run():
-    for work in (*on_policy(), *off_policy(), *never_slower()):
+    for work in WORKS:
         yield from rows(work)
     yield predict_row()
-    yield from map(first_run_row, ["PPO", "DQN"])
+    yield first_run_row("DQN")

@@ -15,7 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.utils import LinearSchedule
 
 import envtools.sb3
-from benchmarks.harness import named, verdict
+from benchmarks.harness import verdict
 
 SEEDS = range(3)
 
@@ -39,11 +39,12 @@ DQN = {
     "exploration_fraction": 0.16,
     "policy_kwargs": {"net_arch": [128, 128]},
 }
+SAC = {"learning_rate": 2e-3, "batch_size": 128, "policy_kwargs": {"net_arch": [64, 64]}}
 TASKS = (
-    Task("PPO", "CartPole-v1", 8, 50_000, PPO),
+    Task("PPO", "InvertedPendulum-v5", 8, 60_000, PPO),
     Task("A2C", "CartPole-v1", 8, 150_000, {}),
     Task("DQN", "CartPole-v1", 4, 60_000, DQN),
-    Task("PPO", "InvertedPendulum-v5", 8, 60_000, PPO),
+    Task("SAC", "Pendulum-v1", 1, 4_000, SAC | {"gamma": 0.98, "tau": 0.02}),
 )
 
 
@@ -58,20 +59,18 @@ def score(kind, task, seed):
 
 
 def row(task, ours, stock):
-    work = f"`{task.name}`, {task.env_id}, score after {task.steps // 1000}k steps, seeds 0 to 2"
+    work = f"`{task.name}`, {task.env_id}, {task.steps // 1000}k steps"
     shown = [", ".join(f"{x:.0f}" for x in side) for side in (ours, stock)]
-    means = f"mean {np.mean(ours):.0f} and {np.mean(stock):.0f}"
     level = np.mean(ours) >= min(np.mean(stock) - 0.1 * abs(np.mean(stock)), *stock)
-    peer = named("stable-baselines3", f"`{task.name}`")
-    return work, peer, *shown, means, verdict("level", level)
+    return work, "", *shown, "", verdict("level", level)
 
 
-def run(tasks=TASKS):
+def run():
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
 
         def start(library, task):
             return [pool.submit(score, getattr(library, task.name), task, seed) for seed in SEEDS]
 
-        started = [(start(envtools.sb3, task), start(stable_baselines3, task)) for task in tasks]
-        for task, sides in zip(tasks, started, strict=True):
+        started = [(start(envtools.sb3, task), start(stable_baselines3, task)) for task in TASKS]
+        for task, sides in zip(TASKS, started, strict=True):
             yield row(task, *([job.result() for job in side] for side in sides))

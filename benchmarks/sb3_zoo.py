@@ -23,7 +23,7 @@ import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 
 import envtools.sb3
-from benchmarks.harness import named, take_turns, timed_row, verdict
+from benchmarks.harness import take_turns, timed_row
 
 SAMPLE = 12
 SECONDS = 0.6  # of stock's in a round, unless one rollout with its update takes longer
@@ -100,11 +100,6 @@ def run():
         ours, theirs = take_turns(sides, rounds).T
         medians = np.median([ours, theirs, theirs / ours], axis=1)
         ratios.append(medians[-1])
-        path = "direct" if models[0].update_path().direct else "not direct"
-        title = f"`{stock.__name__}`, {env_id} x{models[0].n_envs}, {path}, a step"
-        package = stock.__module__.split(".")[0].replace("_", "-")
-        peer = named(package, f"`{stock.__name__}`")
-        yield timed_row(title, peer, *medians, NEVER_SLOWER, per=steps)
-    spread = f"{min(ratios):.2f}x to {max(ratios):.2f}x"
-    yield "The range", "", "", "", spread, verdict(f"{NEVER_SLOWER}x", min(ratios) >= NEVER_SLOWER)
+        title = f"`{stock.__name__}`, {env_id}"
+        yield timed_row(title, "", *medians, NEVER_SLOWER, per=steps)
     yield "The geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}x", ""

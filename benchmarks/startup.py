@@ -14,24 +14,13 @@ from envtools import *
 chunk = Chunk.from_episode([0.0, 1.0, 2.0], [0, 0], [1.0, 4.0], terminated=True)
 x = chunk.reward
 replay = ReplayBuffer(9, gamma=0.9)
-{before}
 start = time.perf_counter()
 {call}
 print(time.perf_counter() - start)
 """
 CALLS = {
-    "returns.gae": ("", "(chunk, value=x, next_value=x, gamma=0.9, lam=0.9)"),
-    "returns.nstep": ("", "(chunk, next_value=x, gamma=0.9, n=3)"),
-    "returns.td_lambda": ("", "(chunk, next_value=x, gamma=0.9, lam=0.9)"),
-    "returns.retrace": ("", "(chunk, q=x, next_value=x, log_rho=x, gamma=0.9)"),
-    "returns.vtrace": ("", "(chunk, value=x, next_value=x, log_rho=x, gamma=0.9)"),
-    "NStepBuffer(3, 0.9).add": ("", "(chunk)"),
-    "replay.add": ("", "(chunk)"),
-    "replay.add_step": ("", "(0.0, 0, 1.0, 1.0, False, False)"),
-    "replay.sample_sequences": ("replay.add(chunk)", "(4, 1, burn_in=1)"),
-    "replay.sample": ("replay.add(chunk)", "(4)"),
-    "ReplayBuffer(9, gamma=0.9, alpha=0.6).add": ("", "(chunk)"),
-    "batching.pad": ("", "([chunk])"),
+    "returns.gae": "(chunk, value=x, next_value=x, gamma=0.9, lam=0.9)",
+    "replay.add": "(chunk)",
 }
 
 
@@ -41,11 +30,11 @@ def seconds(script, cache):
 
 
 def run():
-    for name, (before, arguments) in CALLS.items():
-        script, rounds = SCRIPT.format(before=before, call=name + arguments), []
+    for name, arguments in CALLS.items():
+        script, rounds = SCRIPT.format(call=name + arguments), []
         for _ in range(3):
             with tempfile.TemporaryDirectory() as cache:
                 rounds.append((seconds(script, cache), seconds(script, cache)))
         cold, warm = map(statistics.median, zip(*rounds, strict=True))
         result, goal = f"{cold:.2f} s cold, {warm:.2f} s warm", "3 s and 1 s"
-        yield f"The first `{name}`", "", "", "", result, verdict(goal, cold < 3 and warm < 1)
+        yield f"`{name}`", "", "", "", result, verdict(goal, cold < 3 and warm < 1)

@@ -22,37 +22,20 @@ def step_loop(rnn, x, reset):
     return torch.cat(outputs)
 
 
-def rows():
+def run():
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     x = torch.randn(ROWS, LANES, UNITS, requires_grad=True)
     reset, direction = torch.rand(ROWS, LANES) < RESETS, torch.randn(ROWS, LANES, UNITS)
     lstm, gru = nn.LSTM(UNITS, UNITS), nn.GRU(UNITS, UNITS)
-    learned = tuple(nn.Parameter(torch.zeros(1, UNITS)) for _ in "hc")
 
     def gradients(rnn, forward):
         return lambda: torch.autograd.grad(forward(rnn), [x, *rnn.parameters()], direction)
 
-    for name, rnn, start, target in (
-        ("LSTM", lstm, None, 3.5),
-        ("LSTM, learned initial state", lstm, learned, None),
-        ("GRU", gru, None, None),
-    ):
-        ours = gradients(
-            rnn, lambda rnn, start=start: unroll(rnn, x, reset, initial_state=start)[0]
-        )
+    for name, rnn, target in (("LSTM", lstm, 3.5), ("GRU", gru, None)):
+        ours = gradients(rnn, lambda rnn: unroll(rnn, x, reset)[0])
         peer = gradients(rnn, lambda rnn: step_loop(rnn, x, reset))
         torch.testing.assert_close(ours(), peer(), atol=1e-3, rtol=1e-3)
-        work = f"`unroll` and backward, [{ROWS}, {LANES}, {UNITS}], {name}"
-        yield speed_row(work, "the masked step loop", ours, peer, target)
+        yield speed_row(name, "A masked step loop", ours, peer, target)
         if target:
-            uncut = gradients(rnn, lambda rnn: rnn(x)[0])
-            yield speed_row(work, "one `nn.LSTM` call that ignores resets", ours, uncut)
-
-
-def run():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield from rows()
-    finally:
-        torch.set_num_threads(threads)
+            yield speed_row(name, "Ignoring resets", ours, gradients(rnn, lambda rnn: rnn(x)[0]))

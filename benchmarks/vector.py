@@ -11,14 +11,12 @@ import gymnasium as gym
 import numpy as np
 import pufferlib.emulation
 import pufferlib.vector
-import torch
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_atari_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
-from benchmarks.harness import named, speed_row
+from benchmarks.harness import speed_row
 from envtools import Collector, make_atari, make_vec
 
 ROWS, SAME_STEP = 128, {"autoreset_mode": "SameStep"}
@@ -78,20 +76,6 @@ def bare_loop():
     return steps
 
 
-def sb3_rollout():
-    envs, rows, zeros = DummyVecEnv([cartpole] * 16), actions(16), torch.zeros(16)
-    buffer = RolloutBuffer(ROWS, envs.observation_space, envs.action_space, "cpu", n_envs=16)
-    envs.reset()
-
-    def steps():
-        buffer.reset()
-        for action in rows:
-            obs, reward, done, _ = envs.step(action)
-            buffer.add(obs, action[:, None], reward, done, zeros, zeros)
-
-    return steps
-
-
 def puffer_cartpole(buf=None, seed=0):
     return pufferlib.emulation.GymnasiumPufferEnv(env_creator=cartpole, buf=buf, seed=seed)
 
@@ -111,56 +95,43 @@ def beside_pufferlib():
 
     try:
         with make_vec(cartpole, 16, workers=1) as envs:
-            name = named("pufferlib-core", "`Multiprocessing`")
             os.kill(worker.pid, signal.SIGSTOP)
-            return row("1 worker, CartPole x16", name, stepping(envs), steps, 0.9)
+            return row("1 worker", "PufferLib", stepping(envs), steps, 0.9)
     finally:
         os.kill(worker.pid, signal.SIGCONT)
         peer.close()
 
 
 def row(work, name, ours, peer, target=None, rounds=21):
-    return speed_row(f"{work}, a step", name, ours, peer, target, per=ROWS, rounds=rounds)
+    return speed_row(work, name, ours, peer, target, per=ROWS, rounds=rounds)
 
 
 def run():
-    sync, subproc = (
-        named("gymnasium", "`SyncVectorEnv`"),
-        named("stable-baselines3", "`SubprocVecEnv`"),
-    )
     ours, peer = stepping(make_vec(cartpole, 16)), SyncVectorEnv([cartpole] * 16, **SAME_STEP)
-    yield row("`make_vec`, CartPole x16", sync, ours, stepping(peer), 1.1)
-    work, ours = "`Collector` on `make_vec`, CartPole x16", collecting(make_vec(cartpole, 16))
-    yield row(work, "a bare loop over the envs", ours, bare_loop(), 0.85, rounds=41)
-    yield row(work, named("stable-baselines3", "`DummyVecEnv` and buffer"), ours, sb3_rollout())
+    yield row("`make_vec`", "`SyncVectorEnv`", ours, stepping(peer), 1.1)
+    ours = collecting(make_vec(cartpole, 16))
+    yield row("`Collector`", "A bare loop", ours, bare_loop(), 0.85, rounds=41)
 
     with make_vec(cartpole, 16, workers=2) as envs:
-        work, ours = "2 workers, CartPole x16", stepping(envs)
-        peer = stepping(make_vec(cartpole, 16))
-        yield row(work, "`make_vec` in process", ours, peer, 1.2, rounds=41)
+        ours = stepping(envs)
         peer = AsyncVectorEnv([cartpole] * 16, **SAME_STEP)
-        yield row(work, named("gymnasium", "`AsyncVectorEnv`"), ours, stepping(peer), 10)
+        yield row("2 workers", "`AsyncVectorEnv`", ours, stepping(peer), 10)
         peer.close()
         peer = SubprocVecEnv([cartpole] * 16, "fork")
-        yield row(work, subproc, ours, stepping(peer))
+        yield row("2 workers", "`SubprocVecEnv`", ours, stepping(peer))
         peer.close()
-    if (
-        len(os.sched_getaffinity(0)) >= 2
-    ):  # PufferLib's parent and worker both spin, so each needs a core
+    # PufferLib's parent and worker both spin, so each needs a core.
+    if len(os.sched_getaffinity(0)) >= 2:
         yield beside_pufferlib()
     with make_vec(Busy, 16, workers=2) as envs:
         peer = stepping(SyncVectorEnv([Busy] * 16, **SAME_STEP))
-        yield row("2 workers, 16 envs of 300 us", sync, stepping(envs), peer, 1.6, rounds=7)
+        yield row("2 workers, slow envs", "`SyncVectorEnv`", stepping(envs), peer, 1.6, rounds=7)
 
     gym.register_envs(ale_py)
-    work, ours = "`Collector` on `make_atari`, Pong x8", collecting(make_atari("pong", 8), 6)
+    ours = collecting(make_atari("pong", 8), 6)
     for name, make, target in (
-        (named("ale-py", "`AtariVectorEnv`"), lambda: AtariVectorEnv("pong", 8), 0.95),
-        (
-            named("stable-baselines3", "`make_atari_env`, stacked"),
-            lambda: VecFrameStack(make_atari_env("PongNoFrameskip-v4", 8), 4),
-            2,
-        ),
-        (named("envpool", "").strip(), lambda: envpool.make_gymnasium("Pong-v5", num_envs=8), None),
+        ("Bare ale-py", lambda: AtariVectorEnv("pong", 8), 0.95),
+        ("SB3's wrappers", lambda: VecFrameStack(make_atari_env("PongNoFrameskip-v4", 8), 4), 2),
+        ("EnvPool", lambda: envpool.make_gymnasium("Pong-v5", num_envs=8), None),
     ):
-        yield row(work, name, ours, stepping(make(), 8, 6), target)
+        yield row("`Collector`, 8 Pongs", name, ours, stepping(make(), 8, 6), target, rounds=11)

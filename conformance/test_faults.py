@@ -1,21 +1,19 @@
-"""Whether parallel runs always end, when faults strike at random moments."""
+"""Parallel runs always end, when faults strike at random moments."""
 
 import contextlib
 import os
 import random
 import signal
-import tempfile
 import threading
 import time
 import uuid
 import warnings
 from pathlib import Path
 
-from benchmarks.harness import verdict
 from envtools import Collector
 from envtools.parallel import WorkerError, run_workers
 
-RUNS, TIMEOUT = 200, 0.5
+RUNS, TIMEOUT = 40, 0.5
 SIGNALS = {"kill": signal.SIGKILL, "stall": signal.SIGSTOP, "raise": signal.SIGUSR2}
 
 
@@ -50,7 +48,7 @@ def marked(mark):
 
 
 def faulty_run(rng, stamp):
-    """Return the seconds from the fault to its report, or None if it was not reported rightly."""
+    """Return the seconds from the fault to its report, which must name it."""
     victim, fault = rng.randrange(2), rng.choice(list(SIGNALS))
     on_failure = rng.choice(["raise", "continue"])
     args, reports = (victim, fault, rng.uniform(0, 0.1), stamp), []
@@ -64,25 +62,15 @@ def faulty_run(rng, stamp):
         except WorkerError as error:
             reports.append((str(error), time.time()))
     words = {"kill": "was killed", "stall": "stalled", "raise": "raised"}[fault]
-    if len(reports) != 1 or f"worker {victim} {words}" not in reports[0][0]:
-        return None
-    return reports[0][1] - float(Path(stamp).read_text())
+    ((message, reported),) = reports
+    assert f"worker {victim} {words}" in message
+    return reported - float(Path(stamp).read_text())
 
 
-def faults_row():
-    rng, mark, delays, strays = random.Random(0), uuid.uuid4().hex, [], 0
-    os.environ["ENVTOOLS_BENCHMARK"] = mark  # every child inherits it
-    with tempfile.TemporaryDirectory() as folder:
-        for _ in range(RUNS):
-            delays.append(faulty_run(rng, f"{folder}/stamp"))
-            strays += marked(mark)
-    del os.environ["ENVTOOLS_BENCHMARK"]
-    right = [delay for delay in delays if delay is not None]
-    result = f"{len(right)} ended and named the fault, within {max(right):.1f} s; {strays} strays"
-    met = len(right) == RUNS and max(right) < 5 and not strays
-    work = f"{RUNS} runs in which a worker raises, is killed or stalls at a random moment"
-    return work, "", "", "", result, verdict("all, 5 s, 0", met)
-
-
-def run():
-    yield faults_row()
+def test_every_run_ends_soon_names_its_fault_and_leaves_no_process(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    mark = uuid.uuid4().hex
+    monkeypatch.setenv("ENVTOOLS_TEST_MARK", mark)  # every child inherits it
+    for _ in range(RUNS):
+        assert faulty_run(rng, tmp_path / "stamp") < 5
+        assert marked(mark) == 0

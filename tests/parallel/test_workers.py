@@ -71,7 +71,7 @@ def test_a_failure_is_reported_with_its_rank_and_cause(how, tmp_path):
     before = h.holdings()
     with pytest.raises(WorkerError, match=f"^worker 1 .*{what}") as caught:
         run_workers(cast.fail_in_worker_1, workers=2, total_steps=10**9, **options)
-    assert (tmp_path / "when").exists()  # the others would never end; benchmarks/faults.py times it
+    assert (tmp_path / "when").exists()  # the others would never end
     assert caught.value.rank == 1 and where in str(caught.value)
     assert type(caught.value.__cause__) is cause
     assert h.children() <= before[0] and len(h.holdings()[1]) <= len(before[1])
