@@ -27,31 +27,18 @@ plugins:
             show_source: false
             filters: ["!^_", "^__(call|getitem|len)__$"]
 nav:
-  - Home: index.md
-  - Tutorial: [tutorial.md, examples.md, alternatives.md]
-  - How to:
+  - Start: [index.md, installing.md, tutorial.md, chunks.md]
+  - Guides:
       - recording.md
       - environments.md
-      - masks.md
-      - simulators.md
       - returns.md
-      - normalizing.md
-      - buffers.md
+      - replay.md
       - batching.md
-      - datasets.md
       - recurrent.md
       - recipes.md
-      - resuming.md
       - parallel.md
       - sb3.md
-      - cleanrl.md
       - testing.md
-      - testing-agents.md
-  - Reference:
-      - glossary.md
-      - chunks.md
-      - reference.md
-      - benchmarks.md
-      - replay-format.md
-      - dataset-format.md
-      - architecture.md
+  - Examples: examples.md
+  - Reference: [reference.md, simulators.md, limits.md, alternatives.md, benchmarks.md]
+  - For contributors: [architecture.md, replay-format.md, dataset-format.md]

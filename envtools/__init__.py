@@ -16,7 +16,7 @@ from envtools.vector import make_atari, make_vec
 from envtools.vector._adapters import as_vector_env
 from envtools.wrappers import RecordChunks, VectorRecordChunks
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Chunk",

@@ -3,7 +3,7 @@
 import argparse
 import ast
 import doctest
-import importlib
+import importlib.util
 import re
 import runpy
 import shlex
@@ -23,7 +23,7 @@ OUTPUT = re.compile(r"\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 ROUGH = re.compile(r"about \d+")  # a score, which varies with the machine's rounding
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMANDS = [
-    shlex.split(line, comments=True)
+    shlex.split(line.replace(r".venv\Scripts\python", "python"), comments=True)
     for page in PAGES
     for block in SHELL.findall(page.read_text("utf-8"))
     for line in block.splitlines()
@@ -67,6 +67,11 @@ def test_no_block_escapes_the_tests(page):
     assert fences[1::2] == ["```"] * len(fences[::2])
 
 
+def extras():
+    table = (ROOT / "pyproject.toml").read_text("utf-8").split("optional-dependencies]")[1]
+    return re.findall(r"^([\w-]+) = ", table.split("\n[")[0], re.MULTILINE)
+
+
 class Parsed(Exception):
     """Stops a script as soon as it has read its arguments."""
 
@@ -98,10 +103,12 @@ def test_shell_commands_are_accepted(command, monkeypatch):
             assert f"\n{target}:" in makefile
             recipe = makefile.split(f"\n{target}:")[1].split("\n\n")[0]
             assert all(f"$({variable.split('=')[0]})" in recipe for variable in variables)
-        case ["pip", "install", source]:
-            table = (ROOT / "pyproject.toml").read_text("utf-8").split("optional-dependencies]")[1]
-            extras = re.findall(r"^([\w-]+) = ", table.split("\n[")[0], re.MULTILINE)
-            assert set(re.fullmatch(r"\.\[(.*)\]", source)[1].split(",")) <= set(extras)
+        case ["pip", "install", source] | ["python", "-m", "pip", "install", *_, source]:
+            assert source[0] == "." and set(re.findall(r"\w+", source)) <= set(extras())
+        case ["python", "-m", "venv" | "pytest" as module, *_]:
+            assert importlib.util.find_spec(module)
+        case ["python", script]:
+            assert (ROOT / script).exists()
         case ["python", *arguments]:
             if env := getattr(parse_only(monkeypatch, arguments), "env", None):
                 gym.register_envs(importlib.import_module("ale_py"))
@@ -145,3 +152,8 @@ def test_the_manual_lists_every_example():
         r"^\| `(\w+\.py)`", (ROOT / "docs" / "examples.md").read_text("utf-8"), re.M
     )
     assert sorted(listed) == sorted(path.name for path in (ROOT / "examples").glob("*.py"))
+
+
+def test_the_manual_lists_every_extra():
+    listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "installing.md").read_text("utf-8"), re.M)
+    assert sorted(listed) == sorted(extras())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import envtools
 
@@ -39,11 +40,32 @@ def score(output):
     return float(re.search(r"Mean score of \d+ episodes: (\S+)", output)[1])
 
 
-def test_quickstart_needs_no_extra(tmp_path):
+def run_without_extras(folder, name):
     hide = "import sys; sys.modules.update(dict.fromkeys(['torch', 'ale_py', 'lz4', 'gym']))"
-    script = f"{hide}; import runpy; runpy.run_path({str(EXAMPLES / 'quickstart.py')!r})"
-    counts = re.search(r"(\d+) steps gave (\d+)", run(tmp_path, "-c", script).stdout)
+    start = f"import runpy; runpy.run_path({str(EXAMPLES / name)!r}, run_name='__main__')"
+    return run(folder, "-c", f"{hide}; {start}").stdout
+
+
+def test_quickstart_needs_no_extra(tmp_path):
+    counts = re.search(r"(\d+) steps gave (\d+)", run_without_extras(tmp_path, "quickstart.py"))
     assert counts[1] == counts[2]
+
+
+def test_the_demo_learns_and_passes_its_checks_with_no_extra(tmp_path):
+    output = run_without_extras(tmp_path, "demo.py")
+    assert int(re.search(r"steps  score +(\d+)", output)[1]) < 30 and score(output) > 400
+
+
+def test_pong_trains_resumes_and_films_the_game_that_it_plays(main, tmp_path):
+    main("pong", "--steps 512 --games 1")
+    first = torch.load(tmp_path / "pong.pt")
+    output = main("pong", "--steps 1024 --games 1 --resume --gif pong.gif")
+    second = torch.load(tmp_path / "pong.pt")
+    assert -21 <= float(output.split()[-1]) < -15
+    assert second["collector"]["steps"] == 1024
+    assert second["adam"]["state"][0]["step"] == 2 * first["adam"]["state"][0]["step"]
+    with Image.open(tmp_path / "pong.gif") as film:
+        assert film.size == (160, 210) and film.n_frames > 500
 
 
 def test_a2c_learns_cartpole_and_saves(tmp_path):

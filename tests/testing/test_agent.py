@@ -156,22 +156,18 @@ def test_bad_input(train, options, message):
         check_agent(train, **options)
 
 
-def test_the_cleanrl_pages_loops():
-    """Run the page's own code, with only the env, its sizes and the settings swapped."""
-    page = (Path(__file__).parents[2] / "docs" / "cleanrl.md").read_text()
-    setup, before, after = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)[:3]
+def test_the_manuals_cleanrl_loop():
+    """Run the page's own code, with only the env, its size and the discount swapped."""
+    page = (Path(__file__).parents[2] / "docs" / "examples.md").read_text()
+    code = "".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S))
+    code = code.replace("Linear(4,", "Linear(8,").replace("gamma=0.99", "gamma=gamma")
+    envs = 'gym.make_vec("CartPole-v1", 4, "sync")'
+    code = code.replace(envs, "gym.vector.SyncVectorEnv([make_env] * 4)")
 
-    def train(loop, make_env, gamma):
+    def train(make_env, gamma):
         torch.manual_seed(0)
-        names = {"make_env": make_env}
-        exec(setup.replace("Linear(4,", "Linear(8,"), names)
-        names.update(GAMMA=gamma, ROLLOUTS=12)
-        loop = loop.replace("zeros(T, N, 4)", "zeros(T, N, 8)")
-        envs = 'gym.make_vec("CartPole-v1", N, "sync")'
-        exec(loop.replace(envs, "gym.vector.SyncVectorEnv([make_env] * N)"), names)
+        names = {"make_env": make_env, "gamma": gamma}
+        exec(code, names)
         return lambda obs: names["critic"](torch.as_tensor(obs))
 
-    check_agent(functools.partial(train, after))
-    text = failure(functools.partial(train, before))
-    assert all(line in page for line in text.splitlines() if not line.startswith("  "))
-    assert "time limit is treated as an ending; and autoreset filler is learned from" in text
+    check_agent(train)
