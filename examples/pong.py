@@ -26,27 +26,35 @@ GAMMA = 0.99
 LAM = 0.95
 CLIP = 0.2
 ENTROPY = 0.01
-HEIGHT = 42  # of a frame: a fifth of the screen each way
+HEIGHT = 42  # a frame is a fifth of the screen each way
 WIDTH = 32
 COURT = slice(7, 39)  # the rows between the walls, which leaves out the score
 
 
 def make_games(count):
+    # Nothing flickers in Pong, so there is no need to merge pairs of frames.
     return make_atari("pong", count, img_height=HEIGHT, img_width=WIDTH, maxpool=False)
 
 
+def convolution(inputs, outputs, size, stride):
+    """A 1-D convolution and a ReLU. Torch's 2-D one is the quicker on a CPU."""
+    layer = nn.Conv2d(inputs, outputs, (1, size), stride, padding=(0, size // 2))
+    return nn.Sequential(layer, nn.ReLU())
+
+
 class Agent(nn.Module):
+    """A CNN that slides only up and down, with a channel for each column of each frame.
+
+    The same shot works at any height, but it matters very much how far across the ball is.
+    """
+
     def __init__(self, num_actions):
         super().__init__()
         self.body = nn.Sequential(
-            nn.Conv2d(4 * WIDTH, 32, (1, 3), padding=(0, 1)),
-            nn.ReLU(),
-            nn.Conv2d(32, 32, (1, 5), stride=2, padding=(0, 2)),
-            nn.ReLU(),
-            nn.Conv2d(32, 64, (1, 5), stride=2, padding=(0, 2)),
-            nn.ReLU(),
-            nn.Conv2d(64, 64, (1, 5), stride=2, padding=(0, 2)),
-            nn.ReLU(),
+            convolution(4 * WIDTH, 32, size=3, stride=1),
+            convolution(32, 32, size=5, stride=2),
+            convolution(32, 64, size=5, stride=2),
+            convolution(64, 64, size=5, stride=2),
             nn.Flatten(),
             nn.Linear(64 * 4, 128),
             nn.LayerNorm(128),
@@ -56,13 +64,13 @@ class Agent(nn.Module):
         self.critic = nn.Linear(128, 1)
         nn.init.zeros_(self.actor.weight)  # so that all actions are tried at first
         nn.init.zeros_(self.critic.weight)
-        self.to(memory_format=torch.channels_last)  # the layout in which a CPU convolves fastest
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, frames):
-        """Return the logits `[B, actions]` and the values `[B]` of frames `[B, 4, 42, 42]`."""
+        """Return the logits `[B, actions]` and the values `[B]` of frames `[B, 4, 42, 32]`."""
         court = frames[:, :, COURT]
-        court = court - court.amin(-1, keepdim=True)
-        rows = court.transpose(1, 2).flatten(2).float().div_(16)
+        court = court - court.amin(-1, keepdim=True)  # only the ball and the paddles are left
+        rows = court.transpose(1, 2).flatten(2).float() / 16  # [B, rows, channels]
         features = self.body(rows.unsqueeze(1).permute(0, 3, 1, 2))
         return self.actor(features), self.critic(features).squeeze(-1)
 
@@ -151,7 +159,7 @@ def write_gif(agent, path, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1_000_000, help="earlier runs included")
+    parser.add_argument("--steps", type=int, default=1_200_000, help="earlier runs included")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", default="pong.pt", help="where to write the checkpoint")
     parser.add_argument("--resume", action="store_true", help="carry on from that checkpoint")

@@ -122,16 +122,31 @@ def reset_needed(ended: np.ndarray) -> ResetNeeded:
     )
 
 
+class _OneStepEnv(gymnasium.Env[Any, Any]):
+    """Terminates on every real step, so that a step which does not terminate is filler.
+
+    A stock env would not do, as Gymnasium before 1.4 writes the mode into its class's metadata.
+    """
+
+    observation_space = action_space = spaces.Discrete(1)
+    metadata = {"render_modes": []}  # noqa: RUF012
+
+    def reset(self, **_: Any) -> tuple[int, dict[str, Any]]:
+        return 0, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        return 0, 0.0, True, False, {}
+
+
 @functools.cache
 def pipes_keep_pending_autoreset(context: str | None) -> bool:
     """Try, once, whether this Gymnasium has that fault. A wrong guess gives wrong rows."""
-    # Each real step of this env is truncated, so a step that is not is filler.
-    make = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=1)
-    with contextlib.closing(AsyncVectorEnv([make], shared_memory=False, context=context)) as probe:
+    probe = AsyncVectorEnv([_OneStepEnv], shared_memory=False, context=context)
+    with contextlib.closing(probe):
         for _ in range(2):
             probe.reset()
-            truncated = probe.step(np.zeros(1, np.int64))[3]
-    return not truncated[0]
+            terminated = probe.step(np.zeros(1, np.int64))[2]
+    return not terminated[0]
 
 
 def has_been_reset(env: AsyncVectorEnv) -> bool:
