@@ -5,9 +5,7 @@ round that, and each is the quickest for some network or device:
 
     spacers     extra rows that wipe an LSTM's state inside the kernel
     stretches   all lanes together, stopping at each row that has a reset
-    packed      each episode as a sequence of its own, in one `PackedSequence`
-
-`Pieces` is a fourth, for `RecurrentPPO`, whose minibatches come cut up and need no final state.
+    pieces      each episode as a sequence of its own
 
 Here a `State` is in torch's order: a tuple of `[layers, N, H]`, either `(h, c)` or `(h,)`.
 """
@@ -15,6 +13,7 @@ Here a `State` is in torch's order: a tuple of `[layers, N, H]`, either `(h, c)`
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -41,7 +40,7 @@ class Pieces:
 
     def __init__(self, starts: np.ndarray, device: torch.device) -> None:
         self.first = np.flatnonzero(starts)
-        lengths = np.diff(self.first, append=len(starts))
+        self.lengths = lengths = np.diff(self.first, append=len(starts))
         # Each group's `[K]` pieces, and `[longest, K]` rows. Padding repeats a piece's last row.
         self._groups: list[list[Tensor]] = []
         place = np.empty(len(starts), np.int64)  # of each row, among all the groups' outputs
@@ -63,6 +62,20 @@ class Pieces:
             outputs.append(out.flatten(0, 1))
         padded = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return padded.index_select(0, self._place)
+
+    def run_packed(
+        self, rnn: nn.RNNBase, x: Tensor, state: State, pieces: np.ndarray
+    ) -> tuple[np.ndarray, Tensor, State]:
+        """Run some pieces as one `PackedSequence`. Return rows, their outputs, and final states."""
+        order = np.argsort(-self.lengths[pieces], kind="stable")
+        first = self.first[pieces[order]]
+        lengths = self.lengths[pieces[order]]
+        steps = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        rows = (np.repeat(first, lengths) + steps)[np.argsort(steps, kind="stable")]
+        sizes = torch.from_numpy(np.bincount(steps))
+        data = PackedSequence(x[rows], sizes, torch.tensor(order).to(x.device))
+        out, final = rnn(data, for_torch(tuple(part[:, pieces].contiguous() for part in state)))
+        return rows, out.data, as_tuple(final)
 
 
 def _grouped(lengths: np.ndarray) -> list[np.ndarray]:
@@ -107,9 +120,9 @@ def run_fused(
         out, final = _lstm_with_spacers(rnn, x, reset, state)
         if final[1].isfinite().all():  # a shut gate multiplies, so it lets a NaN through
             return out, final
-    if x.is_cpu:  # where a PackedSequence is slow, above all backwards
+    if x.is_cpu and not (cpu_lstm and x.dtype == torch.float32):
         return _in_stretches(rnn, x, reset, state, initial)
-    return _packed(rnn, x, reset, state, initial)
+    return _in_pieces(rnn, x, reset, state, initial)
 
 
 def _lstm_step(lstm: nn.RNNBase, x: Tensor, state: State) -> tuple[Tensor, State]:
@@ -176,7 +189,10 @@ def _lstm_with_spacers(
 def _in_stretches(
     rnn: nn.RNNBase, x: Tensor, reset: np.ndarray, state: State, initial: State
 ) -> tuple[Tensor, State]:
-    """Run all lanes together, from each row that has a reset to the next."""
+    """Run all lanes together, from each row that has a reset to the next.
+
+    With no fused kernel, the time goes by the number of steps, which pieces would add to.
+    """
     cuts = np.flatnonzero(reset[1:].any(1)) + 1
     outputs = []
     for row, stretch in zip([0, *cuts], x.split(np.diff([0, *cuts, len(x)]).tolist()), strict=True):
@@ -187,15 +203,15 @@ def _in_stretches(
     return torch.cat(outputs), state
 
 
-def _packed(
+def _in_pieces(
     rnn: nn.RNNBase, x: Tensor, reset: np.ndarray, state: State, initial: State
 ) -> tuple[Tensor, State]:
     """Lay the lanes end to end, cut them at the resets, and run each piece from its own state."""
     steps, lanes = reset.shape
     starts = reset.T.copy()
     starts[:, 0] = True
-    first = np.flatnonzero(starts)  # each piece's first cell
-    lane, row = np.divmod(first, steps)
+    pieces = Pieces(starts.ravel(), x.device)
+    lane, row = np.divmod(pieces.first, steps)
     last = np.flatnonzero(np.diff(lane, append=lanes))  # each lane's last piece
     # A lane's first piece starts from its state, and the others from `initial`, put after those.
     source = np.where(row == 0, lane, lanes)
@@ -203,18 +219,18 @@ def _packed(
         torch.cat([part, start[:, None]], 1)[:, source]
         for part, start in zip(state, initial, strict=True)
     )
+    x = x.transpose(0, 1).flatten(0, 1)
 
-    # A PackedSequence holds every piece's step 0, then every step 1, with the longest piece first.
-    piece = starts.cumsum() - 1  # of each cell
-    step = np.arange(starts.size) - first[piece]
-    longest_first = np.argsort(-np.bincount(piece))
-    cells = np.lexsort((longest_first.argsort()[piece], step))
-    x = x.transpose(0, 1).flatten(0, 1)[cells]
-    sizes, order = torch.from_numpy(np.bincount(step)), torch.from_numpy(longest_first)
-    packed, final = rnn(PackedSequence(x, sizes, order.to(x.device)), for_torch(state))
-
-    out = packed.data[cells.argsort()].unflatten(0, (lanes, steps)).transpose(0, 1)
-    return out.contiguous(), tuple(part[:, last] for part in as_tuple(final))
+    # Padding spoils a piece's final state, and a PackedSequence is slow on the CPU, above all
+    # backwards. So there it only repeats each lane's last piece, unless dropout would differ.
+    if not x.is_cpu or (rnn.dropout and rnn.training):
+        rows, out, final = pieces.run_packed(rnn, x, state, np.arange(len(lane)))
+        out = out[rows.argsort()]
+        final = tuple(part[:, last] for part in final)
+    else:
+        out = pieces.run(partial(call, rnn), x, state)
+        final = pieces.run_packed(rnn, x, state, last)[2]
+    return out.unflatten(0, (lanes, steps)).transpose(0, 1).contiguous(), final
 
 
 def call(rnn: nn.RNNBase, x: Tensor, state: State) -> tuple[Tensor, State]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -64,12 +65,16 @@ def move_gradients(local: torch.nn.Module, shared: torch.nn.Module) -> None:
     """
     checks.instance("local", local, torch.nn.Module, "a torch.nn.Module")
     checks.instance("shared", shared, torch.nn.Module, "a torch.nn.Module")
-    shapes = [[tuple(each.shape) for each in model.parameters()] for model in (local, shared)]
-    if shapes[0] != shapes[1]:
-        found = f"parameters of shapes {shapes[0]} and {shapes[1]}"
-        raise ValueError(f"local and shared must have the same layers, got {found}")
-    if all(ours.grad is None for ours in local.parameters()):
+    pairs = list(itertools.zip_longest(local.parameters(), shared.parameters()))
+    for number, (ours, theirs) in enumerate(pairs):
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            shapes = ["missing" if x is None else tuple(x.shape) for x in (ours, theirs)]
+            raise ValueError(
+                f"local and shared must have the same layers, but parameter {number} is "
+                f"{shapes[0]} in local and {shapes[1]} in shared"
+            )
+    if all(ours.grad is None for ours, _ in pairs):
         raise ValueError("local has no gradients: call backward() first, and pass local first")
-    for ours, theirs in zip(local.parameters(), shared.parameters(), strict=True):
+    for ours, theirs in pairs:
         gradient, ours.grad = ours.grad, None
         theirs.grad = None if gradient is None else gradient.to(theirs.device, theirs.dtype)

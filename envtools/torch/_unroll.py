@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 import torch
@@ -15,27 +15,29 @@ from envtools._data.checks import Numbers
 from envtools.torch._fused import State, as_tuple, call, for_torch, restarted, run_fused, swapped
 from envtools.torch._tensors import to_torch
 
-# What a cell function gives for a step. One of torch's modules gives a tensor.
-if TYPE_CHECKING:
-    import typing_extensions
-
-    Out = typing_extensions.TypeVar("Out", default=Tensor)
-else:
-    Out = TypeVar("Out")
-
 # Dicts and tuples of tensors, whose structure only the user's network knows.
 Tensors: TypeAlias = Any
-Cell: TypeAlias = Callable[[Any, Any], tuple[Out, Tensors]]
+Cell: TypeAlias = Callable[[Any, Any], tuple[Tensors, Tensors]]
 StockRNN: TypeAlias = nn.RNNBase | nn.RNNCellBase
 
 _STOCK = {kind.forward for kind in (nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell)}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+@overload
 def unroll(
-    rnn: StockRNN | Cell[Out], x: Tensors, reset: Numbers | None, state: Tensors = None, *,
+    rnn: StockRNN, x: Tensors, reset: Numbers | None, state: Tensors = None, *,
     initial_state: Tensors = None, all_states: bool = False,
-) -> tuple[Out, Tensors]:  # fmt: skip
+) -> tuple[Tensor, Tensors]: ...  # fmt: skip
+@overload
+def unroll(
+    rnn: Cell, x: Tensors, reset: Numbers | None, state: Tensors = None, *,
+    initial_state: Tensors = None, all_states: bool = False,
+) -> tuple[Tensors, Tensors]: ...  # fmt: skip
+def unroll(
+    rnn: StockRNN | Cell, x: Tensors, reset: Numbers | None, state: Tensors = None, *,
+    initial_state: Tensors = None, all_states: bool = False,
+) -> tuple[Tensors, Tensors]:  # fmt: skip
     """Run `rnn` over time, starting each episode from `initial_state`.
 
     The results and their gradients are those of this loop:
@@ -88,7 +90,7 @@ def unroll(
 
 def _unroll_module(
     rnn: StockRNN, x: Tensor, reset: object, state: Tensors, initial: Tensors, all_states: bool
-) -> tuple[Any, Tensor | State]:
+) -> tuple[Tensor, Tensor | State]:
     """Do `unroll` for one of torch's modules, whose sizes tell what shape the state must have."""
     if getattr(rnn, "bidirectional", False):
         raise ValueError("rnn must have bidirectional=False, since a policy cannot see later steps")
@@ -122,8 +124,8 @@ def _unroll_module(
 
 
 def _loop(
-    cell: Cell[Out], x: Tensors, reset: np.ndarray, state: Tensors, initial: Any, all_states: bool
-) -> tuple[Out, Tensors]:
+    cell: Cell, x: Tensors, reset: np.ndarray, state: Tensors, initial: Tensors, all_states: bool
+) -> tuple[Tensors, Tensors]:
     """Run the loop in `unroll`'s docstring."""
     outputs = []
     # Indexing row by row would make a gradient of the whole of `x` for each row.
@@ -192,14 +194,18 @@ def _module_state(
     shapes = [(*lanes, *layers, size) for size in sizes]
     if value is None:
         return tuple(like.new_zeros(shape) for shape in shapes)
-    given = value if len(shapes) == 2 and isinstance(value, tuple) else [value]
-    parts = tuple(_tensor(name, part).to(like) for part in given)
-    found = [tuple(part.shape) for part in parts]
-    if found != shapes:
-        axes = ", ".join(["N"] * len(lanes) + ["layers"] * len(layers) + ["H"])
-        kind = "a tuple (h, c) of shapes" if len(shapes) == 2 else "of shape"
-        wanted, got = (" and ".join(map(str, each)) for each in (shapes, found))
-        raise ValueError(f"{name} must be {kind} {wanted}, that is [{axes}], got {got}")
+    named = {name: value}
+    if len(sizes) == 2:
+        if not isinstance(value, tuple) or len(value) != 2:
+            wanted = f"a tuple (h, c) of shapes {shapes[0]} and {shapes[1]}"
+            raise TypeError(f"{name} must be {wanted}, got {checks.brief(value)}")
+        named = {f"{name}[0]": value[0], f"{name}[1]": value[1]}
+    parts = tuple(_tensor(*item).to(like) for item in named.items())
+    for label, part, shape in zip(named, parts, shapes, strict=True):
+        if part.shape != shape:
+            axes = ", ".join(["N"] * len(lanes) + ["layers"] * len(layers) + ["H"])
+            wanted = f"{shape}, that is [{axes}]"
+            raise ValueError(f"{label} must have shape {wanted}, got {tuple(part.shape)}")
     return parts
 
 
@@ -214,10 +220,11 @@ def _cell_states(
     if state is None:
         return nest.apply(lambda x: x.expand(lanes, *x.shape).clone(), initial), initial
     state = _tensors("state", state, device)
-    if initial is None:
-        initial = nest.apply(lambda x: x.new_zeros(x.shape[1:]), state)
-    wanted = nest.apply(lambda x: [lanes, *x.shape], initial)
-    if _shapes(state) != wanted:
-        shapes = f"{wanted}, got {_shapes(state)}"
-        raise ValueError(f"state must have {lanes} lanes, each shaped as initial_state: {shapes}")
-    return state, initial
+    for name, leaf in nest.named_leaves(state, "state"):
+        if leaf.shape[:1] != (lanes,):
+            raise ValueError(f"{name} must have shape ({lanes}, ...), got {tuple(leaf.shape)}")
+    zeros = nest.apply(lambda x: x.new_zeros(x.shape[1:]), state)
+    if initial is not None and _shapes(initial) != _shapes(zeros):
+        shapes = f"{_shapes(zeros)}, got {_shapes(initial)}"
+        raise ValueError(f"initial_state must be shaped like one lane of state, {shapes}")
+    return state, zeros if initial is None else initial

@@ -125,8 +125,8 @@ def test_a_wrong_move_is_refused_and_changes_nothing():
     local(torch.eye(3)).sum().backward()
     for arguments, message in [
         ((model(), local), "pass local first"),
-        ((local, model()[:1]), r"same layers.*\(1, 4\).* and \[\(4, 3\), \(4,\)\]"),
-        ((local, nn.Linear(3, 5)), r"same layers.*\[\(4, 3\).* and \[\(5, 3\)"),
+        ((local, model()[:1]), r"parameter 2 is \(1, 4\) in local and missing in shared"),
+        ((local, nn.Linear(3, 5)), r"parameter 0 is \(4, 3\) in local and \(5, 3\) in shared"),
         ((local, local.parameters()), "shared must be a torch.nn.Module"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -226,7 +226,7 @@ def test_dropout_acts_in_training_only(steps, learned):
 @pytest.mark.parametrize("name", ["projected LSTM", "GRU"])
 def test_the_packed_pieces_that_other_devices_use(name, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.delattr(_fused, "_in_stretches")
+    monkeypatch.delattr(_fused.Pieces, "run")
     rnn = MODULES[name]()
     args, initial = problem(rnn), random_state(rnn)
     got, expected = unroll(rnn, *args, initial_state=initial), loop(rnn, *args, initial)
@@ -236,7 +236,7 @@ def test_the_packed_pieces_that_other_devices_use(name, monkeypatch):
 def test_an_lstm_layer_takes_one_call_to_the_kernel(monkeypatch):
     calls, kernel = [], torch.lstm
     monkeypatch.setattr(torch, "lstm", lambda *a, **k: calls.append(1) or kernel(*a, **k))
-    monkeypatch.delattr(_fused, "_in_stretches")
+    monkeypatch.delattr(_fused, "Pieces")
     rnn = nn.LSTM(2, 3, 2)
     x, reset, state = problem(rnn)
     unroll(rnn, x, reset, state, initial_state=(np.zeros((2, 3)), np.zeros((2, 3))))
@@ -257,17 +257,13 @@ ERRORS = [
     ({"x": torch.zeros(4, 0, 2)}, ValueError, "with T, N >= 1, got [4, 0, 2]"),
     ({"reset": np.zeros((4, 5))}, ValueError, "reset must have shape (5, 4), got (4, 5)"),
     ({"reset": np.full((5, 4), 0.5)}, ValueError, "reset must hold True, False, 0 or 1"),
-    ({"state": H}, ValueError, "state must be a tuple (h, c) of shapes (4, 1, 3)"),
+    ({"state": H}, TypeError, "state must be a tuple (h, c) of shapes (4, 1, 3)"),
     ({"state": swap((H, H))}, ValueError, "(4, 1, 3), that is [N, layers, H], got (1, 4, 3)"),
-    (
-        {"initial_state": (H, H)},
-        ValueError,
-        "initial_state must be a tuple (h, c) of shapes (1, 3)",
-    ),
+    ({"initial_state": (H, H)}, ValueError, "initial_state[0] must have shape (1, 3)"),
     ({"rnn": nn.GRU(2, 3), "state": (H, H)}, TypeError, "state must be one tensor or array"),
     ({"rnn": add}, ValueError, "needs state or initial_state"),
-    ({"rnn": add, "state": {"a": H[0]}}, ValueError, "{'a': [4, 3]}, got {'a': [1, 3]}"),
-    ({"rnn": add, "state": H, "initial_state": H}, ValueError, "initial_state: [4, 4, 1, 3]"),
+    ({"rnn": add, "state": {"a": H[0]}}, ValueError, "state['a'] must have shape (4, ...)"),
+    ({"rnn": add, "state": H, "initial_state": H}, ValueError, "one lane of state, [1, 3]"),
     ({"rnn": lambda x, s: s, "state": H}, TypeError, "rnn must return (out, state)"),
     ({"rnn": lambda x, s: (x, x), "state": H}, ValueError, "given, [4, 1, 3], got [4, 2]"),
 ]
