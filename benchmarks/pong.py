@@ -1,6 +1,7 @@
 """`examples/pong.py` beside stock SB3's PPO with the zoo's Atari settings, on all cores."""
 
 import cProfile
+import os
 import pstats
 import tempfile
 from functools import partial
@@ -9,6 +10,7 @@ from pathlib import Path
 import ale_py
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
@@ -25,7 +27,17 @@ def stock():
     envs = VecFrameStack(make_atari_env("PongNoFrameskip-v4", 8), 4)
     settings = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "ent_coef": 0.01}
     model = PPO("CnnPolicy", envs, learning_rate=2.5e-4, clip_range=0.1, device="cpu", **settings)
-    return partial(model.learn, STOCK_STEPS, reset_num_timesteps=False)
+
+    def learn():
+        torch.set_num_threads(os.cpu_count())
+        model.learn(STOCK_STEPS, reset_num_timesteps=False)
+
+    return learn
+
+
+def example(folder):
+    torch.set_num_threads(1)
+    pong.train(STEPS, 0, f"{folder}/pong.pt", progress=False)
 
 
 def library_share(train):
@@ -49,7 +61,7 @@ def library_share(train):
 
 def run():
     with tempfile.TemporaryDirectory() as folder:
-        train = partial(pong.train, STEPS, 0, f"{folder}/pong.pt", progress=False)
+        train = partial(example, folder)
         ours, theirs = (take_turns([train, stock()], rounds=3) / [STEPS, STOCK_STEPS]).T
         yield timed_row("A step", "", *np.median([ours, theirs, theirs / ours], axis=1), 3)
         share = library_share(train)

@@ -166,6 +166,7 @@ def main():
     parser.add_argument("--games", type=int, default=20, help="how many to evaluate on")
     parser.add_argument("--gif", help="where to write a film of one game")
     args = parser.parse_args()
+    torch.set_num_threads(1)  # idle threads of torch would take the cores from the emulators
 
     try:
         agent, _ = train(args.steps, args.seed, args.save, args.resume)
