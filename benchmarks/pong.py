@@ -20,6 +20,7 @@ from benchmarks.harness import take_turns, timed_row, verdict
 from examples import pong
 
 STEPS, STOCK_STEPS = 16_384, 2_048
+TORCH_DECORATOR = "decorate_context"  # through which envtools calls `act` and `value`
 
 
 def stock():
@@ -50,11 +51,11 @@ def library_share(train):
     stats = pstats.Stats(profile)
     package = str(Path(envtools.__file__).parent)
     seconds = 0.0
-    for (file, _, _), (*_, callers) in stats.stats.items():
+    for (file, _, name), (*_, callers) in stats.stats.items():
         for (caller, _, _), (*_, cumulative) in callers.items():
             if file.startswith(package) and caller == pong.__file__:
                 seconds += cumulative
-            elif caller.startswith(package) and (file == pong.__file__ or "ale_py" in file):
+            elif caller.startswith(package) and (name == TORCH_DECORATOR or "ale_py" in file):
                 seconds -= cumulative
     return seconds / stats.total_tt
 

@@ -1,7 +1,7 @@
 """Solve Pong on a CPU, with PPO and a small CNN on small frames.
 
-It needs the `atari` and `torch` extras, and Pillow for --gif. Stop it with Ctrl-C at any time, and
-carry on with --resume.
+It needs the `atari` and `torch` extras, and Pillow. Stop it with Ctrl-C at any time, and carry on
+with --resume.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 from torch.distributions import Categorical
 
@@ -140,8 +141,6 @@ def train(steps, seed, save, resume=False, progress=True):
 
 def write_gif(agent, path, seed):
     """Film one game. A second emulator, with the same seed and actions, shows it in colour."""
-    from PIL import Image
-
     screen = make_atari("pong", 1, grayscale=False, img_height=210, img_width=160, stack_num=1)
     with make_games(1) as game, screen:
         frames, _ = game.reset(seed=seed)
@@ -166,6 +165,8 @@ def main():
     parser.add_argument("--games", type=int, default=20, help="how many to evaluate on")
     parser.add_argument("--gif", help="where to write a film of one game")
     args = parser.parse_args()
+    if os.path.exists(args.save) and not args.resume:
+        parser.error(f"{args.save} exists: add --resume to carry on, or choose another --save")
     torch.set_num_threads(1)  # idle threads of torch would take the cores from the emulators
 
     try:

@@ -58,6 +58,8 @@ def test_the_demo_learns_and_passes_its_checks_with_no_extra(tmp_path):
 
 def test_pong_trains_resumes_and_films_the_game_that_it_plays(main, tmp_path):
     main("pong", "--steps 512 --games 1")
+    with pytest.raises(SystemExit):  # rather than write over the model
+        main("pong", "--steps 512 --games 1")
     first = torch.load(tmp_path / "pong.pt")
     output = main("pong", "--steps 1024 --games 1 --resume --gif pong.gif")
     second = torch.load(tmp_path / "pong.pt")
