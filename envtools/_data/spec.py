@@ -10,7 +10,6 @@ the functions at the end, which check only its leading axes.
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, TypeAlias
@@ -109,7 +108,7 @@ class DictSpec:
         self.name = name
         self.parts = parts
         self.items: dict[Any, Spec] = parts if isinstance(parts, dict) else dict(enumerate(parts))
-        self._fits = operator.ge if more_keys else operator.eq
+        self._more_keys = more_keys
 
     def zeros(self, *lead: int) -> Nest:
         return nest.apply(lambda spec: spec.zeros(*lead), self.parts)
@@ -130,12 +129,13 @@ class DictSpec:
 
     def _checked(self, value: Any) -> Any:
         is_dict = isinstance(value, (dict, Mapping))  # a test for `dict` is far quicker
-        if not (is_dict and self._fits(value.keys(), self.items.keys())):
-            got = f"keys {list(value)}" if is_dict else checks.brief(value)
-            raise ValueError(
-                f"{self.name} must have the keys {list(self.items)} on every step, got {got}"
-            )
-        return value
+        keys = self.items.keys()
+        if is_dict and (value.keys() >= keys if self._more_keys else value.keys() == keys):
+            return value
+        got = f"keys {list(value)}" if is_dict else checks.brief(value)
+        if self._more_keys:  # as for an env's observation
+            got += "; return them all, or take the missing ones out of the Dict space"
+        raise ValueError(f"{self.name} must have the keys {list(keys)} on every step, got {got}")
 
 
 class TupleSpec(DictSpec):

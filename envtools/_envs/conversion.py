@@ -8,7 +8,7 @@ A value that is already right is recognised first, and costs nothing more.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from copy import deepcopy
 from types import NoneType
 from typing import Any, SupportsFloat
@@ -156,12 +156,14 @@ def _reward(value: object, lane: int | None) -> float:
         return float(array)
     if isinstance(value, SupportsFloat) and not hasattr(value, "dtype"):  # such as a Decimal
         return float(value)
-    raise ConversionError(
-        f"the env's reward must be a real number, got {checks.brief(value)}; return 0.0 from a "
-        "step that earns nothing. For a vector reward, scalarise it in a wrapper that also puts "
-        "it in the info, record that with info_keys, and pass it to envtools.returns as reward=",
-        lane,
-    )
+    cure = "return 0.0 from a step that earns nothing"
+    if isinstance(value, Sized) and not isinstance(value, str):
+        cure = (
+            "for a vector reward, scalarise it in a wrapper that also puts it in the info, record "
+            "that with info_keys, and pass it to envtools.returns as reward="
+        )
+    got = checks.brief(value)
+    raise ConversionError(f"the env's reward must be a real number, got {got}; {cure}", lane)
 
 
 def rewards(value: Any, shape: Shape) -> np.ndarray:

@@ -268,8 +268,8 @@ class Decoder:
             )
         return nest.apply(operator.itemgetter(lane), self.stand_in)
 
-    def info_sources(self, step: VectorStep, keys: list[str]) -> list[InfoSource]:
-        """Say where `keys` describe each real lane's step. Of two sources, the later one wins."""
+    def info_sources(self, step: VectorStep) -> list[InfoSource]:
+        """Say where the info describes each real lane's step. Of two sources, the later wins."""
         lanes = np.arange(self.num_lanes)
         if step.filler is not None:
             lanes = lanes[~step.filler]

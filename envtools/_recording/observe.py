@@ -18,7 +18,7 @@ from envtools._envs import conversion, modes
 from envtools._envs.decoder import Decoder
 from envtools._envs.dialect import GymnasiumDialect
 from envtools._envs.info import Info, only, split_infos
-from envtools._envs.spaces import MASK_KEY, MaskLayout, as_gymnasium
+from envtools._envs.spaces import MASK_KEY, MaskLayout, as_gymnasium, is_maskable
 
 Keys: TypeAlias = str | Iterable[str] | Mapping[str, spaces.Space[Any] | None]
 Observation: TypeAlias = dict[str, Any]
@@ -221,8 +221,9 @@ class VectorObserveInfo(VectorWrapper):
             final_infos = [item.get("final_info") for item in info]
         finals = np.full(self.num_envs, None)
         for i, lane in enumerate(lanes.tolist()):
-            where = f"info['final_info'] of lane {lane}, which next-step mode would not need,"
-            values = self._keys.read(final_infos[lane], where)
+            where = f"info['final_info'] of lane {lane}"
+            advice = "; if only final_info is at fault, build the env in next-step mode"
+            values = self._keys.read(final_infos[lane], where, advice)
             finals[lane] = self._keys.join(nest.view(originals, i), values)
         if isinstance(info, Mapping):
             return {**info, "final_obs": finals}
@@ -249,6 +250,7 @@ class _ObservedKeys:
         self, keys: Keys, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
     ) -> None:
         wanted = "a name such as 'action_mask', a list of names, or a dict of names and spaces"
+        checks.instance("keys", keys, Iterable, wanted)
         names = [keys] if isinstance(keys, str) else keys
         self.as_argument = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names)
         pairs = self.as_argument.items()
@@ -263,9 +265,14 @@ class _ObservedKeys:
                 added[key] = space
             elif key != MASK_KEY:
                 added[key] = spaces.Box(-np.inf, np.inf, (), np.float64)
-            else:
+            elif is_maskable(action_space):
                 self._mask_layout = MaskLayout(action_space)
                 added[key] = spaces.MultiBinary(self._mask_layout.size)
+            else:
+                raise ValueError(
+                    f"keys has {key!r}, whose space cannot be told from the action space "
+                    f"{action_space}; give it, as in keys={{{key!r}: space}}"
+                )
         own = {"observation": observation_space}
         self._is_dict = isinstance(observation_space, spaces.Dict)
         if isinstance(observation_space, spaces.Dict):
@@ -280,15 +287,16 @@ class _ObservedKeys:
         """Tell whether a mask is observed, and must come from elsewhere than this info."""
         return MASK_KEY in self.as_argument and MASK_KEY not in (info or ())
 
-    def read(self, info: Mapping[str, object] | None, where: str) -> Any:
+    def read(self, info: Mapping[str, object] | None, where: str, advice: str = "") -> Any:
         """Copy one state's values out of its info, which an error calls `where`."""
         info = info or {}
         values = {}
         for key in self.as_argument:
             if key not in info:
+                method = ", or have an action_masks() method" if key == MASK_KEY else ""
                 raise KeyError(
                     f"{where} has no {key!r}. To be observed, the env must report it from every "
-                    "reset and step. An action mask may also come from an action_masks() method"
+                    f"reset and step{method}{advice}"
                 )
             values[key] = info[key]
         if self._mask_layout is not None:

@@ -329,7 +329,7 @@ class VectorRecorder(LockstepRecorder):
         row = chunk.rows
         chunk.reward[row] = step.reward
         if self.info_keys:
-            chunk.info.write(row, chunk.valid[row], self.decoder.info_sources(step, self.info_keys))
+            chunk.info.write(row, chunk.valid[row], self.decoder.info_sources(step))
         if step.ended is not None:
             chunk.terminated[row] = step.terminated
             chunk.truncated[row] = step.truncated

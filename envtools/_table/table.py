@@ -139,6 +139,7 @@ class StepTable:
         """Copy a step, whose observations are in those rows, to where the next one will lie."""
         row = self.bounds.item(1) % len(self.steps)
         flags = step.terminated, step.truncated, step.reset or False
+        # In the order of `_FIELDS`. The linker sets `next`, `state`, `whole` and `owns_next_obs`.
         self.steps[row] = (0, obs_row, next_obs_row, -1, step.reward, *flags, False, True, False)
         nest.put(self.action, (row, ...), step.action)  # the ellipsis unboxes an object
         if step.extras:

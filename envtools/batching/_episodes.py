@@ -88,8 +88,8 @@ def pieces(episode: Chunk, stride: int, length: int) -> Iterator[Chunk]:
     if source is None:
         yield from (episode[start : start + length] for start in starts)
         return
-    first, steps = np.array([[source.first], [source.length]], np.int64)
-    rows = plans.end_to_end(source.table, first, steps)
+    first = np.array([source.first], np.int64)
+    rows = plans.end_to_end(source.table, first, np.array([source.length], np.int64))
     for start in starts:
         left = source.length - start
         unfinished = source.unfinished and left <= length

@@ -199,11 +199,17 @@ def _matched(name: str, array: np.ndarray, lead: Shape, shape: Shape) -> np.ndar
         for start in range(len(theirs) - len(own) + 1)
         if all(size in (1, theirs[start + i]) for i, size in enumerate(own))
     ]
-    is_ambiguous = len(places) > 1 and any(size > 1 for size in own)
-    if 0 not in places or is_ambiguous:
+    if 0 not in places:
         raise ValueError(
-            f"{name} must have shape {lead}, or go on with the axes of the values, {shape}, in "
-            f"only one way, got {array.shape}; give it exactly the values' axes, with size 1 on "
-            "any that it is the same along"
+            f"{name} must have shape {lead}, or go on with the axes of the values, {shape}, got "
+            f"{array.shape}; the values must have each of its axes, so give it size 1 on any that "
+            "it is the same along"
+        )
+    if len(places) > 1 and any(size > 1 for size in own):
+        first = array.shape + (1,) * (len(theirs) - len(own))
+        last = lead + (1,) * places[-1] + own + (1,) * (len(theirs) - len(own) - places[-1])
+        raise ValueError(
+            f"{name} of shape {array.shape} fits values of shape {shape} in more than one way; "
+            f"reshape it to say which, such as {first} or {last}"
         )
     return _repeated(array, shape)

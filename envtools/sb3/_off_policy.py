@@ -20,7 +20,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.type_aliases import RolloutReturn
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
 from envtools._data import checks, nest
@@ -247,8 +247,16 @@ class ReplayMixin(OffPolicyAlgorithm):
             if cut:
                 buffer._cut()
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        self._sync_buffer()
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[int, BaseCallback]:
+        # Cut before SB3 resets the env, since the rest of its set-up may raise.
+        self._sync_buffer(cut=reset_num_timesteps or self._last_obs is None)
         if self._our_buffer() and (method := _patched_buffer_method()):
             warnings.warn(
                 f"SB3's {method} is patched, which has no effect on the envtools buffer; if it is "
@@ -257,10 +265,10 @@ class ReplayMixin(OffPolicyAlgorithm):
             )
         # SB3 would mark the newest steps as done, to protect a `next_obs` that we keep anyway.
         saving = self.optimize_memory_usage and not self._our_buffer()
-        starts = self._last_episode_starts
         with temporarily(self, optimize_memory_usage=saving):
-            result = super()._setup_learn(*args, **kwargs)
-        self._sync_buffer(cut=self._last_episode_starts is not starts)  # renewed by SB3's reset
+            result = super()._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, *args, **kwargs
+            )
         self._last_obs = nest.apply(np.copy, self._last_obs)  # the next step may reuse its array
         assert self.env is not None
         is_checked = getattr(self.env.unwrapped, "copies_finals", False)

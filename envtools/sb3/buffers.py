@@ -515,7 +515,11 @@ def _shaped(
     name: str, value: object, lead: tuple[int, ...], item: tuple[int, ...], dtype: DTypeLike | None
 ) -> np.ndarray:
     """Check a batch, and give a Discrete the axis of 1 that it has in SB3's buffers."""
-    array = checks.cast(name, np.asarray(value), np.dtype(dtype))
+    array = np.asarray(value)
+    try:
+        array = checks.cast(name, array, np.dtype(dtype))
+    except ValueError as error:
+        raise ValueError(f"{error}; declare a space whose dtype holds it, or round it") from None
     if array.shape == lead + item:
         return array
     if array.shape == lead and item == (1,):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -161,7 +162,14 @@ def check_nstep_buffer(
     cases: Iterable[Case] = _cases.one_lane("nstep", checks.integer("seed", seed, 0), follow=True)
     words = _conventions.parse(convention, _WORDS)
     time_limits = checks.flag("time_limits", time_limits)
-    checks.function("make_buffer", make_buffer, "a function that takes the keywords n, gamma")
+    wanted = "a function that takes the keywords n, gamma"
+    checks.function("make_buffer", make_buffer, wanted)
+    try:
+        with contextlib.suppress(ValueError):  # a built-in has no signature
+            inspect.signature(make_buffer).bind(n=1, gamma=_GAMMA)
+    except TypeError as error:
+        problem = f"make_buffer must be {wanted}, but: {error}. A lambda can rename them"
+        raise TypeError(problem) from None
     if words or not time_limits:
         cases = map(_conventions.without_time_limits, cases)
     run = functools.partial(_stream, make_buffer, words)
@@ -492,7 +500,10 @@ class _Driver:
         found = _conventions.match(self._sampler.names, ["batch_size"])
         if not found and self._sampler.required:  # as in `sample(n)`
             found = {"batch_size": self._sampler.required[0]}
-        return found | _conventions.match(self._sampler.unfilled(found), ["n", "gamma", "device"])
+        found |= _conventions.match(self._sampler.unfilled(found), ["n", "gamma", "device"])
+        if unfilled := self._sampler.unfilled(found):
+            raise TypeError(f"sample needs {unfilled[0]!r}, which is unknown. Give it a default")
+        return found
 
     def add(self, step: _Step) -> None:
         """Give `add` a step, as one env's or as a batch of one, whichever it takes."""

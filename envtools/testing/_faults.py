@@ -231,12 +231,17 @@ def _standardised(result: np.ndarray, ddof: int) -> np.ndarray:
     return (result - result.mean()) / result.std(ddof=ddof)
 
 
+def _misses_both_flags(x: _Lane) -> _Lane:
+    """Go on where both flags are set, as `terminated + truncated == 1` does."""
+    both = x.terminated & x.truncated
+    return x._replace(final=x.final & ~both, stops=x.stops & ~both)
+
+
 # Where two slips explain the same numbers, the earlier is named, so the narrower comes first.
 # Several slips take effect in this order too.
 _ANY = [
     Slip(BOTH, lambda x: x._replace(final=x.final & ~x.truncated)),
-    # It goes on where both flags are set, as `terminated + truncated == 1` does.
-    Slip(BOTH, lambda x: x._replace(final=x.final & ~x.truncated, stops=x.final ^ x.truncated)),
+    Slip(BOTH, _misses_both_flags),
     Slip(TIME_LIMIT, lambda x: x._replace(final=x.final | x.truncated)),
     Slip(TERMINAL, lambda x: x._replace(final=x.final & ~x.terminated)),
     Slip(CROSSES, lambda x: x._replace(stops=x.terminated)),

@@ -52,7 +52,12 @@ def interrupt(model, how, folder):
             model.learn(99, StopAt(5, KeyboardInterrupt()))
         return model, False
     model.learn(4)
-    if how == "set_env":
+    if how == "failed set-up":
+        callback = StopAt(99)
+        callback._init_callback = lambda: 1 / 0
+        with pytest.raises(ZeroDivisionError):
+            model.learn(4, callback)
+    elif how == "set_env":
         model.set_env(model.env)
     elif how == "load":
         model.save(folder / "model")
@@ -62,7 +67,7 @@ def interrupt(model, how, folder):
     return model, how == "learn"
 
 
-BREAKS = ["learn", "set_env", "exception", "load"]
+BREAKS = ["learn", "set_env", "exception", "load", "failed set-up"]
 
 
 @pytest.mark.parametrize("envs", [1, 17])

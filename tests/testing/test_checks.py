@@ -220,7 +220,7 @@ def test_a_fault_that_only_long_data_shows_is_shrunk():
         (lambda: check_nstep(3), TypeError, "fn must be a function .* got 3"),
         (lambda: check_gae(right.nstep_list), TypeError, "keywords reward, value, next_value"),
         (lambda: check_nstep_buffer(wrong_buffers.Deque(3, 0.9)), TypeError, "make_buffer must be"),
-        (lambda: check_nstep_buffer(lambda size, gamma: None), TypeError, "keyword argument 'n'"),
+        (lambda: check_nstep_buffer(lambda size, gamma: None), TypeError, "lambda can rename"),
         (lambda: check_nstep(right.nstep_list, seed=-1), ValueError, "seed"),
     ],
 )

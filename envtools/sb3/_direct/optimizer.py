@@ -59,6 +59,7 @@ class Optimizer:
             lists = [self._arrays(weight) for weight in used]
             rows = [[arrays[0].size, *(each.ctypes.data for each in arrays)] for arrays in lists]
             table = np.array(rows, np.intp).reshape(-1, 6)
+            # The table holds only addresses, so the tensors must be kept too.
             self._table, self._kept_alive, self._used = table, lists, used
         for weight in self._weights:
             grad = weight.grad if weight.is_used else None
