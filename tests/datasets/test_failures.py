@@ -4,6 +4,7 @@ import errno
 import gc
 import json
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -224,7 +225,7 @@ def test_ordinary_folders_and_file_systems(tmp_path, monkeypatch):
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", sync_only_files)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if h.WINDOWS else "HOME", str(tmp_path))
     name = "x" * 255
     (tmp_path / name / "lost+found").mkdir(parents=True)
     assert len(written(f"~/{name}", [numbered(0, 3)])) == len(Dataset(tmp_path / name)) == 6
@@ -265,7 +266,7 @@ def test_any_damage_is_found_by_verify_and_crashes_nothing(tmp_path, compress):
             damaged = bytearray(whole)
             damaged[rng.integers(len(whole))] ^= int(rng.choice([1, 0x40, 0x80, 0xFF]))
             file.write_bytes(damaged)
-            with pytest.raises(ValueError, match=f"checksums show: {file}$"):
+            with pytest.raises(ValueError, match=f"checksums show: {re.escape(str(file))}$"):
                 Dataset(tmp_path).verify()
             try:
                 read_everything(tmp_path)
@@ -386,10 +387,11 @@ def test_a_copy_that_lacks_its_last_parts_is_refused(tmp_path):
 def test_a_path_inside_a_dataset_points_to_its_folder(tmp_path):
     written(tmp_path, [numbered(0, 9)])
     for name in ("part-00000", "manifest.json"):
-        with pytest.raises(ValueError, match=f"did you mean {tmp_path}"):
+        with pytest.raises(ValueError, match=re.escape(f"did you mean {tmp_path}")):
             Dataset(tmp_path / name)
 
 
+@h.deletes_open_files
 @pytest.mark.parametrize("all_flushed", [False, True])
 def test_a_forgotten_writer_leaves_a_new_dataset_at_its_path_alone(tmp_path, all_flushed):
     path = tmp_path / "data"
