@@ -156,8 +156,8 @@ def test_a_dataset_of_several_parts_reads_as_a_list_of_episodes(seed, images):
             assert_reads(data, steps, rng)
         assert_episodes(data, steps)
         assert_folds(data, data.sample(40, gamma=0.5, n=3))
-        for writer in writers:
-            writer.close()
+        for opened in (*writers, data):
+            opened.close()
 
 
 @pytest.mark.parametrize("capacity", [1, 2, 16])

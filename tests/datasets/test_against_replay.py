@@ -43,6 +43,7 @@ class Machine(RuleBasedStateMachine):
             assert_holds(data, chunks)
             if len(data):
                 assert_draws_as(data, filled(9999, *chunks))
+            data.close()
         shutil.rmtree(self.path)
 
     @rule(stream=streams())
@@ -95,11 +96,11 @@ def test_several_parts_read_as_one(sources):
                 writers[number].add(chunks[-1])
         for writer in writers:
             writer.close()
-        data = Dataset(path, seed=0)
-        assert_holds(data, chunks)
-        if windows:
-            assert_windows(data.sample(99, gamma=0.5, n=3), windows)
-            assert_draws_as(Dataset(path, seed=0), filled(9999, *chunks))
+        with Dataset(path, seed=0) as data, Dataset(path, seed=0) as unused:
+            assert_holds(data, chunks)
+            if windows:
+                assert_windows(data.sample(99, gamma=0.5, n=3), windows)
+                assert_draws_as(unused, filled(9999, *chunks))
 
 
 @pytest.mark.parametrize("compress", [False, True])
