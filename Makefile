@@ -1,5 +1,7 @@
 PYTHON ?= python3
 NUMPY_1_TESTS = $(addprefix tests/,data returns recording buffers batching datasets torch test_saved.py test_normalizer.py)
+# Wine 8 crashes in ray.init, and lacks a DLL that mypy needs. On Windows itself these tests run too.
+NOT_UNDER_WINE = --ignore tests/parallel/test_ray.py --ignore tests/test_types.py
 
 .PHONY: demo test lint docs installs conformance windows bench clean
 
@@ -25,7 +27,7 @@ conformance: .venv-conformance/.ready  ## Test against other people's envs, and 
 	.venv-conformance/bin/python -m pytest -o testpaths=conformance $(ARGS)
 
 windows: .venv-tools/.ready  ## Run the tests on Python for Windows, under Wine. ARGS goes to pytest.
-	.ci/wine.sh -m pytest -n 2 $(ARGS)
+	.ci/wine.sh -m pytest -n 2 $(NOT_UNDER_WINE) $(ARGS)
 	NUMPY=1 .ci/wine.sh -m pytest -n 2 $(or $(ARGS),$(NUMPY_1_TESTS))
 
 bench: .venv-bench/.ready  ## Rewrite the tables of docs/benchmarks.md. ARGS picks benchmarks.

@@ -48,7 +48,7 @@ def test_four_writers_flush_and_take_over_parts_while_one_reads(tmp_path):
 @pytest.mark.skipif(not h.WINDOWS, reason="elsewhere a save never waits")
 def test_saves_wait_for_a_reader_and_spare_each_others_drafts(tmp_path):
     path = tmp_path / "replay"
-    replay = ReplayBuffer(99)
+    replay = ReplayBuffer(99, gamma=0.5)
     replay.save(path)
     replay.add(numbered(0, 9))
     other = pickle.loads(pickle.dumps(replay))

@@ -176,9 +176,10 @@ def test_an_unknown_start_method_is_refused_in_the_words_of_stock():
         WorkerVecEnv([lambda: None], start_method="thread")
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs the affinity of Linux")
 def test_by_default_there_is_a_worker_for_each_core_that_may_be_used(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
     venv = WorkerVecEnv([Varied, Varied])
     try:
         assert len(venv.vector_env._envs._workers) == 1
