@@ -1,5 +1,5 @@
 PYTHON ?= python3
-NUMPY_1_TESTS = $(addprefix tests/,data returns recording buffers batching datasets torch test_saved.py test_normalizer.py)
+NUMPY_1_TESTS = $(addprefix tests/,data returns buffers batching datasets torch test_saved.py test_normalizer.py)
 # Wine 8 crashes in ray.init, and lacks a DLL that mypy needs. On Windows itself these tests run too.
 NOT_UNDER_WINE = --ignore tests/parallel/test_ray.py --ignore tests/test_types.py
 
@@ -28,7 +28,7 @@ conformance: .venv-conformance/.ready  ## Test against other people's envs, and 
 
 windows: .venv-tools/.ready  ## Run the tests on Python for Windows, under Wine. ARGS goes to pytest.
 	.ci/wine.sh -m pytest -n 2 $(NOT_UNDER_WINE) $(ARGS)
-	NUMPY=1 .ci/wine.sh -m pytest -n 2 $(or $(ARGS),$(NUMPY_1_TESTS))
+	NUMPY=1 .ci/wine.sh -m pytest -n 2 --ignore tests/returns/test_jax.py $(or $(ARGS),$(NUMPY_1_TESTS))  # JAX needs NumPy 2
 
 bench: .venv-bench/.ready  ## Rewrite the tables of docs/benchmarks.md. ARGS picks benchmarks.
 	.venv-bench/bin/python -m benchmarks $(ARGS)

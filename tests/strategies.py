@@ -95,4 +95,11 @@ def assert_same(actual, expected):
         for a, b in zip(actual, expected, strict=True):
             assert_same(a, b)
     else:
+        if np.dtype(int) == np.int32:  # as with NumPy 1 on Windows, where tests mix the two widths
+            actual, expected = map(widened, (actual, expected))
         np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def widened(value):
+    array = np.asarray(value)
+    return array.astype(np.int64) if array.dtype == np.int32 else array

@@ -27,6 +27,7 @@ WEIGHTS = {
     "TQC": 55.698457,
     "TRPO": 22.524395,
 }
+needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="SB3 pickled NumPy 2's arrays")
 
 
 class AllLegal(gym.Wrapper):
@@ -38,6 +39,7 @@ def weights(policy):
     return sum(weight.detach().double().abs().sum().item() for weight in policy.parameters())
 
 
+@needs_numpy_2
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_a_model_of_each_class_opens_and_trains_on(name):
     is_continuous = name in ("CrossQ", "DDPG", "SAC", "TD3", "TQC")
@@ -49,12 +51,14 @@ def test_a_model_of_each_class_opens_and_trains_on(name):
     assert weights(model.policy) != pytest.approx(WEIGHTS[name])
 
 
+@needs_numpy_2
 def test_the_masked_recurrent_policy_is_todays_class():
     kind = sb3.MaskableRecurrentPPO.policy_aliases["MlpLstmPolicy"]
     model = sb3.MaskableRecurrentPPO.load(SAVED / "sb3_MaskableRecurrentPPO-0.2.0.zip")
     assert type(model.policy) is kind
 
 
+@needs_numpy_2
 @pytest.mark.parametrize(("name", "obs_sum"), [("DQN", 14.385037), ("QRDQN", 14.883347)])
 def test_a_models_replay_buffer_opens_and_takes_more_steps(name, obs_sum):
     model = getattr(sb3, name).load(SAVED / f"sb3_{name}-0.2.0.zip", gym.make("CartPole-v1"))

@@ -95,7 +95,8 @@ def test_a_window_comes_out_as_soon_as_it_is_complete():
     buffer, chunk = NStepBuffer(3, GAMMA), episode([1] * 5)
     assert [len(buffer.add(chunk[t])) for t in range(4)] == [0, 0, 1, 1]
     assert repr(buffer) == "NStepBuffer(n=3, gamma=0.5, held=2)"
-    assert repr(buffer.add(chunk[4])) == "Transitions(len=3, obs=int64, action=int64)"
+    ints = np.dtype(int)
+    assert repr(buffer.add(chunk[4])) == f"Transitions(len=3, obs={ints}, action={ints})"
 
 
 @quick
@@ -209,7 +210,7 @@ def test_a_chunk_that_comes_twice_is_not_joined_to_itself():
 
 REJECTED = {
     r"chunk must be a Chunk, got \[1\]": lambda b: b.add([1]),
-    r"chunk's obs.*int64, got \{pixels": lambda b: b.add(nested_chunk()),
+    r"chunk's obs.*int(32|64), got \{pixels": lambda b: b.add(nested_chunk()),
     r"obs must have shape \(\), got \(2,\)": lambda b: b.add_step([1, 1], 0, 4, 2, 0, 0),
     r"next_obs must hold whole.*2.5": lambda b: b.add_step(1, 0, 4, 2.5, 0, 0),
     r"reward must hold real numbers, got None": lambda b: b.add_step(1, 0, None, 2, 0, 0),

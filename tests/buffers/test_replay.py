@@ -62,7 +62,7 @@ def test_a_chunk_that_comes_twice_is_not_joined_to_its_first_copy():
 
 
 def test_one_lane_of_a_stream_is_joined_without_the_others():
-    obs = np.arange(4)[:, None] + [100, 0]
+    obs = np.arange(4, dtype=np.int64)[:, None] + [100, 0]
     zeros = np.zeros_like(obs)
     chunk = Chunk.from_arrays(
         obs=obs, action=zeros, reward=obs, next_obs=obs + 1, terminated=zeros, truncated=zeros

@@ -8,7 +8,11 @@ from tests.buffers.replay_helpers import assert_same_samples, counting, filled
 from tests.strategies import recurrent_chunks
 
 
-def episode(obs=(0, 1), action=(0,), **extras):
+OBS = np.int64([0, 1])
+ACTION = np.int64([0])
+
+
+def episode(obs=OBS, action=ACTION, **extras):
     return Chunk.from_episode(np.array(obs), np.array(action), [1], terminated=True, extras=extras)
 
 

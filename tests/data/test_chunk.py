@@ -158,7 +158,7 @@ def test_replace():
 
 
 def test_repr():
-    assert repr(nested_chunk()) == (
+    assert repr(nested_chunk()).replace(np.dtype(int).name, "int64") == (
         "Chunk(shape=(3, 1), valid=3, terminated=0, truncated=1, "
         "obs={pixels: uint8[2], parts: (int64, object)}, action=int64, extras=['log_prob'])"
     )
