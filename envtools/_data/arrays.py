@@ -57,7 +57,7 @@ def take(array: Any, index: int | np.ndarray, axis: int = 0) -> Any:
     """Copy the entries at `index` along `axis` into a contiguous array or tensor."""
     if isinstance(array, np.ndarray):
         return array.take(index, axis)
-    if isinstance(index, np.ndarray) and index.ndim == 1:
+    if is_tensor(array) and isinstance(index, np.ndarray) and index.ndim == 1:
         # This copies whole rows, and for images is 8 times as quick as brackets are.
         from_start = np.where(index < 0, index + array.shape[axis], index).astype(np.int64)
         taken = _indexable(array).index_select(axis, like(from_start, array))

@@ -7,7 +7,6 @@ from envtools import Chunk, ReplayBuffer
 from tests.buffers.replay_helpers import assert_same_samples, counting, filled
 from tests.strategies import recurrent_chunks
 
-
 OBS = np.int64([0, 1])
 ACTION = np.int64([0])
 

@@ -92,7 +92,8 @@ def test_an_activation_is_exact_over_its_range_and_keeps_a_nan(activation):
     sizes = torch.cat([torch.logspace(-20, 20, 200), torch.linspace(0, 25, 5000)])
     x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])[:, None]
     y = Chain(layer, activation).apply(x.numpy())
-    np.testing.assert_allclose(y, activation(x.double()).expand(y.shape), rtol=5e-7)
+    # The atol is for torch 2.4, whose own ELU is inexact near 0.
+    np.testing.assert_allclose(y, activation(x.double()).expand(y.shape), rtol=5e-7, atol=1e-15)
     assert np.nanmin(y) >= -1
 
 
