@@ -182,6 +182,11 @@ class Channel:
             if not first:
                 raise EOFError
             size = int.from_bytes(first[:_HEADER_BYTES], "little")
+            while len(first) > _HEADER_BYTES + size:
+                # The sender gave up waiting for an answer, as when a signal's handler raises in
+                # `claim`, and sent more. Only its last message counts.
+                first = first[_HEADER_BYTES + size :]
+                size = int.from_bytes(first[:_HEADER_BYTES], "little")
             self._filled = len(first) - _HEADER_BYTES
             if self._filled == size:
                 return first[_HEADER_BYTES:]

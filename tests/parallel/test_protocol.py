@@ -1,5 +1,6 @@
 """The protocol that all children speak: one deadline covers every byte of a request and reply."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -7,6 +8,7 @@ import socket
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -186,3 +188,17 @@ def test_a_worker_error_that_release_0_1_pickled_loads():
     for error in (old, pickle.loads(pickle.dumps(old))):
         assert (type(error), str(error), error.rank) == (WorkerError, "worker 1 failed", 1)
     assert b"envtools.parallel" in pickle.dumps(old) and b"_processes" not in pickle.dumps(old)
+
+
+@pytest.mark.parametrize("size", [10, 70_000])
+def test_a_report_that_overtakes_an_abandoned_claim_is_the_one_received(size):
+    """A signal's handler may raise in a worker that has sent a claim, and not yet had its grant."""
+    with contextlib.ExitStack() as stack:
+        worker, parent = (Channel(stack.enter_context(end)) for end in socket.socketpair())
+        worker.send(b"claim")
+        worker.begin_send(b"r" * size)
+        with ThreadPoolExecutor(1) as thread:
+            received = thread.submit(parent.receive)
+            while worker.unsent:
+                worker.resume_send()
+            assert bytes(received.result()) == b"r" * size
