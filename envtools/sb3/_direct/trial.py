@@ -92,6 +92,7 @@ def stock_twin(model: Any) -> Any:
     return twin
 
 
+@np.errstate(all="ignore")  # a tiny gap may underflow, and the user may have set NumPy to raise
 def _agree(found: Any, expected: Any) -> bool:
     if found is None or expected is None or np.shape(found) != np.shape(expected):
         return False

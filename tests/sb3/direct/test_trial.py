@@ -17,6 +17,7 @@ from stable_baselines3.common import distributions, policies
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
+from envtools.sb3._direct.trial import _agree
 from tests.sb3.direct.helpers import BOX, NAMES, assert_ordinary, assert_same, both, make, outcome
 
 
@@ -136,3 +137,8 @@ def test_a_policy_that_cannot_be_copied_takes_sb3s_code():
     model.policy.lock = threading.Lock()
     with pytest.warns(UserWarning, match="lock"):
         assert_ordinary(model.learn(8), "a trial on a copy")
+
+
+def test_it_passes_when_numpy_is_set_to_raise():
+    with np.errstate(all="raise"):  # as users do who hunt a NaN
+        assert _agree(np.float32([1e-30]), np.float32([2e-30]))
