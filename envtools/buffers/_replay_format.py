@@ -97,10 +97,14 @@ def read(source: Contents, settings: Settings, structure: dict[str, Nest]) -> Ri
             source.read_into(entry, array)
         free = source.array(f"{name}/free")
         _check(f"{name}/free", free, 0, used)
+        _check(f"the counts of rows in {name}/free", np.bincount(free), 0, 2)
         store.release(free)  # their frames were dropped before the save
 
     steps = table.steps[: _written(table)]
     _check("the links between steps", steps["next"], 0, table.capacity)
+    links = np.roll(steps["next"], -(oldest % table.capacity))[: end - oldest]  # oldest first
+    _check("the links between steps", links + np.arange(len(links), dtype=np.int32), 0, len(links))
+    _check("the steps' padding bytes", steps["blank"], 0, 1)
     _check("the steps' states", steps["state"], -1, ring.states.used)
     _check("the steps' observations", steps["obs"], 0, ring.obs.used)
     _check("the steps' next observations", steps["next_obs"], 0, ring.obs.used)
@@ -120,6 +124,8 @@ def read(source: Contents, settings: Settings, structure: dict[str, Nest]) -> Ri
         mass = np.empty(_written(table))
         source.read_into("priority/0", mass)
         _check("the priorities", mass, 0, np.inf)
+        dropped = np.arange(max(0, end - table.capacity), oldest, dtype=np.int64) % table.capacity
+        _check("the priorities of dropped steps", mass[dropped] > 0, 0, 1)
         _check("the highest priority", header["highest_priority"], 1, np.inf)
         ring.priorities.restore(mass, header["highest_priority"])
     return ring

@@ -69,6 +69,23 @@ def test_a_pickle_is_checked_too_and_names_no_private_module():
         object.__new__(ReplayBuffer).__setstate__((header, arrays))
 
 
+@pytest.mark.parametrize("fault", ["links", "padding", "counts of rows", "dropped steps"])
+def test_numbers_that_are_in_range_but_would_give_wrong_samples(fault):
+    chunks = stack_chunks([3, 5], length=4, count=5)
+    header, arrays = filled(14, *chunks, alpha=0.5).__getstate__()
+    oldest, end = header["bounds"]
+    if fault == "links":
+        arrays["steps/0"][(end - 1) % 14, 0] = 1  # the newest step has a next one
+    elif fault == "padding":
+        arrays["steps/0"][0, 25] = 1
+    elif fault == "counts of rows":
+        arrays["obs/free"] = np.zeros(2, np.int32)
+    else:
+        header["bounds"] = [oldest + 1, end]
+    with pytest.raises(ValueError, match=fault):
+        object.__new__(ReplayBuffer).__setstate__((header, arrays))
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
 def test_a_pipe_is_neither_replaced_nor_waited_on(tmp_path):
     pipe = tmp_path / "pipe"
