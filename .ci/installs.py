@@ -38,9 +38,7 @@ def run(*command, cwd, **variables):
         variables.pop(name, None)
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
     if done.returncode:
-        raise RuntimeError(
-            f"{' '.join(map(str, command))}\n{done.stdout[-6000:]}{done.stderr[-3000:]}"
-        )
+        raise RuntimeError(f"{' '.join(map(str, command))}\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
@@ -91,7 +89,8 @@ def whole_suite(folder, source, python, lowest):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", "CHANGELOG.md"):
         shutil.copy(ROOT / name, folder)
-    output = run(target, "-m", "pytest", "-q", "-n", "2", "--tb=short", cwd=folder)
+    brief = "-q", "--tb=short", "--disable-warnings"
+    output = run(target, "-m", "pytest", "-n", "2", *brief, cwd=folder)
     summary = output.splitlines()[-1]
     shown = "gymnasium", "numpy", "numba", "stable-baselines3", "torch", "ray"
     frozen = run(*UV[:-1], "pip", "freeze", "--python", target, cwd=folder).split()

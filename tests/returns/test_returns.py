@@ -34,6 +34,14 @@ def values(name, shape, rng, dtype=np.float64):
     return {key: rng.normal(size=shape).astype(dtype) for key in ARRAYS[name]}
 
 
+def assert_same_bits(name, found, expected):
+    if "log_rho" in ARRAYS[name] and np.__version__.startswith("1."):
+        # With AVX-512, the last bit of NumPy 1's `exp` depends on where its output lies in memory.
+        assert_allclose(found, expected, rtol=0, atol=1e-12)
+    else:
+        assert_array_equal(found, expected)
+
+
 def lane(reward, ends):
     """`ends` marks each row: x is terminated, t truncated, b both, and a dot neither."""
     return Steps(reward, terminated=[c in "xb" for c in ends], truncated=[c in "tb" for c in ends])
@@ -140,7 +148,7 @@ def test_joined_episodes_equal_separate_ones(name, arrays, rng):
         for start, stop in zip(starts, [*starts[1:], None], strict=True):
             key = np.s_[start:stop, j : j + 1]
             alone = run(name, chunk[key], **{k: v[key] for k, v in kwargs.items()})
-            assert_array_equal(alone, joined[(..., *key)])
+            assert_same_bits(name, alone, joined[(..., *key)])
 
 
 @every_estimator
@@ -159,7 +167,7 @@ def test_a_lane_gives_the_same_bits_alone_and_among_many(name, arrays, rng, dtyp
     for lanes in (np.s_[:, :1], np.s_[:, 30:33], np.s_[:, -7:]):
         steps = Steps(**{key: array[lanes] for key, array in arrays.items()})
         narrow = run(name, steps, **{key: array[lanes] for key, array in kwargs.items()})
-        assert_array_equal(narrow, wide[(..., *lanes)])
+        assert_same_bits(name, narrow, wide[(..., *lanes)])
 
 
 @pytest.mark.filterwarnings("error")
