@@ -4,6 +4,7 @@ import functools
 import re
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -171,3 +172,21 @@ def test_the_manuals_cleanrl_loop():
         return lambda obs: names["critic"](torch.as_tensor(obs))
 
     check_agent(train)
+
+
+def test_a_loop_with_one_done_flag_has_the_two_faults_that_the_manual_names():
+    def train(make_env, gamma):
+        envs = gym.vector.SyncVectorEnv([make_env] * 4)
+        obs, _ = envs.reset(seed=0)
+        weights = np.zeros(obs.shape[1])
+        for _ in range(2000):
+            after, reward, terminated, truncated, _ = envs.step(np.zeros(4, int))
+            done = terminated | truncated
+            error = reward + gamma * ~done * (after @ weights) - obs @ weights
+            weights += 0.01 * error @ obs
+            obs = after
+        return lambda batch: batch @ weights
+
+    limit, filler = named(train)
+    assert "a time limit is treated as an ending" in limit
+    assert "filler" in filler

@@ -17,7 +17,7 @@ from stable_baselines3.common import distributions, policies
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from envtools.sb3._direct.trial import _agree
+import envtools.sb3
 from tests.sb3.direct.helpers import BOX, NAMES, assert_ordinary, assert_same, both, make, outcome
 
 
@@ -140,5 +140,6 @@ def test_a_policy_that_cannot_be_copied_takes_sb3s_code():
 
 
 def test_it_passes_when_numpy_is_set_to_raise():
+    model = envtools.sb3.A2C("MlpPolicy", "CartPole-v1", seed=0)
     with np.errstate(all="raise"):  # as users do who hunt a NaN
-        assert _agree(np.float32([1e-30]), np.float32([2e-30]))
+        assert model.learn(8).update_path().direct
