@@ -3,6 +3,8 @@
 It needs no extra. There is no episode logic in this file: the chunk's masks carry all of it.
 """
 
+import argparse
+
 import gymnasium as gym
 import numpy as np
 
@@ -64,6 +66,7 @@ def train(make_env, gamma, steps, show=False):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("Training on CartPole-v1, where random play scores about 22 and the most is 500.")
     agent, chunk = train(lambda: gym.make("CartPole-v1"), gamma=0.99, steps=16 * 4096, show=True)
     scores = [episode.score for episode in evaluate("CartPole-v1", agent.act, seed=100)]

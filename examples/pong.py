@@ -110,7 +110,7 @@ def learn(agent, optimizer, chunk, rng):
 
 
 def train(steps, seed, save, resume=False, progress=True):
-    """Return the agent after `steps` steps in all, and the `(step, score)` of each game played."""
+    """Return the agent after `steps` steps in all. Its checkpoint also holds each game's score."""
     torch.manual_seed(seed)
     games = make_games(NUM_ENVS)
     agent = Agent(games.single_action_space.n)
@@ -136,7 +136,7 @@ def train(steps, seed, save, resume=False, progress=True):
             checkpoint = {name: part.state_dict() for name, part in run.items()}
             torch.save({**checkpoint, "curve": curve}, f"{save}.tmp")
             os.replace(f"{save}.tmp", save)  # atomic: Ctrl-C or a kill leaves a whole checkpoint
-    return agent, curve
+    return agent
 
 
 def write_gif(agent, path, seed):
@@ -170,7 +170,7 @@ def main():
     torch.set_num_threads(1)  # idle threads of torch would take the cores from the emulators
 
     try:
-        agent, _ = train(args.steps, args.seed, args.save, args.resume)
+        agent = train(args.steps, args.seed, args.save, args.resume)
     except KeyboardInterrupt:
         sys.exit("Stopped. Add --resume to carry on from the last update.")
     with make_games(args.games) as games:

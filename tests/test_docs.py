@@ -107,8 +107,6 @@ def test_shell_commands_are_accepted(command, monkeypatch):
             assert source[0] == "." and set(re.findall(r"\w+", source)) <= set(extras())
         case ["python", "-m", "venv" | "pytest" as module, *_]:
             assert importlib.util.find_spec(module)
-        case ["python", script]:
-            assert (ROOT / script).exists()
         case ["python", *arguments]:
             if env := getattr(parse_only(monkeypatch, arguments), "env", None):
                 gym.register_envs(importlib.import_module("ale_py"))

@@ -120,7 +120,7 @@ _FIRST_BYTES = 2**16  # so much of a message goes with its header; the rest is n
 
 
 class Channel:
-    """One end of a socket pair. The two ends take turns, so one message at most is on its way.
+    """One end of a socket pair. The two ends take turns, unless one gives up waiting for an answer.
 
     A child uses `send` and `receive`, which wait for as long as it takes. A parent must come back
     even in the middle of a message. It calls `begin_send`, and then `resume_send` or

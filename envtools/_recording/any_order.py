@@ -13,10 +13,9 @@ from envtools._data import arrays, checks, nest
 from envtools._data.chunk import Chunk
 from envtools._data.spec import ArraySpec, Spec, spec_of
 from envtools._envs.info import InfoColumns
-from envtools._recording.open_chunk import OpenChunk
+from envtools._recording.open_chunk import ONLY_LANE, OpenChunk
 from envtools._recording.source import ChunkSource, OnChunk
 
-_ONLY_LANE = np.arange(1, dtype=np.int64)
 _REWARD = ArraySpec("reward", (), (), np.float32)
 
 
@@ -142,7 +141,7 @@ class Recorder(ChunkSource):
             del self._running[lane]
             chunk.terminated[row, 0] = terminated
             chunk.truncated[row, 0] = truncated
-            chunk.successors.keep(row, _ONLY_LANE, final)
+            chunk.successors.keep(row, ONLY_LANE, final)
             nest.put(following.obs, next_row, final)  # for any padding
         if is_full:
             finished = self._finish(track, row + 1, following)

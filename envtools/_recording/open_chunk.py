@@ -13,6 +13,8 @@ from envtools._data.nest import Nest
 from envtools._data.spec import Spec
 from envtools._envs.info import InfoColumns
 
+ONLY_LANE = np.arange(1, dtype=np.int64)  # the lanes of a chunk that has just one
+
 
 class OpenChunk:
     """A chunk in the making. Steps are written straight into the arrays that it will own.

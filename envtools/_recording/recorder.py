@@ -23,11 +23,9 @@ from envtools._envs.conversion import Converter, reset_result
 from envtools._envs.decoder import Decoder
 from envtools._envs.dialect import StepResult, VectorStep
 from envtools._envs.info import InfoColumns, InfoKeys
-from envtools._recording.open_chunk import OpenChunk
+from envtools._recording.open_chunk import ONLY_LANE, OpenChunk
 from envtools._recording.policy import Arrays
 from envtools._recording.source import ChunkSource, OnChunk
-
-_ONLY_LANE = np.arange(1, dtype=np.int64)
 
 
 class LockstepRecorder(ChunkSource):
@@ -258,14 +256,14 @@ class SingleRecorder(LockstepRecorder):
         row = chunk.rows
         chunk.reward[row, 0] = reward
         if self.info_keys:
-            chunk.info.write(row, chunk.valid[row], [([info or {}], _ONLY_LANE)])
+            chunk.info.write(row, chunk.valid[row], [([info or {}], ONLY_LANE)])
         ended = terminated or truncated
         if ended:
             chunk.terminated[row, 0] = terminated
             chunk.truncated[row, 0] = truncated
             final_obs = self.obs_spec.zeros(1)
             self.obs_spec.write(final_obs, 0, obs)
-            chunk.successors.keep(row, _ONLY_LANE, final_obs)
+            chunk.successors.keep(row, ONLY_LANE, final_obs)
             chunk.reset[row + 1] = True
         self._commit(obs, any_ended=ended, in_sync=not ended)
 
