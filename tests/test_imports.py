@@ -65,7 +65,6 @@ print(envtools.returns.td_lambda(steps, next_value=[0, 0], gamma=0.5, lam=1).tol
 
 def test_eight_processes_compile_at_once_on_a_cold_cache(tmp_path):
     code = """
-from tests.vector import helpers as h
 from envtools import Steps, returns
 from envtools.parallel import run_workers
 
