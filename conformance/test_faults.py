@@ -10,6 +10,8 @@ import uuid
 import warnings
 from pathlib import Path
 
+import gymnasium as gym
+
 from envtools import Collector
 from envtools.parallel import WorkerError, run_workers
 
@@ -68,6 +70,9 @@ def faulty_run(rng, stamp):
 
 
 def test_every_run_ends_soon_names_its_fault_and_leaves_no_process(tmp_path, monkeypatch):
+    # Other tests register envs, whose packages each of the many workers would import.
+    for env_id in set(gym.registry) - {"CartPole-v1"}:
+        monkeypatch.delitem(gym.registry, env_id)
     rng = random.Random(0)
     mark = uuid.uuid4().hex
     monkeypatch.setenv("ENVTOOLS_TEST_MARK", mark)  # every child inherits it
