@@ -183,6 +183,7 @@ class Machine(RuleBasedStateMachine):
             self.replay.add_step(
                 self.obs, action, reward, next_obs, *flags, reset=self.announce, extras=extras
             )
+            action = np.int64(action)  # which NumPy 1 on Windows would make an int32
             values = self.obs, action, np.float32(reward), next_obs, *flags, self.begins, extras
             row = nest.apply(np.asarray, dict(zip(FIELDS, values, strict=True)))
             before = self.tails.get("steps")

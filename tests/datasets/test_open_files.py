@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,7 +55,7 @@ def test_saves_wait_for_a_reader_and_spare_each_others_drafts(tmp_path):
     other = pickle.loads(pickle.dumps(replay))
     with ThreadPoolExecutor() as threads, open(path, "rb") as reader:
         first = threads.submit(replay.save, path)
-        h.wait_until(lambda: any(file.stat().st_size for file in tmp_path.glob("*.partial")))
+        h.wait_until(lambda: any(map(zipfile.is_zipfile, tmp_path.glob("*.partial"))))
         threading.Timer(1, reader.close).start()
         other.save(path)
         first.result()
