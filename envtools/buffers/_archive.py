@@ -135,9 +135,11 @@ def write(path: Path, contents: Contents) -> None:
     for left in path.parent.glob(f"{prefix}*.partial"):  # the drafts of saves that were killed
         with contextlib.suppress(OSError):
             # On Windows, another save may be waiting for a reader to close the file.
-            is_recent = abs(time.time() - left.stat().st_mtime) < _system.BUSY_FILE_SECONDS
-            if not (is_recent and zipfile.is_zipfile(left)):
-                left.unlink()
+            if abs(time.time() - left.stat().st_mtime) < _system.BUSY_FILE_SECONDS:
+                with open(left, "rb") as draft:  # this raises while that save tries to rename it
+                    if zipfile.is_zipfile(draft):
+                        continue
+            left.unlink()
     with replacing(path, prefix) as raw, zipfile.ZipFile(raw, "w") as file:
         file.writestr(_HEADER, json.dumps(contents.header))
         for name, array in contents.arrays.items():

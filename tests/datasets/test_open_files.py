@@ -53,12 +53,13 @@ def test_saves_wait_for_a_reader_and_spare_each_others_drafts(tmp_path):
     replay.save(path)
     replay.add(numbered(0, 9))
     other = pickle.loads(pickle.dumps(replay))
-    with ThreadPoolExecutor() as threads, open(path, "rb") as reader:
-        first = threads.submit(replay.save, path)
-        h.wait_until(lambda: any(map(zipfile.is_zipfile, tmp_path.glob("*.partial"))))
-        threading.Timer(1, reader.close).start()
-        other.save(path)
-        first.result()
+    for _ in range(100):  # so that one save looks at the other's draft in the middle of a rename
+        with ThreadPoolExecutor() as threads, open(path, "rb") as reader:
+            first = threads.submit(replay.save, path)
+            h.wait_until(lambda: any(map(zipfile.is_zipfile, tmp_path.glob("*.partial"))))
+            threading.Timer(0.03, reader.close).start()
+            other.save(path)
+            first.result()
     assert len(ReplayBuffer.load(path)) == 18 and list(tmp_path.iterdir()) == [path]
 
 
