@@ -28,8 +28,8 @@ def no_other_cluster():
         yield
 
 
-def descendants(parent=None):
-    return {pid for child in h.children(parent) for pid in (child, *descendants(child))}
+def descendants():
+    return {child.pid for child in psutil.Process().children(recursive=True)}
 
 
 def listening(processes):
