@@ -170,6 +170,21 @@ def test_a_lane_gives_the_same_bits_alone_and_among_many(name, arrays, rng, dtyp
         assert_same_bits(name, narrow, wide[(..., *lanes)])
 
 
+def test_calls_with_other_dtypes_in_turn_each_get_their_own_code():
+    """With no clipping, the ratios alone are float64. Numba 0.60 missed so small a difference."""
+    rng = np.random.default_rng(0)
+    steps = lane([1, 2, 4], "..t")
+    calls = [
+        values("vtrace", (3,), rng, dtype) | {"gamma": gamma, "clip_rho": clip}
+        for dtype in (np.float32, np.float64)
+        for clip in (1.0, np.inf)
+        for gamma in (0.5, np.full(3, 0.25))
+    ]
+    expected = [run("vtrace", steps, reference, **kwargs) for kwargs in calls]
+    for i in rng.integers(len(calls), size=500):
+        assert_allclose(run("vtrace", steps, **calls[i]), expected[i], atol=1e-5)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["vtrace", "retrace"])
 def test_a_ratio_beyond_float32_is_clipped_like_any_other(name):
